@@ -1,0 +1,1 @@
+"""The `tfpolicies` command. Its flags are public; its Python names are not."""

@@ -1,0 +1,39 @@
+"""Keeps TensorFlow's logs off the terminal."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def quiet_tensorflow() -> Iterator[None]:
+    """Holds back what native code writes to descriptor 2, and shows it if the block raises.
+
+    No setting silences all of oneDNN, XLA and LiteRT, so the descriptor itself is diverted.
+    `sys.stderr` still reaches the terminal: give it to any child process that should be heard.
+    A user who sets `TF_CPP_MIN_LOG_LEVEL` gets the logs as TensorFlow writes them.
+    """
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or not sys.stderr or sys.stderr is not sys.__stderr__:
+        yield
+        return
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    sys.stderr.flush()
+    # Left open and in place afterwards, since logging handlers and progress bars keep hold of it.
+    terminal = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
+    faulthandler.enable(terminal)  # Otherwise a native crash would say nothing.
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        sys.stderr = terminal
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            terminal.write(held.read().decode(errors="replace"))
+            raise
+        finally:
+            terminal.flush()
+            os.dup2(terminal.fileno(), 2)
