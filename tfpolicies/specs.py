@@ -56,11 +56,13 @@ class Spec:
             raise ValueError("A discrete spec needs an integer dtype, low and high.")
         shape = tuple(int(size) for size in shape)
         lowest, highest = (0, 1) if kind == "binary" else _limits(dtype)
-        # Broadcast views are read-only, which keeps the spec immutable.
-        low = np.broadcast_to(np.array(lowest if low is None else low, dtype), shape)
-        high = np.broadcast_to(np.array(highest if high is None else high, dtype), shape)
+        low = _bound(lowest if low is None else low, "low", shape, dtype)
+        high = _bound(highest if high is None else high, "high", shape, dtype)
+        # Compared before broadcasting, so a huge shape from a damaged file costs nothing.
         if not np.all(low <= high):
             raise ValueError(f"A spec needs low <= high, got low {low} and high {high}.")
+        # Broadcast views are read-only, which keeps the spec immutable.
+        low, high = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
         self.__dict__.update(shape=shape, dtype=dtype, low=low, high=high, kind=kind)
 
     @property
@@ -197,6 +199,21 @@ def _compact(bound: npt.NDArray[Any]) -> Any:
     if bound.size == 0:
         return 0
     return bound.item(0) if np.all(bound == bound.item(0)) else bound.tolist()
+
+
+def _bound(
+    value: npt.ArrayLike, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> npt.NDArray[Any]:
+    given = np.asarray(value)
+    with np.errstate(over="ignore", invalid="ignore"):
+        bound = given.astype(dtype)
+    if dtype.kind != "f" and np.any(bound != given):
+        raise ValueError(f"A spec of {dtype} cannot have {name} {value}.")
+    if bound.ndim > len(shape) or any(
+        a not in (1, b) for a, b in zip(bound.shape[::-1], shape[::-1])
+    ):
+        raise ValueError(f"A spec of shape {shape} cannot have {name} of shape {bound.shape}.")
+    return bound
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:

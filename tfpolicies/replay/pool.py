@@ -1,0 +1,338 @@
+"""A ring of experience that knows its episodes."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tfpolicies.files import PathLike
+from tfpolicies.layout import Layout
+from tfpolicies.replay import archive, checks, ring, sampling, softlearning
+from tfpolicies.replay.checks import Seed
+from tfpolicies.replay.ring import Array
+from tfpolicies.specs import Nest, Spec
+
+__all__ = ["ReplayPool"]
+
+_END_FIELDS = ("terminated", "truncated", "terminals", "done")
+_FLAG = Spec((), np.bool_)
+_STREAM = Spec((), np.int64)
+
+
+class ReplayPool:
+    """Keeps the newest `capacity` rows of experience, each field in its own dtype.
+
+    Batches are copies: NumPy arrays in plain dicts and tuples, shaped like `fields`. A `seed` is
+    `None`, an int or a `numpy.random.Generator`. With `episode_indices=True` a batch also has
+    `episode_index_forwards` and `episode_index_backwards`: how many stored steps of its episode
+    come before and after each row.
+
+    Args:
+        fields: A nest of spaces that describes one row, usually a dict.
+        capacity: The most rows to keep.
+    """
+
+    def __init__(self, fields: Any, capacity: int) -> None:
+        capacity = checks.count(capacity, "capacity")
+        self._layout = layout = Layout(fields, "rows")
+        if not layout.specs:
+            raise ValueError("fields must hold at least one space.")
+        try:
+            self._ring = ring.Ring(layout.specs, capacity)
+        except (MemoryError, ValueError):
+            size = capacity * sum(spec.size * spec.dtype.itemsize for spec in layout.specs)
+            raise ValueError(f"capacity {capacity} needs {size} bytes: too much memory.") from None
+        self._leaves_of: dict[Any, list[int]] = {}
+        if isinstance(layout.nest, dict):
+            self._leaves_of = {name: [] for name in layout.nest}
+            for leaf, path in enumerate(layout.paths):
+                self._leaves_of[path[0]].append(leaf)
+        self._end_leaves = [
+            leaf
+            for leaf, path in enumerate(layout.paths)
+            if len(path) == 1 and path[0] in _END_FIELDS and layout.specs[leaf].size == 1
+        ]
+        self._tails: dict[int, int] = {}  # Each stream's newest serial, while its episode is open.
+        self._saved = 0  # The serial of the first row that is in no file.
+        self._token = ""  # The file that ends there.
+        self._rng = np.random.default_rng()
+        self._lock = threading.Lock()  # tf.data reads from a thread of its own.
+
+    @property
+    def fields(self) -> Nest:
+        """The nest of specs of one row."""
+        return self._layout.unflatten(self._layout.specs)
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that the pool keeps."""
+        return self._ring.capacity
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the full pool takes, bookkeeping included."""
+        return self._ring.nbytes
+
+    def __len__(self) -> int:
+        return self._ring.size
+
+    def __repr__(self) -> str:
+        return f"ReplayPool({len(self)} of {self.capacity} rows, fields={self.fields})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_rng")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock(), _rng=np.random.default_rng())
+
+    def add_samples(
+        self,
+        rows: Nest,
+        episode_ends: npt.ArrayLike | None = None,
+        streams: npt.ArrayLike | None = None,
+    ) -> None:
+        """Appends rows. Each goes on with its stream's episode.
+
+        Args:
+            rows: `[n, ...]` for each field. `n` may exceed the capacity.
+            episode_ends: bool `[n]`. Default: wherever a field named `terminated`, `truncated`,
+                `terminals` or `done` is set.
+            streams: int `[n]`, the environment that wrote each row. Default: all 0.
+        """
+        leaves = self._checked(rows)
+        count = len(leaves[0])
+        if episode_ends is None:
+            ends = self._ends(leaves)
+        else:
+            ends = checks.per_row(episode_ends, _FLAG, "episode_ends", count)
+        if streams is None:
+            writers = np.zeros(count, np.int64)
+        else:
+            writers = checks.per_row(streams, _STREAM, "streams", count)
+        with self._lock:
+            self._ring.append(leaves, ring.link(ends, writers, self._ring.written, self._tails))
+
+    def add_path(self, episode: Nest) -> None:
+        """Appends a whole episode, `[T, ...]`, apart from every stream."""
+        leaves = self._checked(episode)
+        ends = self._ends(leaves)
+        with self._lock:
+            self._ring.append(leaves, ring.link(ends, np.zeros(len(ends), np.int64), 0, {}))
+
+    def end_episodes(self) -> None:
+        """Ends every stream's episode at its newest row, as when environments restart."""
+        self._tails.clear()
+
+    def random_batch(
+        self, batch_size: int, seed: Seed = None, *, episode_indices: bool = False
+    ) -> Nest:
+        """`[batch_size, ...]` rows, drawn uniformly with replacement."""
+        return self._batch(self._random_slots(batch_size, seed), episode_indices)
+
+    def last_n_batch(self, n: int, *, episode_indices: bool = False) -> Nest:
+        """The newest `min(n, len(pool))` rows, oldest first."""
+        count = min(checks.count(n, "n", least=0), len(self))
+        return self._batch(self._ring.newest_slots(count), episode_indices)
+
+    def batch_by_indices(self, indices: npt.ArrayLike, *, episode_indices: bool = False) -> Nest:
+        """The rows `[*indices.shape, ...]`. Index 0 is the oldest row and -1 the newest."""
+        serials = checks.indices(indices, len(self)) + (self._ring.written - len(self))
+        return self._batch(np.asarray(serials % self.capacity), episode_indices)
+
+    def random_sequence_batch(self, batch_size: int, length: int, seed: Seed = None) -> Nest:
+        """Consecutive steps `[batch_size, length, ...]`, from uniformly drawn rows on.
+
+        A sequence stops at its episode's end or its stream's newest row, and is padded by
+        repeating that row. The batch also has two bool `[batch_size, length]` arrays: `valid`
+        is false on padding, and `first` is true on an episode's first step.
+        """
+        length = checks.count(length, "length")
+        self._check_room_for("valid", "first")
+        slots, valid = sampling.windows(self._ring, self._random_slots(batch_size, seed), length)
+        return {**self._batch(slots), "valid": valid, "first": valid & self._ring.is_first(slots)}
+
+    def random_n_step_batch(
+        self,
+        batch_size: int,
+        n: int,
+        gamma: float,
+        seed: Seed = None,
+        *,
+        reward: str = "reward",
+        next_observation: str = "next_observation",
+        terminated: str = "terminated",
+        truncated: str | None = "truncated",
+    ) -> Nest:
+        """`[batch_size, ...]` transitions that span up to `n` steps of one episode.
+
+        `reward` is the discounted sum. `next_observation`, `terminated` and `truncated` come from
+        the last step, and all other fields from the first. The batch also has `discount`, float32
+        `[batch_size]`, which is `gamma ** steps * (1 - terminated)`.
+
+        The keyword arguments name the fields. Pass `truncated=None` if there is no such field.
+        """
+        n = checks.count(n, "n")
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
+        self._check_room_for("discount")
+        paid = self._leaf(reward)
+        stops = [self._leaf(name, 1) for name in (terminated, truncated) if name is not None]
+        latest = self._field(next_observation) + stops
+        columns = self._ring.columns
+        starts = self._random_slots(batch_size, seed)
+        dtype = columns[paid].dtype if columns[paid].dtype.kind == "f" else np.float32
+        discount: Any = gamma
+        if n == 1:
+            leaves = self._ring.take(starts)
+        else:
+            total, last, discount = sampling.n_step(
+                self._ring, starts, n, gamma, columns[paid], [columns[leaf] for leaf in stops]
+            )
+            leaves = [c.take(last if i in latest else starts, 0) for i, c in enumerate(columns)]
+            leaves[paid] = total
+        leaves[paid] = leaves[paid].astype(dtype, copy=False)
+        batch = self._layout.unflatten(leaves)
+        batch["discount"] = np.logical_not(leaves[stops[0]].ravel()) * np.float32(discount)
+        return batch
+
+    def as_dataset(
+        self,
+        batch_size: int,
+        seed: Seed = None,
+        *,
+        sample: Callable[..., Nest] | None = None,
+    ) -> Any:
+        """An endless `tf.data.Dataset` of random batches, which sees rows added later.
+
+        Args:
+            batch_size: Rows or sequences in a batch.
+            seed: With an int, every iterator gives the same batches.
+            sample: Called as `sample(batch_size, seed=generator)`. Default: `random_batch`.
+                For example, `functools.partial(pool.random_sequence_batch, length=16)`.
+        """
+        import tensorflow as tf
+
+        draw = sample or self.random_batch
+        checks.generator(seed, self._rng)
+        signature = tf.nest.map_structure(
+            lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), draw(batch_size, seed=0)
+        )
+
+        def batches() -> Iterator[Nest]:
+            generator = checks.generator(seed, self._rng)
+            while True:
+                with self._lock:
+                    batch = draw(batch_size, seed=generator)
+                yield batch
+
+        return tf.data.Dataset.from_generator(batches, output_signature=signature)
+
+    def save(self, path: PathLike) -> None:
+        """Writes the whole pool to one file, atomically."""
+        self._write(path, len(self))
+
+    def save_latest_experience(self, path: PathLike) -> None:
+        """Writes only the stored rows that are new since the last save of either kind."""
+        self._write(path, min(self._ring.written - self._saved, len(self)))
+
+    @classmethod
+    def load(cls, path: PathLike) -> ReplayPool:
+        """The pool that `save` wrote: the same seed gives the same batch, and episodes go on."""
+        header, layout, links, leaves = archive.read(path)
+        if header.rows < min(header.written, header.capacity):
+            raise ValueError(f"{path} holds only part of a pool; read it with load_experience.")
+        try:
+            pool = cls(layout.nest, header.capacity)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        pool._ring.written = header.written - header.rows
+        pool._ring.append(leaves, links)
+        pool._tails, pool._saved, pool._token = dict(header.tails), header.written, header.token
+        return pool
+
+    def load_experience(self, path: PathLike) -> None:
+        """Appends the rows of one of our files, or of a gzipped pickle from softlearning.
+
+        Episodes that span consecutive files of one pool are joined when the files are read in
+        order. `add_samples` never goes on with an episode that was read here.
+        """
+        if softlearning.is_gzip(path):
+            # Room for a full pool in wider dtypes, and for fields that this pool leaves out.
+            rows, links = softlearning.read(path, self._layout, 8 * self.nbytes + 2**28)
+            token, joins = "", False
+        else:
+            header, layout, links, stored = archive.read(path)
+            rows, token = layout.unflatten(stored), header.token
+            at_its_start = header.follows == self._token != "" and self._saved == self._ring.written
+            joins = at_its_start or self._ring.written == 0
+        leaves = self._checked(rows)
+        if len(links) != len(leaves[0]):
+            raise ValueError(f"{path}: expected {len(links)} rows a field, got {len(leaves[0])}.")
+        if not joins:
+            links = np.where(links > np.arange(len(links)), ring.LOST, links)
+        with self._lock:
+            self._ring.append(leaves, links)
+        if joins:
+            self._tails, self._saved, self._token = {}, self._ring.written, token
+
+    def _write(self, path: PathLike, rows: int) -> None:
+        written = self._ring.written
+        follows = self._token if written - rows == self._saved else ""
+        tails = sorted(self._tails.items())
+        header = archive.Header(rows, self.capacity, written, tails, uuid.uuid4().hex, follows)
+        archive.write(path, header, self._layout, self._ring)
+        self._saved, self._token = written, header.token
+
+    def _checked(self, rows: Nest) -> list[Array]:
+        leaves, batch_shape = self._layout.arrays(rows)
+        if len(batch_shape) != 1:
+            raise ValueError(f"rows: expected one leading axis, got batch shape {batch_shape}.")
+        return leaves
+
+    def _ends(self, leaves: list[Array]) -> Array:
+        ends = np.zeros(len(leaves[0]), bool)
+        for leaf in self._end_leaves:
+            ends = np.logical_or(ends, leaves[leaf].ravel())
+        return ends
+
+    def _random_slots(self, batch_size: int, seed: Seed) -> Array:
+        batch_size = checks.count(batch_size, "batch_size")
+        if not self._ring.size:
+            raise ValueError("The pool is empty; add rows before sampling.")
+        return checks.generator(seed, self._rng).integers(self._ring.size, size=batch_size)
+
+    def _batch(self, slots: Array, episode_indices: bool = False) -> Nest:
+        batch = self._layout.unflatten(self._ring.take(slots))
+        if episode_indices:
+            moves = {
+                "episode_index_forwards": self._ring.preceding,
+                "episode_index_backwards": self._ring.following,
+            }
+            self._check_room_for(*moves)
+            for name, move in moves.items():
+                batch[name] = sampling.count_steps(self._ring, slots, move)
+        return batch
+
+    def _check_room_for(self, *names: str) -> None:
+        if not self._leaves_of:
+            raise TypeError(f"This batch adds the keys {names}, so fields must be a dict.")
+        for name in names:
+            if name in self._leaves_of:
+                raise ValueError(f"This batch adds the key {name!r}; rename that field.")
+
+    def _field(self, name: str) -> list[int]:
+        if name not in self._leaves_of:
+            raise ValueError(f"The pool has no field {name!r}; it has {list(self._leaves_of)}.")
+        return self._leaves_of[name]
+
+    def _leaf(self, name: str, size: int | None = None) -> int:
+        leaves, spec = self._field(name), self._layout.nest[name]
+        if not isinstance(spec, Spec) or size not in (None, spec.size):
+            wanted = "one array" if size is None else "one flag a row"
+            raise ValueError(f"The field {name!r} must be {wanted}, got {spec}.")
+        return leaves[0]

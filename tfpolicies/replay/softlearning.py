@@ -1,0 +1,78 @@
+"""Fits the experience files of softlearning's replay pools to a pool's fields."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tfpolicies import files
+from tfpolicies.layout import Layout
+from tfpolicies.replay import array_pickle
+from tfpolicies.replay.ring import FIRST, LOST, Array
+from tfpolicies.specs import Nest, Spec
+
+_THEIR_NAMES = {
+    "observation": "observations",
+    "next_observation": "next_observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminals",
+    "done": "terminals",
+}
+_FORWARDS = "episode_index_forwards"
+
+
+def is_gzip(path: files.PathLike) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def read(path: files.PathLike, layout: Layout, max_bytes: int) -> tuple[Nest, Array]:
+    """The file's rows, shaped like `layout`, and their links. Other fields are left out."""
+    data = array_pickle.load(path, max_bytes)
+    if not isinstance(data, dict) or not isinstance(layout.nest, dict):
+        raise ValueError(f"{path}: softlearning's experience and the pool's fields must be dicts.")
+
+    def column(name: str, nest: Nest) -> Nest:
+        key = name if name in data else _THEIR_NAMES.get(name, name)
+        if key not in data:
+            raise ValueError(f"{path} has no field {name!r}; it has {list(data)}.")
+        return _fit(data[key], nest, f"{path}: {key}")
+
+    terminals = column("terminals", Spec()) != 0
+    if terminals.ndim != 1:
+        raise ValueError(f"{path}: expected one terminal flag a row, got {terminals.shape}.")
+    links = np.full(len(terminals), FIRST)
+    links[1:] = ~terminals[:-1]
+    if _FORWARDS in data:
+        index = column(_FORWARDS, Spec()).astype(np.int64)
+        if index.shape != terminals.shape:
+            raise ValueError(f"{path}: expected {_FORWARDS} {terminals.shape}, got {index.shape}.")
+        links[1:] &= np.diff(index) == 1
+        links[:1] = np.where(index[:1] == 0, FIRST, LOST)
+
+    rows = {}
+    for name, nest in layout.nest.items():
+        if name == "truncated" and name not in data:
+            # softlearning saves whole episodes, so the last row ends one too.
+            rows[name] = np.append(links[1:] == FIRST, True) & ~terminals
+        else:
+            rows[name] = column(name, nest)
+    return rows, links
+
+
+def _fit(value: Any, nest: Nest, name: str) -> Nest:
+    if isinstance(nest, Spec):
+        # softlearning wraps a lone observation in a dict and gives scalars the shape (1,).
+        if isinstance(value, dict) and len(value) == 1:
+            (value,) = value.values()
+        array = array_pickle.to_array(value, name)
+        return array[:, 0] if nest.shape == () and array.shape[1:] == (1,) else array
+    if isinstance(nest, dict):
+        if not isinstance(value, dict) or not nest.keys() <= value.keys():
+            raise ValueError(f"{name}: expected a dict with the keys {list(nest)}.")
+        return {key: _fit(value[key], part, f"{name}/{key}") for key, part in nest.items()}
+    if not isinstance(value, (tuple, list)) or len(value) != len(nest):
+        raise ValueError(f"{name}: expected a tuple of {len(nest)}.")
+    return tuple(_fit(value[i], part, f"{name}/{i}") for i, part in enumerate(nest))
