@@ -1,5 +1,7 @@
 """Commands for the user to paste into a shell."""
 
+from __future__ import annotations
+
 import json
 import os
 import pathlib
@@ -7,9 +9,12 @@ import shlex
 import shutil
 import sys
 import urllib.parse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfpolicies.files import PathLike
+
+if TYPE_CHECKING:
+    from tfpolicies.serving.interface import Interface
 
 MODEL_NAME = "policy"
 REST_PORT = 8501
@@ -22,8 +27,12 @@ def serve_command(directory: PathLike, *flags: str) -> str:
     return shlex.join([*_program(), "serve", f"./{path}" if path[:1] == "-" else path, *flags])
 
 
-def curl_command(url: str, model_name: str, body: dict[str, Any]) -> str:
-    """The command that posts `body` to a model's predict route."""
+def curl_command(url: str, model_name: str, interface: Interface) -> str:
+    """The command that asks a server for the greedy action in a made-up observation."""
+    from tfpolicies.serving import probes
+
+    inputs = probes.select(probes.inputs(interface, 1), interface, "serving_default")
+    body = {"instances": [{name: array[0].tolist() for name, array in inputs.items()}]}
     route = f"{url}/v1/models/{urllib.parse.quote(model_name, safe='')}:predict"
     return shlex.join(["curl", route, "-d", json.dumps(body)])
 

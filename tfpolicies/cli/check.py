@@ -1,0 +1,52 @@
+"""Tests the export in DIR against TF Serving's contract, and shows how to call it.
+
+DIR is one version, or a base directory, whose newest version is taken. The export runs in a
+TensorFlow Session, the runtime that the server uses. The exit status is 0 if it passes.
+"""
+
+from absl import flags
+
+from tfpolicies.cli import command, shell
+
+ARGUMENTS = ("DIR",)
+
+_PASSED = """\
+  ok  loads and runs with TensorFlow's runtime alone
+  ok  no XLA, Python or unseeded random ops
+  ok  every tensor has a batch axis, and a row's result is its own
+  ok  actions are finite, and the warm-up requests run"""
+
+
+def define_flags(options: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "model_name", shell.MODEL_NAME, "The model's name in the request.", flag_values=options
+    )
+
+
+def run(options: flags.FlagValues, directory: str) -> None:
+    from tfpolicies.serving import versions
+
+    with command.user_input():
+        versions.require_model_name(options.model_name)
+        path = versions.find(directory)
+        interface = versions.read_manifest(path)
+
+        from tfpolicies.serving import checking, metadata, session
+
+        model = session.SessionModel(path)
+        checking.check(model, interface, path)
+    print(f"{path} passes:\n{_PASSED}")
+
+    found = metadata.signatures(model.meta_graph.signature_def)
+    for name in interface.signatures:
+        print(f"\nSignature {name}")
+        width = max(map(len, (*found[name].inputs, *found[name].outputs)))
+        for direction, rows in zip(("in", "out"), found[name]):
+            for key, row in rows.items():
+                shape = ", ".join(["batch", *map(str, row.shape)])
+                print(f"  {direction:<4}{key:<{width}}  {row.dtype.name:<8}[{shape}]")
+
+    url = f"http://localhost:{shell.REST_PORT}"
+    naming = [f"--model-name={options.model_name}"] * options["model_name"].present
+    print(f"\nServe it:\n  {shell.serve_command(directory, *naming)}")
+    print(f"Then ask for an action:\n  {shell.curl_command(url, options.model_name, interface)}")

@@ -1,0 +1,76 @@
+"""Calls TF Serving's gRPC API through its official stubs."""
+
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+import tensorflow as tf
+from tensorflow_serving.apis import (
+    get_model_metadata_pb2,
+    model_pb2,
+    predict_pb2,
+    prediction_service_pb2_grpc,
+)
+
+from tfpolicies.serving.interface import Arrays
+
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: ValueError,
+    grpc.StatusCode.FAILED_PRECONDITION: ValueError,
+    grpc.StatusCode.OUT_OF_RANGE: ValueError,
+    grpc.StatusCode.NOT_FOUND: ValueError,
+    grpc.StatusCode.UNAVAILABLE: ConnectionError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
+}
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # Straight to the server, as over REST.
+    # By default a failed channel waits from one second to two minutes before it reconnects,
+    # and shares that wait with new channels, so retries would fail without reaching the server.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class GrpcTransport:
+    """A `Transport` over one channel."""
+
+    def __init__(self, url: urllib.parse.SplitResult, model_name: str, version: int | None) -> None:
+        if url.scheme == "grpcs":
+            credentials = grpc.ssl_channel_credentials()
+            self._channel = grpc.secure_channel(url.netloc, credentials, _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(url.netloc, _OPTIONS)
+        self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
+        self._model = model_pb2.ModelSpec(name=model_name)
+        if version is not None:
+            self._model.version.value = version
+
+    def signature_defs(self, timeout: float) -> Mapping[str, Any]:
+        request = get_model_metadata_pb2.GetModelMetadataRequest(
+            model_spec=self._model, metadata_field=["signature_def"]
+        )
+        reply = _call(self._stub.GetModelMetadata, request, timeout)
+        found = get_model_metadata_pb2.SignatureDefMap()
+        reply.metadata["signature_def"].Unpack(found)
+        return dict(found.signature_def)
+
+    def predict(self, signature: str, inputs: Arrays, timeout: float) -> Arrays:
+        request = predict_pb2.PredictRequest(model_spec=self._model)
+        request.model_spec.signature_name = signature
+        for name, array in inputs.items():
+            request.inputs[name].CopyFrom(tf.make_tensor_proto(array))
+        reply = _call(self._stub.Predict, request, timeout)
+        return {name: tf.make_ndarray(tensor) for name, tensor in reply.outputs.items()}
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _call(method: Any, request: Any, timeout: float) -> Any:
+    try:
+        return method(request, timeout=timeout)
+    except grpc.RpcError as error:
+        raise _ERRORS.get(error.code(), RuntimeError)(error.details()) from None

@@ -1,0 +1,65 @@
+"""A test double for TF Serving."""
+
+from __future__ import annotations
+
+import contextlib
+
+from tfpolicies.files import PathLike
+from tfpolicies.serving import versions
+from tfpolicies.testing import stand_in_core, stand_in_grpc, stand_in_rest
+
+_LOOPBACK = "127.0.0.1"
+
+
+class StandInServer:
+    """Serves an export on loopback, for tests. It is not TF Serving, and not for production.
+
+    It runs the export in a Session behind the official gRPC `Predict` and `GetModelMetadata`
+    methods and the REST predict, metadata and status routes. It rejects what TF Serving, with
+    batching enabled, rejects. It looks for new versions at each request, where TF Serving polls.
+
+        with StandInServer(base_dir) as server:
+            policy = tfpolicies.RemotePolicy(server.rest_url, "policy")
+
+    Args:
+        directory: A base directory, or one version.
+        model_name: The name to serve it under.
+        rest_port: The port for REST. Default: any free one.
+        grpc_port: The port for gRPC. Default: any free one.
+        all_versions: Serve every version. By default, as in TF Serving, only the newest.
+
+    Attributes:
+        rest_url: Such as `http://127.0.0.1:8501`.
+        grpc_url: Such as `grpc://127.0.0.1:8500`.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        model_name: str = "policy",
+        *,
+        rest_port: int = 0,
+        grpc_port: int = 0,
+        all_versions: bool = False,
+    ) -> None:
+        versions.require_model_name(model_name)
+        for name, port in (("rest_port", rest_port), ("grpc_port", grpc_port)):
+            if port not in range(65536):
+                raise ValueError(f"{name}: expected a port from 0 to 65535, got {port!r}.")
+        core = stand_in_core.Core(directory, model_name, all_versions)
+        with contextlib.ExitStack() as stack:
+            rest_port = stack.enter_context(stand_in_rest.serving(core, _LOOPBACK, rest_port))
+            grpc_port = stack.enter_context(stand_in_grpc.serving(core, _LOOPBACK, grpc_port))
+            self._running = stack.pop_all()
+        self.rest_url = f"http://{_LOOPBACK}:{rest_port}"
+        self.grpc_url = f"grpc://{_LOOPBACK}:{grpc_port}"
+
+    def close(self) -> None:
+        """Stops serving and frees the ports. Leaving a `with` block does the same."""
+        self._running.close()
+
+    def __enter__(self) -> StandInServer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,139 @@
+"""The part of the stand-in that both protocols share: its versions, and running a request."""
+
+import logging
+import pathlib
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import grpc
+import tensorflow as tf
+
+from tfpolicies.files import PathLike
+from tfpolicies.serving import checking, metadata, session, versions
+from tfpolicies.serving.interface import GREEDY, Arrays, Signature
+
+Code = grpc.StatusCode
+
+
+class Refusal(Exception):
+    """A request's failure, with the status that TF Serving would give it."""
+
+    def __init__(self, message: str, code: Any = Code.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Servable(NamedTuple):
+    """One loaded version."""
+
+    version: int
+    model: session.SessionModel
+    signatures: dict[str, Signature]
+
+    def predict(self, name: str, inputs: Arrays, output_filter: Sequence[str] = ()) -> Arrays:
+        """Checks a request as the server does, and runs it. Shapes are left to the graph."""
+        name = name or GREEDY
+        if name not in self.signatures:
+            raise Refusal(f'Serving signature key "{name}" not found.', Code.FAILED_PRECONDITION)
+        signature = self.signatures[name]
+        _check_inputs(inputs, signature)
+        if len(set(output_filter)) < len(output_filter):
+            raise Refusal("duplicate output tensor alias")
+        if unknown := set(output_filter) - set(signature.outputs):
+            raise Refusal(f"output tensor alias not found in signature: {min(unknown)}")
+        try:
+            outputs = self.model.run(name, inputs)
+        except tf.errors.OpError as error:
+            code = next(code for code in Code if code.value[0] == error.error_code)
+            raise Refusal(error.message, code) from None
+        batch_size = len(next(iter(inputs.values())))
+        if any(array.shape[:1] != (batch_size,) for array in outputs.values()):
+            raise Refusal(
+                "A batched output's 0th dimension does not match the inputs'",
+                Code.FAILED_PRECONDITION,
+            )
+        return {alias: outputs[alias] for alias in output_filter or outputs}
+
+
+class Core:
+    """The versions of one model that are being served."""
+
+    def __init__(self, directory: PathLike, model_name: str, all_versions: bool) -> None:
+        newest = versions.find(directory)
+        self._base, self._pin = versions.base_and_pin(pathlib.Path(directory))
+        self._name, self._all_versions = model_name, all_versions
+        self._lock = threading.Lock()
+        self._failed: set[int] = set()
+        # Loaded here, so that a broken export raises instead of being logged.
+        version = max(self._wanted())
+        self._loaded = {version: _load(version, newest)}
+
+    def available(self, name: str) -> list[int]:
+        """The versions that would answer now."""
+        return sorted(self._refresh()) if name == self._name else []
+
+    def servable(self, name: str, version: int | None, label: str = "") -> Servable:
+        """The version that a request asks for."""
+        if not name:
+            raise Refusal("ModelSpec has no name specified.")
+        if label:
+            raise Refusal(f"Unrecognized servable version label: {label}")
+        loaded = self._refresh() if name == self._name else {}
+        chosen = max(loaded, default=-1) if version is None else version
+        if chosen not in loaded:
+            asked = f"Latest({name})" if version is None else f"Specific({name}, {version})"
+            raise Refusal(f"Servable not found for request: {asked}", Code.NOT_FOUND)
+        return loaded[chosen]
+
+    def _wanted(self) -> dict[int, pathlib.Path]:
+        found = versions.under(self._base)
+        if self._pin is not None:
+            return {version: path for version, path in found.items() if version == self._pin}
+        return found if self._all_versions else dict(list(found.items())[-1:])
+
+    def _refresh(self) -> dict[int, Servable]:
+        with self._lock:
+            try:
+                wanted = self._wanted()
+            except OSError:  # The server, too, goes on when it cannot list its directory.
+                return self._loaded
+            loaded = {key: value for key, value in self._loaded.items() if key in wanted}
+            for version in set(wanted) - set(loaded) - self._failed:
+                try:
+                    loaded[version] = _load(version, wanted[version])
+                except (ValueError, OSError) as error:
+                    self._failed.add(version)
+                    logging.getLogger(__name__).warning("Version %d failed: %s", version, error)
+            if loaded or not wanted:  # An old version stays until a newer one has loaded.
+                self._loaded = loaded
+            return self._loaded
+
+
+def _load(version: int, path: pathlib.Path) -> Servable:
+    model = session.SessionModel(path)
+    checking.check_ops(model.meta_graph.graph_def)
+    try:
+        checking.replay_warmup(model, path)
+    except tf.errors.OpError as error:
+        raise ValueError(f"A warm-up request of {path} fails: {session.reason(error)}") from error
+    return Servable(version, model, metadata.signatures(model.meta_graph.signature_def))
+
+
+def _check_inputs(inputs: Arrays, signature: Signature) -> None:
+    if set(inputs) != set(signature.inputs):
+        extra = ",".join(sorted(set(inputs) - set(signature.inputs)))
+        missing = ",".join(sorted(set(signature.inputs) - set(inputs)))
+        raise Refusal(
+            f"The inputs do not match the signature. Sent extra: {{{extra}}}. "
+            f"Missing but required: {{{missing}}}."
+        )
+    for name, array in inputs.items():
+        if array.dtype != signature.inputs[name].dtype:
+            raise Refusal(
+                f"Expects {name} to be {signature.inputs[name].dtype} but {array.dtype} is provided"
+            )
+        if not array.ndim:
+            raise Refusal("Batching Run() input tensors must have at least one dimension")
+    if len({len(array) for array in inputs.values()}) > 1:
+        raise Refusal("Batching Run() input tensors must have equal 0th-dimension size")

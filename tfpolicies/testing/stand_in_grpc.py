@@ -1,0 +1,105 @@
+"""The stand-in's gRPC service."""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+import numpy.typing as npt
+import tensorflow as tf
+from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
+
+from tfpolicies.testing.stand_in_core import Core, Refusal, Servable
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.so_reuseport", 0),  # Else a port that is in use would be shared without a word.
+]
+_FIELDS = {
+    "bool": "bool_val",
+    "float16": "half_val",
+    "float32": "float_val",
+    "float64": "double_val",
+    "int64": "int64_val",
+    "uint32": "uint32_val",
+    "uint64": "uint64_val",
+}
+
+
+@contextlib.contextmanager
+def serving(core: Core, host: str, port: int) -> Iterator[int]:
+    """Serves until the block ends, and yields the port."""
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        server = grpc.server(threads, options=_OPTIONS)
+        prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(_Service(core), server)
+        try:
+            port = server.add_insecure_port(f"{host}:{port}")
+        except RuntimeError:
+            raise OSError(f"Cannot serve gRPC on {host}:{port}: the port is not free.") from None
+        server.start()
+        try:
+            yield port
+        finally:
+            server.stop(None).wait()
+
+
+class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def Predict(self, request: Any, context: Any) -> Any:
+        reply = predict_pb2.PredictResponse()
+        signature = request.model_spec.signature_name or "serving_default"
+        with _aborting(context):
+            servable = self._servable(request, reply)
+            inputs = {name: _array(name, tensor) for name, tensor in request.inputs.items()}
+            outputs = servable.predict(signature, inputs, request.output_filter)
+        reply.model_spec.signature_name = signature
+        for name, array in outputs.items():
+            _fill(reply.outputs[name], array)
+        return reply
+
+    def GetModelMetadata(self, request: Any, context: Any) -> Any:
+        reply = get_model_metadata_pb2.GetModelMetadataResponse()
+        with _aborting(context):
+            if set(request.metadata_field) != {"signature_def"}:
+                raise Refusal("metadata_field must be 'signature_def'")
+            found = self._servable(request, reply).model.meta_graph.signature_def
+        reply.metadata["signature_def"].Pack(
+            get_model_metadata_pb2.SignatureDefMap(signature_def=found)
+        )
+        return reply
+
+    def _servable(self, request: Any, reply: Any) -> Servable:
+        if not request.HasField("model_spec"):
+            raise Refusal("Missing ModelSpec")
+        spec = request.model_spec
+        version = spec.version.value if spec.HasField("version") else None
+        servable = self._core.servable(spec.name, version, spec.version_label)
+        reply.model_spec.name = spec.name
+        reply.model_spec.version.value = servable.version
+        return servable
+
+
+@contextlib.contextmanager
+def _aborting(context: Any) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        context.abort(refusal.code, str(refusal)[:1024])  # The server cuts it there too.
+
+
+def _array(name: str, tensor: Any) -> npt.NDArray[Any]:
+    try:
+        return tf.make_ndarray(tensor)
+    except (ValueError, TypeError, OverflowError):
+        raise Refusal(f"tensor parsing error: {name}") from None
+
+
+def _fill(tensor: Any, array: npt.NDArray[Any]) -> None:
+    """As the server does by default: in the typed field, not in `tensor_content`."""
+    tensor.dtype = tf.as_dtype(array.dtype).as_datatype_enum
+    tensor.tensor_shape.CopyFrom(tf.TensorShape(array.shape).as_proto())
+    values = array.view("uint16") if array.dtype == "float16" else array
+    getattr(tensor, _FIELDS.get(array.dtype.name, "int_val")).extend(values.ravel().tolist())
