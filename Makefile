@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# pip compiles byte-code as it installs, which more than halves TensorFlow's import time.
+INSTALL := "$(BIN)/python" -m pip install --constraint constraints.txt --editable
+
+.PHONY: run test lint install dev tf-agents
+
+# Trains on Pendulum. Runs are never overwritten, so a repeat goes to runs/pendulum-2, and so on.
+run: install
+	@out=runs/pendulum; n=1; \
+	while [ -e "$$out" ]; do n=$$((n + 1)); out=runs/pendulum-$$n; done; \
+	echo "tfpolicies train --env Pendulum-v1 --out $$out $(TRAIN_FLAGS)"; \
+	"$(BIN)/tfpolicies" train --env Pendulum-v1 --out "$$out" $(TRAIN_FLAGS)
+
+test: dev
+	PATH="$(BIN):$$PATH" tools/run_tests.sh $(BAZEL_FLAGS)
+
+lint: dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+install: $(VENV)/.installed
+dev: $(VENV)/.dev tf-agents
+tf-agents: $(VENV)/.tf-agents
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing TensorFlow and the rest; the first time takes a few minutes."
+	$(INSTALL) . --quiet
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(INSTALL) ".[dev]" --quiet
+	@touch $@
+
+$(VENV)/.tf-agents: tools/install_tf_agents.sh | $(VENV)/.installed
+	tools/install_tf_agents.sh "$(BIN)/python"
+	@touch $@

@@ -1,0 +1,21 @@
+load("//tools:defs.bzl", "py_package")
+
+py_package(
+    name = "cli",
+    visibility = ["//tfpolicies:above_layer_8"],
+    deps = [
+        "//tfpolicies:core",
+        "//tfpolicies/bijectors",
+        "//tfpolicies/distributions",
+        "//tfpolicies/heads",
+        "//tfpolicies/interop",
+        "//tfpolicies/learners",
+        "//tfpolicies/networks",
+        "//tfpolicies/optimize",
+        "//tfpolicies/policies",
+        "//tfpolicies/replay",
+        "//tfpolicies/serving",
+        "//tfpolicies/testing",
+        "//tfpolicies/values",
+    ],
+)

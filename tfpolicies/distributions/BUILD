@@ -1,0 +1,10 @@
+load("//tools:defs.bzl", "py_package")
+
+py_package(
+    name = "distributions",
+    visibility = ["//tfpolicies:above_layer_2"],
+    deps = [
+        "//tfpolicies:core",
+        "//tfpolicies/bijectors",
+    ],
+)

@@ -1,0 +1,12 @@
+load("//tools:defs.bzl", "py_package")
+
+py_package(
+    name = "heads",
+    visibility = ["//tfpolicies:above_layer_3"],
+    deps = [
+        "//tfpolicies:core",
+        "//tfpolicies/bijectors",
+        "//tfpolicies/distributions",
+        "//tfpolicies/networks",
+    ],
+)

@@ -1,0 +1,10 @@
+load("//tools:defs.bzl", "py_package")
+
+py_package(
+    name = "values",
+    visibility = ["//tfpolicies:above_layer_3"],
+    deps = [
+        "//tfpolicies:core",
+        "//tfpolicies/networks",
+    ],
+)

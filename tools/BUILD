@@ -1,0 +1,26 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load(":defs.bzl", "py_tests")
+
+exports_files(["launch.py"])
+
+py_library(
+    name = "tools",
+    srcs = [
+        "count_results.py",
+        "structure.py",
+    ],
+)
+
+py_tests(
+    all_tests = {"deps": [":tools"]},
+    tests = {
+        # It looks for files that no target knows, so it reads the checkout and is never cached.
+        "structure_test": {
+            "data": ["//:WORKSPACE"],
+            "tags": [
+                "external",
+                "local",
+            ],
+        },
+    },
+)

@@ -1,0 +1,128 @@
+"""Finds what Bazel would let pass: undeclared imports, and tests that never run.
+
+Python resolves imports at run time, where every test has the whole library, so the imports of
+each package are compared with its BUILD file by reading both.
+"""
+
+import ast
+import os
+import pathlib
+from collections.abc import Iterator
+
+_LIBRARY = "tfpolicies"
+_CORE = "core"  # The target of the modules directly in the library's directory.
+# The root's lazy names and the command's entry point stand above all packages.
+_ENTRY_POINTS = ("__init__.py", "__main__.py")
+
+
+def layering_problems(root: pathlib.Path) -> list[str]:
+    """Each import of a package that is not among the importer's `deps`, or theirs."""
+    library = root / _LIBRARY
+    deps = {build.parent.name: _declared_deps(build) for build in library.glob("*/BUILD")}
+    homes = _lazy_homes(library / "__init__.py")
+    problems = []
+    for path in sorted(library.rglob("*.py")):
+        parts = path.relative_to(library).parts
+        if path.name.endswith("_test.py") or parts[0] in _ENTRY_POINTS or "testdata" in parts:
+            continue
+        package = parts[0] if len(parts) > 1 else _CORE
+        if package != _CORE and package not in deps:
+            problems.append(f"{_LIBRARY}/{package} has no BUILD file")
+            continue
+        allowed = _reachable(package, deps)
+        for line, name in _used_names(path, parts):
+            home = homes.get(name, name).partition(".")[0]
+            if (library / home).is_dir() and home not in allowed:
+                problems.append(
+                    f"{path.relative_to(root).as_posix()}:{line} uses {_LIBRARY}.{home}, "
+                    f"which is not among the deps of {package}"
+                )
+    return problems
+
+
+def unrun_tests(root: pathlib.Path) -> list[str]:
+    """Each test file that has no target, no main, or a name that the macros do not match."""
+    problems = []
+    for path in _python_files(root):
+        name = path.relative_to(root).as_posix()
+        if path.name.startswith("test_") and not path.name.endswith("_test.py"):
+            problems.append(f"{name} has no target: name it *_test.py")
+        if not path.name.endswith("_test.py"):
+            continue
+        build = next(d / "BUILD" for d in path.parents if d == root or (d / "BUILD").is_file())
+        if not (build.is_file() and _calls(_parse(build), "py_package", "py_tests")):
+            problems.append(f"{name} has no target: its BUILD file must call py_tests")
+        guards = [
+            node
+            for node in _parse(path).body
+            if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+        ]
+        if not any(_calls(guard, "main") for guard in guards):
+            problems.append(f"{name} has no main: it must end by calling absltest.main()")
+    return problems
+
+
+def _python_files(root: pathlib.Path) -> Iterator[pathlib.Path]:
+    ignored = {root / line for line in (root / ".bazelignore").read_text().split()}
+    for directory, children, names in os.walk(root):
+        here = pathlib.Path(directory)
+        children[:] = sorted(
+            child
+            for child in children
+            if not child.startswith(".")
+            and here / child not in ignored
+            and not (here / child / "pyvenv.cfg").exists()
+        )
+        yield from (here / name for name in sorted(names) if name.endswith(".py"))
+
+
+def _parse(path: pathlib.Path) -> ast.Module:
+    return ast.parse(path.read_bytes(), str(path))
+
+
+def _calls(tree: ast.AST, *names: str) -> list[ast.Call]:
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return [call for call in calls if ast.unparse(call.func).rpartition(".")[2] in names]
+
+
+def _declared_deps(build: pathlib.Path) -> set[str]:
+    return {
+        label.replace(":", "/").rpartition("/")[2]
+        for call in _calls(_parse(build), "py_package")
+        for keyword in call.keywords
+        if keyword.arg == "deps"
+        for label in ast.literal_eval(keyword.value)
+    }
+
+
+def _reachable(package: str, deps: dict[str, set[str]]) -> set[str]:
+    found = {package}
+    while more := {dep for name in found for dep in deps.get(name, ())} - found:
+        found |= more
+    return found
+
+
+def _lazy_homes(init: pathlib.Path) -> dict[str, str]:
+    """The module behind each name that the library's root loads on first use."""
+    for node in _parse(init).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "_HOMES":
+            return ast.literal_eval(node.value)
+    raise ValueError(f"{init} does not define _HOMES.")
+
+
+def _used_names(path: pathlib.Path, parts: tuple[str, ...]) -> Iterator[tuple[int, str]]:
+    """The line and `x` of each import or use of `tfpolicies.x`, also inside functions."""
+    for node in ast.walk(_parse(path)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = (_LIBRARY, *parts)[: -node.level] if node.level else ()
+            module = [node.module] if node.module else []
+            names = [".".join([*base, *module, alias.name]) for alias in node.names]
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            names = [f"{node.value.id}.{node.attr}"]
+        else:
+            continue
+        for name in names:
+            if name.startswith(f"{_LIBRARY}."):
+                yield node.lineno, name.split(".")[1]

@@ -1,0 +1,70 @@
+import pathlib
+
+from absl.testing import absltest, parameterized
+
+from tools import structure
+
+# Resolving leaves Bazel's runfiles for the checkout.
+_ROOT = (pathlib.Path(__file__).parents[1] / "WORKSPACE").resolve().parent
+_MAIN = 'if __name__ == "__main__":\n    absltest.main()\n'
+
+
+class CheckoutTest(absltest.TestCase):
+    def test_packages_import_only_their_deps(self):
+        self.assertEmpty(structure.layering_problems(_ROOT))
+
+    def test_every_test_file_runs(self):
+        self.assertEmpty(structure.unrun_tests(_ROOT))
+
+
+class ChecksTest(parameterized.TestCase):
+    def checkout(self, path, text):
+        root = self.create_tempdir()
+        root.create_file(".bazelignore", "runs\n")
+        root.create_file("tfpolicies/__init__.py", '_HOMES = {"Top": "top.thing"}')
+        root.create_file("tfpolicies/low/BUILD", 'py_package(deps = ["//tfpolicies:core"])')
+        root.create_file("tfpolicies/mid/BUILD", 'py_package(deps = ["//tfpolicies/low"])')
+        root.create_file("tfpolicies/top/BUILD", 'py_package(deps = ["//tfpolicies/mid"])')
+        root.create_file(path, text)
+        return pathlib.Path(root.full_path)
+
+    @parameterized.product(
+        path=["tfpolicies/low/a.py", "tfpolicies/a.py"],
+        text=[
+            "import tfpolicies.top.thing",
+            "from tfpolicies import top",
+            "from tfpolicies import Top",
+            "from tfpolicies.top.thing import Top",
+            "import tfpolicies\ntfpolicies.Top()",
+            "def f():\n    from tfpolicies import top",
+        ],
+    )
+    def test_upward_import_is_found(self, path, text):
+        (problem,) = structure.layering_problems(self.checkout(path, text))
+        self.assertIn("uses tfpolicies.top", problem)
+
+    def test_relative_import_is_found(self):
+        root = self.checkout("tfpolicies/low/a.py", "from .. import top")
+        self.assertLen(structure.layering_problems(root), 1)
+
+    def test_downward_imports_pass(self):
+        root = self.checkout("tfpolicies/top/a.py", "from tfpolicies import low, mid, specs, Top")
+        self.assertEmpty(structure.layering_problems(root))
+
+    def test_package_needs_a_build_file(self):
+        root = self.checkout("tfpolicies/new/a.py", "")
+        self.assertEqual(structure.layering_problems(root), ["tfpolicies/new has no BUILD file"])
+
+    @parameterized.parameters(
+        ("tfpolicies/low/a_test.py", "", "no main"),
+        ("tfpolicies/low/a_test.py", 'if __name__ == "__main__":\n    pass', "no main"),
+        ("tfpolicies/low/test_a.py", _MAIN, "no target"),
+        ("examples/a_test.py", _MAIN, "no target"),
+    )
+    def test_unrun_test_is_found(self, path, text, reason):
+        (problem,) = structure.unrun_tests(self.checkout(path, text))
+        self.assertIn(reason, problem)
+
+
+if __name__ == "__main__":
+    absltest.main()
