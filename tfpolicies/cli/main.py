@@ -99,7 +99,7 @@ def _parse(
 
 def _with_underscores(words: list[str], options: flags.FlagValues) -> list[str]:
     """Respells flag names the way absl knows them, and leaves their values alone."""
-    respelled = []
+    respelled: list[str] = []
     remaining = iter(words)
     for word in remaining:
         if word == "--":

@@ -17,13 +17,14 @@ def quiet_tensorflow() -> Iterator[None]:
     `sys.stderr` still reaches the terminal: give it to any child process that should be heard.
     A user who sets `TF_CPP_MIN_LOG_LEVEL` gets the logs as TensorFlow writes them.
     """
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or not sys.stderr or sys.stderr is not sys.__stderr__:
+    original = sys.__stderr__
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or not original or sys.stderr is not original:
         yield
         return
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    sys.stderr.flush()
+    original.flush()
     # Left open and in place afterwards, since logging handlers and progress bars keep hold of it.
-    terminal = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
+    terminal = os.fdopen(os.dup(2), "w", 1, original.encoding, "backslashreplace")
     faulthandler.enable(terminal)  # Otherwise a native crash would say nothing.
     with tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)

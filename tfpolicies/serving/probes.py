@@ -37,6 +37,7 @@ def _values(spec: Spec, batch_size: int, random: np.random.Generator) -> npt.NDA
     # Any leaf could be a mask, which must allow something: flags are all set, and nothing
     # else is zero unless its bounds say so.
     shape = (batch_size, *spec.shape)
+    values: npt.NDArray[Any]
     if np.all(spec.low == 0) and np.all(spec.high == 1):
         values = np.ones(shape)
     elif spec.is_continuous:

@@ -58,11 +58,12 @@ class RemotePolicy(client.Client):
         if retries is None:
             raise TypeError("retries: expected an integer, got None.")
         versions.require_integer("retries", retries, 0)
-        if not isinstance(timeout, numbers.Real):
+        if not isinstance(timeout, (int, float, numbers.Real)):
             raise TypeError(f"timeout: expected a number of seconds, got {timeout!r}.")
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout: expected a positive, finite number, got {timeout}.")
-        self._timeout, self._retries = float(timeout), retries
+        self._timeout = float(timeout)
+        self._retries = retries
         self._source = f"Model {model_name!r} at {url}"
         self._closed = False
         self._transport = _TRANSPORTS[address.scheme](address, model_name, version)
