@@ -69,7 +69,10 @@ class Layout:
                 raise ValueError(
                     f"{name}: expected batch shape {shared}, like {self.names[0]}, got {batch}."
                 )
-            shared = batch if shared is None else shared
+            if shared is None:
+                shared = batch
+            elif None in shared:
+                shared = tuple(b if a is None else a for a, b in zip(shared, batch))
         return shared or ()
 
 

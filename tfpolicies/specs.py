@@ -208,7 +208,7 @@ def _bound(
     with np.errstate(over="ignore", invalid="ignore"):
         bound = given.astype(dtype)
     if dtype.kind != "f" and np.any(bound != given):
-        raise ValueError(f"A spec of {dtype} cannot have {name} {value}.")
+        raise ValueError(f"A spec of {dtype} cannot have {name} {given}.")
     if bound.ndim > len(shape) or any(
         a not in (1, b) for a, b in zip(bound.shape[::-1], shape[::-1])
     ):
