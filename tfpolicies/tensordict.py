@@ -81,7 +81,7 @@ class TensorDict(Mapping[str, Any]):
             return NotImplemented
         try:
             equal = self.map(np.array_equal, other)
-        except ValueError:  # The structures differ.
+        except (ValueError, TypeError):  # The structures differ, or its keys are not paths.
             return False
         return all(equal.flatten().values())
 
@@ -231,7 +231,8 @@ def _index(leaf: Any, index: Any) -> Any:
     others = (*parts[:axis], slice(None), *parts[axis + 1 :])
     if not all(isinstance(part, slice) for part in others):
         raise TypeError("On tensors, an index array can be combined only with slices.")
-    chosen = tf.convert_to_tensor(parts[axis], dtype_hint=tf.int64)
+    is_empty_list = isinstance(parts[axis], list) and not parts[axis]
+    chosen = tf.convert_to_tensor(parts[axis], tf.int64 if is_empty_list else None)
     leaf = leaf[others]
     if chosen.dtype == tf.bool:
         return tf.boolean_mask(leaf, chosen, axis=axis)
