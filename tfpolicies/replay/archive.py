@@ -36,7 +36,7 @@ class Header(NamedTuple):
         written: How many rows the pool had taken in all.
         tails: `(stream, serial)` of the newest row of each open episode.
         token: Identifies this file.
-        follows: The token of the file that ends where this one starts, or `""`.
+        follows: The token of the file saved before, or `""` if this one starts at row 0.
     """
 
     rows: int
@@ -102,7 +102,8 @@ def read(path: files.PathLike) -> Archive:
         _check_size(path, size, declared, fits=declared == size)
         data = np.asarray(np.memmap(file, np.uint8, "r"))
 
-    if (zlib.crc32(data[: -_CHECKSUM.size].data),) != _CHECKSUM.unpack(data[-_CHECKSUM.size :]):
+    end = size - _CHECKSUM.size
+    if _CHECKSUM.pack(zlib.crc32(data[:end].data)) != data[end:].tobytes():
         raise ValueError(f"{path} is damaged: its checksum does not match.")
     arrays = []
     for spec, length in zip(columns, lengths):

@@ -58,8 +58,9 @@ class ReplayPool:
             if len(path) == 1 and path[0] in _END_FIELDS and layout.specs[leaf].size == 1
         ]
         self._tails: dict[int, int] = {}  # Each stream's newest serial, while its episode is open.
-        self._saved = 0  # The serial of the first row that is in no file.
-        self._token = ""  # The file that ends there.
+        # A file's token, and the serial at which its rows end in this pool.
+        self._saved = ("", 0)  # Later rows are in no file.
+        self._last_file = ("", 0)  # Read or written. The file after it goes on with its episodes.
         self._rng = np.random.default_rng()
         self._lock = threading.Lock()  # tf.data reads from a thread of its own.
 
@@ -238,7 +239,7 @@ class ReplayPool:
 
     def save_latest_experience(self, path: PathLike) -> None:
         """Writes only the stored rows that are new since the last save of either kind."""
-        self._write(path, min(self._ring.written - self._saved, len(self)))
+        self._write(path, min(self._ring.written - self._saved[1], len(self)))
 
     @classmethod
     def load(cls, path: PathLike) -> ReplayPool:
@@ -252,7 +253,8 @@ class ReplayPool:
             raise ValueError(f"{path}: {error}") from None
         pool._ring.written = header.written - header.rows
         pool._ring.append(leaves, links)
-        pool._tails, pool._saved, pool._token = dict(header.tails), header.written, header.token
+        pool._tails = dict(header.tails)
+        pool._saved = pool._last_file = (header.token, header.written)
         return pool
 
     def load_experience(self, path: PathLike) -> None:
@@ -264,29 +266,32 @@ class ReplayPool:
         if softlearning.is_gzip(path):
             # Room for a full pool in wider dtypes, and for fields that this pool leaves out.
             rows, links = softlearning.read(path, self._layout, 8 * self.nbytes + 2**28)
-            token, joins = "", False
+            header = None
         else:
             header, layout, links, stored = archive.read(path)
-            rows, token = layout.unflatten(stored), header.token
-            at_its_start = header.follows == self._token != "" and self._saved == self._ring.written
-            joins = at_its_start or self._ring.written == 0
+            rows = layout.unflatten(stored)
         leaves = self._checked(rows)
         if len(links) != len(leaves[0]):
             raise ValueError(f"{path}: expected {len(links)} rows a field, got {len(leaves[0])}.")
-        if not joins:
+        start = header and (header.follows, self._ring.written)
+        if start == self._last_file:
+            self.end_episodes()  # They go on in the file.
+        else:
             links = np.where(links > np.arange(len(links)), ring.LOST, links)
         with self._lock:
             self._ring.append(leaves, links)
-        if joins:
-            self._tails, self._saved, self._token = {}, self._ring.written, token
+        if header:
+            self._last_file = (header.token, self._ring.written)
+            if start == self._saved:
+                self._saved = self._last_file
 
     def _write(self, path: PathLike, rows: int) -> None:
-        written = self._ring.written
-        follows = self._token if written - rows == self._saved else ""
+        written, token = self._ring.written, uuid.uuid4().hex
+        follows = self._saved[0] if rows < written else ""
         tails = sorted(self._tails.items())
-        header = archive.Header(rows, self.capacity, written, tails, uuid.uuid4().hex, follows)
+        header = archive.Header(rows, self.capacity, written, tails, token, follows)
         archive.write(path, header, self._layout, self._ring)
-        self._saved, self._token = written, header.token
+        self._saved = self._last_file = (token, written)
 
     def _checked(self, rows: Nest) -> list[Array]:
         leaves, batch_shape = self._layout.arrays(rows)

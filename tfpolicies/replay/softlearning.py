@@ -56,7 +56,8 @@ def read(path: files.PathLike, layout: Layout, max_bytes: int) -> tuple[Nest, Ar
     for name, nest in layout.nest.items():
         if name == "truncated" and name not in data:
             # softlearning saves whole episodes, so the last row ends one too.
-            rows[name] = np.append(links[1:] == FIRST, True) & ~terminals
+            rows[name] = np.append(links, FIRST)[1:] == FIRST
+            rows[name] &= ~terminals
         else:
             rows[name] = column(name, nest)
     return rows, links
