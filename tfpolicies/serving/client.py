@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tfpolicies import layout, seeds
-from tfpolicies.serving import versions
+from tfpolicies.serving import metadata, versions
 from tfpolicies.serving.interface import GREEDY, LOG_PROB, SAMPLE, Arrays, Interface, Part
 from tfpolicies.specs import Nest, Spec
 from tfpolicies.step import Step
@@ -28,8 +29,9 @@ class Client(abc.ABC):
         info_spec: What `Step.info` holds after sampling.
     """
 
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: Interface, signature_defs: Mapping[str, Any]) -> None:
         self._interface = interface
+        self._signatures = metadata.signatures(signature_defs)
         self.observation_spec = interface.observation.nest
         self.action_spec = interface.action.nest
         self.state_spec = interface.state.nest
@@ -148,7 +150,7 @@ class Client(abc.ABC):
         if math.prod(batch):
             return self._run(signature, inputs)
         # A server refuses a request that has no rows.
-        outputs = self._interface.signatures[signature].outputs
+        outputs = self._signatures[signature].outputs
         return {name: np.zeros((0, *row.shape), row.dtype) for name, row in outputs.items()}
 
 

@@ -34,12 +34,13 @@ class ExportedPolicy(client.Client):
     """
 
     def __init__(self, path: pathlib.Path) -> None:
-        super().__init__(versions.read_manifest(path))
-        self.directory = str(path)
+        interface = versions.read_manifest(path)
         self._model = session.SessionModel(path)
+        super().__init__(interface, self._model.meta_graph.signature_def)
+        self.directory = str(path)
         self._closed = False
-        for name in self._interface.signatures:
-            if name not in self._model.meta_graph.signature_def:
+        for name in interface.signatures:
+            if name not in self._signatures:
                 raise ValueError(f"The export {path} is corrupt: it has no signature {name!r}.")
 
     def close(self) -> None:

@@ -75,8 +75,8 @@ class Interface:
         first = {"first": Row((), np.dtype(bool))} if self.has_state else {}
         given = {**self.observation.rows, **self.state.rows, **first}
         acted = {**self.action.rows, **self.state.rows}
-        # The log-prob's own dtype is the policy's choice; this one can hold any of them.
-        score = {"log_prob": Row((), np.dtype(np.float64))}
+        # A policy that works in float64 gives its log-prob in that instead.
+        score = {"log_prob": Row((), np.dtype(np.float32))}
         self.signatures = {
             GREEDY: Signature(given, acted),
             SAMPLE: Signature(

@@ -69,7 +69,7 @@ class RemotePolicy(client.Client):
         self._transport = _TRANSPORTS[address.scheme](address, model_name, version)
         try:
             signature_defs = self._with_retries(self._transport.signature_defs)
-            super().__init__(metadata.read(signature_defs, self._source))
+            super().__init__(metadata.read(signature_defs, self._source), signature_defs)
         except BaseException:
             self.close()
             raise
@@ -84,7 +84,7 @@ class RemotePolicy(client.Client):
             raise ValueError("The policy is closed.")
         outputs = self._with_retries(lambda left: self._transport.predict(signature, inputs, left))
         batch_size = len(next(iter(inputs.values())))
-        rows = self._interface.signatures[signature].outputs
+        rows = self._signatures[signature].outputs
         expected = {name: (batch_size, *row.shape) for name, row in rows.items()}
         got = {name: array.shape for name, array in outputs.items()}
         if got != expected:
