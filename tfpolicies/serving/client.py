@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tfpolicies import layout, seeds
-from tfpolicies.serving import metadata, versions
+from tfpolicies.serving import metadata
 from tfpolicies.serving.interface import GREEDY, LOG_PROB, SAMPLE, Arrays, Interface, Part
 from tfpolicies.specs import Nest, Spec
 from tfpolicies.step import Step
@@ -50,7 +50,7 @@ class Client(abc.ABC):
         """One step, with the actions that the live policy gives for the same seed.
 
         An export has no temperature input, so `temperature` must be 1. A deterministic step
-        has an empty `info`, and takes a second call for its log-prob, which `actions` saves.
+        has an empty `info`, and its log-prob is that of `log_probs`, from a second call.
         """
         interface = self._interface
         inputs, batch = self._inputs(observations, state, first)
@@ -88,17 +88,18 @@ class Client(abc.ABC):
         return step.action, step.log_prob
 
     def log_probs(
-        self, observations: Nest, actions: Nest, *, state: Nest = None, first: Any = None
+        self, observations: Nest, actions: Nest, state: Nest = None, *, first: Any = None
     ) -> Any:
         """Scores actions as the live policy does when it is given no `info`."""
         inputs, batch = self._inputs(observations, state, first)
         inputs.update(_tensors(self._interface.action, actions, batch))
         return self._call(LOG_PROB, inputs, batch)["log_prob"].reshape(batch)
 
-    def initial_state(self, batch_size: int | None = None) -> Nest:
-        """The state at the start of an episode; with no batch axis if `batch_size` is `None`."""
-        versions.require_integer("batch_size", batch_size, 0)
-        return self._interface.state.zeros(() if batch_size is None else (batch_size,))
+    def initial_state(self, batch_size: Any = None) -> Nest:
+        """The state before the first step, for an int, a batch shape or, by default, no batch."""
+        if not isinstance(batch_size, Sequence):
+            batch_size = [] if batch_size is None else [batch_size]
+        return self._interface.state.zeros(batch_size)
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -41,7 +41,7 @@ def serving(core: Core, host: str, port: int) -> Iterator[int]:
         try:
             yield port
         finally:
-            server.stop(None).wait()
+            server.stop(grace=1).wait()
 
 
 class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):
