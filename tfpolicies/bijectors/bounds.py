@@ -1,0 +1,160 @@
+"""The map from the real line into each dimension's bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies import numerics
+
+Branch = Callable[[], tf.Tensor]
+
+
+class Bounds(tfp.bijectors.Bijector):
+    """Maps each real number into `[low, high]`, whatever kind of interval that is.
+
+    | finite bounds | map |
+    |---|---|
+    | both | `middle + half_width * tanh(x)` |
+    | `low` | `low + softplus(x)` |
+    | `high` | `high - softplus(-x)` |
+    | neither | `x` |
+
+    A bound as large as the largest float32 counts as infinite. Where `low == high` the
+    output is that value and the log-determinant is zero. Floats saturate, so the inverse
+    treats a value on or beyond a bound as half a rounding step inside it: it is finite.
+
+    Args:
+        low: Constant lower bounds.
+        high: Constant upper bounds, broadcast with `low`.
+        dtype: float32 or float64. Bounds that it cannot hold are rounded inwards.
+        name: The bijector's name.
+    """
+
+    def __init__(
+        self, low: Any = -1.0, high: Any = 1.0, dtype: Any = tf.float32, name: str = "bounds"
+    ) -> None:
+        parameters = {"low": low, "high": high, "dtype": dtype, "name": name}
+        dtype = tf.as_dtype(dtype)
+        low, high = np.broadcast_arrays(constant_bound(low, "low"), constant_bound(high, "high"))
+        if not np.all(low <= high):
+            raise ValueError(f"Bounds need low <= high, got low {low} and high {high}.")
+        self.low = _round_towards(np.inf, low, -np.inf, dtype.as_numpy_dtype)
+        self.high = _round_towards(-np.inf, high, np.inf, dtype.as_numpy_dtype)
+        self.high = np.maximum(self.low, self.high)
+        self.free = self.low < self.high
+        has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
+        self._both = has_low & has_high & self.free
+        self._one = has_low ^ has_high
+        self._neither = ~has_low & ~has_high
+        self.is_bounded = not self._neither.all()
+
+        # Finite stand-ins in the other kinds' dimensions keep NaN out of the gradients.
+        self._low = np.where(self._both, self.low, -1)
+        self._high = np.where(self._both, self.high, 1)
+        self.middle = self._low / 2 + self._high / 2
+        self.half_width = self._high / 2 - self._low / 2
+        self._edge = np.where(has_low, self.low, np.where(has_high, self.high, 0))
+        self._side = np.where(has_low, 1, -1).astype(self.low.dtype)
+        super().__init__(forward_min_event_ndims=0, dtype=dtype, parameters=parameters, name=name)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def _is_increasing(cls) -> bool:
+        return True
+
+    def _forward(self, x: tf.Tensor) -> tf.Tensor:
+        def squashed() -> tf.Tensor:
+            y = tf.tanh(x)
+            y = y if np.all(self.half_width == 1) else y * self.half_width
+            y = y + self.middle if np.any(self.middle) else y
+            return tf.minimum(tf.maximum(y, self._low), self._high)
+
+        def one_sided() -> tf.Tensor:
+            return numerics.softplus(x * self._side) * self._side + self._edge
+
+        return self._by_kind(squashed, one_sided, lambda: x, x, self._edge)
+
+    def _inverse(self, y: tf.Tensor) -> tf.Tensor:
+        epsilon = np.finfo(self.low.dtype).eps
+
+        def squashed() -> tf.Tensor:
+            step = epsilon / 4 * np.maximum(-self._low, self._high)
+            gap = np.minimum(step, self.half_width / 2)
+            above, below = tf.maximum(y - self._low, gap), tf.maximum(-y + self._high, gap)
+            return 0.5 * (tf.math.log(above) - tf.math.log(below))
+
+        def one_sided() -> tf.Tensor:
+            gap = np.maximum(epsilon / 4 * np.abs(self._edge), epsilon**2)
+            distance = tf.maximum((y - self._edge) * self._side, gap)
+            return (distance + tf.math.log(-tf.math.expm1(-distance))) * self._side
+
+        return self._by_kind(squashed, one_sided, lambda: y, y)
+
+    def _forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
+        return self._log_det(x, lambda factor: numerics.softplus(x * factor))
+
+    def expected_log_det(self, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        """The mean forward log-determinant of each dimension of `N(loc, scale)`."""
+        return self._log_det(
+            loc, lambda factor: numerics.expected_softplus(loc * factor, scale * np.abs(factor))
+        )
+
+    def expected_value(self, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        """The mean image of each dimension of `N(loc, scale)`."""
+
+        def squashed() -> tf.Tensor:
+            tanh = 2.0 * numerics.expected_sigmoid(2.0 * loc, 2.0 * scale) - 1.0
+            return tanh * self.half_width + self.middle
+
+        def one_sided() -> tf.Tensor:
+            return numerics.expected_softplus(loc * self._side, scale) * self._side + self._edge
+
+        return self._by_kind(squashed, one_sided, lambda: loc, loc, self._edge)
+
+    def _log_det(self, x: tf.Tensor, softplus_of_x_times: Callable[[Any], tf.Tensor]) -> tf.Tensor:
+        def squashed() -> tf.Tensor:
+            # log(1 - tanh(x)^2) = 2 (ln 2 - x - softplus(-2x)), with no epsilon.
+            constant = np.log(self.half_width) + 2.0 * numerics.LOG_2
+            return -2.0 * (x + softplus_of_x_times(-2.0)) + constant
+
+        return self._by_kind(
+            squashed, lambda: -softplus_of_x_times(-self._side), lambda: tf.zeros_like(x), x
+        )
+
+    def _by_kind(
+        self, both: Branch, one: Branch, neither: Branch, like: tf.Tensor, fixed: Any = 0.0
+    ) -> tf.Tensor:
+        """Each dimension from its own branch; a branch that none needs is not built."""
+        kinds = [(self._both, both), (self._one, one), (self._neither, neither)]
+        kinds.append((~self.free, lambda: tf.zeros_like(like) + fixed))
+        needed = [(dimensions, branch) for dimensions, branch in kinds if dimensions.any()]
+        result = needed[0][1]() if needed else like
+        for dimensions, branch in needed[1:]:
+            result = tf.where(dimensions, branch(), result)
+        return result
+
+
+def constant_bound(bound: Any, name: str) -> npt.NDArray[np.float64]:
+    """A bound's value, which must be known before any graph runs."""
+    value = tf.get_static_value(bound) if tf.is_tensor(bound) else bound
+    if value is None:
+        raise TypeError(f"{name}: expected constant bounds, got {bound}.")
+    return np.asarray(value, np.float64)
+
+
+def _round_towards(
+    inwards: float, bound: npt.NDArray[Any], infinite: float, dtype: Any
+) -> npt.NDArray[Any]:
+    bound = np.where(np.abs(bound) >= np.finfo(np.float32).max, infinite, bound)
+    rounded = bound.astype(dtype)
+    outside = rounded < bound if inwards > 0 else rounded > bound
+    return np.where(outside, np.nextafter(rounded, dtype(inwards)), rounded)
