@@ -1,0 +1,30 @@
+"""TensorFlow Probability distributions that sample and score in one pass."""
+
+from tfpolicies.distributions.batching import concat, detach, reshape, split
+from tfpolicies.distributions.beta import Beta
+from tfpolicies.distributions.categorical import Bernoulli, Categorical
+from tfpolicies.distributions.clipped_normal import ClippedNormal
+from tfpolicies.distributions.deterministic import Deterministic
+from tfpolicies.distributions.distribution import Distribution, Draw
+from tfpolicies.distributions.flow import Flow
+from tfpolicies.distributions.joint import Joint
+from tfpolicies.distributions.latent import WithLatent
+from tfpolicies.distributions.squashed_normal import SquashedNormal
+
+__all__ = [
+    "Bernoulli",
+    "Beta",
+    "Categorical",
+    "ClippedNormal",
+    "Deterministic",
+    "Distribution",
+    "Draw",
+    "Flow",
+    "Joint",
+    "SquashedNormal",
+    "WithLatent",
+    "concat",
+    "detach",
+    "reshape",
+    "split",
+]

@@ -1,0 +1,197 @@
+"""Continuous distributions: a density on the real line, mapped into the bounds."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies import tensors
+from tfpolicies.bijectors.bounds import Bounds, constant_bound
+from tfpolicies.distributions.distribution import Distribution, Draw, require_same_spec
+from tfpolicies.specs import Spec
+
+_ESTIMATE_SAMPLES = 128
+# A value this near to a bound, as a share of the range, counts as saturated.
+_SATURATED = 0.005
+
+
+class Bounded(Distribution):
+    """The part that `SquashedNormal`, `Beta` and `Flow` have in common.
+
+    Parameters are flat, `[..., spec.size]`. A point before the bounds is held as the sum
+    `anchor + offset`, never rounded to one float, so that a tiny offset from a large
+    anchor survives. The record of a draw is that pair, `[..., 2, size]`.
+    """
+
+    def __init__(self, like: tf.Tensor, parameters: dict[str, Any], reparameterized: bool = True):
+        spec = _event_spec(like, parameters)
+        self.bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1), like.dtype)
+        self.record = parameters["record"]
+        self.record_spec = Spec((2, spec.size), like.dtype.as_numpy_dtype)
+        super().__init__(spec, parameters, reparameterized)
+
+    def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The anchor, the offset, and the log-density of their sum."""
+        raise NotImplementedError
+
+    def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        """The log-density of `anchor + offset`."""
+        raise NotImplementedError
+
+    def _to_bounds(self, point: tf.Tensor) -> tf.Tensor:
+        return self.bounds.forward(point)
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        noise = None if noise is None else tf.cast(noise, self.bounds.dtype)
+        anchor, offset, log_density = self._draw_unbounded(noise)
+        point = anchor + offset
+        if anchor.shape != offset.shape:
+            anchor = tf.broadcast_to(anchor, tf.shape(offset))
+        value = self._to_bounds(point)
+        return Draw(
+            self._unflatten(value),
+            log_density - self._log_det(point),
+            tf.stop_gradient(tf.stack([anchor, offset], axis=-2)),
+        )
+
+    def score(self, value: tf.Tensor) -> tf.Tensor:
+        value = self._flatten(value)
+        # The identity keeps TFP's cache from answering in place of the inverse.
+        anchor, offset = self._recall(value, self.bounds.inverse(tf.identity(value)))
+        log_prob = self._score_unbounded(anchor, offset) - self._log_det(anchor + offset)
+        return self._within_support(value, log_prob)
+
+    def with_record(self, record: tf.Tensor) -> Distribution:
+        return self.copy(record=tf.stop_gradient(tf.cast(record, self.bounds.dtype)))
+
+    def diagnostics(self) -> dict[str, tf.Tensor]:
+        anchor, offset, _ = self._draw_unbounded(self._fixed_noise())
+        value = self._to_bounds(anchor + offset)
+        width = self.bounds.high - self.bounds.low
+        margin = _SATURATED * np.where(np.isfinite(width), width, 1)
+        near = (value < self.bounds.low + margin) | (value > self.bounds.high - margin)
+        free = max(int(self.bounds.free.sum()), 1)
+        return {
+            "entropy": self.entropy(),
+            "scale": self._sum(tf.math.reduce_std((anchor - anchor[0]) + offset, axis=0)) / free,
+            "saturation": self._sum(tf.reduce_mean(tf.cast(near, value.dtype), axis=0)) / free,
+        }
+
+    def _recall(self, value: tf.Tensor, inverted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The recorded point in the dimensions where it led to `value`, else `inverted`."""
+        zero = tf.zeros_like(inverted)
+        if self.record is None:
+            return inverted, zero
+        anchor, offset = tf.unstack(self.record, num=2, axis=-2)
+        error = tf.abs(self._to_bounds(anchor + offset) - value)
+        recorded = error <= tolerance(self.spec, value)
+        return tf.where(recorded, anchor, inverted), tf.where(recorded, offset, zero)
+
+    def _within_support(self, value: tf.Tensor, log_prob: tf.Tensor) -> tf.Tensor:
+        slack = tolerance(self.spec, value)
+        outside = (value + slack < self.bounds.low) | (value - slack > self.bounds.high)
+        impossible = tf.constant(-np.inf, log_prob.dtype)
+        return tf.where(tf.reduce_any(outside, axis=-1), impossible, log_prob)
+
+    def _log_det(self, point: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(self.bounds.forward_log_det_jacobian(point), axis=-1)
+
+    def _sum(self, per_dimension: tf.Tensor) -> tf.Tensor:
+        """The sum over the dimensions that have any width."""
+        if not self.bounds.free.all():
+            per_dimension = tf.where(self.bounds.free, per_dimension, tf.zeros_like(per_dimension))
+        return tf.reduce_sum(per_dimension, axis=-1)
+
+    def _flatten(self, value: tf.Tensor) -> tf.Tensor:
+        value = tf.cast(value, self.bounds.dtype)
+        return flatten_event(value, self.spec)
+
+    def _unflatten(self, value: tf.Tensor) -> tf.Tensor:
+        return unflatten_event(value, self.spec)
+
+    def _fixed_noise(self, batch_rank: int | None = None) -> tf.Tensor:
+        """Noise `[samples, 1, ..., noise_size]` for estimates: the same for every row."""
+        ones = [1] * (self.batch_shape.rank if batch_rank is None else batch_rank)
+        noise = _latin_hypercube(self.noise_size).reshape(_ESTIMATE_SAMPLES, *ones, -1)
+        return tf.constant(noise, self.bounds.dtype)
+
+
+@tfp.distributions.RegisterKL(Bounded, Bounded)
+def _estimated_kl(p: Bounded, q: Bounded, name: str | None = None) -> tf.Tensor:
+    require_same_spec(p, q)
+    if p.reparameterization_type != q.reparameterization_type:
+        raise TypeError(f"{p.name} and {q.name} differ in having mass on the bounds: no KL.")
+    noise = p._fixed_noise(max(p.batch_shape.rank, q.batch_shape.rank))
+    anchor, offset, log_p = p._draw_unbounded(noise)
+    log_ratio = q._score_unbounded(anchor, offset) - log_p
+    # r - 1 - log r is never negative and has the Fisher matrix as its Hessian, which
+    # trust regions need; but it is biased in a small sample once q is far from p.
+    near = tf.reduce_mean(tf.exp(tf.minimum(log_ratio, 30.0)) - 1.0 - log_ratio, axis=0)
+    return tf.maximum(tf.where(near < 0.25, near, -tf.reduce_mean(log_ratio, axis=0)), 0.0)
+
+
+def tolerance(spec: Spec, flat_value: tf.Tensor) -> tf.Tensor:
+    """How far rounding, in any runtime or dtype, may have moved each dimension."""
+    sizes = np.abs(np.stack([spec.low, spec.high]).reshape(2, -1).astype(np.float64))
+    size = np.where(sizes < np.finfo(np.float32).max, sizes, 1.0).max(axis=0, initial=0.0)
+    relative = max(1e-5, 2 * float(np.finfo(spec.dtype).eps))
+    return relative * tf.maximum(tf.minimum(tf.abs(flat_value), 1e30), size)
+
+
+def flatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
+    """`[..., *spec.shape]` as `[..., spec.size]`."""
+    if len(spec.shape) == 1:
+        return value
+    batch = tensors.shape(value)[: value.shape.rank - len(spec.shape)]
+    return tf.reshape(value, [*batch, spec.size])
+
+
+def unflatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
+    """`[..., spec.size]` as `[..., *spec.shape]`."""
+    if len(spec.shape) == 1:
+        return value
+    return tf.reshape(value, tf.cast([*tensors.shape(value)[:-1], *spec.shape], tf.int32))
+
+
+def broadcast_like(first: Any, second: Any) -> tf.TensorSpec:
+    """The shape and dtype that two parameters broadcast to."""
+    return tf.TensorSpec(tf.broadcast_static_shape(first.shape, second.shape), first.dtype)
+
+
+def require_positive(value: tf.Tensor, name: str) -> None:
+    """Refuses a parameter that is already known not to be positive."""
+    if tf.executing_eagerly() and tf.reduce_any(value <= 0):
+        raise ValueError(f"{name}: expected positive numbers, got {np.min(value)}.")
+
+
+def _event_spec(like: tf.Tensor, parameters: dict[str, Any]) -> Spec:
+    if not like.shape.rank or like.shape[-1] is None:
+        raise ValueError(f"Expected parameters with a last axis of known size, got {like.shape}.")
+    size, spec = like.shape[-1], parameters["spec"]
+    if spec is None:
+        low, high = (constant_bound(parameters[name], name) for name in ("low", "high"))
+        if not {low.shape, high.shape} <= {(), (1,), (size,)}:
+            raise ValueError(
+                f"Expected bounds of shape () or ({size},), got {low.shape} and {high.shape}."
+            )
+        with np.errstate(over="ignore"):
+            return Spec((size,), like.dtype.as_numpy_dtype, low, high)
+    if not spec.is_continuous or spec.size != size:
+        raise ValueError(f"Expected a floating-point spec of {size} numbers, got {spec}.")
+    return spec
+
+
+@functools.cache
+def _latin_hypercube(size: int) -> npt.NDArray[np.float64]:
+    """Normal quantiles with unit variance, shuffled separately in each of `size` columns."""
+    levels = (np.arange(_ESTIMATE_SAMPLES) + 0.5) / _ESTIMATE_SAMPLES
+    quantiles = np.array([statistics.NormalDist().inv_cdf(level) for level in levels])
+    # RandomState's stream is frozen, so estimates are the same under every NumPy.
+    order = np.random.RandomState(0).rand(_ESTIMATE_SAMPLES, size).argsort(axis=0)
+    return quantiles[order] / quantiles.std()

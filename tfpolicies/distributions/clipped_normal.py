@@ -1,0 +1,87 @@
+"""The Gaussian that is clipped to its bounds, not squashed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies import numerics
+from tfpolicies.distributions.distribution import Draw, require_same_spec
+from tfpolicies.distributions.squashed_normal import BoundedNormal
+
+# Stands in for an infinite bound, in standard deviations.
+_FAR = 40.0
+
+
+class _Pieces(NamedTuple):
+    """The log-masses on the two bounds, and the noise's moments 0 to 2 between them."""
+
+    log_masses: tuple[tf.Tensor, tf.Tensor]
+    moments: tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+
+class ClippedNormal(BoundedNormal):
+    """`clip(loc + scale * noise, low, high)`. Takes the arguments of `SquashedNormal`.
+
+    A value on a bound scores the whole mass of the tail beyond it, so log-probs, entropy
+    and KL are those of the action that the environment receives. The log-prob jumps at a
+    bound, so gradients through samples are biased: train it with likelihood ratios.
+    """
+
+    _reparameterized = False
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        noise = tf.zeros_like(self.loc) if noise is None else tf.cast(noise, self.bounds.dtype)
+        anchor, offset, _ = self._draw_unbounded(noise)
+        value = self._to_bounds(anchor + offset)
+        record = tf.stop_gradient(tf.stack([anchor + tf.zeros_like(offset), offset], axis=-2))
+        return Draw(self._unflatten(value), self._score_flat(value, noise), record)
+
+    def score(self, value: tf.Tensor) -> tf.Tensor:
+        value = self._flatten(value)
+        anchor, offset = self._recall(value, value)
+        noise = ((anchor - self.loc) + offset) / self.scale
+        return self._within_support(value, self._score_flat(value, noise))
+
+    def _to_bounds(self, point: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(tf.maximum(point, self.bounds.low), self.bounds.high)
+
+    def _score_flat(self, value: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+        on_low, on_high = self._pieces().log_masses
+        inside = numerics.normal_log_density(noise) - tf.math.log(self.scale)
+        inside = tf.where(value >= self.bounds.high, on_high, inside)
+        return self._sum(tf.where(value <= self.bounds.low, on_low, inside))
+
+    def _pieces(self) -> _Pieces:
+        def standardize(bound: np.ndarray, infinite: float) -> tf.Tensor:
+            finite = np.isfinite(bound)
+            z = (-self.loc + np.where(finite, bound, 0)) / self.scale
+            return tf.where(finite, z, tf.constant(infinite, z.dtype))
+
+        low, high = standardize(self.bounds.low, -_FAR), standardize(self.bounds.high, _FAR)
+        log_masses = numerics.normal_log_cdf(low), numerics.normal_log_cdf(-high)
+        at_low, at_high = (tf.exp(numerics.normal_log_density(z)) for z in (low, high))
+        mass = 1.0 - tf.exp(log_masses[0]) - tf.exp(log_masses[1])
+        return _Pieces(log_masses, (mass, at_low - at_high, mass + low * at_low - high * at_high))
+
+    def _entropy(self) -> tf.Tensor:
+        log_masses, (mass, _, second) = self._pieces()
+        inside = mass * (tf.math.log(self.scale) + numerics.HALF_LOG_2PI) + 0.5 * second
+        return self._sum(inside - sum(tf.exp(each) * each for each in log_masses))
+
+
+@tfp.distributions.RegisterKL(ClippedNormal, ClippedNormal)
+def _kl(p: ClippedNormal, q: ClippedNormal, name: str | None = None) -> tf.Tensor:
+    require_same_spec(p, q)
+    log_masses, (mass, first, second) = p._pieces()
+    tails = zip(log_masses, q._pieces().log_masses, strict=True)
+    shift, ratio = (p.loc - q.loc) / q.scale, p.scale / q.scale
+    inside = (
+        mass * (0.5 * tf.square(shift) - tf.math.log(ratio))
+        + first * shift * ratio
+        + second * 0.5 * (tf.square(ratio) - 1.0)
+    )
+    return p._sum(inside + sum(tf.exp(ours) * (ours - theirs) for ours, theirs in tails))

@@ -1,0 +1,74 @@
+"""The point mass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies.distributions.bounded import flatten_event, tolerance, unflatten_event
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    as_parameters,
+    require_same_spec,
+)
+from tfpolicies.specs import Spec
+
+
+class Deterministic(Distribution):
+    """All mass on `loc`, through which gradients flow.
+
+    The log-prob is 0 there, up to rounding, and `-inf` elsewhere. The entropy is 0.
+
+    Args:
+        loc: The value, flat: `[..., spec.size]`.
+        spec: Gives values their shape and dtype. Default: an unbounded float vector.
+    """
+
+    def __init__(self, loc: Any, *, spec: Spec | None = None) -> None:
+        continuous = spec is None or spec.is_continuous
+        self.loc = as_parameters(loc)[0] if continuous else tf.convert_to_tensor(loc)
+        spec = spec or Spec(tuple(self.loc.shape[-1:]), self.loc.dtype.as_numpy_dtype)
+        if tuple(self.loc.shape[-1:]) != (spec.size,):
+            raise ValueError(f"loc: expected shape (..., {spec.size}), got {self.loc.shape}.")
+        super().__init__(spec, {"loc": self.loc, "spec": spec}, continuous)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"loc": tfp.util.ParameterProperties(event_ndims=1)}
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        value = tf.convert_to_tensor(self.loc)
+        if noise is not None and noise.shape.rank > value.shape.rank:
+            value = tf.broadcast_to(value, tf.concat([tf.shape(noise)[:-1], [self.spec.size]], 0))
+        return Draw(unflatten_event(value, self.spec), self._zeros(value))
+
+    def score(self, value: tf.Tensor) -> tf.Tensor:
+        return self._score_flat(flatten_event(value, self.spec))
+
+    def _score_flat(self, value: tf.Tensor) -> tf.Tensor:
+        value = tf.cast(value, self.loc.dtype)
+        if self.spec.is_continuous:
+            same = tf.abs(value - self.loc) <= tolerance(self.spec, value)
+        else:
+            same = tf.equal(value, self.loc)
+        return tf.where(tf.reduce_all(same, axis=-1), self._zeros(self.loc), -np.inf)
+
+    def _zeros(self, like: tf.Tensor) -> tf.Tensor:
+        dtype = self.loc.dtype if self.spec.is_continuous else tf.float32
+        return tf.zeros(tf.shape(like)[:-1], dtype)
+
+    def _entropy(self) -> tf.Tensor:
+        return self._zeros(self.loc)
+
+    def _mean(self) -> tf.Tensor:
+        return self._mode()
+
+
+@tfp.distributions.RegisterKL(Deterministic, Deterministic)
+def _kl(p: Deterministic, q: Deterministic, name: str | None = None) -> tf.Tensor:
+    require_same_spec(p, q)
+    return tf.abs(q._score_flat(p.loc))

@@ -1,0 +1,220 @@
+"""What all of our distributions share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies import seeds, tensors
+from tfpolicies.layout import Layout
+from tfpolicies.specs import Nest
+
+tfd = tfp.distributions
+# Takes the number of axes after the batch axes (None: there are no batch axes), and tensors.
+ParameterFunction = Callable[..., tf.Tensor]
+no_autograph = tf.autograph.experimental.do_not_convert
+
+
+class Draw(NamedTuple):
+    """A value in its working dtype, its log-prob, and what `with_record` needs to rescore it."""
+
+    value: Nest
+    log_prob: tf.Tensor
+    record: Nest = ()
+
+
+class Distribution(tfd.Distribution):
+    """A `tfd.Distribution` whose samples are a pure function of standard normal noise.
+
+    That is what makes one seed give one sample in every runtime. A subclass sets
+    `noise_size` and implements `draw`, `score`, `_entropy` and TFP's
+    `_parameter_properties`. `log_prob`, `entropy` and `kl_divergence` have exactly the
+    batch shape. `mode()` is the greedy action.
+
+    Args:
+        spec: The nest of specs of one value.
+        parameters: The constructor's arguments, from which copies are made.
+        reparameterized: Whether gradients flow through samples.
+    """
+
+    noise_size: int = 0
+    # The spec of `Draw.record`.
+    record_spec: Nest = ()
+
+    def __init__(self, spec: Nest, parameters: dict[str, Any], reparameterized: bool) -> None:
+        self._layout = Layout(spec, "value")
+        super().__init__(
+            dtype=self._layout.map(lambda leaf: tf.as_dtype(leaf.dtype)),
+            reparameterization_type=(
+                tfd.FULLY_REPARAMETERIZED if reparameterized else tfd.NOT_REPARAMETERIZED
+            ),
+            validate_args=False,
+            allow_nan_stats=True,
+            parameters=parameters,
+            name=type(self).__name__,
+        )
+
+    @property
+    def spec(self) -> Nest:
+        """The nest of specs of one value."""
+        return self._layout.nest
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        """Which columns of the noise are the base noise of a Gaussian or a flow."""
+        return np.zeros(self.noise_size, bool)
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        """The sample for standard normal `noise` `[..., noise_size]`; greedy for `None`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement draw.")
+
+    def score(self, value: Nest) -> tf.Tensor:
+        """`log_prob` of tensors whose structure and shapes are known to be right."""
+        raise NotImplementedError(f"{type(self).__name__} must implement score.")
+
+    def with_record(self, record: Nest) -> Distribution:
+        """A copy that scores the value drawn with `record` exactly, even if it saturated."""
+        return self
+
+    def standard(self) -> Distribution | None:
+        """N(0, I) through the same bounds, or the uniform; `None` for a point mass."""
+        return None
+
+    def diagnostics(self) -> dict[str, tf.Tensor]:
+        """Named statistics, each with the batch shape."""
+        return {"entropy": self.entropy()}
+
+    @no_autograph
+    def sample_and_log_prob(
+        self, sample_shape: Any = (), seed: seeds.Seed = None
+    ) -> tuple[Nest, tf.Tensor]:
+        """Samples `[*sample_shape, *batch_shape, ...]` and their exact log-probs."""
+        draw = self.draw(self._noise(sample_shape, seed))
+        return self._layout.map(tensors.to_space, draw.value), draw.log_prob
+
+    def sample(self, sample_shape: Any = (), seed: seeds.Seed = None, name: Any = None) -> Nest:
+        """Samples `[*sample_shape, *batch_shape, ...]`; the same seed gives the same ones."""
+        return self.sample_and_log_prob(sample_shape, seed)[0]
+
+    @no_autograph
+    def log_prob(self, value: Nest, name: Any = None) -> tf.Tensor:
+        """The log-density or log-mass: finite on the bounds, `-inf` outside the support."""
+        leaves, _ = tensors.read(self._layout, value)
+        return self.score(self._layout.unflatten(map(tf.convert_to_tensor, leaves)))
+
+    def prob(self, value: Nest, name: Any = None) -> tf.Tensor:
+        """`exp(log_prob(value))`."""
+        return tf.exp(self.log_prob(value))
+
+    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        """A copy with `function(event_rank, tensor, *others' tensors)` for each tensor."""
+        changed = {}
+        for name, properties in self.parameter_properties().items():
+            values = [getattr(each, name) for each in (self, *others)]
+            if self.parameters[name] is not None:
+                rank = properties.instance_event_ndims(self)
+                changed[name] = tf.nest.map_structure(
+                    lambda *leaves, rank=rank: function(rank, *leaves), *values
+                )
+        return self.copy(**changed)
+
+    def copy(self, **changed: Any) -> Distribution:
+        """A distribution of the same kind with some arguments replaced."""
+        return type(self)(**{**self.parameters, **changed})
+
+    def __getitem__(self, index: Any) -> Distribution:
+        """Indexes the batch axes with ints, slices, or one array of integers or booleans."""
+        shape = self.batch_shape_tensor()
+        rows = tf.reshape(tf.range(tf.reduce_prod(shape)), shape)
+        if isinstance(index, (list, np.ndarray)) or tf.is_tensor(index):
+            index = tf.convert_to_tensor(index, dtype_hint=tf.int32)
+            if not index.dtype.is_bool:
+                index = tf.where(index < 0, index + tf.cast(shape[0], index.dtype), index)
+            rows = tf.boolean_mask(rows, index) if index.dtype.is_bool else tf.gather(rows, index)
+        else:
+            rows = rows[index]
+        rank = self.batch_shape.rank
+        return map_rows(lambda leaf: tf.gather(tensors.rebatch(leaf, rank, [-1]), rows), self)
+
+    def _noise(self, sample_shape: Any, seed: seeds.Seed) -> tf.Tensor:
+        known = tf.get_static_value(sample_shape)
+        if known is None:
+            samples = tf.unstack(tf.reshape(tf.cast(sample_shape, tf.int32), [-1]))
+        else:
+            samples = [int(size) for size in np.reshape(known, -1)]
+        batch = self._batch_sizes()
+        if seed is None:
+            return seeds.fresh_normal([*samples, *batch, self.noise_size])
+        row_seeds = seeds.row_seed_tensor(seed, tf.cast(batch, tf.int32), self.batch_shape)
+        count = math.prod(samples)
+        noise = seeds.normal(tf.reshape(row_seeds, [-1, 2]), count * self.noise_size)
+        noise = tf.reshape(noise, [math.prod(batch), count, self.noise_size])
+        return tf.reshape(tf.transpose(noise, [1, 0, 2]), [*samples, *batch, self.noise_size])
+
+    def _batch_sizes(self) -> list[Any]:
+        return [
+            self.batch_shape_tensor()[axis] if size is None else size
+            for axis, size in enumerate(self.batch_shape)
+        ]
+
+    def _sample_and_log_prob(self, sample_shape: Any, seed: seeds.Seed) -> tuple[Nest, tf.Tensor]:
+        return self.sample_and_log_prob(sample_shape, seed)
+
+    def _mode(self) -> Nest:
+        return self._layout.map(tensors.to_space, self.draw(None).value)
+
+    def _event_shape(self) -> Nest:
+        return self._layout.map(lambda leaf: tf.TensorShape(leaf.shape))
+
+    def _event_shape_tensor(self) -> Nest:
+        return self._layout.map(lambda leaf: tf.constant(leaf.shape, tf.int32))
+
+
+def map_rows(
+    function: Callable[..., tf.Tensor], first: Distribution, *others: Distribution
+) -> Distribution:
+    """Applies `function` to the parameters that have batch axes, broadcast to the batch."""
+    batches = [each._batch_sizes() for each in (first, *others)]
+
+    def apply(event_rank: int | None, *leaves: tf.Tensor) -> tf.Tensor:
+        if event_rank is None:
+            return leaves[0]
+        padded = [[1] * event_rank + tensors.shape(leaf) for leaf in leaves]
+        events = [shape[len(shape) - event_rank :] for shape in padded]
+        return function(*map(_broadcast, leaves, batches, events))
+
+    return first.map_parameters(apply, *others)
+
+
+def _broadcast(leaf: tf.Tensor, batch: list[Any], event: list[Any]) -> tf.Tensor:
+    return tf.broadcast_to(leaf, tf.cast([*batch, *event], tf.int32))
+
+
+def as_parameters(*values: Any) -> list[Any]:
+    """Tensors of one float dtype. Variables stay variables, so later tapes see them."""
+    values = tuple(each.value if isinstance(each, keras.Variable) else each for each in values)
+    typed = [each for each in values if tf.is_tensor(each)] or values
+    wide = any(getattr(each, "dtype", np.dtype("f")) == np.float64 for each in typed)
+    dtype = tf.float64 if wide else tf.float32
+    return [
+        each
+        if tf.is_tensor(each) and each.dtype == dtype
+        else tf.cast(tf.convert_to_tensor(each, dtype_hint=dtype), dtype)
+        for each in values
+    ]
+
+
+def require_same_spec(first: Distribution, second: Distribution) -> None:
+    """Refuses to compare or join distributions over different spaces."""
+    if first.spec != second.spec:
+        raise ValueError(
+            "Expected distributions with the same shape, dtype and bounds, "
+            f"got {first.spec} and {second.spec}."
+        )

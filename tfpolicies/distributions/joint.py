@@ -1,0 +1,125 @@
+"""One distribution over a nest of independent parts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    ParameterFunction,
+    require_same_spec,
+)
+from tfpolicies.layout import leaves_with_paths
+from tfpolicies.specs import Nest
+
+
+class Joint(Distribution):
+    """The product of independent distributions, whose values keep the parts' structure.
+
+    Args:
+        parts: Dicts and tuples of our distributions over single arrays.
+    """
+
+    def __init__(self, parts: Nest) -> None:
+        leaves = [leaf for _, leaf in leaves_with_paths(parts)]
+        if not leaves or not all(
+            isinstance(leaf, Distribution) and not isinstance(leaf.spec, (dict, tuple))
+            for leaf in leaves
+        ):
+            raise TypeError(f"parts: expected a nest of tfpolicies distributions, got {parts}.")
+        self._leaves = self._no_dependency(leaves)
+        reparameterized = all(
+            leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
+            for leaf in leaves
+        )
+        super().__init__(_specs(parts), {"parts": parts}, reparameterized)
+        self.noise_size = sum(leaf.noise_size for leaf in leaves)
+        self.record_spec = self._no_dependency(self._map(lambda leaf: leaf.record_spec))
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"parts": tfp.util.BatchedComponentProperties()}
+
+    @property
+    def parts(self) -> Nest:
+        """The nest of distributions."""
+        return self._layout.unflatten(self._leaves)
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        return np.concatenate([leaf.base_noise for leaf in self._leaves])
+
+    def log_prob_parts(self, value: Nest) -> Nest:
+        """Each part's log-prob, in the value's structure."""
+        return self._map(lambda leaf, part: leaf.log_prob(part), self._layout.flatten(value))
+
+    def entropy_parts(self) -> Nest:
+        """Each part's entropy, in the value's structure."""
+        return self._map(lambda leaf: leaf.entropy())
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        draws, start = [], 0
+        for leaf in self._leaves:
+            end = start + leaf.noise_size
+            draws.append(leaf.draw(None if noise is None else noise[..., start:end]))
+            start = end
+        values, log_probs, records = zip(*draws, strict=True)
+        return Draw(self._layout.unflatten(values), sum(log_probs), self._layout.unflatten(records))
+
+    def score(self, value: Nest) -> tf.Tensor:
+        pairs = zip(self._leaves, self._layout.flatten(value), strict=True)
+        return sum(leaf.score(part) for leaf, part in pairs)
+
+    def with_record(self, record: Nest) -> Distribution:
+        records = self._layout.flatten(record)
+        return Joint(self._map(lambda leaf, part: leaf.with_record(part), records))
+
+    def standard(self) -> Distribution | None:
+        standards = [leaf.standard() for leaf in self._leaves]
+        return None if None in standards else Joint(self._layout.unflatten(standards))
+
+    def diagnostics(self) -> dict[str, tf.Tensor]:
+        per_leaf = {
+            "/".join(map(str, (*path, name))): value
+            for path, leaf in zip(self._layout.paths, self._leaves, strict=True)
+            for name, value in leaf.diagnostics().items()
+        }
+        return {**super().diagnostics(), **per_leaf}
+
+    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        rest = [other._leaves for other in others]
+        return Joint(self._map(lambda leaf, *more: leaf.map_parameters(function, *more), *rest))
+
+    def _map(self, function: Callable[..., Any], *lists: list[Any]) -> Nest:
+        return self._layout.unflatten(map(function, self._leaves, *lists))
+
+    def _entropy(self) -> tf.Tensor:
+        return sum(leaf.entropy() for leaf in self._leaves)
+
+    def _batch_shape(self) -> tf.TensorShape:
+        shapes = [leaf.batch_shape for leaf in self._leaves]
+        return functools.reduce(tf.broadcast_static_shape, shapes)
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        shapes = [leaf.batch_shape_tensor() for leaf in self._leaves]
+        return functools.reduce(tf.broadcast_dynamic_shape, shapes)
+
+
+@tfp.distributions.RegisterKL(Joint, Joint)
+def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
+    require_same_spec(p, q)
+    return sum(a.kl_divergence(b) for a, b in zip(p._leaves, q._leaves, strict=True))
+
+
+def _specs(parts: Nest) -> Nest:
+    if isinstance(parts, Mapping):
+        return {key: _specs(part) for key, part in parts.items()}
+    return tuple(map(_specs, parts)) if isinstance(parts, tuple) else parts.spec

@@ -1,0 +1,97 @@
+"""The distribution of a latent policy's actions, given its latent."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies.distributions.distribution import Distribution, Draw, ParameterFunction
+from tfpolicies.specs import Nest
+
+
+class WithLatent(Distribution):
+    """Actions given a fixed latent, scored jointly with it on the steps that drew it.
+
+    `log_prob(a) = action.log_prob(a) + drawn * posterior.log_prob(latent)`. Entropy and KL
+    add the latent's part in the same way. Use `action` for the conditional alone.
+
+    Args:
+        action: The decoder's distribution, given the latent.
+        posterior: The distribution that the latent is drawn from.
+        prior: The prior over the latent; `None` if the latent is not random.
+        latent: The latent that `action` is conditioned on.
+        drawn: Whether each row drew its latent in this step; bool, with the batch shape.
+    """
+
+    def __init__(
+        self,
+        action: Distribution,
+        posterior: Distribution,
+        prior: Distribution | None,
+        latent: Nest,
+        drawn: tf.Tensor,
+    ) -> None:
+        self.action, self.posterior, self.prior, self.drawn = action, posterior, prior, drawn
+        self.latent = self._no_dependency(latent)
+        self.noise_size = action.noise_size
+        parameters = dict(
+            action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn
+        )
+        reparameterized = action.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
+        super().__init__(action.spec, parameters, reparameterized)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"drawn": tfp.util.ParameterProperties()}
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        return self.action.base_noise
+
+    def latent_log_prob(self) -> tf.Tensor:
+        """`log q(latent)` on the steps that drew it, zero on the others."""
+        return self._if_drawn(self.posterior.score(self.latent))
+
+    def prior_kl(self) -> tf.Tensor:
+        """`KL(posterior, prior)` on the steps that drew the latent, zero on the others."""
+        if self.prior is None:
+            return tf.zeros_like(self.drawn, tf.float32)
+        return self._if_drawn(self.posterior.kl_divergence(self.prior))
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        draw = self.action.draw(noise)
+        return draw._replace(log_prob=draw.log_prob + self.latent_log_prob())
+
+    def score(self, value: Nest) -> tf.Tensor:
+        return self.action.score(value) + self.latent_log_prob()
+
+    def diagnostics(self) -> dict[str, tf.Tensor]:
+        latent = {f"latent/{name}": value for name, value in self.posterior.diagnostics().items()}
+        return {**self.action.diagnostics(), **latent, "latent/kl": self.prior_kl()}
+
+    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        def part(name: str) -> Distribution | None:
+            first, *rest = (getattr(each, name) for each in (self, *others))
+            return None if first is None else first.map_parameters(function, *rest)
+
+        latent = self.posterior._layout.map(
+            lambda spec, *leaves: function(len(spec.shape), *leaves),
+            *(each.latent for each in (self, *others)),
+        )
+        drawn = function(0, *(each.drawn for each in (self, *others)))
+        return WithLatent(part("action"), part("posterior"), part("prior"), latent, drawn)
+
+    def _entropy(self) -> tf.Tensor:
+        return self.action.entropy() + self._if_drawn(self.posterior.entropy())
+
+    def _if_drawn(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.where(self.drawn, values, 0.0)
+
+
+@tfp.distributions.RegisterKL(WithLatent, WithLatent)
+def _kl(p: WithLatent, q: WithLatent, name: str | None = None) -> tf.Tensor:
+    return p.action.kl_divergence(q.action) + p._if_drawn(p.posterior.kl_divergence(q.posterior))
