@@ -5,6 +5,8 @@ py_package(
     visibility = ["//tfpolicies:above_layer_3"],
     deps = [
         "//tfpolicies:core",
+        "//tfpolicies/bijectors",
+        "//tfpolicies/distributions",
         "//tfpolicies/networks",
     ],
 )

@@ -1,0 +1,8 @@
+"""Heads: the last layer of a policy, from features to a distribution over one action leaf."""
+
+from tfpolicies.heads.continuous import Beta, Deterministic, Gaussian
+from tfpolicies.heads.discrete import Bernoulli, Categorical
+from tfpolicies.heads.flow import Flow
+from tfpolicies.heads.head import Head
+
+__all__ = ["Bernoulli", "Beta", "Categorical", "Deterministic", "Flow", "Gaussian", "Head"]

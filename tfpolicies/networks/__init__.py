@@ -1,0 +1,7 @@
+"""Keras networks that turn observations into features."""
+
+from tfpolicies.networks.feedforward import MLP, ConvNet
+from tfpolicies.networks.prior import Prior
+from tfpolicies.networks.recurrent import Recurrent
+
+__all__ = ["MLP", "ConvNet", "Prior", "Recurrent"]

@@ -1,0 +1,117 @@
+"""Feed-forward networks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpolicies.networks.layer import Layer, register
+
+
+@register
+class MLP(Layer):
+    """Dense layers, each followed by the activation.
+
+    Args:
+        hidden_sizes: Each layer's width. Empty passes the input through.
+        activation: A Keras activation, or its name.
+        kernel_initializer: A Keras initializer, or its name.
+        **kwargs: For `keras.Layer`. `dtype="mixed_bfloat16"` computes this network, and
+            not the distribution after it, in bfloat16.
+    """
+
+    def __init__(
+        self,
+        hidden_sizes: Sequence[int] = (256, 256),
+        activation: Any = "relu",
+        *,
+        kernel_initializer: Any = "glorot_uniform",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if isinstance(hidden_sizes, int):
+            raise TypeError(f"hidden_sizes: expected a sequence, such as ({hidden_sizes},).")
+        self.layers = [
+            keras.layers.Dense(
+                size,
+                activation,
+                kernel_initializer=_unshared(kernel_initializer),
+                dtype=self.dtype_policy,
+            )
+            for size in hidden_sizes
+        ]
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        _build_in_order(self.layers, input_shape)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        for layer in self.layers:
+            inputs = layer(inputs)
+        return inputs
+
+
+@register
+class ConvNet(Layer):
+    """Convolutions and one dense layer, from images `[N, H, W, C]` to features `[N, units]`.
+
+    Args:
+        convolutions: `(filters, kernel size, stride)` for each layer. The default is the
+            network of Mnih et al. (2015) where both sides are at least 36 pixels, and
+            padded 3 x 3 convolutions for smaller images.
+        units: The number of features.
+        activation: A Keras activation, or its name.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        convolutions: Sequence[tuple[int, int, int]] | None = None,
+        units: int = 256,
+        activation: Any = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.layers: list[keras.layers.Layer] = []
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        if len(input_shape) != 4:
+            raise ValueError(f"ConvNet: expected images (N, H, W, C), got shape {input_shape}.")
+        side = min(input_shape[1:3])
+        large = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+        small = ((16, 3, 1 if side < 16 else 2), (32, 3, 2))
+        shared = {"activation": self._arguments["activation"], "dtype": self.dtype_policy}
+        padding = "valid" if side >= 36 else "same"
+        for settings in self._arguments["convolutions"] or (large if side >= 36 else small):
+            self.layers.append(
+                keras.layers.Conv2D(*settings, padding, data_format="channels_last", **shared)
+            )
+        self.layers.append(keras.layers.Flatten("channels_last", dtype=self.dtype_policy))
+        self.layers.append(keras.layers.Dense(self._arguments["units"], **shared))
+        _build_in_order(self.layers, input_shape)
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        for layer in self.layers:
+            images = layer(images)
+        return images
+
+
+def output_layer(units: int, features: int, gain: float = 0.01) -> keras.layers.Dense:
+    """A built linear layer whose outputs start near zero."""
+    initializer = keras.initializers.VarianceScaling(gain**2)
+    layer = keras.layers.Dense(units, kernel_initializer=initializer, dtype="float32")
+    layer.build((None, features))
+    return layer
+
+
+def _build_in_order(layers: Sequence[keras.layers.Layer], shape: tuple[int | None, ...]) -> None:
+    for layer in layers:
+        layer.build(shape)
+        shape = layer.compute_output_shape(shape)
+
+
+def _unshared(initializer: Any) -> Any:
+    """A copy, because one Keras initializer gives the same numbers at every call."""
+    return keras.initializers.get(keras.initializers.serialize(keras.initializers.get(initializer)))

@@ -1,0 +1,50 @@
+"""Running normalisation of one observation leaf."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+_CLIP = 10.0
+_MIN_VARIANCE = 1e-8
+
+
+class Normalizer(keras.layers.Layer):
+    """Standardises rows `[N, size]` and clips them to +-10. Only `update` changes it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(dtype="float32")
+
+        def statistic(name: str, start: str, dtype: str, shape: Any = (size,)) -> keras.Variable:
+            return self.add_weight(shape, start, dtype, trainable=False, autocast=False, name=name)
+
+        # float32 would lose small increments; graphs read only the rounded shift and gain.
+        self.count = statistic("count", "zeros", "float64", ())
+        self.mean = statistic("mean", "zeros", "float64")
+        self.variance = statistic("variance", "ones", "float64")
+        self.shift = statistic("shift", "zeros", "float32")
+        self.gain = statistic("gain", "ones", "float32")
+        self.built = True
+
+    def call(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value((rows - self.shift) * self.gain, -_CLIP, _CLIP)
+
+    def update(self, rows: npt.NDArray[Any]) -> None:
+        """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative."""
+        if not len(rows):
+            return
+        rows = rows.astype(np.float64)
+        count = self.count.numpy() + len(rows)
+        share = len(rows) / count
+        gap = rows.mean(axis=0) - self.mean.numpy()
+        mean = self.mean.numpy() + share * gap
+        variance = (1 - share) * (self.variance.numpy() + share * gap**2) + share * rows.var(axis=0)
+        self.count.assign(count)
+        self.mean.assign(mean)
+        self.variance.assign(variance)
+        self.shift.assign(mean.astype(np.float32))
+        self.gain.assign(((variance + _MIN_VARIANCE) ** -0.5).astype(np.float32))

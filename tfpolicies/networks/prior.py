@@ -1,0 +1,61 @@
+"""The learned prior of a latent policy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpolicies.layout import Layout
+from tfpolicies.networks.encoder import Key
+from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.layer import Layer, register
+from tfpolicies.networks.recurrent import Recurrent
+from tfpolicies.networks.trunk import Trunk
+from tfpolicies.specs import Nest
+
+
+@register
+class Prior(Layer):
+    """Predicts the latent's mean from part of the observation, for `LatentPolicy`.
+
+    The encoder then predicts only a residual on that mean, and both share its scale.
+
+    Args:
+        observation_keys: The only leaves that the prior sees.
+        torso: A feed-forward Keras model. Default: `MLP()`.
+        preprocessors: As for `ActorPolicy`.
+        normalize: As for `ActorPolicy`.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        observation_keys: Sequence[Key],
+        torso: keras.layers.Layer | None = None,
+        *,
+        preprocessors: Any = None,
+        normalize: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if isinstance(torso, Recurrent):
+            raise ValueError(
+                "Prior: expected a feed-forward torso; put history in the observation."
+            )
+
+    def _set_up(self, observation: Layout, latent_size: int) -> None:
+        if self.built:
+            return
+        given = self._arguments
+        keys, preprocessors = given["observation_keys"], given["preprocessors"]
+        self.trunk = Trunk(observation, given["torso"], keys, (), preprocessors, given["normalize"])
+        self.dense = output_layer(latent_size, self.trunk.embedding_size(None, "prior"))
+        if not self.trainable:
+            self.trainable = False  # Passes it on to the layers just made.
+        self.built = True
+
+    def _mean(self, observation: Nest) -> tf.Tensor:
+        return self.dense(self.trunk.embed(observation)[0][None])

@@ -1,0 +1,75 @@
+"""The recurrent torso."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpolicies.networks import layer, timeline
+from tfpolicies.specs import Nest, Spec
+
+_CELLS = {"gru": keras.layers.GRUCell, "lstm": keras.layers.LSTMCell}
+
+
+@layer.register
+class Recurrent(layer.Layer):
+    """A torso with memory, for policies and critics. Its state starts as zeros.
+
+    Args:
+        units: The cell's size, or one size for each cell of a stack.
+        cell: `"gru"` or `"lstm"`; or, in place of `units`, a Keras cell or several.
+        before: An optional Keras model between the observation and the cells.
+        after: An optional Keras model after the cells; it may return named embeddings.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        units: int | Sequence[int] | None = None,
+        cell: Any = "gru",
+        *,
+        before: keras.layers.Layer | None = None,
+        after: keras.layers.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if isinstance(cell, str):
+            if cell not in _CELLS or not units:
+                raise ValueError(
+                    f"Recurrent: expected units and cell 'gru' or 'lstm', got {units} and {cell!r}."
+                )
+            self.cells = [_CELLS[cell](size) for size in tf.nest.flatten(units)]
+        else:
+            self.cells = tf.nest.flatten(cell)
+            if units is not None or not all(hasattr(each, "state_size") for each in self.cells):
+                raise TypeError(
+                    f"Recurrent: expected Keras cells with a state_size and no units, got {cell}."
+                )
+        self.before, self.after = before, after
+        self.built = True
+
+    @property
+    def state_spec(self) -> tuple[Spec, ...]:
+        """One float32 vector for each state of each cell."""
+        sizes = tf.nest.flatten([each.state_size for each in self.cells])
+        return tuple(Spec((size,)) for size in sizes)
+
+    def advance(
+        self, features: tf.Tensor, state: Nest, steps: timeline.Timeline | None
+    ) -> tuple[Nest, Nest]:
+        """The outputs for rows `[N, F]`, and the state after them."""
+        if self.before is not None:
+            features = tf.cast(layer.call(self.before, features), tf.float32)
+        features, state = timeline.scan(self._step, features, state, steps)
+        return features if self.after is None else layer.call(self.after, features), state
+
+    def _step(self, features: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
+        before, after = iter(state), []
+        for cell in self.cells:
+            own = [next(before) for _ in tf.nest.flatten(cell.state_size)]
+            features, own = layer.call(cell, features, own)
+            after += tf.nest.flatten(own)
+        return tf.cast(features, tf.float32), tuple(tf.cast(each, tf.float32) for each in after)

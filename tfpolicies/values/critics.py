@@ -1,0 +1,201 @@
+"""Keras critics: V(s), Q(s, a), and Q(s, .) for discrete actions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpolicies import choices
+from tfpolicies.arguments import Arguments
+from tfpolicies.bijectors import Bounds
+from tfpolicies.distributions.distribution import no_autograph
+from tfpolicies.layout import Layout
+from tfpolicies.networks.encoder import Encoder, Key
+from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.layer import register
+from tfpolicies.networks.masks import DEFAULT_KEY, Masks
+from tfpolicies.networks.model import SpecModel
+from tfpolicies.networks.rows import Unpacked
+from tfpolicies.networks.trunk import Trunk
+from tfpolicies.specs import Nest, Spec
+from tfpolicies.values import functions
+
+
+class Critic(SpecModel):
+    """A trunk and one linear layer. The options are those of `ActorPolicy`."""
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action: Layout,
+        torso: keras.layers.Layer | None,
+        *,
+        outputs: int = 1,
+        action_size: int = 0,
+        mask_key: Key | None = DEFAULT_KEY,
+        observation_keys: Sequence[Key] | None = None,
+        preprocessors: Any = None,
+        normalize: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        observation = Layout(observation_space, "observation")
+        self._masks = Masks(observation, action if action.specs else None, mask_key)
+        self._trunk = Trunk(
+            observation, torso, observation_keys, self._masks.leaves, preprocessors, normalize,
+            action_size,
+        )  # fmt: skip
+        self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
+        self._arguments.update(observation_space=observation.nest, torso=self._trunk.torso)
+        if action.specs:
+            self._arguments.update(action_space=action.nest)
+        self._finish(Arguments(observation.nest, action.nest, self._trunk.state_spec, ()))
+
+    def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
+        """The values of the rows, and the state after them."""
+        outputs, state = self._outputs(given)
+        return outputs[:, 0], state
+
+    def _outputs(self, given: Unpacked, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
+        rows = given.rows
+        embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline, extra)
+        return self._dense(embeddings[None]), state
+
+    @no_autograph
+    def _evaluate(self, observations: Nest, sequence: bool, **given: Any) -> tuple[tf.Tensor, Nest]:
+        def evaluate(given: Unpacked) -> tuple[tf.Tensor, Nest]:
+            values, state = self._values(given)
+            return given.restore(given.spoil(values)), state
+
+        return self._run(sequence, evaluate, self._reader.read(observations, sequence, **given))
+
+    def _encoders(self) -> list[Encoder]:
+        return [self._trunk.encoder]
+
+
+class ObservationCritic(Critic):
+    """A critic that takes no action."""
+
+    def __call__(self, observations: Nest, state: Nest = None, *, first: Any = None) -> tf.Tensor:
+        """The values of single steps, for any batch shape."""
+        return self._evaluate(observations, False, state=state, first=first)[0]
+
+    def unroll(
+        self, observations: Nest, state: Nest = None, *, first: Any = None, valid: Any = None
+    ) -> tuple[tf.Tensor, Nest]:
+        """The values along sequences `[B, T]` and the last state; see `Policy.unroll`."""
+        return self._evaluate(observations, True, state=state, first=first, valid=valid)
+
+
+@register
+class StateValue(ObservationCritic):
+    """`V(s)`: `critic(observations)` has exactly the batch shape.
+
+    Args:
+        observation_space: As for `ActorPolicy`.
+        torso: As for `ActorPolicy`; it may be recurrent.
+        **options: `mask_key`, `observation_keys`, `preprocessors` and `normalize`, likewise.
+    """
+
+    def __init__(
+        self, observation_space: Any, torso: keras.layers.Layer | None = None, **options: Any
+    ) -> None:
+        super().__init__(observation_space, Layout((), "action"), torso, **options)
+
+
+@register
+class DiscreteActionValues(ObservationCritic):
+    """`Q(s, .)`: `critic(observations)` is `[..., K]`, with index 0 for the lowest action.
+
+    Args:
+        observation_space: As for `ActorPolicy`.
+        action_space: One Discrete space.
+        torso: As for `ActorPolicy`; it may be recurrent.
+        dueling: Whether to predict a value, and advantages centred over the legal actions.
+        **options: As for `StateValue`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        torso: keras.layers.Layer | None = None,
+        *,
+        dueling: bool = False,
+        **options: Any,
+    ) -> None:
+        action = Layout(action_space, "action")
+        if not isinstance(action.nest, Spec) or action.nest.shape or action.nest.is_continuous:
+            raise ValueError(f"action: expected one Discrete space, got {action.nest}.")
+        outputs = int(choices.counts(action.nest)) + dueling
+        super().__init__(observation_space, action, torso, outputs=outputs, **options)
+        self.dueling = dueling
+
+    def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
+        outputs, state = self._outputs(given)
+        if self.dueling:
+            (mask,) = self._masks(given.rows.observation)
+            outputs = functions.dueling(outputs[:, 0], outputs[:, 1:], mask)
+        return outputs, state
+
+
+@register
+class ActionValue(Critic):
+    """`Q(s, a)`: `critic(observations, actions)` has exactly the batch shape.
+
+    Continuous actions are joined to the encoded observation, scaled to [-1, 1] where they
+    are bounded; discrete ones are joined one-hot.
+
+    Args:
+        observation_space: As for `ActorPolicy`.
+        action_space: As for `ActorPolicy`.
+        torso: As for `ActorPolicy`; it may be recurrent.
+        **options: As for `StateValue`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        torso: keras.layers.Layer | None = None,
+        **options: Any,
+    ) -> None:
+        action = Layout(action_space, "action")
+        size = sum(s.size if s.is_continuous else choices.counts(s).sum() for s in action.specs)
+        super().__init__(observation_space, action, torso, action_size=int(size), **options)
+
+    def __call__(
+        self, observations: Nest, actions: Nest, state: Nest = None, *, first: Any = None
+    ) -> tf.Tensor:
+        """The values of single steps, for any batch shape."""
+        return self._evaluate(observations, False, action=actions, state=state, first=first)[0]
+
+    def unroll(
+        self,
+        observations: Nest,
+        actions: Nest,
+        state: Nest = None,
+        *,
+        first: Any = None,
+        valid: Any = None,
+    ) -> tuple[tf.Tensor, Nest]:
+        """The values along sequences `[B, T]` and the last state; see `Policy.unroll`."""
+        given = {"action": actions, "state": state, "first": first, "valid": valid}
+        return self._evaluate(observations, True, **given)
+
+    def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
+        layout = self._reader.spaces["action"]
+        pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
+        encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
+        outputs, state = self._outputs(given, tf.concat(encoded, axis=-1))
+        return outputs[:, 0], state
+
+
+def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:
+    if not spec.is_continuous:
+        return choices.one_hot(action, spec)
+    bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
+    return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width
