@@ -1,0 +1,1 @@
+"""Policies. Import them from `tfpolicies` itself."""

@@ -1,0 +1,84 @@
+"""The policy that always takes the same action."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import bijectors, choices, distributions
+from tfpolicies.distributions import Distribution
+from tfpolicies.networks.encoder import Key
+from tfpolicies.networks.layer import register
+from tfpolicies.networks.masks import DEFAULT_KEY
+from tfpolicies.networks.rows import Rows
+from tfpolicies.policies.leafwise import LeafwisePolicy, repeat
+from tfpolicies.specs import Nest, Spec
+
+
+@register
+class ConstantPolicy(LeafwisePolicy):
+    """Always takes one action, with log-prob 0. It has no weights.
+
+    Args:
+        observation_space: As for `ActorPolicy`.
+        action_space: As for `ActorPolicy`.
+        value: The action; where a mask forbids it, the first legal choice is taken.
+            Default: the first legal choice, the midpoint, the one bound, or zero.
+        mask_key: As for `ActorPolicy`.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        value: Nest = None,
+        *,
+        mask_key: Key | None = DEFAULT_KEY,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, mask_key, **kwargs)
+        layout = self._action
+        values, _ = layout.arrays(layout.map(_default) if value is None else value)
+        for leaf, spec, name in zip(values, layout.specs, layout.names, strict=True):
+            if leaf.shape != spec.shape or not spec.contains(leaf) or not np.isfinite(leaf).all():
+                raise ValueError(f"{name}: expected one value of {spec}, got {leaf}.")
+        self._arguments["value"] = layout.unflatten(values)
+        self._derive_specs()
+
+    def _parts(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+        values = self._action.flatten(self._arguments["value"])
+        parts: list[Distribution | None] = []
+        for value, spec, mask in zip(
+            values, self._action.specs, self._masks(rows.observation), strict=True
+        ):
+            if mask is None:
+                flat = repeat(value.reshape(-1), spec, rows)
+                parts.append(distributions.Deterministic(flat, spec=spec))
+            else:
+                parts.append(_legal_point_mass(value, spec, mask))
+        return parts, ()
+
+
+def _legal_point_mass(value: np.ndarray, spec: Spec, mask: tf.Tensor) -> Distribution:
+    """A categorical with one choice left, so that a row with none is still loud."""
+    position = np.arange(choices.exists(spec).shape[-1], dtype=np.float32)
+    wanted = position == (value.astype(np.int64) - spec.low.astype(np.int64))[..., None]
+    order = tf.where(mask, np.where(wanted, np.float32(-1), position), np.float32(np.inf))
+    only = mask & tf.equal(order, tf.reduce_min(order, axis=-1, keepdims=True))
+    return distributions.Categorical(tf.zeros_like(order), mask=only, spec=spec)
+
+
+def _default(spec: Spec) -> np.ndarray:
+    if spec.kind != "box":
+        return spec.low
+    if spec.is_continuous:
+        bounds = bijectors.Bounds(spec.low, spec.high, tf.float64)
+        low, high = bounds.low, bounds.high
+        has_low, has_high = np.isfinite(low), np.isfinite(high)
+        low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
+        return np.where(has_low & has_high, low / 2 + high / 2, low + high)
+    middle = (spec.low.astype(object) + spec.high.astype(object) + 1) // 2
+    return np.array(middle, spec.dtype)

@@ -1,0 +1,262 @@
+"""A policy that acts through a latent: options, and the information bottleneck."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import distributions, heads, seeds, tensors
+from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.distribution import no_autograph
+from tfpolicies.networks import Prior, timeline
+from tfpolicies.networks.encoder import Encoder
+from tfpolicies.networks.layer import register
+from tfpolicies.networks.rows import Rows, example_rows
+from tfpolicies.policies.actor import ActorPolicy
+from tfpolicies.policies.policy import Policy, record_info, require_policy
+from tfpolicies.specs import Nest, Path, Spec
+from tfpolicies.step import Step
+
+Mode = Literal["sample", "mean", "prior", "given"]
+
+
+@register
+class LatentPolicy(Policy):
+    """An encoder draws a latent, holds it, and a decoder acts on it.
+
+    `log_prob` is `log p(action | observation, latent)`, plus `log q(latent | observation)`
+    on the steps that draw the latent: a joint density, not the action's marginal. Scoring
+    takes the latent from `info`; without `info` it takes the held or the greedy latent.
+
+    `info` holds the `latent`, whether it was just `drawn`, `latent_log_prob`,
+    `action_log_prob`, and the differentiable `kl` to the prior (zero while it is held).
+    One temperature applies to both parts; a nest of them only to the decoder.
+
+    Args:
+        encoder: A policy whose action is the latent. Freeze it with `trainable = False`.
+        decoder: A policy that observes `{"observation": ..., "latent": ...}`.
+        hold: For how many steps a latent is kept. `first` restarts the row's timer.
+        prior: `None` for N(0, I), or for the uniform if the latent is discrete or Beta; or
+            a `networks.Prior`, to whose mean the encoder adds a residual.
+        mode: Where a new latent comes from: a `"sample"` of the posterior, its `"mean"`
+            (the greedy latent), a sample of the `"prior"`, or `"given"` in an observation
+            like the decoder's.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        encoder: Policy,
+        decoder: Policy,
+        hold: int = 1,
+        prior: Prior | None = None,
+        *,
+        mode: Mode = "sample",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        _check_parts(encoder, decoder, hold, prior, mode)
+        self.encoder, self.decoder, self.prior = encoder, decoder, prior
+        self.hold, self.mode = int(hold), mode
+        observed = encoder._reader.spaces["observation"]
+        if prior is not None:
+            prior._set_up(observed, encoder.action_spec.size)
+        example, _ = encoder._forward(example_rows(observed, encoder.state_spec))
+        if mode == "prior" and example.standard() is None:
+            raise ValueError("mode: the encoder is deterministic, so it has no prior to sample.")
+        latent = encoder._reader.spaces["action"].map(lambda spec: Spec(spec.shape, spec.dtype))
+        self._set_specs(
+            decoder.observation_spec if mode == "given" else encoder.observation_spec,
+            decoder.action_spec,
+            state={
+                "encoder": encoder.state_spec,
+                "decoder": decoder.state_spec,
+                "latent": latent,
+                "steps_left": Spec((), np.int32),
+            },
+            info={
+                **dict.fromkeys(("latent_log_prob", "action_log_prob", "kl"), Spec()),
+                "latent": encoder.action_spec,
+                "drawn": Spec((), bool),
+                "encoder": encoder.info_spec,
+                "decoder": decoder.info_spec,
+            },
+            base_noise=np.concatenate([encoder._base_noise, decoder._base_noise]),
+        )
+
+    def with_mode(self, mode: Mode) -> LatentPolicy:
+        """The same weights and state, acting in another mode; it can be compiled or exported."""
+        if mode == self.mode:
+            return self
+        parts = self.encoder, self.decoder, self.hold, self.prior
+        return self._cache.get(("mode", mode), lambda: LatentPolicy(*parts, mode=mode))
+
+    @no_autograph
+    def act(
+        self,
+        observations: Nest,
+        state: Nest = None,
+        *,
+        first: Any = None,
+        seed: seeds.Seed = None,
+        temperature: Any = 1.0,
+        deterministic: Any = False,
+        mode: Mode | None = None,
+        latent: Nest = None,
+    ) -> Step:
+        """As `Policy.act`; `mode`, or a `latent` to use, overrides the policy's own mode."""
+        if latent is not None:
+            if mode not in (None, "given"):
+                raise ValueError(f"Expected either a latent or mode={mode!r}, got both.")
+            mode, observations = "given", {"observation": observations, "latent": latent}
+        return self.with_mode(mode or self.mode)._act(
+            Step._fields, observations, state, first, seed, temperature, deterministic
+        )
+
+    def latent_distribution(
+        self, observations: Nest, state: Nest = None, **options: Any
+    ) -> Distribution:
+        """The distribution that a new latent would be drawn from."""
+        return self.distribution(observations, state, **options).posterior
+
+    def _step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
+        size = len(self.encoder._base_noise)
+        draws_latent = noise is not None and size and self.mode in ("sample", "prior")
+        encoder_noise = noise[:, :size] if noise is not None and draws_latent else None
+        decoder_noise = None if noise is None or noise.shape[1] == size else noise[:, size:]
+
+        encoder_rows = self._encoder_rows(rows)
+        source, prior, _ = self._latent_distributions(encoder_rows)
+        proposal = self.encoder._step(encoder_rows, encoder_noise)
+        if self.prior is not None or self.mode == "prior":
+            draw = source.draw(encoder_noise)
+            info = {**proposal.info, **record_info(draw.record)}
+            proposal = proposal._replace(action=draw.value, log_prob=draw.log_prob, info=info)
+        (latent, drawn), own = self._hold(rows, proposal.action)
+        step = self.decoder._step(self._decoder_rows(rows, latent), decoder_noise)
+
+        latent_log_prob = tf.where(drawn, proposal.log_prob, 0.0)
+        kl = 0.0 if prior is None else source.kl_divergence(prior)
+        info = {
+            "latent": latent,
+            "drawn": drawn,
+            "latent_log_prob": latent_log_prob,
+            "action_log_prob": step.log_prob,
+            "kl": tf.where(drawn, kl, 0.0),
+            "encoder": proposal.info,
+            "decoder": step.info,
+        }
+        state = {"encoder": proposal.state, "decoder": step.state, **own}
+        return Step(step.action, step.log_prob + latent_log_prob, state, info)
+
+    def _forward(self, rows: Rows) -> tuple[Distribution, Nest]:
+        source, prior, encoder_state = self._latent_distributions(self._encoder_rows(rows))
+        if rows.info:
+            # A stored latent is data: no gradient may flow back through it.
+            latent = tf.nest.map_structure(tf.stop_gradient, rows.info["latent"])
+            drawn = rows.info["drawn"]
+            _, own = self._hold(rows, latent)
+        else:
+            (latent, drawn), own = self._hold(rows, source.draw(None).value)
+        action, decoder_state = self.decoder._forward(self._decoder_rows(rows, latent))
+        state = {"encoder": encoder_state, "decoder": decoder_state, **own}
+        return distributions.WithLatent(action, source, prior, latent, drawn), state
+
+    def _latent_distributions(self, rows: Rows) -> tuple[Distribution, Distribution | None, Nest]:
+        """What this mode draws latents from, the prior, and the encoder's next state."""
+        posterior, state = self.encoder._forward(rows)
+        if self.prior is None:
+            prior = posterior.standard()
+        else:
+            prior = posterior.copy(loc=self.prior._mean(rows.observation))
+            posterior = posterior.copy(loc=prior.loc + posterior.loc)
+        if self.mode != "prior" or prior is None:
+            return posterior, prior, state
+        record = (rows.info or {}).get("unsquashed")
+        return prior if record is None else prior.with_record(record), prior, state
+
+    def _hold(self, rows: Rows, proposal: Nest) -> tuple[tuple[Nest, tf.Tensor], Nest]:
+        """Each row's latent and whether it is newly drawn; and the latent and timer after."""
+        given = self.mode == "given"
+
+        def tick(proposal: Nest, state: Nest) -> tuple[tuple[Nest, tf.Tensor], Nest]:
+            due = state["steps_left"] <= 0
+            due = tf.ones_like(due) if given or self.hold == 1 else due
+            latent = tensors.select(due, proposal, state["latent"])
+            steps_left = tf.where(due, self.hold, state["steps_left"]) - 1
+            drawn = tf.zeros_like(due) if given else due
+            return (latent, drawn), {"latent": latent, "steps_left": steps_left}
+
+        own = {key: rows.state[key] for key in ("latent", "steps_left")}
+        return timeline.scan(
+            tick, rows.observation["latent"] if given else proposal, own, rows.timeline
+        )
+
+    def _encoder_rows(self, rows: Rows) -> Rows:
+        return rows._replace(
+            observation=self._observed(rows),
+            state=rows.state["encoder"],
+            temperature=rows.temperature if tf.is_tensor(rows.temperature) else None,
+            info=rows.info and rows.info["encoder"],
+        )
+
+    def _decoder_rows(self, rows: Rows, latent: Nest) -> Rows:
+        latent = self.decoder._reader.working["observation"].map(
+            lambda spec, leaf: tf.cast(leaf, spec.dtype),
+            {"observation": self._observed(rows), "latent": latent},
+        )
+        info = rows.info and rows.info["decoder"]
+        return rows._replace(observation=latent, state=rows.state["decoder"], info=info)
+
+    def _observed(self, rows: Rows) -> Nest:
+        return rows.observation["observation"] if self.mode == "given" else rows.observation
+
+    def _encoders(self) -> list[Encoder]:
+        return [] if self.prior is None else [self.prior.trunk.encoder]
+
+    def _update_normalizers(self, leaves: Mapping[Path, np.ndarray]) -> None:
+        if self.mode == "given":
+            leaves = {path[1:]: leaf for path, leaf in leaves.items() if path[0] == "observation"}
+        super()._update_normalizers(leaves)
+        self.encoder._update_normalizers(leaves)
+        self.decoder._update_normalizers({("observation", *p): x for p, x in leaves.items()})
+
+
+def _check_parts(encoder: Any, decoder: Any, hold: Any, prior: Any, mode: Any) -> None:
+    require_policy(encoder, "encoder")
+    require_policy(decoder, "decoder")
+    if not isinstance(hold, (int, np.integer)) or hold < 1:
+        raise ValueError(f"hold: expected a whole number of steps, at least 1, got {hold!r}.")
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode: expected one of {get_args(Mode)}, got {mode!r}.")
+    offered = {"observation": encoder.observation_spec, "latent": encoder.action_spec}
+    observed = decoder._reader.spaces["observation"]
+    try:
+        pairs = zip(observed.specs, observed.flatten(offered), observed.names, strict=True)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"decoder: expected it to observe {offered}, got {observed.nest}."
+        ) from None
+    for seen, sent, name in pairs:
+        if not _fits(seen, sent):
+            raise ValueError(f"decoder: expected {name} to be the encoder's {sent}, got {seen}.")
+    if prior is None:
+        return
+    if not isinstance(prior, Prior):
+        raise TypeError(f"prior: expected None or a networks.Prior, got {type(prior).__name__}.")
+    head = encoder.head if isinstance(encoder, ActorPolicy) else None
+    if not isinstance(head, heads.Gaussian) or head.scale == "predicted":
+        raise ValueError(
+            "prior: it shares the encoder's scale, which therefore must not depend on the "
+            "observation. Expected an ActorPolicy with head=heads.Gaussian(scale='global') "
+            "or scale='fixed' as the encoder."
+        )
+
+
+def _fits(seen: Spec, sent: Any) -> bool:
+    if isinstance(sent, Spec) and seen.is_continuous and sent.is_continuous:
+        return seen.shape == sent.shape
+    return bool(seen == sent)

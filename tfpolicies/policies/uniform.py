@@ -1,0 +1,60 @@
+"""The policy that acts uniformly at random."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import choices, distributions
+from tfpolicies.distributions import Distribution
+from tfpolicies.networks.encoder import Key
+from tfpolicies.networks.layer import register
+from tfpolicies.networks.masks import DEFAULT_KEY
+from tfpolicies.networks.rows import Rows
+from tfpolicies.policies.leafwise import LeafwisePolicy
+from tfpolicies.specs import Nest, Spec
+
+
+@register
+class UniformPolicy(LeafwisePolicy):
+    """Draws every legal action with the same probability. It has no weights.
+
+    Its greedy action is the midpoint, or the first legal choice.
+
+    Args:
+        observation_space: As for `ActorPolicy`.
+        action_space: As for `ActorPolicy`; boxes need finite bounds.
+        mask_key: As for `ActorPolicy`.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        mask_key: Key | None = DEFAULT_KEY,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, mask_key, **kwargs)
+        for spec, name in zip(self._action.specs, self._action.names, strict=True):
+            try:
+                _uniform(spec, None, 1)
+            except ValueError as error:
+                raise ValueError(f"{name}: there is no uniform distribution: {error}") from None
+        self._derive_specs()
+
+    def _parts(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+        pairs = zip(self._action.specs, self._masks(rows.observation), strict=True)
+        return [_uniform(spec, mask, rows.size) for spec, mask in pairs], ()
+
+
+def _uniform(spec: Spec, mask: tf.Tensor | None, size: Any) -> Distribution | None:
+    if not spec.size:
+        return None
+    if spec.is_continuous:
+        return distributions.Beta(tf.ones([size, spec.size]), np.float32(1), spec=spec)
+    logits = tf.zeros([size, *choices.exists(spec).shape])
+    return distributions.Categorical(logits, mask=mask, spec=spec)
