@@ -1,0 +1,74 @@
+"""Exports a policy as one `.tflite` file, for robots and phones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import files, tensors
+from tfpolicies.arguments import Call
+from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.serving import checking, lowering, probes
+from tfpolicies.serving.interface import GREEDY, PARTS, SAMPLE, Arrays, Interface
+from tfpolicies.step import Step
+
+
+def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) -> None:
+    """Writes the policy with built-in operations only, after comparing it with the live one.
+
+    The file has the `serving_default` and `sample` signatures of `export`, for exactly
+    `batch_size` rows. Floats are float32; integers other than uint8 and int32 are int64.
+
+    Raises:
+        ValueError: The policy uses an operation that LiteRT does not have built in.
+    """
+    require_policy(policy, "policy")
+    lowering.require_batch_size(batch_size)
+    interface = Interface(*(policy._reader.working[part].nest for part in PARTS))
+    in_spaces = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
+    rows = interface.signatures[SAMPLE].inputs
+    probe = probes.inputs(in_spaces, batch_size)
+    probe = {name: probe[name].astype(row.dtype) for name, row in rows.items()}
+    inputs = {name: probes.select(probe, interface, name) for name in (GREEDY, SAMPLE)}
+    weights = [weight.numpy() for weight in lowering.float_weights(policy)]
+
+    def run(named: dict[str, Any]) -> dict[str, Any]:
+        greedy = "seed" not in named
+        step = lowering.pure_step(policy, weights, _call(policy, interface, named), greedy)
+        return _named(interface, step, greedy)
+
+    def signature(example: Arrays) -> tuple[Any, list[tf.TensorSpec]]:
+        specs = [lowering.spec_of(array, name) for name, array in example.items()]
+        return lambda *leaves: run(dict(zip(example, leaves, strict=True))), specs
+
+    model, interpreter = lowering.convert({name: signature(each) for name, each in inputs.items()})
+    for name, example in inputs.items():
+        expected = {key: np.asarray(value) for key, value in run(example).items()}
+        got = interpreter.get_signature_runner(name)(**example)
+        checking.require_close(got, expected, f"LiteRT's {name} differs from the policy")
+    with files.atomic_path(path) as scratch:
+        scratch.write_bytes(model)
+
+
+def _call(policy: Policy, interface: Interface, named: dict[str, Any]) -> Call:
+    size = next(iter(named.values())).shape[0]
+
+    def fill(spec: Any, leaf: Any) -> Any:
+        return np.zeros((size, *spec.shape), tensors.working_dtype(spec)) if leaf is None else leaf
+
+    return policy._reader.read(
+        interface.observation.gather(named, fill),
+        state=interface.state.gather(named, fill),
+        first=named.get("first"),
+        seed=named.get("seed"),
+    )
+
+
+def _named(interface: Interface, step: Step, greedy: bool) -> dict[str, Any]:
+    outputs = {} if greedy else {"log_prob": step.log_prob}
+    for name in ("action", "state") if greedy else ("action", "state", "info"):
+        part = getattr(interface, name)
+        outputs.update(part.by_name(part.flatten(getattr(step, name))))
+    return outputs
