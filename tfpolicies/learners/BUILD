@@ -5,6 +5,9 @@ py_package(
     visibility = ["//tfpolicies:above_layer_6"],
     deps = [
         "//tfpolicies:core",
+        "//tfpolicies/bijectors",
+        "//tfpolicies/distributions",
+        "//tfpolicies/networks",
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",

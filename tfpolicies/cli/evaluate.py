@@ -1,0 +1,75 @@
+"""Plays episodes with the newest export of the run in DIR, and prints the mean return.
+
+The export runs in TensorFlow's Session runtime, as it would in TF Serving.
+"""
+
+import contextlib
+import pathlib
+from typing import Any
+
+from absl import flags
+
+import tfpolicies
+from tfpolicies import files
+from tfpolicies.cli import command, recipe
+from tfpolicies.cli.command import UserError
+
+ARGUMENTS = ("DIR",)
+_MOST_FRAMES = 1000
+
+
+def define_flags(options: flags.FlagValues) -> None:
+    into = {"flag_values": options}
+    flags.DEFINE_integer("episodes", 100, "How many to play.", lower_bound=1, **into)
+    flags.DEFINE_integer("seed", 0, "Episode i is reset with seed + i.", lower_bound=0, **into)
+    flags.DEFINE_boolean("sample", False, "Sample actions; the default is greedy.", **into)
+    flags.DEFINE_boolean("video", False, "Also write an episode to DIR/episode.gif.", **into)
+
+
+def run(options: flags.FlagValues, directory: str) -> None:
+    folder = pathlib.Path(directory)
+    plan = recipe.Recipe.read(folder)
+    if not (folder / "export").is_dir():
+        raise UserError(f"{folder} has no export yet. Finish the run with `train --resume`.")
+    how = {"seed": options.seed, "deterministic": not options.sample}
+    with (
+        command.user_input(),
+        contextlib.closing(recipe.make_env(plan.env)) as env,
+        tfpolicies.serving.load_export(folder / "export") as policy,
+    ):
+        if options.video:
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{plan.env} does not render to rgb_array, so there is no video.")
+            _record(policy, plan.env, folder / "episode.gif", how)
+        returns = tfpolicies.learners.evaluate(policy, env, options.episodes, **how)
+    print(
+        f"Mean return {returns.mean():.1f} (standard deviation {returns.std():.1f}) over "
+        f"{len(returns)} {'sampled' if options.sample else 'greedy'} episodes of {plan.env}"
+    )
+
+
+def _record(policy: Any, env_id: str, path: pathlib.Path, how: dict[str, Any]) -> None:
+    from PIL import Image
+
+    frames = []
+    with contextlib.closing(recipe.make_env(env_id, render_mode="rgb_array")) as env:
+
+        def capture(_: int) -> None:
+            frames.append(Image.fromarray(_render(env)).quantize())
+
+        tfpolicies.learners.evaluate(policy, env, 1, **how, max_steps=_MOST_FRAMES, on_step=capture)
+        milliseconds = max(1000 / env.metadata.get("render_fps", 30), 20)
+    with files.atomic_path(path) as scratch:
+        frames[0].save(
+            scratch, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0
+        )
+    print(f"Wrote {path}")
+
+
+def _render(env: Any) -> Any:
+    import gymnasium
+
+    try:
+        return env.render()
+    except gymnasium.error.Error as error:
+        raise UserError(f"Cannot render: {error}") from None

@@ -1,0 +1,65 @@
+"""How `train` sets up each algorithm, and what is tuned for particular tasks."""
+
+from typing import Any
+
+Preset = dict[str, Any]
+
+# Everything else in a preset, or in `--set`, goes to the learner.
+NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize", "init_scale")
+RUN_OPTIONS = ("steps", "num_envs", "decay")
+
+_ON_POLICY: Preset = {"hidden_sizes": [64, 64], "activation": "tanh"}
+_SHARED: Preset = {"steps": 100_000, "num_envs": 1, "decay": False, "normalize": False}
+_ALGORITHMS: dict[str, Preset] = {
+    "sac": {"hidden_sizes": [256, 256], "activation": "relu", "init_scale": 1.0},
+    "ppo": {**_ON_POLICY, "init_scale": 0.6},
+    "trpo": {**_ON_POLICY, "init_scale": 0.6},
+}
+ALGORITHMS = tuple(_ALGORITHMS)
+
+# fmt: off
+_TASKS: dict[tuple[str, str], Preset] = {
+    ("sac", "Pendulum"): dict(
+        steps=10_000, hidden_sizes=[128, 128], learning_rate=1e-3, gamma=0.98, tau=0.01,
+        temperature=0.5,
+    ),
+    ("sac", "CartPole"): dict(
+        steps=50_000, hidden_sizes=[64, 64], learning_rate=1e-3, decay=True, n_step=3,
+        batch_size=128, rollout_steps=2, learning_starts=1000, temperature=0.1, tau=0.01,
+    ),
+    ("ppo", "CartPole"): dict(
+        num_envs=8, rollout_steps=32, batch_size=256, epochs=20, gamma=0.98, gae_lambda=0.8,
+        learning_rate=1e-3, decay=True,
+    ),
+    ("ppo", "Acrobot"): dict(
+        steps=500_000, num_envs=16, rollout_steps=256, epochs=4, gae_lambda=0.94, normalize=True,
+        normalize_rewards=True, decay=True, learning_rate=1e-3,
+    ),
+    ("ppo", "Pendulum"): dict(
+        steps=200_000, num_envs=4, rollout_steps=1024, gamma=0.9, learning_rate=1e-3, decay=True,
+        normalize=True, normalize_rewards=True,
+    ),
+    ("ppo", "Taxi"): dict(
+        steps=500_000, num_envs=8, rollout_steps=256, batch_size=256, gamma=0.95, gae_lambda=0.8,
+        learning_rate=2e-3, entropy_cost=0.03, normalize_rewards=True, decay=True,
+    ),
+    ("ppo", "HalfCheetah"): dict(
+        steps=1_000_000, num_envs=4, rollout_steps=512, batch_size=256, gamma=0.98, gae_lambda=0.92,
+        hidden_sizes=[128, 128], activation="relu", init_scale=0.4, normalize=True,
+        normalize_rewards=True, decay=True,
+    ),
+    ("trpo", "CartPole"): dict(
+        num_envs=2, rollout_steps=512, batch_size=512, epochs=20, gae_lambda=0.98, damping=1e-3,
+    ),
+    ("trpo", "Pendulum"): dict(
+        steps=200_000, num_envs=2, rollout_steps=1024, gamma=0.9, epochs=15, normalize=True,
+        normalize_rewards=True,
+    ),
+}
+# fmt: on
+
+
+def preset(algorithm: str, env_id: str) -> Preset:
+    """The options for an environment such as `CartPole-v1`, whatever its version."""
+    task = _TASKS.get((algorithm, env_id.rpartition("-v")[0] or env_id), {})
+    return {**_SHARED, **_ALGORITHMS[algorithm], **task}

@@ -1,0 +1,169 @@
+"""Runs a policy in environments and records what happens."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+import tree
+
+from tfpolicies.layout import Layout
+from tfpolicies.learners import environments
+from tfpolicies.policies.policy import Policy
+from tfpolicies.serving.compiled import CompiledPolicy
+from tfpolicies.specs import Nest, Spec
+
+_logger = logging.getLogger(__name__)
+
+
+class Collector:
+    """Acts through a `CompiledPolicy`; call `refresh` after the weights have changed.
+
+    Args:
+        policy: The policy.
+        env: A Gymnasium or `gym` environment, a list of them, or a Gymnasium vector
+            environment in any autoreset mode.
+        seed: Seeds the environments and the policy's noise.
+
+    Attributes:
+        num_envs: The number of environments.
+        episodes: The return and the length of each episode that ended; clear it at will.
+    """
+
+    def __init__(self, policy: Policy, env: Any, seed: Any = None) -> None:
+        self._env = environments.adapt(env)
+        _require_same_spaces(policy.observation_spec, self._env.observations)
+        _require_same_spaces(policy.action_spec, self._env.actions)
+        self.num_envs = math.prod(self._env.batch_shape)
+        self.episodes: list[tuple[float, int]] = []
+        self._policy = policy
+        self._actor = CompiledPolicy(policy, self.num_envs)
+        flag = Spec((), bool)
+        fields = {
+            "observation": policy.observation_spec,
+            "state": policy.state_spec,
+            "first": flag,
+            "action": policy.action_spec,
+            "log_prob": Spec(),
+            "info": policy.info_spec,
+            "next_observation": policy.observation_spec,
+            "reward": Spec(),
+            **dict.fromkeys(("terminated", "truncated", "valid"), flag),
+        }
+        self._fields = [Layout(nest, name) for name, nest in fields.items()]
+        self._states = self._fields[1]
+        self._random = np.random.default_rng(seed)
+        self._restart()
+
+    def refresh(self) -> None:
+        """Acts with the policy's current weights from now on."""
+        self._actor.refresh()
+
+    def collect(self, steps: int) -> dict[str, Nest]:
+        """Takes `steps` steps in each environment.
+
+        Returns:
+            Arrays `[steps, num_envs, ...]`: the `observation`, `state` and `first` that the
+            policy was given; its `action`, `log_prob` and `info`; and the `reward`,
+            `terminated`, `truncated` and true `next_observation`. `valid` is false for the
+            steps that a next-step autoreset spends on resetting.
+
+        Raises:
+            FloatingPointError: An observation, a reward or a log-prob is not finite.
+        """
+        if steps < 1:
+            raise ValueError(f"steps: expected at least 1, got {steps}.")
+        env, act, rows = self._env, self._actor.act, []
+        stateful, batched = bool(self._states.specs), bool(env.batch_shape)
+        for _ in range(steps):
+            observation, state, first = env.observation, self._state, env.first
+            if stateful:
+                step = act(observation, state, first=first, seed=self._random)
+            else:
+                step = act(observation, seed=self._random)
+            if not math.isfinite(step.log_prob.sum() if batched else step.log_prob):
+                self._explain(observation)
+            self._state = step.state
+            outcome = env.step(step.action)
+            rows.append(
+                (observation, state, first, step.action, step.log_prob, step.info, *outcome)
+            )
+        rollout = {}
+        for layout, column in zip(self._fields, zip(*rows, strict=True), strict=True):
+            leaves = layout.flatten(environments.stack(layout, column))
+            rollout[layout.name] = layout.unflatten(x if batched else x[:, None] for x in leaves)
+        if rollout["reward"].shape != (steps, self.num_envs):
+            raise ValueError(f"reward: expected one number a step, got {outcome.reward!r}.")
+        for name in ("reward", "next_observation"):
+            _require_finite(rollout[name], name.removeprefix("next_"))
+        self._count_episodes(rollout)
+        return rollout
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {
+            "random": self._random.bit_generator.state,
+            "history": self._env.history(),
+            "observation": self._env.observations.flatten(self._env.observation),
+            "state": self._states.flatten(self._state),
+            "running": self._running,
+        }
+
+    def _restore(self, snapshot: dict[str, Any]) -> bool:
+        """Returns whether the episodes go on where they were; if not, new ones start."""
+        self._random.bit_generator.state = snapshot["random"]
+        if snapshot["history"] is not None and snapshot["running"].shape == self._running.shape:
+            self._env.replay(snapshot["history"])
+            reached = self._env.observations.flatten(self._env.observation)
+            if all(map(np.array_equal, reached, snapshot["observation"])):
+                self._state = self._states.unflatten(snapshot["state"])
+                self._running = snapshot["running"]
+                return True
+        _logger.warning("The environment cannot be brought back to where it was: it restarts.")
+        self._restart()
+        return False
+
+    def _restart(self, seed: Any = None) -> None:
+        self._random = self._random if seed is None else np.random.default_rng(seed)
+        self._env.reset(int(self._random.integers(2**31)))
+        self._state = self._states.zeros(self._env.batch_shape)
+        self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
+
+    def _count_episodes(self, rollout: dict[str, Nest]) -> None:
+        gains = np.stack([rollout["reward"] * rollout["valid"], rollout["valid"]], axis=-1)
+        totals = self._running + np.cumsum(gains, axis=0, dtype=np.float64)
+        counted = np.zeros_like(self._running)
+        for time, index in zip(*np.nonzero(rollout["terminated"] | rollout["truncated"])):
+            total, length = totals[time, index] - counted[index]
+            self.episodes.append((float(total), int(length)))
+            counted[index] = totals[time, index]
+        self._running = totals[-1] - counted
+
+    def _explain(self, observation: Nest) -> NoReturn:
+        """LiteRT only gives NaN; the live policy says what is wrong with an observation."""
+        _require_finite(observation, "observation")
+        self._policy.act(observation)
+        raise FloatingPointError("The policy's log-prob is not finite: its weights have diverged.")
+
+
+def _require_finite(values: Nest, name: str) -> None:
+    for leaf in tree.flatten(values):
+        if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+            bad = leaf[~np.isfinite(leaf)][0]
+            raise FloatingPointError(f"The environment gave a non-finite {name}: {bad}.")
+
+
+def _require_same_spaces(ours: Nest, theirs: Layout) -> None:
+    def essence(spec: Spec) -> Any:
+        """Float dtypes, and the bounds of a box of observations, may differ harmlessly."""
+        if not spec.is_continuous:
+            return spec.shape, spec.low.tolist(), spec.high.tolist()
+        if theirs.name == "observation":
+            return spec.shape
+        return spec.shape, *(bound.astype(np.float32).tolist() for bound in (spec.low, spec.high))
+
+    if Layout(ours, theirs.name).map(essence) != theirs.map(essence):
+        raise ValueError(
+            f"The policy's {theirs.name} space is {ours}, but the environment's is {theirs.nest}."
+        )

@@ -1,0 +1,58 @@
+"""Plays whole episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tfpolicies import gym_api
+from tfpolicies.layout import Layout
+from tfpolicies.policies.policy import Policy
+from tfpolicies.serving.compiled import CompiledPolicy
+
+
+def evaluate(
+    policy: Any,
+    env: Any,
+    episodes: int = 100,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_steps: int = 100_000,
+    on_step: Callable[[int], None] | None = None,
+) -> npt.NDArray[np.float64]:
+    """The return of each episode. It changes neither weights nor normaliser statistics.
+
+    Args:
+        policy: A policy, or a compiled, exported or remote one.
+        env: One Gymnasium or `gym` environment.
+        episodes: How many to play.
+        seed: Episode `i` is reset with `seed + i`; it also seeds sampled actions.
+        deterministic: Whether to act greedily.
+        max_steps: Ends an episode that the environment does not.
+        on_step: Called with the episode's number before each step, for example to render.
+    """
+    if episodes < 1:
+        raise ValueError(f"episodes: expected at least 1, got {episodes}.")
+    actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
+    actions, stateless = Layout(actor.action_spec, "action"), actor.state_spec == ()
+    options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
+    returns = np.zeros(episodes)
+    for episode in range(episodes):
+        observation, state = gym_api.reset(env, seed + episode)[0], None
+        for _ in range(max_steps):
+            if on_step is not None:
+                on_step(episode)
+            if stateless:  # An export would need a second call for the log-prob.
+                action = actor.actions(observation, **options)
+            else:
+                action, _, state, _ = actor.act(observation, state, **options)
+            action = gym_api.plain_action(actions, action)
+            observation, reward, terminated, truncated, _ = gym_api.step(env, action)
+            returns[episode] += reward
+            if terminated or truncated:
+                break
+    return returns

@@ -1,0 +1,92 @@
+"""Data parallelism on `tf.distribute`. With no strategy, all of it is a no-op."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import errors
+from tfpolicies.specs import Nest
+
+_logger = logging.getLogger(__name__)
+
+
+class Replicas:
+    """The strategy in whose scope this was made.
+
+    Attributes:
+        distributed: Whether there is a strategy.
+        workers: The number of processes.
+        worker: This one's number; 0 is the chief.
+    """
+
+    def __init__(self) -> None:
+        self._strategy = strategy = tf.distribute.get_strategy()
+        self.distributed = tf.distribute.has_strategy()
+        self.workers, self.worker, self._local = 1, 0, 1
+        if self.distributed:
+            self._local = len(strategy.extended.worker_devices)
+            self.workers = strategy.num_replicas_in_sync // self._local
+            self.worker = int(self.compile(_replica_id, xla=False)()) // self._local
+
+    def compile(self, function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
+        """`function` as a graph that runs on every replica and returns the first's result."""
+        strategy = self._strategy
+
+        def everywhere(*arguments: Any) -> Any:
+            return strategy.experimental_local_results(strategy.run(function, arguments))[0]
+
+        plain = tf.function(everywhere if self.distributed else function, autograph=False)
+        graphs = [plain]
+        if xla and not self.distributed:
+            graphs.insert(0, tf.function(function, autograph=False, jit_compile=True))
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return graphs[0](*arguments)
+            except tf.errors.InvalidArgumentError as error:
+                if graphs[0] is plain or "XLA" not in error.message:
+                    raise errors.as_value_error(error) from None
+                _logger.warning("Training without XLA: %s", error.message.strip().splitlines()[0])
+                del graphs[0]
+                return call(*arguments)
+
+        return call
+
+    def share(self, rows: Nest) -> Nest:
+        """Inside `compile`: this replica's part of its worker's rows."""
+        if self._local == 1:
+            return rows
+        start = _replica_id() % self._local
+        return tf.nest.map_structure(lambda leaf: leaf[start :: self._local], rows)
+
+    def gather(self, rows: Nest) -> Nest:
+        """All workers' arrays, joined on axis 0 as float64."""
+        if self.workers == 1:
+            return rows
+
+        def gather(leaf: np.ndarray) -> np.ndarray:
+            tensor = tf.constant(leaf.astype(np.float64))
+            copies = self._strategy.experimental_distribute_values_from_function(
+                lambda context: tensor[
+                    : 0 if context.replica_id_in_sync_group % self._local else None
+                ]
+            )
+            return self._strategy.gather(copies, axis=0).numpy()
+
+        return tf.nest.map_structure(gather, rows)
+
+
+def total(values: Nest) -> Nest:
+    """Inside `Replicas.compile`: the sum over all replicas."""
+    if not tf.distribute.has_strategy():
+        return values
+    return tf.distribute.get_replica_context().all_reduce("sum", values)
+
+
+def _replica_id() -> tf.Tensor:
+    return tf.identity(tf.distribute.get_replica_context().replica_id_in_sync_group)
