@@ -1,0 +1,112 @@
+"""Calls a policy with TF-Agents' step types and states."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import StepType
+
+from tfpolicies import distributions, tensors
+from tfpolicies.distributions import Distribution
+from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec
+from tfpolicies.layout import Layout, leaves_with_paths
+from tfpolicies.policies.latent import LatentPolicy
+from tfpolicies.policies.leafwise import LeafwisePolicy
+from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.policies.smoothed import SmoothedPolicy
+from tfpolicies.specs import Nest, Path
+
+
+class Inputs(NamedTuple):
+    """A call's arguments in our terms.
+
+    Attributes:
+        observation: The observations.
+        state: The state, or `None` for the initial one.
+        first: The rows that start an episode, or `None`.
+        sequence: Whether the batch is `[B, T]` with a state `[B]` to carry along it.
+    """
+
+    observation: Nest
+    state: Nest
+    first: tf.Tensor | None
+    sequence: bool
+
+
+class Bridge:
+    """What the TF-Agents policy and network have in common.
+
+    Being a plain object, it also hides the Keras 3 layers from checkpoints and SavedModels,
+    which must track only the variables inside them.
+    """
+
+    def __init__(self, policy: Policy, action_spec: Nest) -> None:
+        require_policy(policy, "policy")
+        self.policy = policy
+        self.observation = Layout(policy.observation_spec, "observation")
+        self.action = Layout(policy.action_spec, "action")
+        self.action_spec = tensor_spec.from_spec(checked_spec(action_spec, self.action))
+        self.state_spec = as_tensor_spec(policy.state_spec, "state")
+        self.stateful = bool(tf.nest.flatten(self.state_spec))
+        self.mask_paths = _mask_paths(policy)
+
+    def read(self, observation: Nest, step_type: Any, state: Nest, idle: Any = False) -> Inputs:
+        """Checks a call. `idle` marks rows, besides LAST steps, whose action nobody takes."""
+        leaves, batch_shape = tensors.read(self.observation, observation)
+        first = None
+        if step_type is not None and not isinstance(step_type, tuple):
+            first = tf.equal(step_type, StepType.FIRST)
+            idle = tf.equal(step_type, StepType.LAST) | idle
+            leaves = [
+                _fill_empty_mask(leaf, len(batch_shape), idle) if path in self.mask_paths else leaf
+                for leaf, path in zip(leaves, self.observation.paths, strict=True)
+            ]
+        given = state is not None and tf.nest.flatten(state)
+        return Inputs(
+            self.observation.unflatten(map(tf.convert_to_tensor, leaves)),
+            state if given else None,
+            first if self.stateful else None,
+            self.stateful and len(batch_shape) == 2,
+        )
+
+    def distribution(self, inputs: Inputs, info: Nest = None) -> tuple[Distribution, Nest]:
+        """The distribution of the action, and the state after a greedy step."""
+        observation, state, first, sequence = inputs
+        if sequence:
+            return self.policy.unroll(observation, state, first=first, info=info)
+        distribution = self.policy.distribution(observation, state, first=first, info=info)
+        if not self.stateful:
+            return distribution, ()
+        greedy = self.policy.act(observation, state, first=first, deterministic=True)
+        return distribution, greedy.state
+
+
+def leaf_distributions(distribution: Distribution) -> list[Distribution]:
+    """One distribution for each action leaf, given the latent if there is one."""
+    while isinstance(distribution, distributions.WithLatent):
+        distribution = distribution.action
+    if isinstance(distribution, distributions.Joint):
+        return [leaf for _, leaf in leaves_with_paths(distribution.parts)]
+    return [distribution]
+
+
+def _fill_empty_mask(mask: Any, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:
+    """Drivers ask for an action after an episode's end, when there may be no legal one."""
+    mask = tf.convert_to_tensor(mask)
+    axes = list(range(batch_rank, mask.shape.rank))
+    empty = idle & ~tf.reduce_any(tf.cast(mask, tf.bool), axis=axes)
+    return tf.where(empty[(..., *[None] * len(axes))], tf.ones_like(mask), mask)
+
+
+def _mask_paths(policy: Policy) -> set[Path]:
+    if isinstance(policy, SmoothedPolicy):
+        return _mask_paths(policy.policy)
+    if isinstance(policy, LatentPolicy):
+        decoder = {path[1:] for path in _mask_paths(policy.decoder) if path[0] == "observation"}
+        prefix = ("observation",) if policy.mode == "given" else ()
+        return {(*prefix, *path) for path in decoder | _mask_paths(policy.encoder)}
+    if isinstance(policy, LeafwisePolicy):
+        return {policy._observation.paths[index] for index in policy._masks.leaves}
+    return set()
