@@ -5,6 +5,9 @@ py_package(
     visibility = ["//tfpolicies:above_layer_7"],
     deps = [
         "//tfpolicies:core",
+        "//tfpolicies/distributions",
+        "//tfpolicies/heads",
+        "//tfpolicies/networks",
         "//tfpolicies/policies",
         "//tfpolicies/serving",
     ],

@@ -1,0 +1,145 @@
+"""What every policy promises, as checks that run on any policy or head."""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import choices, heads, networks, specs
+from tfpolicies.policies.actor import ActorPolicy
+from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.specs import Nest, Spec
+from tfpolicies.testing import contract_density, contract_live, contract_runtimes
+from tfpolicies.testing.contract_episode import ContractError, Episode
+
+__all__ = ["ContractError", "check_head", "check_policy"]
+
+_CHECKS: dict[str, Callable[[Episode], None]] = {
+    "shapes": contract_live.check_shapes,
+    "space": contract_live.check_space,
+    "seeds": contract_live.check_seeds,
+    "rescoring": contract_live.check_rescoring,
+    "state": contract_live.check_state,
+    "saturation": contract_live.check_saturation,
+    "density": contract_density.check_density,
+    "saving": contract_runtimes.check_saving,
+    "eager": contract_runtimes.check_eager,
+    "traced": contract_runtimes.check_traced,
+    "xla": contract_runtimes.check_xla,
+    "compiled": contract_runtimes.check_compiled,
+    "litert": contract_runtimes.check_litert,
+    "export": contract_runtimes.write_export,
+}
+# How a policy that breaks a promise fails. Anything else is a bug, and keeps its traceback.
+_FAILURES = (ContractError, NotImplementedError, TypeError, ValueError, tf.errors.OpError)
+
+
+def check_policy(
+    policy: Policy | Mapping[str, Policy],
+    *,
+    observations: Nest = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    only: Collection[str] | None = None,
+    skip: Collection[str] = (),
+) -> None:
+    """Runs the contract, and leaves the policy's weights as they were.
+
+    The checks are `shapes`, `space`, `seeds`, `rescoring`, `state`, `saturation`, `density`,
+    `saving`, `eager`, `traced`, `xla`, `compiled`, `litert` and `export`.
+
+    Args:
+        policy: A policy, or several by name, which share one process for their exports.
+        observations: A batch of real observations to draw from. Default: random ones.
+        custom_objects: As for `tfpolicies.load`.
+        only: The checks to run. Default: all.
+        skip: The checks to leave out.
+
+    Raises:
+        ContractError: Lists each check that failed, with its cause.
+    """
+    policies = policy if isinstance(policy, Mapping) else {type(policy).__name__: policy}
+    if not policies:
+        raise ValueError("policy: expected at least one, got an empty mapping.")
+    for name, each in policies.items():
+        require_policy(each, f"policy {name}")
+    chosen = _choose(only, skip)
+    failures: dict[str, Exception] = {}
+
+    @contextlib.contextmanager
+    def reporting(name: str, check: str) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            failures[f"{name} fails the {check!r} check"] = error
+
+    with tempfile.TemporaryDirectory() as scratch:
+        exported = {}
+        for index, (name, each) in enumerate(policies.items()):
+            directory = pathlib.Path(scratch, str(index))
+            episode = Episode(each, observations, custom_objects, directory)
+            for check in chosen:
+                with reporting(name, check):
+                    _CHECKS[check](episode)
+                    if check == "export":
+                        exported[name] = episode
+        contract_runtimes.run_exports(list(exported.values()))
+        for name, episode in exported.items():
+            with reporting(name, "export"):
+                contract_runtimes.check_export(episode)
+    if failures:
+        lines = [f"{subject}: {error}" for subject, error in failures.items()]
+        raise ContractError("\n".join(lines)) from next(iter(failures.values()))
+
+
+def check_head(
+    head: heads.Head,
+    action_space: Any,
+    *,
+    only: Collection[str] | None = None,
+    skip: Collection[str] = (),
+) -> None:
+    """Runs `check_policy` on a small policy with a copy of `head` and disturbed weights.
+
+    Args:
+        head: The head.
+        action_space: A space that it fits. A Discrete one gets a mask.
+        only: As for `check_policy`.
+        skip: As for `check_policy`.
+    """
+    if not isinstance(head, heads.Head):
+        raise TypeError(f"head: expected a tfpolicies.heads.Head, got {type(head).__name__}.")
+    policy = _policy_around(head, action_space)
+    known = {keras.saving.get_registered_name(type(head)): type(head)}
+    check_policy({type(head).__name__: policy}, custom_objects=known, only=only, skip=skip)
+
+
+def _choose(only: Collection[str] | None, skip: Collection[str]) -> list[str]:
+    only = list(_CHECKS) if only is None else only
+    for argument, names in (("only", only), ("skip", skip)):
+        if isinstance(names, str) or not set(names) <= set(_CHECKS):
+            raise ValueError(f"{argument}: expected a list of {list(_CHECKS)}, got {names!r}.")
+    chosen = [check for check in _CHECKS if check in only and check not in skip]
+    if not chosen:
+        raise ValueError("only and skip leave no check to run.")
+    return chosen
+
+
+def _policy_around(head: heads.Head, action_space: Any) -> Policy:
+    action = specs.from_space(action_space, "action")
+    observation = {"features": Spec((3,), low=-1, high=1)}
+    if isinstance(action, Spec) and action.kind == "discrete":
+        observation["action_mask"] = Spec(choices.exists(action).shape, np.int8, kind="binary")
+    copy = type(head).from_config({**head.get_config(), "name": None})
+    policy = ActorPolicy(observation, action, networks.MLP((8,)), copy)
+    # Heads start near a constant function, which would hide most faults.
+    random = np.random.default_rng(0)
+    for weight in policy.trainable_weights:
+        weight.assign_add(random.normal(0, 0.1, weight.shape))
+    return policy

@@ -1,0 +1,157 @@
+"""The recorded episode that the contract's checks compare against."""
+
+from __future__ import annotations
+
+import functools
+import pathlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies.layout import Layout
+from tfpolicies.policies.policy import Policy
+from tfpolicies.serving.interface import PARTS, Arrays, Interface
+from tfpolicies.specs import Nest, Spec
+from tfpolicies.step import Step
+
+ROWS = 3
+_STEPS, _STATEFUL_STEPS = 5, 50
+
+
+class ContractError(AssertionError):
+    """A policy breaks the contract."""
+
+
+class Moment(NamedTuple):
+    """What one step of `ROWS` rows is given, apart from the state."""
+
+    observation: Nest
+    first: np.ndarray
+    seed: np.ndarray
+    greedy: bool
+
+
+class Episode:
+    """A policy, inputs for it, and what it does with them. The same policy gets the same ones."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        observations: Nest,
+        custom_objects: Mapping[str, Any] | None,
+        directory: pathlib.Path,
+    ) -> None:
+        self.policy, self.custom_objects, self.directory = policy, custom_objects, directory
+        self.interface = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
+        self._pool = (
+            None if observations is None else _rows(self.interface.observation, observations)
+        )
+        random = np.random.default_rng(0)
+        self.moments = [
+            Moment(
+                self.observations((ROWS,), random),
+                first=(random.random(ROWS) < 0.1) | (time == 0),
+                seed=random.integers(-(2**63), 2**63, (ROWS, 2)),
+                greedy=time % 5 == 2,
+            )
+            for time in range(_STATEFUL_STEPS if self.interface.has_state else _STEPS)
+        ]
+
+    def observations(self, batch_shape: tuple[int, ...], seed: Any = 1) -> Nest:
+        """Valid observations with this batch shape."""
+        random, layout = np.random.default_rng(seed), self.interface.observation
+        if self._pool is None:
+            return layout.map(lambda spec: _random_values(spec, batch_shape, random))
+        rows = random.integers(len(self._pool[0]), size=batch_shape)
+        return layout.unflatten(leaf[rows] for leaf in self._pool)
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        """The live policy's step at each moment, in NumPy."""
+        steps, state = [], self.interface.state.zeros([ROWS])
+        for moment in self.moments:
+            steps.append(to_numpy(act(self.policy, moment, state)))
+            state = steps[-1].state
+        return steps
+
+    @property
+    def states(self) -> list[Nest]:
+        """The state before each moment."""
+        return [self.interface.state.zeros([ROWS]), *(step.state for step in self.steps[:-1])]
+
+    def named(self, step: Step) -> Arrays:
+        """A step's arrays, under the names that an export gives them."""
+        arrays = {"log_prob": step.log_prob}
+        for name in ("action", "state", "info"):
+            part = getattr(self.interface, name)
+            arrays.update(part.by_name(part.flatten(getattr(step, name))))
+        return to_numpy(arrays)
+
+
+def act(policy: Any, moment: Moment, state: Nest) -> Step:
+    """One step. A flag for each row lets one trace serve greedy and sampled steps."""
+    greedy = (
+        tf.fill([ROWS], moment.greedy) if tf.is_tensor(moment.greedy) else [moment.greedy] * ROWS
+    )
+    return policy.act(
+        moment.observation, state, first=moment.first, seed=moment.seed, deterministic=greedy
+    )
+
+
+def to_numpy(nest: Nest) -> Nest:
+    """The same nest of NumPy arrays."""
+    return tf.nest.map_structure(np.asarray, nest)
+
+
+def expect(condition: Any, problem: str) -> None:
+    """Fails the current check unless `condition` holds everywhere."""
+    if not np.all(condition):
+        raise ContractError(problem)
+
+
+def expect_close(got: Any, wanted: Any, tolerance: float, subject: str) -> None:
+    """Fails unless the arrays agree, absolutely or relatively. NaN agrees with nothing."""
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    expect(got.shape == wanted.shape, f"{subject} has shape {got.shape}, expected {wanted.shape}.")
+    if wanted.dtype.kind == "f":
+        tolerance = max(tolerance, float(np.finfo(wanted.dtype).eps))  # One step of float16.
+        same = np.isclose(got, wanted, tolerance, tolerance)
+    else:
+        same = got == wanted
+    if not np.all(same):
+        raise ContractError(f"{subject} is {got[~same][0]}, expected {wanted[~same][0]}.")
+
+
+def expect_same_step(got: Arrays, wanted: Arrays, subject: str) -> None:
+    """Compares the named arrays in `got`: actions within 1e-5, and the rest within 1e-4."""
+    for name, array in got.items():
+        tolerance = 1e-5 if name.partition("/")[0] == "action" else 1e-4
+        expect_close(array, wanted[name], tolerance, f"{subject}, {name}")
+
+
+def _rows(layout: Layout, observations: Nest) -> list[np.ndarray]:
+    leaves, batch_shape = layout.arrays(observations)
+    if len(batch_shape) != 1 or not batch_shape[0]:
+        raise ValueError(f"observations: expected batch shape (N,) with N > 0, got {batch_shape}.")
+    return leaves
+
+
+def _random_values(
+    spec: Spec, batch_shape: tuple[int, ...], random: np.random.Generator
+) -> np.ndarray:
+    shape = (*batch_shape, *spec.shape)
+    if spec.shape and np.all(spec.low == 0) and np.all(spec.high == 1):
+        # It may be a mask, which must allow something: only odd places are ever zero.
+        odd = np.arange(spec.shape[-1]) % 2 == 1
+        values = 1 - random.random(shape) if spec.is_continuous else np.ones(shape)
+        return np.where(odd & (random.random(shape) < 0.5), 0, values).astype(spec.dtype)
+    low, high = spec.low.astype(np.float64), spec.high.astype(np.float64)
+    reach = 1.0 if spec.is_continuous else 255.0
+    centre = np.clip(0.0, low, high)
+    values = random.uniform(
+        np.maximum(low, centre - reach), np.minimum(high, centre + reach), shape
+    )
+    values = np.asarray(values if spec.is_continuous else np.round(values))
+    return np.asarray(np.clip(values.astype(spec.dtype), spec.low, spec.high))

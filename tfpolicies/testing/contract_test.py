@@ -1,0 +1,246 @@
+"""Every head and policy passes the contract, and the contract catches what it claims to."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+
+import tfpolicies
+from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing
+
+_VECTOR = spaces.Box(-1, 1, (3,))
+_ACTION = spaces.Box(-2, 2, (2,))
+_MASKED = spaces.Dict(x=_VECTOR, action_mask=spaces.MultiBinary(4))
+_MIXED = spaces.Dict(move=_ACTION, tool=spaces.Discrete(4, start=-2))
+_MIXED_MASKED = spaces.Dict(x=_VECTOR, action_mask=spaces.Dict(tool=spaces.MultiBinary(4)))
+
+
+def _mlp():
+    return networks.MLP((8,))
+
+
+def _normalized_gaussian():
+    low, high = np.float32([-np.inf, 0, -1, 0.5]), np.float32([np.inf, np.inf, 1, 0.5])
+    policy = ActorPolicy(_VECTOR, spaces.Box(low, high), _mlp(), normalize=True)
+    policy.update_normalizer(np.random.default_rng(0).normal(0.3, 2, (50, 3)))
+    return policy
+
+
+def _flows():
+    action = spaces.Tuple([spaces.Box(-1, 2, (3,)), spaces.Box(0, 1, (1,))])
+    flows = heads.Flow(hidden_sizes=(8,)), heads.Flow(coupling="spline", hidden_sizes=(8,))
+    return ActorPolicy(_VECTOR, action, _mlp(), flows)
+
+
+def _other_continuous_heads():
+    inputs = keras.Input((3,))
+    hidden = keras.layers.Dropout(0.5)(keras.layers.LayerNormalization()(inputs))
+    torso = keras.Model(inputs, {name: keras.layers.Dense(5, "tanh")(hidden) for name in "ab"})
+    head = {
+        "beta": heads.Beta(embedding="a"),
+        "clipped": heads.Gaussian(squash=False, scale="global", embedding="b"),
+        "point": heads.Deterministic(embedding="b"),
+    }
+    return ActorPolicy(_VECTOR, spaces.Dict(dict.fromkeys(head, _ACTION)), torso, head)
+
+
+def _discrete_from_images():
+    observation = spaces.Dict(
+        image=spaces.Box(0, 255, (6, 6, 3), np.uint8),
+        room=spaces.Discrete(3, start=1),
+        action_mask=spaces.Dict(gears=spaces.MultiBinary(5)),
+    )
+    action = spaces.Dict(gears=spaces.MultiDiscrete([2, 3]), flags=spaces.MultiBinary([2, 2]))
+    head = {"gears": heads.Categorical(learned_temperature="predicted")}
+    return ActorPolicy(observation, action, _mlp(), head)
+
+
+def _options():
+    option = spaces.Discrete(3)
+    encoder = ActorPolicy(_MASKED, option, _mlp(), mask_key=None)
+    observed = spaces.Dict(observation=_MASKED, latent=option)
+    decoder = ActorPolicy(observed, spaces.Discrete(4), networks.Recurrent(4, "lstm"))
+    return LatentPolicy(encoder, decoder, hold=3)
+
+
+def _bottleneck():
+    frames, latent = spaces.Dict(now=_VECTOR, goal=_VECTOR), spaces.Box(-np.inf, np.inf, (2,))
+    encoder = ActorPolicy(frames, latent, networks.Recurrent(4), heads.Gaussian(scale="global"))
+    decoder = ActorPolicy(spaces.Dict(observation=frames, latent=latent), _ACTION, _mlp())
+    return LatentPolicy(encoder, decoder, prior=networks.Prior(["now"], _mlp()))
+
+
+def _smoothed_recurrent():
+    return tfpolicies.SmoothedPolicy(ActorPolicy(_MIXED_MASKED, _MIXED, networks.Recurrent(4)))
+
+
+def _weightless():
+    encoder = tfpolicies.UniformPolicy(_MIXED_MASKED, _ACTION, mask_key=None)
+    observed = spaces.Dict(observation=_MIXED_MASKED, latent=_ACTION)
+    return LatentPolicy(encoder, tfpolicies.ConstantPolicy(observed, _MIXED), hold=2)
+
+
+# Each group shares one process for its exports.
+_GROUPS = {
+    "stateless": {
+        "gaussian": _normalized_gaussian,
+        "flows": _flows,
+        "other continuous heads": _other_continuous_heads,
+        "discrete": _discrete_from_images,
+        "uniform": lambda: tfpolicies.UniformPolicy(_MIXED_MASKED, _MIXED),
+        "constant": lambda: tfpolicies.ConstantPolicy(_MIXED_MASKED, _MIXED),
+    },
+    "stateful": {
+        "options": _options,
+        "bottleneck": _bottleneck,
+        "smoothed recurrent": _smoothed_recurrent,
+    },
+}
+
+
+def _disturbed(policy):
+    random = np.random.default_rng(0)
+    for weight in policy.trainable_weights:
+        weight.assign_add(random.normal(0, 0.1, weight.shape))
+    return policy
+
+
+class _Faulty(heads.Gaussian):
+    """A Gaussian head with one planted fault."""
+
+    def __init__(self, fault, **kwargs):
+        super().__init__(**kwargs)
+        self.fault, self.calls = fault, 0
+
+    def set_up(self, spec, feature_size):
+        super().set_up(spec, feature_size)
+        self.unsaved = np.float32(np.random.default_rng().normal())
+
+    def distribution(self, features, temperature, mask):
+        loc, scale = self._shift_and_scale(features)
+        if self.fault == "unsaved":
+            loc += self.unsaved
+        elif self.fault == "counter":
+            self.calls += 1
+            loc += 0.1 * self.calls
+        elif self.fault == "own noise":
+            loc += tf.random.normal(tf.shape(loc))
+        elif self.fault == "batch mean":
+            loc += tf.cumsum(loc)
+        elif self.fault == "nan gradient":
+            loc = tf.where(tf.abs(loc) > 1, loc, loc * tf.exp(loc**2))
+        elif self.fault == "python":
+            loc = tf.ensure_shape(tf.numpy_function(np.sin, [loc], tf.float32), loc.shape)
+        return _FAULTY.get(self.fault, distributions.SquashedNormal)(loc, scale, spec=self.spec)
+
+
+class _NoJacobian(distributions.SquashedNormal):
+    def _log_det(self, point):
+        return tf.zeros_like(point[..., 0])
+
+
+class _Outside(distributions.SquashedNormal):
+    def draw(self, noise):
+        draw = super().draw(noise)
+        return draw._replace(value=1.5 * draw.value)
+
+
+class _WideEntropy(distributions.SquashedNormal):
+    def _entropy(self):
+        return super()._entropy()[..., None]
+
+
+_FAULTY = {"no jacobian": _NoJacobian, "outside": _Outside, "wide entropy": _WideEntropy}
+
+
+class _IgnoresMask(heads.Categorical):
+    def distribution(self, features, temperature, mask):
+        return super().distribution(features, temperature, None)
+
+
+class _Forgetful(networks.Recurrent):
+    def advance(self, features, state, steps):
+        steps = steps and steps._replace(first=tf.zeros_like(steps.first))
+        return super().advance(features, state, steps)
+
+
+class ContractTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        keras.utils.set_random_seed(0)
+
+    @parameterized.parameters(*_GROUPS)
+    def test_our_policies_pass(self, group):
+        policies = {name: _disturbed(make()) for name, make in _GROUPS[group].items()}
+        before = [policy.get_weights() for policy in policies.values()]
+        testing.check_policy(policies)
+        np.testing.assert_equal([policy.get_weights() for policy in policies.values()], before)
+
+    def test_a_latent_policy_of_weightless_parts_passes(self):
+        testing.check_policy(_weightless(), skip=["traced", "xla", "litert", "export"])
+
+    def test_every_head_and_policy_is_listed(self):
+        policies = [make() for group in _GROUPS.values() for make in group.values()]
+        listed = {type(layer) for policy in policies for layer in policy._flatten_layers()}
+        public = [getattr(heads, name) for name in heads.__all__]
+        # Registration is what lets a class be saved, so it also finds those not yet exported.
+        public += keras.saving.get_custom_objects().values()
+        ours = {
+            each
+            for each in public
+            if isinstance(each, type)
+            and issubclass(each, (heads.Head, tfpolicies.Policy))
+            and each.__module__.startswith(("tfpolicies.heads.", "tfpolicies.policies."))
+            and not each.__module__.endswith("_test")
+        }
+        self.assertContainsSubset([tfpolicies.SmoothedPolicy, heads.Flow], ours)
+        self.assertEmpty(ours - listed - {heads.Head}, "Add a policy with these to _GROUPS.")
+
+    @parameterized.parameters(
+        ("wide entropy", "shapes", r"the entropy has shape \(1,\)"),
+        ("outside", "space", "action is outside"),
+        ("batch mean", "seeds", "rows in another order"),
+        ("own noise", "rescoring", "differs from the log_prob"),
+        ("nan gradient", "saturation", "gradient .* is not finite"),
+        ("no jacobian", "density", "integral"),
+        ("unsaved", "saving", "At step 0"),
+        ("own noise", "eager", "At step 0"),
+        ("counter", "traced", "At step 0"),
+        ("python", "xla", "PyFunc"),
+        ("python", "compiled", "fell back"),
+        ("python", "litert", "does not convert"),
+        ("python", "export", "calls Python"),
+    )
+    def test_a_fault_is_named(self, fault, check, cause):
+        message = f"(?s)_Faulty fails the '{check}' check: .*{cause}"
+        with self.assertRaisesRegex(testing.ContractError, message):
+            testing.check_head(_Faulty(fault), _ACTION, only=[check])
+
+    def test_a_head_that_ignores_its_mask_fails(self):
+        with self.assertRaisesRegex(testing.ContractError, "the mask forbids"):
+            testing.check_head(_IgnoresMask(), spaces.Discrete(4), only=["space"])
+
+    def test_an_unroll_that_ignores_restarts_fails(self):
+        policy = _disturbed(ActorPolicy(_VECTOR, _ACTION, _Forgetful(4)))
+        with self.assertRaisesRegex(testing.ContractError, "'state' check: unroll differs"):
+            testing.check_policy(policy, only=["state"])
+
+    def test_given_observations_are_used(self):
+        policy = tfpolicies.UniformPolicy(_MASKED, spaces.Discrete(4))
+        observations = {"x": np.zeros((1, 3)), "action_mask": [[0, 0, 0, 0]]}
+        with self.assertRaisesRegex(testing.ContractError, "allows no action"):
+            testing.check_policy(policy, observations=observations, only=["space"])
+
+    def test_bad_arguments(self):
+        policy = tfpolicies.ConstantPolicy(_VECTOR, _ACTION)
+        with self.assertRaisesRegex(ValueError, "skip: expected a list of"):
+            testing.check_policy(policy, skip=["speed"])
+        with self.assertRaisesRegex(ValueError, "no check"):
+            testing.check_policy(policy, only=[])
+        with self.assertRaisesRegex(TypeError, "expected a tfpolicies.Policy"):
+            testing.check_policy(heads.Gaussian())
+
+
+if __name__ == "__main__":
+    absltest.main()
