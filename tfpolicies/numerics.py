@@ -45,6 +45,15 @@ def softplus(x: tf.Tensor) -> tf.Tensor:
     return tf.nn.relu(x) + tf.where(small < 0.03, series, tf.math.log(1.0 + small))
 
 
+def inverse_softplus(y: tf.Tensor) -> tf.Tensor:
+    """`log(exp(y) - 1)`, finite for every positive `y`."""
+    if not _tracing_for_litert.get():
+        return y + tf.math.log(-tf.math.expm1(-y))
+    # LiteRT has no true expm1.
+    series = y * polynomial((1.0, -1 / 2, 1 / 6, -1 / 24, 1 / 120), y)
+    return y + tf.math.log(tf.where(y < 0.1, series, 1.0 - tf.exp(-y)))
+
+
 def polynomial(coefficients: Sequence[float | tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     """`sum(coefficients[i] * x**i)`."""
     total = coefficients[-1]

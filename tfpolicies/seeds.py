@@ -32,14 +32,12 @@ def row_seeds(seed: Seed, batch_shape: Sequence[int]) -> npt.NDArray[np.int64]:
     shape = (*batch_shape, 2)
     if seed is None or isinstance(seed, np.random.Generator):
         return np.random.default_rng(seed).integers(-(2**63), 2**63, shape, np.int64)
-    array = np.asarray(seed)
-    _check(array.dtype.kind in "iu", array.dtype, array.shape, shape)
-    array = array.astype(np.int64)
+    array = _as_array(seed, shape)
     if array.ndim > 1:
         return array
     rows = np.zeros((math.prod(batch_shape), 2), np.int64)
     rows[:, 1] = np.arange(len(rows)) * _ROW_STEP
-    return (rows + (array if array.ndim else [array, 0])).reshape(shape)
+    return (rows + (array if array.ndim else np.append(array, 0))).reshape(shape)
 
 
 def row_seed_tensor(seed: Seed, batch_shape: Any, known_shape: Sequence[int | None]) -> tf.Tensor:
@@ -48,6 +46,8 @@ def row_seed_tensor(seed: Seed, batch_shape: Any, known_shape: Sequence[int | No
         if not tf.executing_eagerly():
             raise TypeError("seed: a NumPy Generator would freeze in a graph; pass a tensor.")
         seed = row_seeds(seed, batch_shape)
+    if not any(tf.is_tensor(each) for each in tf.nest.flatten(seed)):
+        seed = _as_array(seed, (*known_shape, 2))
     seed = tf.convert_to_tensor(seed)
     _check(seed.dtype.is_integer, seed.dtype.name, tuple(seed.shape), (*known_shape, 2))
     seed = tf.cast(seed, tf.int64)
@@ -101,6 +101,12 @@ def _shift_right(words: tf.Tensor, bits: int) -> tf.Tensor:
 def _uniform(words: tf.Tensor) -> tf.Tensor:
     """Strictly inside (0, 1), and exact in float32."""
     return (tf.cast(_shift_right(words, 9), tf.float32) + 0.5) * 2.0**-23
+
+
+def _as_array(seed: Seed, per_row: tuple[Any, ...]) -> npt.NDArray[np.int64]:
+    array = np.asarray(seed)
+    _check(array.dtype.kind in "iu", array.dtype, array.shape, per_row)
+    return array.astype(np.int64)
 
 
 def _check(is_integer: bool, dtype: Any, shape: tuple[Any, ...], per_row: tuple[Any, ...]) -> None:
