@@ -14,6 +14,8 @@ from tfpolicies import numerics
 
 Branch = Callable[[], tf.Tensor]
 
+_INFINITE = float(np.finfo(np.float32).max)
+
 
 class Bounds(tfp.bijectors.Bijector):
     """Maps each real number into `[low, high]`, whatever kind of interval that is.
@@ -30,7 +32,7 @@ class Bounds(tfp.bijectors.Bijector):
     treats a value on or beyond a bound as half a rounding step inside it: it is finite.
 
     Args:
-        low: Constant lower bounds.
+        low: Constant lower bounds, which must broadcast to the input's shape.
         high: Constant upper bounds, broadcast with `low`.
         dtype: float32 or float64. Bounds that it cannot hold are rounded inwards.
         name: The bijector's name.
@@ -41,13 +43,18 @@ class Bounds(tfp.bijectors.Bijector):
     ) -> None:
         parameters = {"low": low, "high": high, "dtype": dtype, "name": name}
         dtype = tf.as_dtype(dtype)
+        if dtype not in (tf.float32, tf.float64):
+            raise TypeError(f"dtype: expected float32 or float64, got {dtype.name}.")
         low, high = np.broadcast_arrays(constant_bound(low, "low"), constant_bound(high, "high"))
         if not np.all(low <= high):
             raise ValueError(f"Bounds need low <= high, got low {low} and high {high}.")
+        if np.any(low >= _INFINITE) or np.any(high <= -_INFINITE):
+            raise ValueError(f"Bounds must hold a finite number, got low {low} and high {high}.")
         self.low = _round_towards(np.inf, low, -np.inf, dtype.as_numpy_dtype)
         self.high = _round_towards(-np.inf, high, np.inf, dtype.as_numpy_dtype)
         self.high = np.maximum(self.low, self.high)
-        self.free = self.low < self.high
+        # TensorFlow flushes subnormal numbers to zero, so a width that small is none.
+        self.free = self.high / 2 - self.low / 2 >= np.finfo(self.low.dtype).tiny
         has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
         self._both = has_low & has_high & self.free
         self._one = has_low ^ has_high
@@ -84,18 +91,21 @@ class Bounds(tfp.bijectors.Bijector):
         return self._by_kind(squashed, one_sided, lambda: x, x, self._edge)
 
     def _inverse(self, y: tf.Tensor) -> tf.Tensor:
-        epsilon = np.finfo(self.low.dtype).eps
+        limits = np.finfo(self.low.dtype)
 
         def squashed() -> tf.Tensor:
-            step = epsilon / 4 * np.maximum(-self._low, self._high)
-            gap = np.minimum(step, self.half_width / 2)
-            above, below = tf.maximum(y - self._low, gap), tf.maximum(-y + self._high, gap)
+            point, low, high = y, self._low, self._high
+            if np.any(self.half_width > limits.max / 2):  # The distances could overflow.
+                point, low, high = y / 2, low / 2, high / 2
+            step = limits.eps / 4 * np.maximum(-low, high)
+            gap = np.maximum(np.minimum(step, self.half_width / 2), limits.tiny)
+            above, below = tf.maximum(point - low, gap), tf.maximum(-point + high, gap)
             return 0.5 * (tf.math.log(above) - tf.math.log(below))
 
         def one_sided() -> tf.Tensor:
-            gap = np.maximum(epsilon / 4 * np.abs(self._edge), epsilon**2)
+            gap = np.maximum(limits.eps / 4 * np.abs(self._edge), limits.eps**2)
             distance = tf.maximum((y - self._edge) * self._side, gap)
-            return (distance + tf.math.log(-tf.math.expm1(-distance))) * self._side
+            return numerics.inverse_softplus(distance) * self._side
 
         return self._by_kind(squashed, one_sided, lambda: y, y)
 
@@ -154,7 +164,7 @@ def constant_bound(bound: Any, name: str) -> npt.NDArray[np.float64]:
 def _round_towards(
     inwards: float, bound: npt.NDArray[Any], infinite: float, dtype: Any
 ) -> npt.NDArray[Any]:
-    bound = np.where(np.abs(bound) >= np.finfo(np.float32).max, infinite, bound)
+    bound = np.where(np.abs(bound) >= _INFINITE, infinite, bound)
     rounded = bound.astype(dtype)
     outside = rounded < bound if inwards > 0 else rounded > bound
     return np.where(outside, np.nextafter(rounded, dtype(inwards)), rounded)

@@ -55,8 +55,15 @@ class CouplingFlow(tfp.bijectors.Bijector):
         self._width = self.conditioner_size(size, spline_bins)
         self._size = size
         self._couple = couplings.affine if spline_bins is None else couplings.spline
-        self.context = None if context is None else tf.convert_to_tensor(context)
+        context = context.value if isinstance(context, keras.Variable) else context
+        if context is not None and not tf.is_tensor(context):
+            context = tf.convert_to_tensor(context)
+        if context is not None and not context.shape.rank:
+            raise ValueError(f"context: expected shape (..., C), got {context.shape}.")
+        self.context = context
         self._free = np.ones(size, bool) if free is None else np.asarray(free, bool)
+        if self._free.shape != (size,):
+            raise ValueError(f"free: expected shape ({size},), got {self._free.shape}.")
         models = [each for each in conditioners if isinstance(each, keras.layers.Layer)]
         for model in models:
             if not model.built:
@@ -68,6 +75,8 @@ class CouplingFlow(tfp.bijectors.Bijector):
     @staticmethod
     def conditioner_size(size: int, spline_bins: int | None = None) -> int:
         """How many numbers each conditioner must return for one row."""
+        if size < 1:
+            raise ValueError(f"size: expected at least 1, got {size}.")
         if spline_bins is not None and spline_bins < 2:
             raise ValueError(f"spline_bins: expected at least 2, or None, got {spline_bins}.")
         return size * (2 if spline_bins is None else 3 * spline_bins - 1)
@@ -84,6 +93,24 @@ class CouplingFlow(tfp.bijectors.Bijector):
         """The preimage of `y` and the inverse's log-determinant, in one pass."""
         return self._run(y, inverse=True)
 
+    # TFP remembers results by tensor, and would repeat them after the weights have changed.
+    # An identity is a tensor that it has not seen.
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """The image of `x` under the current weights."""
+        return super().forward(tf.identity(x), *args, **kwargs)
+
+    def inverse(self, y: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """The preimage of `y` under the current weights."""
+        return super().inverse(tf.identity(y), *args, **kwargs)
+
+    def forward_log_det_jacobian(self, x: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """The log-determinant at `x` under the current weights."""
+        return super().forward_log_det_jacobian(tf.identity(x), *args, **kwargs)
+
+    def inverse_log_det_jacobian(self, y: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """The inverse's log-determinant at `y` under the current weights."""
+        return super().inverse_log_det_jacobian(tf.identity(y), *args, **kwargs)
+
     def _forward(self, x: tf.Tensor) -> tf.Tensor:
         return self.forward_and_log_det(x)[0]
 
@@ -98,12 +125,13 @@ class CouplingFlow(tfp.bijectors.Bijector):
 
     def _run(self, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Tensor]:
         x = tf.convert_to_tensor(x)
-        if x.shape[-1] != self._size:
+        if not x.shape.rank or x.shape[-1] != self._size:
             raise ValueError(f"{self.name}: expected shape (..., {self._size}), got {x.shape}.")
         context = []
         if self.context is not None:
-            x = x + tf.zeros_like(self.context[..., :1])
-            rows = self.context + tf.zeros_like(x[..., :1])
+            rows = tf.cast(tf.convert_to_tensor(self.context), x.dtype)
+            x = x + tf.zeros_like(rows[..., :1])
+            rows = rows + tf.zeros_like(x[..., :1])
             context = [tf.reshape(rows, [-1, rows.shape[-1]])]
         shape = tensors.shape(x)
         x = tf.reshape(x, [-1, self._size])
