@@ -2,38 +2,62 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfpolicies import errors, tensors
-from tfpolicies.distributions.distribution import Distribution, map_rows, require_same_spec
+from tfpolicies.distributions.distribution import Distribution, map_rows, no_autograph
 
 
+@no_autograph
 def detach(distribution: Distribution) -> Distribution:
     """A snapshot that passes no gradient and that later training does not change."""
     return distribution.map_parameters(lambda _, leaf: tf.stop_gradient(leaf))
 
 
+@no_autograph
 def reshape(distribution: Distribution, batch_shape: Sequence[Any]) -> Distribution:
-    """The same rows with another batch shape."""
-    rank = distribution.batch_shape.rank
-    return map_rows(lambda leaf: tensors.rebatch(leaf, rank, batch_shape), distribution)
+    """The same rows with another batch shape, in which one size may be -1."""
+    old, new = distribution._batch_sizes(), list(batch_shape)
+    open_axes = [axis for axis, size in enumerate(new) if not tf.is_tensor(size) and size < 0]
+    if len(open_axes) == 1:
+        # Worked out here, since TensorFlow cannot do it for a parameter of zero width.
+        rest = math.prod(size for axis, size in enumerate(new) if axis not in open_axes)
+        new[open_axes[0]] = math.prod(old) // (rest if tf.is_tensor(rest) else max(rest, 1))
+    known = not any(tf.is_tensor(size) for size in (*old, *new))
+    if len(open_axes) > 1 or (known and math.prod(old) != math.prod(new)):
+        raise ValueError(
+            f"reshape: expected as many rows as in {distribution.batch_shape}, got {batch_shape}."
+        )
+    return map_rows(lambda leaf: tensors.rebatch(leaf, len(old), new), distribution)
 
 
+@no_autograph
 def split(
     distribution: Distribution, sizes: int | Sequence[int], axis: int = 0
 ) -> list[Distribution]:
     """Cuts a batch axis into `sizes` equal parts, or into parts of the given sizes."""
     axis = _batch_axis(distribution, axis)
-    count = sizes if isinstance(sizes, int) else len(sizes)
+    rows = distribution.batch_shape[axis]
+    if isinstance(sizes, (int, np.integer)):
+        count = sizes = int(sizes)
+        fits = count > 0 and (rows is None or rows % count == 0)
+    else:
+        count = len(sizes)
+        fits = all(size >= 0 for size in sizes) and rows in (None, sum(sizes))
+    if not fits:
+        raise ValueError(f"split: expected parts that make up {rows} rows, got {sizes}.")
     return [
         map_rows(lambda leaf, part=part: tf.split(leaf, sizes, axis)[part], distribution)
         for part in range(count)
     ]
 
 
+@no_autograph
 def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution:
     """Joins distributions of one kind along a batch axis.
 
@@ -42,18 +66,19 @@ def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution
     if not distributions:
         raise ValueError("concat: expected at least one distribution.")
     first, *others = distributions
-    for other in others:
-        if type(other) is not type(first):
-            raise TypeError(f"concat: expected a {first.name}, got a {type(other).__name__}.")
-        require_same_spec(first, other)
 
     def check_shared(event_rank: int | None, leaf: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
         for each in rest if event_rank is None else ():
-            errors.require(tf.equal(leaf, each), "concat: the flows have different weights.")
+            same = tf.equal(leaf, each) if leaf.shape == each.shape else tf.constant(False)
+            errors.require(same, "concat: the flows have different weights.")
         return leaf
 
     first.map_parameters(check_shared, *others)
     axis = _batch_axis(first, axis)
+    wanted = tuple(None if at == axis else size for at, size in enumerate(first.batch_shape))
+    for other in others:
+        if not other.batch_shape.is_compatible_with(wanted):
+            raise ValueError(f"concat: expected batch shape {wanted}, got {other.batch_shape}.")
     return map_rows(lambda *leaves: tf.concat(leaves, axis), first, *others)
 
 

@@ -68,13 +68,19 @@ class Bounded(Distribution):
         return self._within_support(value, log_prob)
 
     def with_record(self, record: tf.Tensor) -> Distribution:
-        return self.copy(record=tf.stop_gradient(tf.cast(record, self.bounds.dtype)))
+        record = tf.cast(record, self.bounds.dtype)
+        if not record.shape[-2:].is_compatible_with(self.record_spec.shape):
+            raise ValueError(
+                f"record: expected shape (..., 2, {self.spec.size}), got {record.shape}."
+            )
+        return self.copy(record=tf.stop_gradient(record))
 
     def diagnostics(self) -> dict[str, tf.Tensor]:
         anchor, offset, _ = self._draw_unbounded(self._fixed_noise())
+        anchor += tf.zeros_like(offset)  # Gives it the samples' axis.
         value = self._to_bounds(anchor + offset)
-        width = self.bounds.high - self.bounds.low
-        margin = _SATURATED * np.where(np.isfinite(width), width, 1)
+        width = _SATURATED * self.bounds.high - _SATURATED * self.bounds.low
+        margin = np.where(np.isfinite(width), width, _SATURATED).astype(width.dtype)
         near = (value < self.bounds.low + margin) | (value > self.bounds.high - margin)
         free = max(int(self.bounds.free.sum()), 1)
         return {
@@ -127,21 +133,34 @@ def _estimated_kl(p: Bounded, q: Bounded, name: str | None = None) -> tf.Tensor:
     require_same_spec(p, q)
     if p.reparameterization_type != q.reparameterization_type:
         raise TypeError(f"{p.name} and {q.name} differ in having mass on the bounds: no KL.")
-    noise = p._fixed_noise(max(p.batch_shape.rank, q.batch_shape.rank))
-    anchor, offset, log_p = p._draw_unbounded(noise)
-    log_ratio = q._score_unbounded(anchor, offset) - log_p
-    # r - 1 - log r is never negative and has the Fisher matrix as its Hessian, which
-    # trust regions need; but it is biased in a small sample once q is far from p.
-    near = tf.reduce_mean(tf.exp(tf.minimum(log_ratio, 30.0)) - 1.0 - log_ratio, axis=0)
-    return tf.maximum(tf.where(near < 0.25, near, -tf.reduce_mean(log_ratio, axis=0)), 0.0)
+    rank = max(p.batch_shape.rank, q.batch_shape.rank)
+    anchor, offset, log_p = p._draw_unbounded(p._fixed_noise(rank))
+    from_p = q._score_unbounded(anchor, offset) - log_p
+    anchor, offset, log_q = q._draw_unbounded(-q._fixed_noise(rank))
+    from_q = log_q - p._score_unbounded(anchor, offset)
+
+    # With r = q / p, KL is the mean of (r - 1 - log r) / (1 + r) under p plus that under q.
+    # No term is negative or grows with r, and at p = q the Hessian is the Fisher matrix.
+    def mean_term(log_r: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.sigmoid(log_r) - tf.sigmoid(-log_r) * (1.0 + log_r), axis=0)
+
+    total = mean_term(from_p) + mean_term(from_q)
+    # Rounding can leave it just below zero, where a plain clip would lose the Hessian.
+    return total + tf.stop_gradient(tf.nn.relu(-total))
 
 
 def tolerance(spec: Spec, flat_value: tf.Tensor) -> tf.Tensor:
     """How far rounding, in any runtime or dtype, may have moved each dimension."""
-    sizes = np.abs(np.stack([spec.low, spec.high]).reshape(2, -1).astype(np.float64))
-    size = np.where(sizes < np.finfo(np.float32).max, sizes, 1.0).max(axis=0, initial=0.0)
-    relative = max(1e-5, 2 * float(np.finfo(spec.dtype).eps))
-    return relative * tf.maximum(tf.minimum(tf.abs(flat_value), 1e30), size)
+    single = np.finfo(np.float32)
+    ends = np.stack([spec.low, spec.high]).reshape(2, spec.size).astype(np.float64)
+    finite = np.abs(ends) < single.max
+    ends = np.where(finite, ends, 1.0)
+    size = np.abs(ends).max(axis=0)
+    # An interval that is narrow beside its distance from zero must not vanish in the slack.
+    share = np.where(finite.all(axis=0), (ends[1] - ends[0]) / np.maximum(size, single.tiny), 1.0)
+    rounding = max(4 * float(single.eps), 2 * float(np.finfo(spec.dtype).eps))
+    relative = np.maximum(1e-5 * np.minimum(share, 1.0), rounding)
+    return tf.maximum(tf.minimum(tf.abs(flat_value), 1e30), size) * relative
 
 
 def flatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:

@@ -17,9 +17,6 @@ from tfpolicies.distributions.distribution import (
 )
 from tfpolicies.specs import Spec
 
-# Finite, so that a masked logit can give no NaN, not even in a gradient.
-_MASKED = -1e30
-
 
 class Categorical(Distribution):
     """Independent choices, one for each element of the value, among legal categories.
@@ -40,7 +37,13 @@ class Categorical(Distribution):
     ) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Categorical: expected either logits or probs.")
-        (logits,) = as_parameters(logits) if probs is None else [_log(*as_parameters(probs))]
+        (given,) = as_parameters(logits if probs is None else probs)
+        if probs is None:
+            logits = given
+        elif isinstance(given, tf.Tensor):
+            logits = _log(given)
+        else:  # A variable stays live.
+            logits = tfp.util.DeferredTensor(given, _log)
         if not logits.shape.rank:
             raise ValueError("Categorical: expected a last axis of categories, got a scalar.")
         spec = spec or Spec((), np.int64, 0, logits.shape[-1] - 1, "discrete")
@@ -51,11 +54,11 @@ class Categorical(Distribution):
         self.mask = None if mask is None else tf.cast(mask, tf.bool)
         super().__init__(spec, {"logits": logits, "mask": self.mask, "spec": spec}, False)
         self._exists = choices.exists(spec)
-        for name, value in (("logits", self._choice_logits()), ("mask", self.mask)):
-            if value is not None and tuple(value.shape[-self._exists.ndim :]) != self._exists.shape:
-                raise ValueError(
-                    f"{name}: expected a shape ending in {self._exists.shape}, got {value.shape}."
-                )
+        for name, properties in self.parameter_properties().items():
+            value, end = getattr(self, name), self._exists.shape
+            end = end[: properties.instance_event_ndims(self)]
+            if value is not None and end and tuple(value.shape[-len(end) :]) != end:
+                raise ValueError(f"{name}: expected a shape ending in {end}, got {value.shape}.")
         self.noise_size = 2 * self._exists.size
         if tf.executing_eagerly() and not tf.reduce_all(tf.reduce_any(self.legal(), axis=-1)):
             raise ValueError("mask: a row allows no action; each needs at least one.")
@@ -138,7 +141,10 @@ class Bernoulli(Categorical):
 
     def __init__(self, logits: Any, mask: Any = None, *, spec: Spec | None = None) -> None:
         (logits,) = as_parameters(logits)
-        self._set_up(logits, mask, spec or Spec(tuple(logits.shape[-1:]), np.int8, kind="binary"))
+        spec = spec or Spec(tuple(logits.shape[-1:]), np.int8, kind="binary")
+        if choices.exists(spec).shape[-1] != 2 and spec.size:
+            raise ValueError(f"spec: expected two values for each element, got {spec}.")
+        self._set_up(logits, mask, spec)
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
@@ -159,7 +165,8 @@ def _kl(p: Categorical, q: Categorical, name: str | None = None) -> tf.Tensor:
 
 
 def _masked(like: tf.Tensor) -> tf.Tensor:
-    return tf.constant(_MASKED, like.dtype)
+    """Below every logit, but finite, so that it can give no NaN, not even in a gradient."""
+    return tf.constant(like.dtype.min, like.dtype)
 
 
 def _log(probs: tf.Tensor) -> tf.Tensor:

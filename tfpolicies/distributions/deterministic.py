@@ -13,6 +13,7 @@ from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     as_parameters,
+    needs_broadcast,
     require_same_spec,
 )
 from tfpolicies.specs import Spec
@@ -42,8 +43,9 @@ class Deterministic(Distribution):
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         value = tf.convert_to_tensor(self.loc)
-        if noise is not None and noise.shape.rank > value.shape.rank:
-            value = tf.broadcast_to(value, tf.concat([tf.shape(noise)[:-1], [self.spec.size]], 0))
+        if noise is not None and needs_broadcast(value.shape[:-1], noise.shape[:-1]):
+            batch = tf.broadcast_dynamic_shape(tf.shape(value)[:-1], tf.shape(noise)[:-1])
+            value = tf.broadcast_to(value, tf.concat([batch, [self.spec.size]], 0))
         return Draw(unflatten_event(value, self.spec), self._zeros(value))
 
     def score(self, value: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -30,7 +30,7 @@ class Draw(NamedTuple):
     record: Nest = ()
 
 
-class Distribution(tfd.Distribution):
+class Distribution(tfp.distributions.Distribution):
     """A `tfd.Distribution` whose samples are a pure function of standard normal noise.
 
     That is what makes one seed give one sample in every runtime. A subclass sets
@@ -115,10 +115,13 @@ class Distribution(tfd.Distribution):
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
         """A copy with `function(event_rank, tensor, *others' tensors)` for each tensor."""
+        require_same_kind(self, *others)
         changed = {}
         for name, properties in self.parameter_properties().items():
             values = [getattr(each, name) for each in (self, *others)]
-            if self.parameters[name] is not None:
+            if len({each is None for each in values}) > 1:
+                raise ValueError(f"{name}: expected it in every {self.name} or in none, got some.")
+            if values[0] is not None:
                 rank = properties.instance_event_ndims(self)
                 changed[name] = tf.nest.map_structure(
                     lambda *leaves, rank=rank: function(rank, *leaves), *values
@@ -131,17 +134,12 @@ class Distribution(tfd.Distribution):
 
     def __getitem__(self, index: Any) -> Distribution:
         """Indexes the batch axes with ints, slices, or one array of integers or booleans."""
-        shape = self.batch_shape_tensor()
-        rows = tf.reshape(tf.range(tf.reduce_prod(shape)), shape)
-        if isinstance(index, (list, np.ndarray)) or tf.is_tensor(index):
-            index = tf.convert_to_tensor(index, dtype_hint=tf.int32)
-            if not index.dtype.is_bool:
-                index = tf.where(index < 0, index + tf.cast(shape[0], index.dtype), index)
-            rows = tf.boolean_mask(rows, index) if index.dtype.is_bool else tf.gather(rows, index)
-        else:
-            rows = rows[index]
-        rank = self.batch_shape.rank
-        return map_rows(lambda leaf: tf.gather(tensors.rebatch(leaf, rank, [-1]), rows), self)
+        batch = self._batch_sizes()
+        count = math.prod(batch)
+        rows = _index(tf.reshape(tf.range(count), tf.cast(batch, tf.int32)), index)
+        return map_rows(
+            lambda leaf: tf.gather(tensors.rebatch(leaf, len(batch), [count]), rows), self
+        )
 
     def _noise(self, sample_shape: Any, seed: seeds.Seed) -> tf.Tensor:
         known = tf.get_static_value(sample_shape)
@@ -167,6 +165,9 @@ class Distribution(tfd.Distribution):
     def _sample_and_log_prob(self, sample_shape: Any, seed: seeds.Seed) -> tuple[Nest, tf.Tensor]:
         return self.sample_and_log_prob(sample_shape, seed)
 
+    def _unnormalized_log_prob(self, value: Nest) -> tf.Tensor:
+        return self.log_prob(value)
+
     def _mode(self) -> Nest:
         return self._layout.map(tensors.to_space, self.draw(None).value)
 
@@ -186,15 +187,45 @@ def map_rows(
     def apply(event_rank: int | None, *leaves: tf.Tensor) -> tf.Tensor:
         if event_rank is None:
             return leaves[0]
-        padded = [[1] * event_rank + tensors.shape(leaf) for leaf in leaves]
-        events = [shape[len(shape) - event_rank :] for shape in padded]
-        return function(*map(_broadcast, leaves, batches, events))
+        event = np.broadcast_shapes(*(_event_shape(leaf, event_rank) for leaf in leaves))
+        return function(*(_broadcast(*pair, event) for pair in zip(leaves, batches, strict=True)))
 
     return first.map_parameters(apply, *others)
 
 
-def _broadcast(leaf: tf.Tensor, batch: list[Any], event: list[Any]) -> tf.Tensor:
+def broadcast(distribution: Distribution, batch: Sequence[Any]) -> Distribution:
+    """The same distribution, repeated to a larger batch shape."""
+    return distribution.map_parameters(
+        lambda rank, leaf: (
+            leaf if rank is None else _broadcast(leaf, batch, _event_shape(leaf, rank))
+        )
+    )
+
+
+def needs_broadcast(shape: tf.TensorShape, full: tf.TensorShape) -> bool:
+    """Whether `shape` lacks an axis of `full`, or has a 1 where `full` may have more."""
+    pairs = zip(reversed(list(shape)), reversed(list(full)))
+    return shape.rank < full.rank or any(size == 1 != wanted for size, wanted in pairs)
+
+
+def _broadcast(leaf: tf.Tensor, batch: Sequence[Any], event: Sequence[int]) -> tf.Tensor:
     return tf.broadcast_to(leaf, tf.cast([*batch, *event], tf.int32))
+
+
+def _event_shape(leaf: tf.Tensor, event_rank: int) -> list[int]:
+    padded = [1] * event_rank + list(leaf.shape)
+    return padded[len(padded) - event_rank :]
+
+
+def _index(rows: tf.Tensor, index: Any) -> Any:
+    if tf.executing_eagerly():  # NumPy says what is wrong with a bad index.
+        return rows.numpy()[np.asarray(index) if tf.is_tensor(index) else index]
+    if not (isinstance(index, (list, np.ndarray)) or tf.is_tensor(index)):
+        return rows[index]
+    index = tf.convert_to_tensor(index, dtype_hint=tf.int32)
+    if index.dtype.is_bool:
+        return tf.boolean_mask(rows, index)
+    return tf.gather(rows, tf.where(index < 0, index + tf.shape(rows, index.dtype)[0], index))
 
 
 def as_parameters(*values: Any) -> list[Any]:
@@ -209,6 +240,14 @@ def as_parameters(*values: Any) -> list[Any]:
         else tf.cast(tf.convert_to_tensor(each, dtype_hint=dtype), dtype)
         for each in values
     ]
+
+
+def require_same_kind(first: Distribution, *others: Distribution) -> None:
+    """Refuses to join distributions whose parameters mean different things."""
+    for other in others:
+        if type(other) is not type(first):
+            raise TypeError(f"Expected another {first.name}, got a {type(other).__name__}.")
+        require_same_spec(first, other)
 
 
 def require_same_spec(first: Distribution, second: Distribution) -> None:

@@ -15,7 +15,7 @@ import tensorflow_probability as tfp
 from tfpolicies import numerics
 from tfpolicies.bijectors import CouplingFlow
 from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
-from tfpolicies.distributions.distribution import Distribution, as_parameters
+from tfpolicies.distributions.distribution import Distribution, as_parameters, needs_broadcast
 from tfpolicies.distributions.squashed_normal import SquashedNormal
 from tfpolicies.specs import Spec
 
@@ -25,7 +25,7 @@ class Flow(Bounded):
 
     Like every other distribution it is a snapshot: it reads its conditioners' weights once,
     when it is made. The greedy action is the image of zero noise. Entropy and KL are
-    estimates from 128 fixed, stratified samples.
+    estimates from 128 fixed, stratified samples of each distribution.
 
     Args:
         loc: The shift after the couplings, `[..., D]`.
@@ -60,10 +60,13 @@ class Flow(Bounded):
             loc, scale, context, temperature
         )
         require_positive(self.scale, "scale")
+        require_positive(self.temperature, "temperature")
         if not all(each.built for each in conditioners):
             raise ValueError("conditioners: expected built Keras models; call each one once.")
         variables = [weight for each in conditioners for weight in each.weights]
         weights = tuple(map(tf.convert_to_tensor, variables if weights is None else weights))
+        if len(weights) != len(variables):
+            raise ValueError(f"weights: expected {len(variables)} tensors, got {len(weights)}.")
         self.weights = self._no_dependency(weights)
         parameters = dict(
             loc=self.loc,
@@ -96,11 +99,14 @@ class Flow(Bounded):
         return np.ones(self.noise_size, bool)
 
     def standard(self) -> Distribution:
-        return SquashedNormal(tf.zeros_like(self.loc), 1.0, spec=self.spec)
+        loc = tf.zeros([*self._batch_sizes(), self.spec.size], self.bounds.dtype)
+        return SquashedNormal(loc, 1.0, spec=self.spec)
 
     def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         loc = tf.convert_to_tensor(self.loc)
-        noise = tf.zeros_like(loc) if noise is None else noise + tf.zeros_like(loc)
+        noise = tf.zeros([self.spec.size], loc.dtype) if noise is None else noise
+        if needs_broadcast(noise.shape, loc.shape):
+            noise += tf.zeros_like(loc)
         flowed, log_det = self.flow.forward_and_log_det(self.temperature[..., None] * noise)
         return loc, self.scale * flowed, self._log_density(noise) - log_det
 

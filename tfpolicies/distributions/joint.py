@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     ParameterFunction,
+    broadcast,
+    needs_broadcast,
+    require_same_kind,
     require_same_spec,
 )
 from tfpolicies.layout import leaves_with_paths
@@ -63,20 +67,21 @@ class Joint(Distribution):
 
     def entropy_parts(self) -> Nest:
         """Each part's entropy, in the value's structure."""
-        return self._map(lambda leaf: leaf.entropy())
+        return self._layout.unflatten(leaf.entropy() for leaf in self._aligned())
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         draws, start = [], 0
-        for leaf in self._leaves:
+        for leaf in self._aligned() if noise is None else self._leaves:
             end = start + leaf.noise_size
             draws.append(leaf.draw(None if noise is None else noise[..., start:end]))
             start = end
         values, log_probs, records = zip(*draws, strict=True)
-        return Draw(self._layout.unflatten(values), sum(log_probs), self._layout.unflatten(records))
+        unflatten = self._layout.unflatten
+        return Draw(unflatten(values), _total(log_probs), unflatten(records))
 
     def score(self, value: Nest) -> tf.Tensor:
         pairs = zip(self._leaves, self._layout.flatten(value), strict=True)
-        return sum(leaf.score(part) for leaf, part in pairs)
+        return _total(leaf.score(part) for leaf, part in pairs)
 
     def with_record(self, record: Nest) -> Distribution:
         records = self._layout.flatten(record)
@@ -89,20 +94,30 @@ class Joint(Distribution):
     def diagnostics(self) -> dict[str, tf.Tensor]:
         per_leaf = {
             "/".join(map(str, (*path, name))): value
-            for path, leaf in zip(self._layout.paths, self._leaves, strict=True)
+            for path, leaf in zip(self._layout.paths, self._aligned(), strict=True)
             for name, value in leaf.diagnostics().items()
         }
         return {**super().diagnostics(), **per_leaf}
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        require_same_kind(self, *others)
         rest = [other._leaves for other in others]
         return Joint(self._map(lambda leaf, *more: leaf.map_parameters(function, *more), *rest))
+
+    def _aligned(self) -> list[Distribution]:
+        """The parts, each with the whole batch shape."""
+        return [
+            broadcast(leaf, self._batch_sizes())
+            if needs_broadcast(leaf.batch_shape, self.batch_shape)
+            else leaf
+            for leaf in self._leaves
+        ]
 
     def _map(self, function: Callable[..., Any], *lists: list[Any]) -> Nest:
         return self._layout.unflatten(map(function, self._leaves, *lists))
 
     def _entropy(self) -> tf.Tensor:
-        return sum(leaf.entropy() for leaf in self._leaves)
+        return _total(leaf.entropy() for leaf in self._leaves)
 
     def _batch_shape(self) -> tf.TensorShape:
         shapes = [leaf.batch_shape for leaf in self._leaves]
@@ -116,7 +131,14 @@ class Joint(Distribution):
 @tfp.distributions.RegisterKL(Joint, Joint)
 def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
     require_same_spec(p, q)
-    return sum(a.kl_divergence(b) for a, b in zip(p._leaves, q._leaves, strict=True))
+    return _total(a.kl_divergence(b) for a, b in zip(p._leaves, q._leaves, strict=True))
+
+
+def _total(scores: Iterable[tf.Tensor]) -> tf.Tensor:
+    """The sum, in the widest dtype among them."""
+    scores = list(scores)
+    dtype = tf.float64 if any(each.dtype == tf.float64 for each in scores) else tf.float32
+    return functools.reduce(operator.add, [tf.cast(each, dtype) for each in scores])
 
 
 def _specs(parts: Nest) -> Nest:

@@ -9,7 +9,12 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies.distributions.distribution import Distribution, Draw, ParameterFunction
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    ParameterFunction,
+    require_same_kind,
+)
 from tfpolicies.specs import Nest
 
 
@@ -38,6 +43,7 @@ class WithLatent(Distribution):
         self.action, self.posterior, self.prior, self.drawn = action, posterior, prior, drawn
         self.latent = self._no_dependency(latent)
         self.noise_size = action.noise_size
+        self.record_spec = self._no_dependency(action.record_spec)
         parameters = dict(
             action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn
         )
@@ -69,21 +75,27 @@ class WithLatent(Distribution):
     def score(self, value: Nest) -> tf.Tensor:
         return self.action.score(value) + self.latent_log_prob()
 
+    def with_record(self, record: Nest) -> Distribution:
+        return self.copy(action=self.action.with_record(record))
+
     def diagnostics(self) -> dict[str, tf.Tensor]:
         latent = {f"latent/{name}": value for name, value in self.posterior.diagnostics().items()}
         return {**self.action.diagnostics(), **latent, "latent/kl": self.prior_kl()}
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
-        def part(name: str) -> Distribution | None:
+        require_same_kind(self, *others)
+
+        def part(name: str) -> Distribution:
             first, *rest = (getattr(each, name) for each in (self, *others))
-            return None if first is None else first.map_parameters(function, *rest)
+            return first.map_parameters(function, *rest)
 
         latent = self.posterior._layout.map(
             lambda spec, *leaves: function(len(spec.shape), *leaves),
             *(each.latent for each in (self, *others)),
         )
         drawn = function(0, *(each.drawn for each in (self, *others)))
-        return WithLatent(part("action"), part("posterior"), part("prior"), latent, drawn)
+        prior = None if self.prior is None else part("prior")
+        return WithLatent(part("action"), part("posterior"), prior, latent, drawn)
 
     def _entropy(self) -> tf.Tensor:
         return self.action.entropy() + self._if_drawn(self.posterior.entropy())

@@ -11,7 +11,12 @@ import tensorflow_probability as tfp
 
 from tfpolicies import numerics
 from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
-from tfpolicies.distributions.distribution import Distribution, as_parameters, require_same_spec
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    as_parameters,
+    needs_broadcast,
+    require_same_spec,
+)
 from tfpolicies.specs import Spec
 
 
@@ -55,7 +60,7 @@ class BoundedNormal(Bounded):
         loc, scale = tf.convert_to_tensor(self.loc), tf.convert_to_tensor(self.scale)
         if noise is None:
             noise = tf.zeros_like(loc)
-        elif not noise.shape[-loc.shape.rank :].is_compatible_with(loc.shape):
+        elif needs_broadcast(noise.shape, loc.shape):
             noise += tf.zeros_like(loc)
         return loc, scale * noise, self._log_density(noise)
 
