@@ -81,8 +81,8 @@ class Arguments:
             **given: Any other argument in `working`.
         """
         observed, batch_shape = tensors.read(self.working["observation"], observations)
-        if sequence and len(batch_shape) != 2:
-            raise ValueError(f"observation: expected batch shape (B, T), got {batch_shape}.")
+        if sequence and (len(batch_shape) != 2 or batch_shape[1] == 0):
+            raise ValueError(f"observation: expected batch shape (B, T), T > 0, got {batch_shape}.")
         call = Call({"observation": observed}, batch_shape, sequence)
         for name, value in given.items():
             if value is None or (name == "temperature" and type(value) is float and value == 1):

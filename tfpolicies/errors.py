@@ -17,9 +17,14 @@ def require(condition: tf.Tensor, message: str) -> None:
     if tf.executing_eagerly():
         if not tf.reduce_all(condition):
             raise ValueError(message)
-    elif tf.__internal__.get_enclosing_xla_context() is None:
+    elif not under_xla():
         # The raw op, since tf.debugging.Assert wraps it in a slow conditional.
         tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
+
+
+def under_xla() -> bool:
+    """Whether the graph that is being traced is for XLA, which drops assertions."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def as_value_error(error: tf.errors.InvalidArgumentError) -> Exception:

@@ -59,14 +59,13 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     except ValueError as error:
         raise ValueError(f"{name}: the {type(head).__name__} head does not fit: {error}") from None
     # One call builds the layers that set_up only created.
-    example = head.distribution(tf.zeros([1, feature_size]), None, None)
+    example = head.distribution(tf.ones([1, feature_size]), None, None)
     if not isinstance(example, Distribution) or example.spec != spec:
         raise TypeError(
             f"{name}: expected {type(head).__name__}.distribution to return a "
             f"tfpolicies.distributions.Distribution made with spec=self.spec, got {example}."
         )
-    if not head.trainable:
-        head.trainable = False  # Passes it on to the layers just made.
+    head._pass_on_freezing()
     head.built = True
     return head
 

@@ -47,12 +47,14 @@ class Encoder(keras.layers.Layer):
         if preprocessors is not None and not isinstance(preprocessors, Mapping):
             preprocessors = {(): preprocessors}
         for key, preprocessor in (preprocessors or {}).items():
+            layer.require_layer(preprocessor, "preprocessors")
             found = find_leaves(layout, key, "preprocessors")
             if len(found) != 1 or found[0] not in self._chosen:
                 names = [layout.names[index] for index in found]
                 raise ValueError(f"preprocessors: expected one leaf that is in use, got {names}.")
             self._preprocessors[str(found[0])] = preprocessor
-        self._normalizers, self._convnets = {}, {}
+        self._normalizers: dict[str, Normalizer] = {}
+        self._convnets: dict[str, ConvNet] = {}
         for index in self._chosen:
             spec = layout.specs[index]
             if normalize and spec.kind == "box" and spec.dtype != np.uint8:
@@ -68,7 +70,8 @@ class Encoder(keras.layers.Layer):
     def encode(self, observation: Nest) -> tf.Tensor:
         """Features `[N, F]` for rows in working dtypes."""
         leaves = self._layout.flatten(observation)
-        vectors, images = [], {size: [] for size in self._convnets}  # type: ignore[var-annotated]
+        vectors = []
+        images: dict[str, list[tf.Tensor]] = {size: [] for size in self._convnets}
         for index in self._chosen:
             spec = self._layout.specs[index]
             value = self._scale(index, leaves[index])

@@ -43,6 +43,8 @@ class MLP(Layer):
             )
             for size in hidden_sizes
         ]
+        self._arguments["activation"] = _by_name(activation)
+        self._pass_on_freezing()
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         _build_in_order(self.layers, input_shape)
@@ -74,6 +76,7 @@ class ConvNet(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._arguments["activation"] = _by_name(activation)
         self.layers: list[keras.layers.Layer] = []
 
     def build(self, input_shape: tuple[int, ...]) -> None:
@@ -91,6 +94,7 @@ class ConvNet(Layer):
         self.layers.append(keras.layers.Flatten("channels_last", dtype=self.dtype_policy))
         self.layers.append(keras.layers.Dense(self._arguments["units"], **shared))
         _build_in_order(self.layers, input_shape)
+        self._pass_on_freezing()
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         for layer in self.layers:
@@ -110,6 +114,13 @@ def _build_in_order(layers: Sequence[keras.layers.Layer], shape: tuple[int | Non
     for layer in layers:
         layer.build(shape)
         shape = layer.compute_output_shape(shape)
+
+
+def _by_name(activation: Any) -> Any:
+    """`tf.nn.relu` and its like as Keras's names for them, which a policy file may hold."""
+    built_in = getattr(activation, "__module__", "").startswith("tensorflow.")
+    name = getattr(activation, "__name__", "")
+    return name if built_in and hasattr(keras.activations, name) else activation
 
 
 def _unshared(initializer: Any) -> Any:

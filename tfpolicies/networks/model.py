@@ -38,7 +38,7 @@ class SpecModel(Layer):
         Args:
             batch_size: An int, a batch shape, or `None` for one unbatched observation.
         """
-        if not isinstance(batch_size, Sequence):
+        if not isinstance(batch_size, (Sequence, tf.TensorShape)):
             batch_size = [] if batch_size is None else [batch_size]
         layout = self._reader.spaces["state"]
         return layout.map(lambda spec: tf.zeros([*batch_size, *spec.shape], spec.dtype))
@@ -75,13 +75,8 @@ class SpecModel(Layer):
     def _finish(self, reader: Arguments) -> None:
         """Ends a constructor."""
         self._reader = reader
-        if not self.trainable:
-            self.trainable = False  # Passes it on to the layers just made.
+        self._pass_on_freezing()
         self.built = True
-
-    def _remember_spaces(self, **nests: Nest) -> None:
-        """Saves specs in place of the spaces that the constructor was given."""
-        self._arguments.update(nests)
 
 
 def tf_variables(variables: Sequence[Any]) -> list[tf.Variable]:

@@ -11,6 +11,13 @@ import tensorflow as tf
 
 _CLIP = 10.0
 _MIN_VARIANCE = 1e-8
+# Beyond this, the shift or the gain would not be an ordinary float32.
+_LARGEST = 1e30
+
+
+def is_bookkeeping(weight: keras.Variable) -> bool:
+    """Whether it is one of a normaliser's exact statistics, which no step reads."""
+    return weight.dtype == "float64" and weight.name in ("count", "mean", "variance")
 
 
 class Normalizer(keras.layers.Layer):
@@ -37,7 +44,7 @@ class Normalizer(keras.layers.Layer):
         """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative."""
         if not len(rows):
             return
-        rows = rows.astype(np.float64)
+        rows = np.clip(rows.astype(np.float64), -_LARGEST, _LARGEST)
         count = self.count.numpy() + len(rows)
         share = len(rows) / count
         gap = rows.mean(axis=0) - self.mean.numpy()

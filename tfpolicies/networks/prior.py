@@ -31,6 +31,9 @@ class Prior(Layer):
         **kwargs: For `keras.Layer`.
     """
 
+    _observation: Layout
+    dense: keras.layers.Dense
+
     def __init__(
         self,
         observation_keys: Sequence[Key],
@@ -48,13 +51,19 @@ class Prior(Layer):
 
     def _set_up(self, observation: Layout, latent_size: int) -> None:
         if self.built:
+            if (observation.nest, latent_size) != (self._observation.nest, self.dense.units):
+                raise ValueError(
+                    f"prior: it is in use for a latent of size {self.dense.units} and the "
+                    f"observation {self._observation.nest}; make a new one."
+                )
             return
+        self._observation = observation
         given = self._arguments
         keys, preprocessors = given["observation_keys"], given["preprocessors"]
         self.trunk = Trunk(observation, given["torso"], keys, (), preprocessors, given["normalize"])
+        given["torso"] = self.trunk.torso
         self.dense = output_layer(latent_size, self.trunk.embedding_size(None, "prior"))
-        if not self.trainable:
-            self.trainable = False  # Passes it on to the layers just made.
+        self._pass_on_freezing()
         self.built = True
 
     def _mean(self, observation: Nest) -> tf.Tensor:

@@ -36,12 +36,16 @@ class Recurrent(layer.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        layer.require_layer(before, "before")
+        layer.require_layer(after, "after")
         if isinstance(cell, str):
             if cell not in _CELLS or not units:
                 raise ValueError(
                     f"Recurrent: expected units and cell 'gru' or 'lstm', got {units} and {cell!r}."
                 )
-            self.cells = [_CELLS[cell](size) for size in tf.nest.flatten(units)]
+            self.cells = [
+                _CELLS[cell](size, dtype=self.dtype_policy) for size in tf.nest.flatten(units)
+            ]
         else:
             self.cells = tf.nest.flatten(cell)
             if units is not None or not all(hasattr(each, "state_size") for each in self.cells):
@@ -49,6 +53,7 @@ class Recurrent(layer.Layer):
                     f"Recurrent: expected Keras cells with a state_size and no units, got {cell}."
                 )
         self.before, self.after = before, after
+        self._pass_on_freezing()
         self.built = True
 
     @property
@@ -70,6 +75,8 @@ class Recurrent(layer.Layer):
         before, after = iter(state), []
         for cell in self.cells:
             own = [next(before) for _ in tf.nest.flatten(cell.state_size)]
+            if tf.nest.is_nested(cell.state_size):
+                own = keras.tree.pack_sequence_as(cell.state_size, own)
             features, own = layer.call(cell, features, own)
             after += tf.nest.flatten(own)
         return tf.cast(features, tf.float32), tuple(tf.cast(each, tf.float32) for each in after)

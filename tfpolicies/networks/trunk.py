@@ -44,11 +44,7 @@ class Trunk(keras.layers.Layer):
         extra_size: int = 0,
     ) -> None:
         super().__init__(dtype="float32")
-        if torso is not None and not isinstance(torso, keras.layers.Layer):
-            raise TypeError(
-                "torso: expected a Keras 3 layer or model (from `import keras`), "
-                f"got {type(torso).__module__}.{type(torso).__name__}."
-            )
+        layer.require_layer(torso, "torso")
         if keys is None:
             chosen = set(range(len(layout.specs))) - set(masks)
         else:
