@@ -1,1 +1,6 @@
-"""Policies. Import them from `tfpolicies` itself."""
+"""Policies. Their public names are at the top of the package."""
+
+# A file or a pickle of one policy can name any other, so all are registered with Keras together.
+from tfpolicies.policies import actor, constant, latent, smoothed, uniform
+
+__all__ = ["actor", "constant", "latent", "smoothed", "uniform"]

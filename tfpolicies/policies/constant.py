@@ -80,5 +80,10 @@ def _default(spec: Spec) -> np.ndarray:
         has_low, has_high = np.isfinite(low), np.isfinite(high)
         low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
         return np.where(has_low & has_high, low / 2 + high / 2, low + high)
-    middle = (spec.low.astype(object) + spec.high.astype(object) + 1) // 2
+    low, high = spec.low.astype(object), spec.high.astype(object)
+    middle = (low + high + 1) // 2
+    if spec.dtype.itemsize >= 4:  # Gymnasium writes a missing bound as the dtype's limit.
+        limits = np.iinfo(spec.dtype)
+        has_low, has_high = (low > limits.min) | (limits.min == 0), high < limits.max
+        middle = np.where(has_low & has_high, middle, low * has_low + high * has_high)
     return np.array(middle, spec.dtype)

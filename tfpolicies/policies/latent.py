@@ -14,8 +14,10 @@ from tfpolicies.distributions.distribution import no_autograph
 from tfpolicies.networks import Prior, timeline
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.layer import register
+from tfpolicies.networks.masks import DEFAULT_KEY
 from tfpolicies.networks.rows import Rows, example_rows
 from tfpolicies.policies.actor import ActorPolicy
+from tfpolicies.policies.leafwise import LeafwisePolicy
 from tfpolicies.policies.policy import Policy, record_info, require_policy
 from tfpolicies.specs import Nest, Path, Spec
 from tfpolicies.step import Step
@@ -243,6 +245,11 @@ def _check_parts(encoder: Any, decoder: Any, hold: Any, prior: Any, mode: Any) -
     for seen, sent, name in pairs:
         if not _fits(seen, sent):
             raise ValueError(f"decoder: expected {name} to be the encoder's {sent}, got {seen}.")
+    if _masked_by_default(encoder) and _masked_by_default(decoder):
+        raise ValueError(
+            f"encoder: it takes the decoder's {DEFAULT_KEY!r} for a mask on the latent. Give it "
+            f"mask_key=None, or mask_key={(DEFAULT_KEY,)} if the mask is meant for both."
+        )
     if prior is None:
         return
     if not isinstance(prior, Prior):
@@ -254,6 +261,11 @@ def _check_parts(encoder: Any, decoder: Any, hold: Any, prior: Any, mode: Any) -
             "observation. Expected an ActorPolicy with head=heads.Gaussian(scale='global') "
             "or scale='fixed' as the encoder."
         )
+
+
+def _masked_by_default(policy: Policy) -> bool:
+    leafwise = isinstance(policy, LeafwisePolicy) and bool(policy._masks.leaves)
+    return leafwise and policy._arguments.get("mask_key") == DEFAULT_KEY
 
 
 def _fits(seen: Spec, sent: Any) -> bool:

@@ -29,7 +29,7 @@ class LeafwisePolicy(Policy):
         for layout in (self._observation, self._action):
             if not layout.specs:
                 raise ValueError(f"{layout.name}: expected at least one array, got an empty nest.")
-        self._remember_spaces(
+        self._arguments.update(
             observation_space=self._observation.nest, action_space=self._action.nest
         )
         self._masks = Masks(self._observation, self._action, mask_key)

@@ -9,10 +9,10 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from tfpolicies import distributions, seeds, tensors
+from tfpolicies import distributions, errors, seeds, tensors
 from tfpolicies.arguments import Arguments, Call
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.distribution import no_autograph
+from tfpolicies.distributions.distribution import map_rows, no_autograph
 from tfpolicies.networks.model import SpecModel
 from tfpolicies.networks.rows import Rows, Unpacked
 from tfpolicies.specs import Nest
@@ -202,7 +202,7 @@ class Policy(SpecModel):
         def act(given: Unpacked) -> Step:
             step = self._checked_step(given, None if greedy else self._noise(given))
             spaces = self._reader.spaces
-            parts = dict.fromkeys(Step._fields, ())
+            parts: dict[str, Any] = dict.fromkeys(Step._fields, ())
             for name in fields:
                 part = getattr(step, name)
                 parts[name] = spaces[name].map(tensors.to_space, part) if name in spaces else part
@@ -247,6 +247,8 @@ class Policy(SpecModel):
 
     def _distribute(self, given: Unpacked) -> tuple[Distribution, Nest]:
         distribution, state = self._forward(given.rows)
+        if errors.under_xla():
+            distribution = map_rows(given.spoil, distribution)
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
         return distribution, self._reader.spaces["state"].map(tensors.to_space, state)

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-import importlib
 import json
+import lzma
 import pathlib
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from tfpolicies import files
+from tfpolicies.policies import allowlist
 from tfpolicies.policies.policy import Policy, require_policy
 
 FORMAT_VERSION = 1
-_MANIFEST = "tfpolicies.json"
-# Importing these registers every class of ours that a file can name.
-_MODULES = ("actor", "constant", "latent", "smoothed", "uniform")
-# All of Keras that a file may name: things that compute, and nothing that reaches outside.
-_KERAS_MODULES = frozenset(
-    {"keras", "keras.src.models.functional"}
-    | {f"keras.{name}" for name in ("activations", "constraints", "initializers", "layers")}
-    | {f"keras.{name}" for name in ("regularizers", "dtype_policies", "models")}
+_MANIFEST, _CONFIG = "tfpolicies.json", "config.json"
+# What zipfile, json, h5py and Keras raise for bytes or settings that make no sense.
+_DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
 )
-_RUNS_CODE = frozenset({"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer"})
 
 
 def save(policy: Policy, path: files.PathLike) -> None:
@@ -40,7 +48,7 @@ def save(policy: Policy, path: files.PathLike) -> None:
     with files.atomic_path(path) as scratch:
         keras.saving.save_model(policy, scratch)
         with zipfile.ZipFile(scratch, "a") as archive:
-            _refuse_code(json.loads(archive.read("config.json")), "The policy")
+            allowlist.refuse_code(json.loads(archive.read(_CONFIG)), "The policy")
             archive.writestr(_MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
 
 
@@ -48,84 +56,58 @@ def load(path: files.PathLike, custom_objects: Mapping[str, Any] | None = None) 
     """Reads a policy that `save` wrote. Nothing in the file is imported or executed.
 
     Args:
-        path: The `.keras` file.
+        path: The file.
         custom_objects: Your own classes and functions in it, by name, unless they are
             registered with `keras.saving.register_keras_serializable`.
 
     Raises:
         FileNotFoundError: There is no such file.
-        ValueError: It is not a policy, is damaged, or is from a newer release.
+        ValueError: It is not a policy, is damaged, names code, or is from a newer release.
     """
-    for module in _MODULES:
-        importlib.import_module(f"tfpolicies.policies.{module}")
+    if not pathlib.Path(path).is_file():
+        raise FileNotFoundError(f"{path}: there is no such policy file.")
     known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
-    config = _read_config(pathlib.Path(path))
-    _refuse_code(config, str(path))
-    for module, name in _named_objects(config):
-        if name not in known and not _is_keras(module, name):
-            raise ValueError(
-                f"{path} needs {name!r}, which is not part of Keras or tfpolicies. If it is "
-                f"yours, pass custom_objects={{{name!r}: ...}} or register it with Keras."
-            )
-    try:
-        with open(path, "rb") as file, keras.saving.custom_object_scope(known):
-            policy = keras.src.saving.saving_lib.load_model(file, compile=False, safe_mode=True)
-    except (KeyError, OSError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {str(error).splitlines()[-1]}") from error
-    require_policy(policy, str(path))
+    with tempfile.TemporaryDirectory() as scratch:
+        # Keras picks its reader by the file's name, and must read the bytes that were checked.
+        copy = shutil.copyfile(path, pathlib.Path(scratch, "policy.keras"))
+        config = _read_config(copy, str(path))
+        allowlist.refuse_code(config, str(path))
+        allowlist.refuse_unknown(config, known, str(path))
+        try:
+            with keras.saving.custom_object_scope(known):
+                policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is damaged: {_reason(error)}") from error
+    if not isinstance(policy, Policy):
+        raise ValueError(f"{path} is not a policy file: it holds a {type(policy).__name__}.")
     return policy
 
 
-def _read_config(path: pathlib.Path) -> Any:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path}: there is no such policy file.")
+def _read_config(path: pathlib.Path, name: str) -> Any:
     with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            raise ValueError(f"{path} is not a policy file: expected a .keras archive.")
+        if not b"PK".startswith(file.read(2)):
+            raise ValueError(f"{name} is not a policy file: expected a .keras archive.")
     try:
         with zipfile.ZipFile(path) as archive:
-            if _MANIFEST not in archive.namelist():
-                raise ValueError(f"{path} is not a policy file: tfpolicies.save did not write it.")
-            version = json.loads(archive.read(_MANIFEST))["format_version"]
-            if version > FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} has the newer format version {version}; this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade tfpolicies."
-                )
             if member := archive.testzip():
-                raise ValueError(f"{path} is damaged: {member} fails its checksum.")
-            return json.loads(archive.read("config.json"))
-    except (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is cut short or damaged: {error}") from None
+                raise zipfile.BadZipFile(f"{member} fails its checksum.")
+            has_manifest = _MANIFEST in archive.namelist()
+            version = json.loads(archive.read(_MANIFEST))["format_version"] if has_manifest else 0
+            if version == FORMAT_VERSION:
+                return json.loads(archive.read(_CONFIG))
+    except _DAMAGE as error:
+        raise ValueError(f"{name} is cut short or damaged: {_reason(error)}") from None
+    if not has_manifest:
+        raise ValueError(f"{name} is not a policy file: tfpolicies.save did not write it.")
+    if not isinstance(version, int) or version < FORMAT_VERSION:
+        raise ValueError(f"{name} is damaged: its format version is {version!r}.")
+    raise ValueError(
+        f"{name} has the newer format version {version}; this release reads up to "
+        f"{FORMAT_VERSION}. Upgrade tfpolicies."
+    )
 
 
-def _named_objects(config: Any) -> Iterator[tuple[Any, str]]:
-    """The module and the name of each class and function that loading would look up."""
-    if isinstance(config, dict):
-        name = config.get("class_name")
-        if name == "function":
-            yield config.get("module"), str(config.get("config"))
-        elif name is not None and (name in _RUNS_CODE or not str(name).startswith("__")):
-            yield config.get("module"), str(config.get("registered_name") or name)
-            if name in _RUNS_CODE:
-                yield config.get("module"), name
-    if isinstance(config, (dict, list)):
-        for part in config.values() if isinstance(config, dict) else config:
-            yield from _named_objects(part)
-
-
-def _is_keras(module: Any, name: str) -> bool:
-    if module in ("keras", "keras.models"):
-        return name in ("Sequential", "Model", "DTypePolicy", "FloatDTypePolicy")
-    if module == "builtins":
-        return hasattr(keras.activations, name)
-    return module in _KERAS_MODULES or str(module).startswith("keras.src.ops.")
-
-
-def _refuse_code(config: Any, subject: str) -> None:
-    for _, name in _named_objects(config):
-        if name in _RUNS_CODE:
-            raise ValueError(
-                f"{subject} holds Python code ({name}), which policy files never run. "
-                "Write it as a keras.layers.Layer subclass."
-            )
+def _reason(error: Exception) -> str:
+    """Keras puts the whole configuration into its messages, and the cause at the end."""
+    cause = str(error).rpartition("Exception encountered: ")[2].strip()
+    return cause.partition("\n")[0][:300] or type(error).__name__
