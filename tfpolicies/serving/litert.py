@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfpolicies import files, tensors
 from tfpolicies.arguments import Call
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.serving import checking, lowering, probes
+from tfpolicies.serving import checking, lowering, probes, saved_model
 from tfpolicies.serving.interface import GREEDY, PARTS, SAMPLE, Arrays, Interface
 from tfpolicies.step import Step
 
@@ -22,7 +22,8 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
     `batch_size` rows. Floats are float32; integers other than uint8 and int32 are int64.
 
     Raises:
-        ValueError: The policy uses an operation that LiteRT does not have built in.
+        ValueError: The policy uses an operation that LiteRT does not have built in, or a
+            weight is NaN.
     """
     require_policy(policy, "policy")
     lowering.require_batch_size(batch_size)
@@ -32,7 +33,7 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
     probe = probes.inputs(in_spaces, batch_size)
     probe = {name: probe[name].astype(row.dtype) for name, row in rows.items()}
     inputs = {name: probes.select(probe, interface, name) for name in (GREEDY, SAMPLE)}
-    weights = [weight.numpy() for weight in lowering.float_weights(policy)]
+    weights = [_sound_value(weight) for weight in lowering.float_weights(policy)]
 
     def run(named: dict[str, Any]) -> dict[str, Any]:
         greedy = "seed" not in named
@@ -43,13 +44,21 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
         specs = [lowering.spec_of(array, name) for name, array in example.items()]
         return lambda *leaves: run(dict(zip(example, leaves, strict=True))), specs
 
-    model, interpreter = lowering.convert({name: signature(each) for name, each in inputs.items()})
+    with saved_model._without_name_warnings():
+        model, interpreter = lowering.convert({name: signature(inputs[name]) for name in inputs})
     for name, example in inputs.items():
         expected = {key: np.asarray(value) for key, value in run(example).items()}
         got = interpreter.get_signature_runner(name)(**example)
         checking.require_close(got, expected, f"LiteRT's {name} differs from the policy")
     with files.atomic_path(path) as scratch:
         scratch.write_bytes(model)
+
+
+def _sound_value(weight: Any) -> np.ndarray:
+    value = weight.numpy()
+    if np.isnan(value).any():
+        raise ValueError(f"The policy's weight {weight.path} holds NaN; it has diverged.")
+    return value
 
 
 def _call(policy: Policy, interface: Interface, named: dict[str, Any]) -> Call:

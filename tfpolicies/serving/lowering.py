@@ -13,6 +13,7 @@ from tensorflow.lite.python.convert_phase import ConverterError
 
 from tfpolicies import numerics
 from tfpolicies.arguments import Call
+from tfpolicies.networks.normalizer import is_bookkeeping
 from tfpolicies.networks.rows import unpack
 from tfpolicies.policies.policy import Policy
 from tfpolicies.step import Step
@@ -24,7 +25,7 @@ class ConversionError(ValueError):
 
 def float_weights(policy: Policy) -> list[keras.Variable]:
     """The weights that a step can read."""
-    return [weight for weight in policy.weights if weight.dtype != "float64"]
+    return [weight for weight in policy.weights if not is_bookkeeping(weight)]
 
 
 def pure_step(
