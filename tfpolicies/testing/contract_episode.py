@@ -30,7 +30,7 @@ class Moment(NamedTuple):
     observation: Nest
     first: np.ndarray
     seed: np.ndarray
-    greedy: bool
+    greedy: Any  # One flag for all rows.
 
 
 class Episode:
