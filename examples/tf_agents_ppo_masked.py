@@ -29,7 +29,7 @@ from tfpolicies.interop import tf_agents
 CARDS, TURNS, ENVIRONMENTS = 6, 3, 32
 
 
-class Cards(gymnasium.Env[dict[str, Any], int]):
+class Cards(gymnasium.Env[Any, Any]):
     """Take three of six cards, one a turn, and earn their values. A taken card is illegal."""
 
     observation_space = spaces.Dict(

@@ -75,9 +75,9 @@ def train(steps: int, seed: int) -> tfpolicies.ActorPolicy:
     return policy
 
 
-def evaluate(directory: os.PathLike[str], episodes: int) -> float:
+def evaluate(directory: str, episodes: int) -> float:
     """The mean return of the export's greedy actions."""
-    model = tf.saved_model.load(os.fspath(directory))
+    model = tf.saved_model.load(directory)
     act = model.signatures["serving_default"]
     envs = gymnasium.make_vec("Pendulum-v1", episodes)
     observations, _ = envs.reset(seed=1000)

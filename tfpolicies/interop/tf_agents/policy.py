@@ -51,6 +51,10 @@ def as_tf_policy(
     return _Policy(bridge, time_step_spec, emit_log_probability, emit_info, name)
 
 
+class _Info(dict[str, Any]):
+    """`tf.Module` would wrap a plain dict, which hides it from `get_log_probability`."""
+
+
 class _Policy(TFPolicy):
     def __init__(
         self,
@@ -65,7 +69,7 @@ class _Policy(TFPolicy):
             time_step_spec,
             bridge.action_spec,
             bridge.state_spec,
-            info_spec or (),
+            _Info(info_spec) or (),
             clip=False,  # Actions are in bounds already.
             emit_log_probability=emit_log_probability,
             automatic_state_reset=False,  # `first` does it, for any batch shape.
@@ -127,7 +131,7 @@ class _Policy(TFPolicy):
     def _info(self, step: Step) -> Nest:
         if not (self._emit_info and step.info):
             return ()
-        return conform({key: self.info_spec[key] for key in step.info}, step.info)
+        return conform(_Info({key: self.info_spec[key] for key in step.info}), step.info)
 
     def _log_probability(self, inputs: Inputs, step: Step) -> Nest:
         actions, parts = self._bridge.action.flatten(step.action), [step.log_prob]

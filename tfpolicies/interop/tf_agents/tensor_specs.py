@@ -60,5 +60,9 @@ def _leaf(spec: Spec, name: str) -> tf.TensorSpec:
     low, high = spec.low, spec.high
     # TF-Agents wants scalar bounds where it can have them, but never one of each kind.
     if np.all(low == low.item(0)) and np.all(high == high.item(0)):
-        return BoundedTensorSpec(spec.shape, dtype, low.item(0), high.item(0), name)
+        low, high = low.flat[0], high.flat[0]
+        # Under NumPy 2, its sampler overflows on a scalar uint8 bound of 255.
+        if spec.dtype == np.uint8 and spec.shape:
+            low, high = low[None], high[None]
+    low, high = low.astype(dtype.as_numpy_dtype), high.astype(dtype.as_numpy_dtype)
     return BoundedTensorSpec(spec.shape, dtype, low, high, name)
