@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN := $(abspath $(VENV))/bin
 # pip compiles byte-code as it installs, which more than halves TensorFlow's import time.
 INSTALL := "$(BIN)/python" -m pip install --constraint constraints.txt --editable
 
-.PHONY: run test lint install dev tf-agents
+.PHONY: run test lint install dev tf-agents bench scores
 
 # Trains on Pendulum. Runs are never overwritten, so a repeat goes to runs/pendulum-2, and so on.
 run: install
@@ -20,6 +21,20 @@ lint: dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+
+# Run these while nothing else does.
+bench: dev $(PEERS)/.installed
+	"$(BIN)/python" benchmarks/speed.py --peers_python $(PEERS)/bin/python
+	"$(BIN)/python" benchmarks/scaling.py
+
+scores: dev $(PEERS)/.installed
+	"$(BIN)/python" benchmarks/scores.py --peers_python $(PEERS)/bin/python
+
+$(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed
+	$(INSTALL) ".[mujoco]" --quiet
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev tf-agents

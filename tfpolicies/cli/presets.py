@@ -36,7 +36,8 @@ _TASKS: dict[tuple[str, str], Preset] = {
         normalize_rewards=True, decay=True, learning_rate=1e-3,
     ),
     ("ppo", "Pendulum"): dict(
-        steps=200_000, num_envs=4, rollout_steps=1024, gamma=0.9, learning_rate=1e-3, decay=True,
+        steps=200_000, num_envs=4, rollout_steps=512, batch_size=128, gamma=0.95, gae_lambda=0.9,
+        learning_rate=1e-3, decay=True, entropy_cost=0.02, activation="relu", init_scale=1.0,
         normalize=True, normalize_rewards=True,
     ),
     ("ppo", "Taxi"): dict(

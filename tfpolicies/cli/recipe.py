@@ -65,12 +65,14 @@ class Recipe:
             self._heads(actions),
             normalize=options["normalize"],
         )
-        own = (*presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS)
-        settings = {name: value for name, value in options.items() if name not in own}
-        if options["decay"]:
-            settings["decay_steps"] = max(options["steps"], 1)
         learner = getattr(tfpolicies.learners, self.algo.upper())
-        return learner(policy, envs, self.seed, critic=self._critic(policy), **settings)
+        return learner(policy, envs, self.seed, critic=self._critic(policy), **self.settings())
+
+    def settings(self) -> dict[str, Any]:
+        """The options that go to the learner."""
+        own = (*presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS)
+        decay = {"decay_steps": self.options["steps"]} if self.options["decay"] else {}
+        return decay | {name: value for name, value in self.options.items() if name not in own}
 
     def _torso(self) -> Any:
         import keras

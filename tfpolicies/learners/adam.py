@@ -1,4 +1,4 @@
-"""Adam as one fused operation a variable. Keras's takes a dozen, which small networks feel."""
+"""Adam, fused into one call. Keras's takes a dozen operations a variable, which shows."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Adam:
             for _ in range(2)
         )
         self.state = [self._count, *self._means, *self._squares]
+        self._step = replicas.fused(self._apply)
 
     def minimize(
         self,
@@ -46,6 +47,9 @@ class Adam:
         gradients = replicas.total([tf.convert_to_tensor(each) for each in gradients])
         if max_norm is not None:
             gradients, _ = tf.clip_by_global_norm(gradients, max_norm)
+        self._step(gradients, tf.convert_to_tensor(learning_rate))
+
+    def _apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> None:
         # Raw operations on handles update each replica's own copy, with no further exchange.
         tf.raw_ops.AssignAddVariableOp(resource=self._count.handle, value=tf.constant(1, tf.int64))
         powers = [decay ** tf.cast(self._count, tf.float32) for decay in _DECAYS]

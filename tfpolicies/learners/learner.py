@@ -106,7 +106,9 @@ class Learner:
 
     def save(self, path: files.PathLike) -> None:
         """Writes everything that training depends on to one file, whole or not at all."""
-        arrays = {name: [v.numpy() for v in group] for name, group in self._tf_variables().items()}
+        arrays = {
+            name: list(map(np.asarray, group)) for name, group in self._tf_variables().items()
+        }
         for name, group in arrays.items():
             if not all(np.isfinite(each).all() for each in group):
                 raise FloatingPointError(f"Not saved: a weight of the {name} is not finite.")

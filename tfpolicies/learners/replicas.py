@@ -34,26 +34,30 @@ class Replicas:
             self.worker = int(self.compile(_replica_id, xla=False)()) // self._local
 
     def compile(self, function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
-        """`function` as a graph that runs on every replica and returns the first's result."""
+        """`function` as a graph that runs on every replica and returns the first's result.
+
+        Its arguments must have the same shapes at every call.
+        """
         strategy = self._strategy
 
         def everywhere(*arguments: Any) -> Any:
             return strategy.experimental_local_results(strategy.run(function, arguments))[0]
 
-        plain = tf.function(everywhere if self.distributed else function, autograph=False)
-        graphs = [plain]
-        if xla and not self.distributed:
-            graphs.insert(0, tf.function(function, autograph=False, jit_compile=True))
+        graphs: list[Callable[..., Any]] = []
 
         def call(*arguments: Any) -> Any:
-            try:
+            if graphs:
                 return graphs[0](*arguments)
-            except tf.errors.InvalidArgumentError as error:
-                if graphs[0] is plain or "XLA" not in error.message:
-                    raise errors.as_value_error(error) from None
-                _logger.warning("Training without XLA: %s", error.message.strip().splitlines()[0])
-                del graphs[0]
-                return call(*arguments)
+            if xla and not self.distributed:
+                try:
+                    graphs.append(_at_fixed_shapes(function, arguments, xla=True))
+                    return graphs[0](*arguments)
+                except tf.errors.InvalidArgumentError as error:
+                    graphs.clear()
+                    _logger.warning("Training without XLA: %s", error.message.splitlines()[0])
+            body = everywhere if self.distributed else function
+            graphs.append(_at_fixed_shapes(body, arguments, xla=False))
+            return graphs[0](*arguments)
 
         return call
 
@@ -81,11 +85,37 @@ class Replicas:
         return tf.nest.map_structure(gather, rows)
 
 
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Elementwise work as one XLA call, even in a graph whose matrix products are not XLA's."""
+    if tf.distribute.has_strategy():
+        return function
+    return tf.function(function, autograph=False, jit_compile=True)
+
+
 def total(values: Nest) -> Nest:
     """Inside `Replicas.compile`: the sum over all replicas."""
     if not tf.distribute.has_strategy():
         return values
     return tf.distribute.get_replica_context().all_reduce("sum", values)
+
+
+def _at_fixed_shapes(function: Callable[..., Any], example: Any, xla: bool) -> Callable[..., Any]:
+    """Traces once, and then skips `tf.function`'s argument checks, which cost a millisecond."""
+    specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in tf.nest.flatten(example)]
+    concrete = tf.function(
+        lambda *leaves: function(*tf.nest.pack_sequence_as(example, leaves)),
+        autograph=False,
+        jit_compile=xla,
+    ).get_concrete_function(*specs)
+
+    def call(*arguments: Any) -> Any:
+        inputs = list(map(tf.convert_to_tensor, tf.nest.flatten(arguments)))
+        try:
+            return concrete._call_flat(inputs, concrete.captured_inputs)
+        except tf.errors.InvalidArgumentError as error:
+            raise errors.as_value_error(error) from None
+
+    return call
 
 
 def _replica_id() -> tf.Tensor:

@@ -87,6 +87,11 @@ class SAC(Learner):
             if critic is None:
                 critic = actions.default_critic()
             pairing.require_critic(critic, actions.critic_type, policy)
+            judged = critic._reader.spaces["action"].nest
+            if judged != actions.critic_actions:
+                raise ValueError(
+                    f"critic: expected the actions {actions.critic_actions}, got {judged}."
+                )
             if critic.state_spec != ():
                 raise ValueError("critic: SAC replays single steps, so it can have no memory.")
             config = critic.get_config()
@@ -98,6 +103,7 @@ class SAC(Learner):
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
         self._critic_optimizer = Adam(critic.trainable_variables + twin.trainable_variables)
         self._actor_optimizer = Adam([*actor.trainable_variables, self._log_temperature])
+        self._fused_move_targets = replicas.fused(self._move_targets)
         self._update = self._replicas.compile(self._train_step, bool(self.settings.xla))
 
     @property
@@ -151,7 +157,7 @@ class SAC(Learner):
                 loss += self._log_temperature * tf.stop_gradient(mean(now.surplus))
         self._actor_optimizer.minimize(tape, loss, learning_rate)
 
-        self._move_targets()
+        self._fused_move_targets()
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)
 

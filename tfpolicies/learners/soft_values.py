@@ -32,7 +32,7 @@ class Continuous:
     critic_type: type = values.ActionValue
 
     def __init__(self, policy: Policy, target_entropy: float | None) -> None:
-        self._policy = policy
+        self._policy, self.critic_actions = policy, policy.action_spec
         specs = Layout(policy.action_spec, "action").specs
         bounds = [bijectors.Bounds(spec.low, spec.high) for spec in specs if spec.is_continuous]
         self._log_volume = float(sum(np.log(each.half_width).sum() for each in bounds))
@@ -80,7 +80,7 @@ class Discrete:
             raise ValueError(
                 f"target_entropy: expected between 0 and ln {total}, got {target_entropy}."
             )
-        self._combined = Spec((), np.int64, 0, total - 1, "discrete")
+        self.critic_actions = Spec((), np.int64, 0, total - 1, "discrete")
         self._strides = total // np.cumprod(counts)
         digits = np.arange(total)[:, None] // self._strides % counts
         parts = np.split(digits, np.cumsum([spec.size for spec in specs])[:-1], axis=1)
@@ -94,7 +94,7 @@ class Discrete:
         # The policy's masks are not shaped like the combined action, and it applies them itself.
         return values.DiscreteActionValues(
             policy.observation_spec,
-            self._combined,
+            self.critic_actions,
             torso,
             mask_key=None,
             normalize=pairing.normalizes(policy),

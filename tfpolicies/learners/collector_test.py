@@ -1,0 +1,145 @@
+import functools
+
+import gymnasium
+import numpy as np
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import tfpolicies
+from tfpolicies import learners, networks
+from tfpolicies.testing import CountingEnv
+
+
+def uniform(env):
+    return tfpolicies.UniformPolicy(env.observation_space, env.action_space)
+
+
+class Changed(gymnasium.Wrapper):
+    def __init__(self, env, change):
+        super().__init__(env)
+        self.change = change
+
+    def step(self, action):
+        return self.change(*self.env.step(action))
+
+
+class Legacy:
+    """A gym environment from before seeded resets, which also reuses its buffer."""
+
+    observation_space = spaces.Box(0, 9, (1,))
+    action_space = spaces.Discrete(2)
+    seeds = ()
+
+    def seed(self, seed):
+        self.seeds += (seed,)
+
+    def reset(self):
+        self.buffer = np.zeros(1)
+        return self.buffer
+
+    def step(self, action):
+        self.buffer += {0: 1, 1: 1}[action]
+        done = self.buffer[0] == 2
+        return self.buffer, 1, done, {"TimeLimit.truncated": done and len(self.seeds) == 1}
+
+
+class CollectorTest(parameterized.TestCase):
+    @parameterized.parameters(*AutoresetMode, "list")
+    def test_every_stored_step_has_its_true_successor(self, mode):
+        makers = [functools.partial(CountingEnv, 2), lambda: CountingEnv(3, truncate=True)]
+        if mode == "list":
+            env = [make() for make in makers]
+        else:
+            env = SyncVectorEnv(makers, autoreset_mode=mode)
+        collector = learners.Collector(uniform(CountingEnv()), env, seed=0)
+        parts = [collector.collect(steps) for steps in (2, 1, 9)]
+        rollout = {k: np.concatenate([p[k] for p in parts]) for k in parts[0].keys() - {"info"}}
+        valid, now = rollout["valid"], rollout["observation"][..., 0]
+        np.testing.assert_array_equal(rollout["next_observation"][valid, 0], now[valid] + 1)
+        np.testing.assert_array_equal(rollout["first"][valid], now[valid] == 0)
+        for index, (length, end) in enumerate([(2, "terminated"), (3, "truncated")]):
+            counts = now[valid[:, index], index]
+            np.testing.assert_array_equal(counts, np.arange(len(counts)) % length)
+            np.testing.assert_array_equal(
+                rollout[end][valid[:, index], index], counts == length - 1
+            )
+        self.assertFalse(rollout["truncated"][:, 0].any() or rollout["terminated"][:, 1].any())
+        self.assertEqual(set(collector.episodes), {(2.0, 2), (3.0, 3)})
+        self.assertEqual(valid.all(), mode != AutoresetMode.NEXT_STEP)
+
+    def test_legacy_environment(self):
+        rollout = learners.Collector(uniform(Legacy), Legacy(), seed=0).collect(4)
+        self.assertEqual(rollout["observation"].ravel().tolist(), [0, 1, 0, 1])
+        self.assertEqual(rollout["next_observation"].ravel().tolist(), [1, 2, 1, 2])
+        self.assertEqual(rollout["truncated"].ravel().tolist(), [False, True, False, False])
+        self.assertEqual(rollout["terminated"].ravel().tolist(), [False, False, False, True])
+
+    def test_a_rollout_is_rescored_from_its_state(self):
+        env = CountingEnv(3, action_space=spaces.Box(-1, 1, (2,)))
+        policy = tfpolicies.ActorPolicy(
+            env.observation_space, env.action_space, networks.Recurrent(4)
+        )
+        rollout = learners.Collector(policy, env, seed=0).collect(8)
+        given = (rollout[name] for name in ("observation", "action", "state"))
+        again = policy.log_probs(*given, first=rollout["first"], info=rollout["info"])
+        np.testing.assert_allclose(again, rollout["log_prob"], atol=1e-4)
+
+    @parameterized.parameters(
+        ("non-finite reward: nan", lambda o, r, *rest: (o, np.nan, *rest)),
+        ("non-finite observation: inf", lambda o, *rest: (o + np.inf, *rest)),
+    )
+    def test_non_finite_values_stop_it(self, message, change):
+        collector = learners.Collector(uniform(CountingEnv()), Changed(CountingEnv(), change))
+        with self.assertRaisesRegex(FloatingPointError, message):
+            collector.collect(3)
+
+    def test_refuses_other_spaces_and_non_environments(self):
+        policy = uniform(CountingEnv())
+        with self.assertRaisesRegex(ValueError, "policy's action space"):
+            learners.Collector(policy, CountingEnv(action_space=spaces.Discrete(3)))
+        with self.assertRaisesRegex(TypeError, "CartPole-v1"):
+            learners.Collector(policy, "CartPole-v1")
+        with self.assertRaisesRegex(ValueError, "same one twice"):
+            learners.Collector(policy, [CountingEnv()] * 2)
+
+    def test_evaluate(self):
+        policy = uniform(CountingEnv())
+        self.assertEqual(learners.evaluate(policy, CountingEnv(4), 2).tolist(), [4, 4])
+        self.assertEqual(learners.evaluate(policy, CountingEnv(9), 1, max_steps=5).tolist(), [5])
+
+
+class ActionMaskWrapperTest(absltest.TestCase):
+    def test_taxi_takes_only_legal_actions(self):
+        name = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+        env = learners.ActionMaskWrapper(gymnasium.make(name))
+        rollout = learners.Collector(uniform(env), env, seed=0).collect(300)
+        states, actions = rollout["observation"]["observation"][:, 0], rollout["action"][:, 0]
+        legal = [env.unwrapped.action_mask(state)[a] for state, a in zip(states, actions)]
+        self.assertTrue(all(legal))
+
+    def test_nested_masks_from_a_method(self):
+        action = spaces.Tuple([spaces.Box(-1, 1), spaces.MultiDiscrete([2, 3]), spaces.Discrete(2)])
+        inner = CountingEnv(action_space=action)
+        inner.action_masks = lambda: (None, ([False, True], np.array([0, 0, 1])), None)
+        env = learners.ActionMaskWrapper(inner)
+        self.assertTrue(env.observation_space.contains(env.reset()[0]))
+        _, masked, free = learners.Collector(uniform(env), env, seed=0).collect(30)["action"]
+        self.assertTrue((masked == [1, 2]).all())
+        self.assertEqual(set(free.ravel()), {0, 1})
+
+    def test_errors(self):
+        with self.assertRaisesRegex(ValueError, "neither info"):
+            learners.ActionMaskWrapper(CountingEnv()).reset()
+        inner = CountingEnv()
+        inner.action_masks = lambda: [1, 1, 1]
+        with self.assertRaisesRegex(ValueError, "expected 2 flags, got 3"):
+            learners.ActionMaskWrapper(inner).reset()
+        inner.action_masks = lambda: [0, 0]
+        env = learners.ActionMaskWrapper(inner)
+        with self.assertRaisesRegex(ValueError, "allows no action"):
+            learners.Collector(uniform(env), env).collect(1)
+
+
+if __name__ == "__main__":
+    absltest.main()
