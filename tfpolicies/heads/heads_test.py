@@ -15,6 +15,10 @@ _UNIT = spaces.Box(-1, 1, (1,))
 _ONE = np.zeros(1, np.float32)
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 def _policy(action_space, head, bias=None):
     """Zero observations give zero features, so the head's outputs are `bias`."""
     policy = ActorPolicy(_UNIT, action_space, networks.MLP(()), head)

@@ -12,6 +12,10 @@ from tfpolicies import ActorPolicy, UniformPolicy, heads, networks
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 def _policy(observation_space, **options):
     return ActorPolicy(observation_space, _FREE, networks.MLP(()), **options)
 

@@ -82,7 +82,12 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
         state = tensors.reset(given["first"], state)
     temperature = given.get("temperature", given.get("temperatures"))
     rows = Rows(given["observation"], state, temperature, given.get("info"), timeline)
-    return Unpacked(rows, given, _sound(arguments.spaces["observation"], rows.observation), shape)
+    sound = _sound(arguments.spaces["observation"], rows.observation)
+    if temperature is not None and errors.under_xla():  # Elsewhere it has been refused by now.
+        for leaf in tf.nest.flatten(temperature):
+            fine = (leaf > 0) & (leaf < np.inf)
+            sound = fine if sound is None else sound & fine
+    return Unpacked(rows, given, sound, shape)
 
 
 def example_rows(observation: Layout, state: Nest = ()) -> Rows:

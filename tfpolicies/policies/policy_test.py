@@ -36,6 +36,10 @@ _CLEAN = {
 }
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 def _mlp():
     return networks.MLP((8,))
 
@@ -164,6 +168,12 @@ class InputTest(parameterized.TestCase):
         for bad in (np.nan, np.inf):
             for values in run({**_CLEAN, "x": np.float32([[bad, 0], [0, 0]])}):
                 assert_array_equal(np.isfinite(values), [False, True])
+
+    def test_a_bad_temperature_is_not_quiet_under_xla(self):
+        policy = ActorPolicy(_VECTOR, spaces.Discrete(3), _mlp())
+        act = tf.function(policy.act, jit_compile=True)
+        step = act(_CLEAN["x"], temperature=tf.constant([-1.0, 1.0]))
+        assert_array_equal(np.isnan(step.log_prob), [True, False])
 
 
 class TracingTest(parameterized.TestCase):

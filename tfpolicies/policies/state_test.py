@@ -16,6 +16,10 @@ _FREE = spaces.Box(-np.inf, np.inf, (2,))
 _FRAMES = {"now": _FREE, "goal": _FREE}
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 def _mlp():
     return networks.MLP((8,), "tanh")
 

@@ -21,6 +21,10 @@ _MASKED = {"joint angle": _VECTOR, "action_mask": {"tool": spaces.MultiBinary(3)
 _MIXED = {"move": _VECTOR, "tool": spaces.Discrete(3)}
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 class _CallsPython(keras.layers.Layer):
     def call(self, inputs):
         return tf.ensure_shape(tf.numpy_function(np.sin, [inputs], tf.float32), inputs.shape)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
@@ -13,6 +14,10 @@ from tfpolicies import networks, values
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _MASKED = {"x": _VECTOR, "action_mask": spaces.MultiBinary(3)}
+
+
+def setUpModule():
+    keras.utils.set_random_seed(0)
 
 
 class FunctionsTest(parameterized.TestCase):
