@@ -14,5 +14,9 @@ py_package(
         ),
         "deps": [":tests"],
     },
+    tests = {
+        "api_test": {"deps": ["//tools"]},
+        "manual_test": {"shard_count": 2},
+    },
     deps = ["//tfpolicies"],
 )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 
+from tfpolicies import specs
 from tfpolicies.layout import Layout
 from tfpolicies.specs import Nest, Spec
 
@@ -15,21 +17,12 @@ def reset(env: Any, seed: int | None = None) -> tuple[Nest, Mapping[str, Any]]:
     """The first observation and its info."""
     if isinstance(env, gymnasium.Env):
         return env.reset(seed=seed)
-    try:
-        result = env.reset() if seed is None else env.reset(seed=seed)
-    except TypeError as error:
-        if "seed" not in str(error):
-            raise
+    if seed is not None and not takes(env, "reset", "seed"):
         if hasattr(env, "seed"):
             env.seed(seed)
-        result = env.reset()
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
-        try:  # A Tuple observation can look like an observation and its info.
-            Layout(env.observation_space, "observation").flatten(result[0])
-        except (TypeError, ValueError):
-            return result, {}
-        return result
-    return result, {}
+        seed = None
+    result = env.reset() if seed is None else env.reset(seed=seed)
+    return result if _has_info(env, result) else (result, {})
 
 
 def step(env: Any, action: Nest) -> tuple[Nest, Any, Any, Any, Mapping[str, Any]]:
@@ -37,6 +30,8 @@ def step(env: Any, action: Nest) -> tuple[Nest, Any, Any, Any, Mapping[str, Any]
     result = env.step(action)
     if len(result) == 5:
         return result
+    if len(result) != 4:
+        raise ValueError(f"env.step: expected 5 or 4 values, got {len(result)}.")
     observation, reward, done, info = result
     truncated = bool(done and info.get("TimeLimit.truncated", False))
     return observation, reward, done and not truncated, truncated, info
@@ -47,6 +42,21 @@ def plain_action(layout: Layout, action: Nest) -> Nest:
     if isinstance(layout.nest, Spec):
         return _plain(layout.nest, action)
     return layout.map(_plain, action)
+
+
+def takes(env: Any, method: str, argument: str) -> bool:
+    """Whether the method has this argument. Wrappers take any, so the innermost one tells."""
+    innermost = getattr(env, "unwrapped", env)
+    return argument in inspect.signature(getattr(innermost, method)).parameters
+
+
+def _has_info(env: Any, result: Any) -> bool:
+    """Whether `reset` gave `(observation, info)`, and not a Tuple observation that looks so."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        return False
+    nest = specs.from_space(env.observation_space, "observation")
+    could_be_bare = isinstance(nest, tuple) and len(nest) == 2 and isinstance(nest[1], dict)
+    return not (could_be_bare and set(nest[1]) == set(result[1]))
 
 
 def _plain(spec: Spec, value: Any) -> Any:

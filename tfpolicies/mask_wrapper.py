@@ -79,7 +79,9 @@ def _mask_space(action: spaces.Space) -> spaces.Space | None:
         return None
     # A Tuple's mask is a Dict keyed by position, so that continuous parts can be left out.
     items = action.spaces.items() if isinstance(action, spaces.Dict) else enumerate(action.spaces)
-    parts = {key: mask for key, part in items if (mask := _mask_space(part)) is not None}
+    parts: dict[Any, Any] = {
+        key: mask for key, part in items if (mask := _mask_space(part)) is not None
+    }
     return spaces.Dict(parts) if parts else None
 
 

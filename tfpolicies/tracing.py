@@ -29,14 +29,18 @@ class Graph:
         self._concrete = traced.get_concrete_function(*example.signature())
 
     def __call__(self, call: Call) -> Any:
-        inputs = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in call.flat]
-        try:
-            # The public call checks the signature again, which takes longer than a small
-            # policy does. This one still records gradients.
-            outputs = self._concrete._call_flat(inputs, self._concrete.captured_inputs)
-        except tf.errors.InvalidArgumentError as error:
-            raise errors.as_value_error(error) from None
-        return self._build(iter(outputs))
+        return self._build(iter(run(self._concrete, call.flat)))
+
+
+def run(concrete: Any, leaves: list[Any]) -> Any:
+    """Calls a concrete function on arrays or tensors that are known to fit it."""
+    inputs = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in leaves]
+    try:
+        # The public call checks the signature again, which takes longer than a small policy
+        # does. This one still records gradients.
+        return concrete._call_flat(inputs, concrete.captured_inputs)
+    except tf.errors.InvalidArgumentError as error:
+        raise errors.as_value_error(error) from None
 
 
 def _take_apart(value: Any, leaves: list[tf.Tensor]) -> Builder:

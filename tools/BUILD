@@ -6,9 +6,12 @@ exports_files(["launch.py"])
 py_library(
     name = "tools",
     srcs = [
+        "api.py",
         "count_results.py",
         "structure.py",
     ],
+    visibility = ["//tests:__pkg__"],
+    deps = ["//tfpolicies"],
 )
 
 py_tests(

@@ -32,6 +32,9 @@ class Collector:
         episodes: The return and the length of each episode that ended; clear it at will.
     """
 
+    _state: Nest
+    _running: np.ndarray
+
     def __init__(self, policy: Policy, env: Any, seed: Any = None) -> None:
         self._env = environments.adapt(env)
         _require_same_spaces(policy.observation_spec, self._env.observations)

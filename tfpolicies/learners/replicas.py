@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import errors
+from tfpolicies import tracing
 from tfpolicies.specs import Nest
 
 _logger = logging.getLogger(__name__)
@@ -107,15 +107,7 @@ def _at_fixed_shapes(function: Callable[..., Any], example: Any, xla: bool) -> C
         autograph=False,
         jit_compile=xla,
     ).get_concrete_function(*specs)
-
-    def call(*arguments: Any) -> Any:
-        inputs = list(map(tf.convert_to_tensor, tf.nest.flatten(arguments)))
-        try:
-            return concrete._call_flat(inputs, concrete.captured_inputs)
-        except tf.errors.InvalidArgumentError as error:
-            raise errors.as_value_error(error) from None
-
-    return call
+    return lambda *arguments: tracing.run(concrete, tf.nest.flatten(arguments))
 
 
 def _replica_id() -> tf.Tensor:

@@ -44,7 +44,7 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
         specs = [lowering.spec_of(array, name) for name, array in example.items()]
         return lambda *leaves: run(dict(zip(example, leaves, strict=True))), specs
 
-    with saved_model._without_name_warnings():
+    with saved_model.without_name_warnings():
         model, interpreter = lowering.convert({name: signature(inputs[name]) for name in inputs})
     for name, example in inputs.items():
         expected = {key: np.asarray(value) for key, value in run(example).items()}

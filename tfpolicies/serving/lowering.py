@@ -45,8 +45,10 @@ def convert(
     """The flatbuffer for named functions of named tensors, and an interpreter that runs it."""
     with numerics.tracing_for_litert():
         functions = list(_traced(signatures))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(functions, tf.Module())
+    converter.canonicalizing_inf_as_min_max_float = False  # -inf marks what is illegal.
     try:
-        model = tf.lite.TFLiteConverter.from_concrete_functions(functions, tf.Module()).convert()
+        model = converter.convert()
         # More threads only add waiting at the small batch sizes that LiteRT is for.
         interpreter = Interpreter(model_content=model, num_threads=1)
         interpreter.allocate_tensors()

@@ -42,12 +42,12 @@ def export(
         raise TypeError(f"policy: expected a tfpolicies.Policy, got {type(policy).__name__}.")
     interface = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
     write = functools.partial(_write, policy, interface)
-    with _without_name_warnings():
+    with without_name_warnings():
         return str(versions.publish(write, base_dir, version, keep))
 
 
 @contextlib.contextmanager
-def _without_name_warnings() -> Iterator[None]:
+def without_name_warnings() -> Iterator[None]:
     """TensorFlow warns that it renames inputs such as `observation/goal`. Signatures keep them."""
     logger = logging.get_absl_logger()
     is_news = lambda record: "not a valid tf.function parameter name" not in str(record.msg)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfpolicies.testing.contract import ContractError, check_head, check_policy
-    from tfpolicies.testing.environments import CountingEnv, GoalTrackingEnv, MemoryEnv, TwoGoalEnv
+    from tfpolicies.testing.environments import CountingEnv, GoalTrackingEnv, MemoryEnv
     from tfpolicies.testing.stand_in import StandInServer
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "GoalTrackingEnv",
     "MemoryEnv",
     "StandInServer",
-    "TwoGoalEnv",
     "check_head",
     "check_policy",
 ]
@@ -26,7 +25,6 @@ _HOMES = {
     "GoalTrackingEnv": "environments",
     "MemoryEnv": "environments",
     "StandInServer": "stand_in",
-    "TwoGoalEnv": "environments",
     "check_head": "contract",
     "check_policy": "contract",
 }

@@ -105,18 +105,3 @@ class GoalTrackingEnv(_Timed):
     def _observe(self) -> Nest:
         goal = 0.7 * np.array([np.cos(self._angle), np.sin(self._angle)], np.float32)
         return {"position": self._position.astype(np.float32), "goal": goal}
-
-
-class TwoGoalEnv(_Timed):
-    """One step, which pays most at either of the actions (-0.5, -0.5) and (0.5, 0.5)."""
-
-    def __init__(self) -> None:
-        self.observation_space = spaces.Box(-1, 1, (1,), np.float32)
-        self.action_space = spaces.Box(-1, 1, (2,), np.float32)
-
-    def _begin(self) -> Nest:
-        return np.zeros(1, np.float32)
-
-    def step(self, action: Nest) -> StepResult:
-        distance = min(np.linalg.norm(np.asarray(action) - goal) for goal in (-0.5, 0.5))
-        return self._begin(), -(float(distance) ** 2), True, False, {}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from tf_agents.environments import PyEnvironment
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import TimeStep, time_step
 
+from tfpolicies import gym_api
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec
 from tfpolicies.layout import Layout
 from tfpolicies.specs import Nest
@@ -64,33 +63,21 @@ class _Environment(PyEnvironment):
 
     def render(self, mode: str = "rgb_array") -> Any:
         # Gymnasium fixes the mode when the environment is made.
-        return self._env.render(mode=mode) if self._takes("render", "mode") else self._env.render()
+        legacy = gym_api.takes(self._env, "render", "mode")
+        return self._env.render(mode=mode) if legacy else self._env.render()
 
     def close(self) -> None:
         self._env.close()
 
     def _reset(self) -> TimeStep:
         seed, self._seed = self._seed, None
-        if seed is not None and not self._takes("reset", "seed") and hasattr(self._env, "seed"):
-            self._env.seed(seed)
-            seed = None
-        result = self._env.reset() if seed is None else self._env.reset(seed=int(seed))
-        observation, self._info = result if self._has_info(result) else (result, {})
+        observation, self._info = gym_api.reset(self._env, None if seed is None else int(seed))
         return time_step.restart(self._observe(observation))
 
     def _step(self, action: Nest) -> TimeStep:
-        leaves = _one_value(self._action, action)
-        # Environments use a Discrete action as an index or a key.
-        leaves = [x.item() if not x.ndim and x.dtype.kind in "iu" else x.copy() for x in leaves]
-        result = self._env.step(self._action.unflatten(leaves))
-        if len(result) == 5:
-            observation, reward, terminated, truncated, self._info = result
-        elif len(result) == 4:
-            observation, reward, done, self._info = result
-            truncated = done and self._info.get("TimeLimit.truncated", False)
-            terminated = done and not truncated
-        else:
-            raise ValueError(f"env.step: expected 5 or 4 values, got {len(result)}.")
+        action = self._action.unflatten(leaf.copy() for leaf in _one_value(self._action, action))
+        result = gym_api.step(self._env, gym_api.plain_action(self._action, action))
+        observation, reward, terminated, truncated, self._info = result
         if np.size(reward) != 1:
             raise ValueError(f"env.step: expected one reward, got {reward!r}.")
         observation, reward = self._observe(observation), np.reshape(np.float32(reward), ())
@@ -103,19 +90,6 @@ class _Environment(PyEnvironment):
         # `astype` copies, which matters because environments reuse their buffers.
         pairs = zip(leaves, tf.nest.flatten(self._observation_spec), strict=True)
         return self._observation.unflatten(leaf.astype(spec.dtype) for leaf, spec in pairs)
-
-    def _has_info(self, result: Any) -> bool:
-        """Whether `reset` gave `(observation, info)`; old environments give no info."""
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            return False
-        nest = self._observation.nest
-        could_be_bare = isinstance(nest, tuple) and len(nest) == 2 and isinstance(nest[1], dict)
-        return not (could_be_bare and set(nest[1]) == set(result[1]))
-
-    def _takes(self, method: str, argument: str) -> bool:
-        # Wrappers take any keyword, so only the innermost signature tells.
-        innermost = getattr(self._env, "unwrapped", self._env)
-        return argument in inspect.signature(getattr(innermost, method)).parameters
 
 
 def _one_value(layout: Layout, value: Nest) -> list[Any]:

@@ -1,0 +1,117 @@
+"""Builds the stored samples. When a format changes, add a directory and keep the old ones.
+
+python -m tests.samples tests/testdata/NAME
+"""
+
+import json
+import pathlib
+import sys
+from typing import Any
+
+import gymnasium
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+import tfpolicies
+from tfpolicies import heads, learners, networks, values
+from tfpolicies.cli import presets, recipe
+from tfpolicies.layout import Layout
+
+BOX = spaces.Box(-1, 1, (2,))
+
+
+def policies() -> dict[str, tfpolicies.Policy]:
+    """Between them they hold every class that a policy file can."""
+    image = spaces.Box(0, 255, (4, 4, 1), np.uint8)
+    masks = spaces.Dict(choice=spaces.MultiBinary(3))
+    observed = spaces.Dict(x=BOX, image=image, action_mask=masks)
+    head = {
+        "gaussian": heads.Gaussian(),
+        "clipped": heads.Gaussian(scale="global", squash=False),
+        "flow": heads.Flow(hidden_sizes=(2,)),
+        "spline": heads.Flow(hidden_sizes=(2,), coupling="spline", bins=2),
+        "beta": heads.Beta(),
+        "point": heads.Deterministic(),
+        "choice": heads.Categorical(learned_temperature="global"),
+    }
+    action = dict.fromkeys(head, BOX) | {
+        "choice": spaces.Discrete(3),
+        "flags": spaces.MultiBinary(2),
+    }
+    torso = networks.Recurrent(2, "lstm", before=keras.Sequential([keras.layers.Dense(2)]))
+    small = {"image": networks.ConvNet([(1, 3, 2)], 2)}
+    mixed = tfpolicies.ActorPolicy(
+        observed, action, torso, head, preprocessors=small, normalize=True
+    )
+    mixed.update_normalizer(observations(mixed))
+    pair = {"now": BOX, "goal": BOX}
+    encoder = tfpolicies.ActorPolicy(pair, BOX, networks.MLP((2,)), heads.Gaussian(scale="global"))
+    decoder = tfpolicies.ActorPolicy(
+        {"observation": pair, "latent": BOX}, BOX, networks.Recurrent(2)
+    )
+    latent = tfpolicies.LatentPolicy(
+        encoder, decoder, 2, networks.Prior(["now"], networks.MLP((2,)))
+    )
+    return {
+        "mixed": mixed,
+        "latent": tfpolicies.SmoothedPolicy(latent),
+        "uniform": tfpolicies.UniformPolicy(BOX, BOX),
+        "constant": tfpolicies.ConstantPolicy(BOX, BOX, [0.25, -1]),
+    }
+
+
+def learner(name: str) -> learners.Learner:
+    env = gymnasium.make("Pendulum-v1")
+    observed, action = env.observation_space, env.action_space
+    policy = tfpolicies.ActorPolicy(observed, action, networks.MLP((2,), "tanh"), normalize=True)
+    if name == "SAC":
+        critic = values.ActionValue(observed, action, networks.MLP((2,)))
+        return learners.SAC(
+            policy, env, critic=critic, learning_starts=0, batch_size=4, capacity=32
+        )
+    critic = values.StateValue(observed, networks.MLP((2,)))
+    return getattr(learners, name)(policy, env, critic=critic, rollout_steps=4, epochs=1, xla=False)
+
+
+def observations(policy: Any) -> Any:
+    def values_of(spec: Any) -> np.ndarray:
+        ramp = np.linspace(-0.9, 0.7, 2 * spec.size).reshape(2, *spec.shape)
+        return (ramp if spec.is_continuous else np.ones_like(ramp)).astype(spec.dtype)
+
+    return Layout(policy.observation_spec, "observation").map(values_of)
+
+
+def outputs(policy: Any) -> list[float]:
+    """Two seeded steps, as one list of numbers."""
+    first = policy.act(observations(policy), seed=1)
+    second = policy.act(observations(policy), first.state, seed=2)
+    leaves = tf.nest.flatten([step[:2] for step in (first, second)])
+    return np.concatenate([np.ravel(leaf).astype(float) for leaf in leaves]).tolist()
+
+
+def write(folder: pathlib.Path) -> None:
+    folder.mkdir()
+    keras.utils.set_random_seed(0)
+    recorded = {}
+    for name, policy in policies().items():
+        for variable in policy.trainable_variables:
+            variable.assign(np.random.normal(0, 0.5, variable.shape))
+        tfpolicies.save(policy, folder / f"{name}.keras")
+        recorded[name] = outputs(policy)
+    for name in ("SAC", "PPO", "TRPO"):
+        trained = learner(name).learn(8)
+        trained.save(folder / f"{name}.zip")
+        recorded[name] = outputs(trained.policy)
+        if name == "SAC":
+            trained.pool.save(folder / "pool")
+            recorded["pool"] = trained.pool.last_n_batch(8)["reward"].tolist()
+            tfpolicies.export(trained.policy, folder / "export")
+    plan = recipe.Recipe("Pendulum-v1", "sac", None, 0, presets.preset("sac", "Pendulum-v1"))
+    plan.write(folder)
+    (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
+
+
+if __name__ == "__main__":
+    write(pathlib.Path(sys.argv[1]))

@@ -1,0 +1,129 @@
+"""Lists the public API. Run as `python -m tools.api`, it rewrites docs/api.md and the pin."""
+
+import dataclasses
+import importlib
+import inspect
+import os
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+
+import tfpolicies
+from tfpolicies.cli import main
+
+REFERENCE, PIN = "docs/api.md", "tests/testdata/api.txt"
+_TF_AGENTS = "tfpolicies.interop.tf_agents"
+_SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Yields):$")
+
+
+def public_objects() -> Iterator[tuple[str, Any]]:
+    """Every public class and function, under the name that users write."""
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    members = {name: getattr(tfpolicies, name) for name in tfpolicies.__all__}
+    submodules = [each for each in members.values() if inspect.ismodule(each)]
+    for module in (tfpolicies, *submodules, importlib.import_module(_TF_AGENTS)):
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield f"{module.__name__}.{name}", value
+
+
+def signature(function: Any) -> str:
+    """Names, kinds and defaults; annotations print differently in each Python version."""
+    full = inspect.signature(function)
+    kept = [each for each in full.parameters.values() if each.name not in ("self", "cls")]
+    bare = [each.replace(annotation=each.empty) for each in kept]
+    return str(full.replace(parameters=bare, return_annotation=full.empty))
+
+
+def call_signature(value: Any) -> str:
+    if not inspect.isclass(value):
+        return signature(value)
+    if hasattr(value, "_fields"):
+        return f"({', '.join(value._fields)})"
+    return "" if issubclass(value, Exception) else signature(value.__init__)
+
+
+def members(cls: type, skip: set[type]) -> Iterator[tuple[str, Any]]:
+    """The methods and properties that we define, but for those of the bases in `skip`."""
+    seen = {"build", "call", "get_config", "from_config"}  # Keras's protocol.
+    for base in cls.__mro__:
+        for name, value in vars(base).items():
+            value = getattr(value, "__func__", value)
+            public = name == "__call__" or not name.startswith("_")
+            ours = getattr(getattr(value, "fget", value), "__module__", "") or ""
+            is_member = inspect.isfunction(value) or isinstance(value, property)
+            new = name not in seen and base not in skip
+            if public and new and is_member and ours.startswith("tfpolicies"):
+                yield name + ("" if isinstance(value, property) else signature(value)), value
+            seen.add(name)
+
+
+def settings_of(value: Any) -> Any:
+    """A learner's dataclass of settings."""
+    name = vars(value).get("__annotations__", {}).get("settings") or ""
+    return getattr(inspect.getmodule(value), name, None) if name != "Settings" else None
+
+
+def pin() -> str:
+    """One line for each name, method, setting and flag that programs may rely on."""
+    objects, lines = dict(public_objects()), []
+    for name, value in objects.items():
+        lines.append(name + call_signature(value))
+        if inspect.isclass(value):
+            others = {each for each in objects.values() if inspect.isclass(each)} - {value}
+            lines += [f"{name}.{member}" for member, _ in members(value, others)]
+            for field in dataclasses.fields(kind) if (kind := settings_of(value)) else ():
+                lines.append(f"{name} setting {field.name}={field.default}")
+    for name in main.COMMANDS:
+        command, options = importlib.import_module(f"tfpolicies.cli.{name}"), flags.FlagValues()
+        command.define_flags(options)
+        lines.append(" ".join(["tfpolicies", name, *command.ARGUMENTS]))
+        lines += [f"tfpolicies {name} --{flag}={options[flag].default}" for flag in options]
+    return "\n".join(sorted(lines)) + "\n"
+
+
+def reference() -> str:
+    """The manual's page, from the docstrings."""
+    objects = dict(public_objects())
+    classes = {each for each in objects.values() if inspect.isclass(each)}
+    parts = ["# API reference", "Built from the docstrings by `python -m tools.api`."]
+    heading = ""
+    for name, value in objects.items():
+        module, _, short = name.rpartition(".")
+        if module != heading:
+            parts.append(f"## {(heading := module)}")
+        parts += [f"### {short}", f"`{short}{call_signature(value)}`", markdown(value.__doc__)]
+        if not inspect.isclass(value):
+            continue
+        bases = [base for base in value.__mro__[1:] if base in classes]
+        if bases:
+            parts.append(f"It has the methods of `{bases[0].__name__}`.")
+        for member, function in members(value, {x for base in bases for x in base.__mro__}):
+            if function.__doc__ and "Additional documentation from" not in function.__doc__:
+                parts += [f"**`.{member}`**", markdown(function.__doc__)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def markdown(docstring: str | None) -> str:
+    """Turns the indented sections of a docstring into lists."""
+    lines, listing = [], False
+    for line in inspect.cleandoc(docstring or "").splitlines():
+        if _SECTION.match(line):
+            listing, line = True, f"{line}\n"
+        elif listing and re.match(r" {4}\S", line):
+            line = re.sub(r"^ {4}(\**\w+): ", r"- `\1`: ", line).lstrip()
+        elif listing and line.startswith(" "):
+            line = f"  {line.lstrip()}"
+        elif line:
+            listing = False
+        lines.append(line)
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    root = pathlib.Path(__file__).parent.parent
+    (root / REFERENCE).write_text(reference(), encoding="utf-8")
+    (root / PIN).write_text(pin(), encoding="utf-8")
