@@ -48,6 +48,10 @@ class Layer(keras.layers.Layer):
             self.trainable = True  # TensorFlow skips an assignment that changes nothing.
             self.trainable = False
 
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        """What `tf.train.Checkpoint` stores. By itself it misses layers in lists and dicts."""
+        return {f"variable_{index}": each.value for index, each in enumerate(self.variables)}
+
     def get_config(self) -> dict[str, Any]:
         config = {name: _encode(value) for name, value in self._arguments.items()}
         return {**config, "name": self.name, "trainable": self.trainable}

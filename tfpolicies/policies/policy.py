@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -161,6 +161,35 @@ class Policy(SpecModel):
         """
         statistics = self.distribution(observations, state, **options).diagnostics()
         return {name: tf.reduce_mean(values) for name, values in statistics.items()}
+
+    def call(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A policy is not called like a Keras model: use its act, actions, log_probs or "
+            "distribution method."
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        # A constructor's `trainable` cannot say that only some of the parts are frozen.
+        config, flags = super().get_config(), [each.trainable for each in self._freezable()]
+        return config if all(flags) else {**config, "trainable_parts": flags}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        config = dict(config)
+        flags = config.pop("trainable_parts", None)
+        policy = super().from_config(config)
+        if flags is not None:
+            parts = policy._freezable()
+            if len(flags) != len(parts):
+                raise ValueError(f"trainable_parts: expected {len(parts)} flags, got {len(flags)}.")
+            for part, flag in zip(parts, flags, strict=True):
+                part._trainable = bool(flag)  # The public setter would also change its children.
+        return policy
+
+    def _freezable(self) -> list[Any]:
+        """The layers and weights whose `trainable` decides what is learned."""
+        layers = [layer for layer in self._flatten_layers() if layer.weights]
+        return layers + [weight for layer in layers for weight in layer._trainable_variables]
 
     def _forward(self, rows: Rows) -> tuple[Distribution, Nest]:
         """The distribution over the rows, and the state after them. Draws nothing."""

@@ -127,6 +127,10 @@ class InputTest(parameterized.TestCase):
         with self.assertRaisesRegex(kind, message):
             self.policy.actions(_CLEAN, **options)
 
+    def test_calling_a_policy_names_its_methods(self):
+        with self.assertRaisesRegex(TypeError, "use its act, actions"):
+            UniformPolicy(_VECTOR, _VECTOR)(np.zeros(2))
+
     def test_shortcuts_agree_with_act(self):
         step = self.policy.act(_CLEAN, seed=1)
         _assert_same(self.policy.actions(_CLEAN, seed=1), step.action)

@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 import tfpolicies
-from tfpolicies import ActorPolicy, LatentPolicy, SmoothedPolicy, heads, networks
+from tfpolicies import ActorPolicy, LatentPolicy, SmoothedPolicy, heads, networks, values
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _ROWS = np.float32([[0.5, -1], [0.1, 0.3]])
@@ -63,6 +63,26 @@ def _frozen_head():
     return policy
 
 
+def _thawed_torso():
+    policy = _frozen(_policy())
+    policy.torso.trainable = True
+    return policy
+
+
+def _frozen_layer_and_weight():
+    policy = _policy(networks.MLP((4, 4)))
+    policy.torso.layers[0].trainable = False
+    policy.head.dense.bias.trainable = False
+    return policy
+
+
+def _thawed_in_a_frozen_decoder():
+    policy = _latent(networks.MLP((4,)), networks.MLP((4,)))
+    policy.decoder.trainable = False
+    policy.decoder.head.trainable = True
+    return policy
+
+
 def _shared_torso():
     torso = networks.MLP((4,))
     return _latent(torso, torso)
@@ -99,6 +119,7 @@ class SavingTest(parameterized.TestCase):
     def _assert_same(self, got, wanted, rows=_ROWS):
         self.assertEqual(len(got.weights), len(wanted.weights))
         self.assertEqual(len(got.trainable_variables), len(wanted.trainable_variables))
+        self.assertEqual(*([w.trainable for w in each.weights] for each in (got, wanted)))
         steps = (each.act(rows, seed=0) for each in (got, wanted))
         tf.nest.map_structure(np.testing.assert_array_equal, *steps)
 
@@ -143,6 +164,11 @@ class SavingTest(parameterized.TestCase):
         ("frozen cells", lambda: _policy(_frozen(networks.Recurrent(4)))),
         ("frozen head", _frozen_head),
         ("frozen policy", lambda: SmoothedPolicy(_frozen(_policy()))),
+        ("thawed torso", _thawed_torso),
+        ("frozen layer and weight", _frozen_layer_and_weight),
+        ("thawed in a frozen decoder", _thawed_in_a_frozen_decoder),
+        ("frozen functional torso", lambda: _policy(_frozen(_functional()))),
+        ("frozen shared cell", lambda: _frozen(_shared_cell())),
         ("shared torso", _shared_torso),
         ("shared inner layer", _shared_inner_layer),
         ("shared cell", _shared_cell),
@@ -156,6 +182,38 @@ class SavingTest(parameterized.TestCase):
             tfpolicies.save(policy, self.path)
             self._assert_same(tfpolicies.load(self.path), policy)
         self._assert_same(copy.deepcopy(policy), policy)
+
+    @parameterized.named_parameters(
+        ("normaliser and flow", lambda: _policy(normalize=True, head=heads.Flow())),
+        ("functional torso", lambda: _policy(_functional())),
+        ("wrapped shared cell", lambda: SmoothedPolicy(_shared_cell())),
+    )
+    def test_a_tensorflow_checkpoint(self, make):
+        policy, random = make(), np.random.default_rng(0)
+        for weight in policy.weights:
+            weight.assign_add(random.uniform(0, 0.5, weight.shape))
+        path = tf.train.Checkpoint(policy=policy).save(str(self.directory / "checkpoint"))
+        tfpolicies.save(make(), self.path)
+        for restored in (make(), _frozen(make()), tfpolicies.load(self.path)):
+            tf.train.Checkpoint(policy=restored).restore(path).assert_consumed()
+            np.testing.assert_equal(restored.get_weights(), policy.get_weights())
+
+    def test_a_tensorflow_checkpoint_of_a_critic_and_its_optimizer(self):
+        def make():
+            critic, adam = values.StateValue(_VECTOR, networks.MLP((4,))), keras.optimizers.Adam()
+            adam.build(critic.trainable_variables)
+            return tf.train.Checkpoint(critic=critic, adam=adam)
+
+        def train(run):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum((run.critic(_ROWS) - 1) ** 2)
+            run.adam.apply(tape.gradient(loss, run.critic.trainable_variables))
+            return run.critic.get_weights()
+
+        first, resumed = make(), make()
+        train(first)
+        resumed.restore(first.save(str(self.directory / "checkpoint"))).assert_consumed()
+        np.testing.assert_equal(train(resumed), train(first))
 
     def test_keys_that_keras_or_json_would_misread(self):
         observed = {"class_name": _VECTOR, "config": {7: _VECTOR}, "pairs": _VECTOR}
