@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfpolicies.distributions import Distribution
+from tfpolicies import choices
+from tfpolicies.distributions import Distribution, Draw
 from tfpolicies.networks.layer import Layer
 from tfpolicies.specs import Spec
 
@@ -65,9 +67,44 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
             f"{name}: expected {type(head).__name__}.distribution to return a "
             f"tfpolicies.distributions.Distribution made with spec=self.spec, got {example}."
         )
+    if tf.executing_eagerly():  # In a graph, sizes may be unknown.
+        _check_draw(example, name)
     head._pass_on_freezing()
     head.built = True
     return head
+
+
+def require_masking(head: Head, feature_size: int, name: str) -> None:
+    """Refuses a head whose greedy action stays the same when the mask forbids it."""
+    if not tf.executing_eagerly():  # In a graph there are no values to compare.
+        return
+    features, exists = tf.ones([1, feature_size]), choices.exists(head.spec)[None]
+    greedy = head.distribution(features, None, tf.constant(exists)).draw(None).value
+    chosen = choices.indices(greedy, head.spec).numpy()[..., None] == np.arange(exists.shape[-1])
+    forbidden = chosen & (exists.sum(axis=-1, keepdims=True) > 1)
+    masked = head.distribution(features, None, tf.constant(exists & ~forbidden))
+    if forbidden.any() and np.array_equal(masked.draw(None).value, greedy):
+        raise ValueError(
+            f"{name}: the observation has a mask for it, which {type(head).__name__}.distribution "
+            "ignores. Apply its `mask` argument, or give the policy no mask for this action."
+        )
+
+
+def _check_draw(example: Distribution, name: str) -> None:
+    """Otherwise these faults surface far from their cause, or broadcast quietly."""
+    subject, draw = f"{name}: expected {type(example).__name__}.draw to", example.draw(None)
+    if not isinstance(draw, Draw):
+        raise TypeError(f"{subject} return a distributions.Draw, got {type(draw).__name__}.")
+    if len(tf.nest.flatten(draw.record)) != len(tf.nest.flatten(example.record_spec)):
+        raise ValueError(
+            f"{subject} give a record like its record_spec {example.record_spec}, got "
+            f"{draw.record}. If there is nothing to record, return Draw(value, log_prob)."
+        )
+    got, wanted = (np.shape(draw.value), np.shape(draw.log_prob)), ((1, *example.spec.shape), (1,))
+    if got != wanted:
+        raise ValueError(
+            f"{subject} give one row a value and a log-prob of shapes {wanted}, got {got}."
+        )
 
 
 def require_continuous(spec: Spec) -> None:

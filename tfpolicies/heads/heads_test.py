@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
-from tfpolicies import ActorPolicy, heads, networks
+from tfpolicies import ActorPolicy, distributions, heads, networks
 
 _UNIT = spaces.Box(-1, 1, (1,))
 _ONE = np.zeros(1, np.float32)
@@ -231,6 +231,43 @@ class MisuseTest(parameterized.TestCase):
     def test_bad_options(self, kind, name, value):
         with self.assertRaisesRegex(ValueError, name):
             kind(**{name: value})
+
+    @parameterized.parameters(
+        (tuple, TypeError, "return a distributions.Draw, got tuple"),
+        (lambda draw: draw._replace(record=None), ValueError, r"Draw\(value, log_prob\)"),
+        (lambda draw: draw._replace(log_prob=draw.log_prob[:, None]), ValueError, "of shapes"),
+        (lambda draw: draw._replace(value=draw.value[:, None]), ValueError, "of shapes"),
+    )
+    def test_a_faulty_draw_is_named(self, spoil, kind, cause):
+        class Faulty(distributions.Categorical):
+            def draw(self, noise):
+                return spoil(super().draw(noise))
+
+        class Head(heads.Categorical):
+            def distribution(self, features, temperature, mask):
+                return Faulty(self.dense(features), spec=self.spec)
+
+        with self.assertRaisesRegex(kind, f"action/arm: expected Faulty.draw .*{cause}"):
+            _policy({"arm": spaces.Discrete(3)}, Head())
+
+    def test_a_head_that_ignores_a_mask_is_refused(self):
+        class Careless(heads.Categorical):
+            def distribution(self, features, temperature, mask):
+                return super().distribution(features, temperature, None)
+
+        def make(size, **options):
+            observation = {"x": _UNIT, "action_mask": spaces.MultiBinary(size)}
+            action = spaces.Discrete(size, start=-1)
+            return ActorPolicy(observation, action, networks.MLP(()), Careless(), **options)
+
+        with self.assertRaisesRegex(ValueError, "action: .* Careless.distribution ignores"):
+            make(3)
+        make(3, mask_key=None)
+        make(1)  # There is nothing to forbid.
+
+    def test_a_masked_policy_can_be_made_in_a_graph(self):
+        with tf.Graph().as_default():
+            self.assertLen(_direct(3, "features").weights, 2)
 
     def test_one_head_for_several_leaves_is_copied(self):
         policy = _policy((_UNIT, spaces.Box(0, 1, (2,))), heads.Gaussian(init_scale=0.3))

@@ -60,6 +60,10 @@ class Masks:
             )
         return masks
 
+    def covers(self, index: int) -> bool:
+        """Whether the action's leaf at `index` has a mask."""
+        return index in self._readers
+
     def _reader(
         self, name: str, found: list[int], action: Spec
     ) -> Callable[[list[tf.Tensor]], tf.Tensor]:

@@ -9,7 +9,7 @@ import keras
 
 from tfpolicies import heads
 from tfpolicies.distributions import Distribution
-from tfpolicies.heads.head import attach
+from tfpolicies.heads.head import attach, require_masking
 from tfpolicies.networks.encoder import Encoder, Key
 from tfpolicies.networks.layer import register
 from tfpolicies.networks.masks import DEFAULT_KEY
@@ -66,6 +66,10 @@ class ActorPolicy(LeafwisePolicy):
             )
             if spec.size
         }
+        for key, each in self._heads.items():
+            if self._masks.covers(int(key)):
+                name = self._action.names[int(key)]
+                require_masking(each, self._trunk.embedding_size(each.embedding, name), name)
         self._arguments.update(torso=self.torso, head=self.head)
         self._derive_specs(self._trunk.state_spec)
 

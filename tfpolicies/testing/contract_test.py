@@ -155,8 +155,10 @@ _FAULTY = {"no jacobian": _NoJacobian, "outside": _Outside, "wide entropy": _Wid
 
 
 class _IgnoresMask(heads.Categorical):
+    """Only in batches, so that the policy's constructor does not notice."""
+
     def distribution(self, features, temperature, mask):
-        return super().distribution(features, temperature, None)
+        return super().distribution(features, temperature, mask if features.shape[0] == 1 else None)
 
 
 class _Forgetful(networks.Recurrent):
