@@ -5,15 +5,15 @@ import faulthandler
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
+
+from tfpolicies import native_logs
 
 
 @contextlib.contextmanager
 def quiet_tensorflow() -> Iterator[None]:
     """Holds back what native code writes to descriptor 2, and shows it if the block raises.
 
-    No setting silences all of oneDNN, XLA and LiteRT, so the descriptor itself is diverted.
     `sys.stderr` still reaches the terminal: give it to any child process that should be heard.
     A user who sets `TF_CPP_MIN_LOG_LEVEL` gets the logs as TensorFlow writes them.
     """
@@ -26,8 +26,7 @@ def quiet_tensorflow() -> Iterator[None]:
     # Left open and in place afterwards, since logging handlers and progress bars keep hold of it.
     terminal = os.fdopen(os.dup(2), "w", 1, original.encoding, "backslashreplace")
     faulthandler.enable(terminal)  # Otherwise a native crash would say nothing.
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
+    with native_logs.held() as held:
         sys.stderr = terminal
         try:
             yield
@@ -37,4 +36,3 @@ def quiet_tensorflow() -> Iterator[None]:
             raise
         finally:
             terminal.flush()
-            os.dup2(terminal.fileno(), 2)

@@ -47,6 +47,7 @@ class CompiledPolicy:
         self._weights = self._read_weights()
         self._refreshed = False
         self._programs: dict[Any, _Program] = {}
+        self._checked: dict[Any, _Program] = {}
         self._random = np.random.default_rng()
         self._noise_size = len(policy._base_noise)
         self._builders = [_builder(self._spaces[name]) for name in ("action", "state", "info")]
@@ -67,13 +68,25 @@ class CompiledPolicy:
         random = self._random
         if isinstance(seed, np.random.Generator):
             random, seed = seed, None
-        call, greedy = self.policy._read_act(
-            observations, state, first, seed, temperature, deterministic
-        )
-        if math.prod(call.batch_shape) == self.batch_size:
-            outputs = iter(self._program(call, greedy)(call.flat, random))
+        # Whether a lone array is valid depends on its shape and dtype, so one check will do.
+        kind = None
+        no_options = state is None and first is None and seed is None
+        if no_options and type(observations) is np.ndarray and type(deterministic) is bool:
+            if type(temperature) is float and temperature == 1:
+                kind = observations.shape, observations.dtype, deterministic
+        if kind in self._checked:
+            outputs = iter(self._checked[kind]([observations], random))
         else:
-            outputs = iter(self._in_chunks(call, greedy, random))
+            call, greedy = self.policy._read_act(
+                observations, state, first, seed, temperature, deterministic
+            )
+            if math.prod(call.batch_shape) == self.batch_size:
+                program = self._program(call, greedy)
+                outputs = iter(program(call.flat, random))
+                if kind is not None and call.flat[0] is observations:
+                    self._checked[kind] = program
+            else:
+                outputs = iter(self._in_chunks(call, greedy, random))
         action, state, info = self._builders
         return Step(action(outputs), next(outputs), state(outputs), info(outputs))
 
@@ -96,7 +109,7 @@ class CompiledPolicy:
         self._weights = self._read_weights()
         if not self._refreshed:
             # Constant weights run fastest, but from now on they are inputs.
-            self._programs, self._refreshed = {}, True
+            self._programs, self._checked, self._refreshed = {}, {}, True
         for program in self._programs.values():
             program.feed(self._weights)
 
@@ -224,4 +237,8 @@ def _builder(layout: Layout) -> Callable[[Any], Nest]:
     """Takes a nest's leaves from an iterator, in the spaces' own dtypes."""
     if any(spec.dtype != tensors.working_dtype(spec) for spec in layout.specs):
         return lambda leaves: layout.unflatten(map(tensors.to_space, layout.specs, leaves))
-    return next if isinstance(layout.nest, Spec) else layout.unflatten
+    if isinstance(layout.nest, Spec):
+        return next
+    if isinstance(layout.nest, dict) and all(isinstance(x, Spec) for x in layout.nest.values()):
+        return lambda leaves: dict(zip(layout.nest, leaves))
+    return layout.unflatten

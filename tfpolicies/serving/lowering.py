@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python.convert_phase import ConverterError
 
-from tfpolicies import numerics
+from tfpolicies import native_logs, numerics
 from tfpolicies.arguments import Call
 from tfpolicies.networks.normalizer import is_bookkeeping
 from tfpolicies.networks.rows import unpack
@@ -48,10 +48,11 @@ def convert(
     converter = tf.lite.TFLiteConverter.from_concrete_functions(functions, tf.Module())
     converter.canonicalizing_inf_as_min_max_float = False  # -inf marks what is illegal.
     try:
-        model = converter.convert()
-        # More threads only add waiting at the small batch sizes that LiteRT is for.
-        interpreter = Interpreter(model_content=model, num_threads=1)
-        interpreter.allocate_tensors()
+        with native_logs.held():  # A dozen lines if it succeeds, and pages if it fails.
+            model = converter.convert()
+            # More threads only add waiting at the small batch sizes that LiteRT is for.
+            interpreter = Interpreter(model_content=model, num_threads=1)
+            interpreter.allocate_tensors()
     except (ConverterError, RuntimeError) as error:
         lines = [line for line in str(error).splitlines() if "error:" in line] or [str(error)]
         reason = lines[0].rpartition("error:")[2].strip()
