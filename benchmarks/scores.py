@@ -21,7 +21,7 @@ from tfpolicies import heads, learners, networks, testing
 from tfpolicies.cli import presets, recipe
 
 _OUT = flags.DEFINE_string("out", "runs/scores", "Where results and learning.png go.")
-_ONLY = flags.DEFINE_list("only", [], "Train only the tasks whose names hold one of these.")
+_ONLY = flags.DEFINE_multi_string("only", [], "Train only the tasks whose names start with this.")
 _PEERS = flags.DEFINE_string("peers_python", ".venv-peers/bin/python", "The peers' interpreter.")
 
 Result = dict[str, Any]
@@ -159,7 +159,7 @@ def main(_: Sequence[str]) -> None:
     for name, task in tasks().items():
         paths = [out / f"{name} seed {seed}.json" for seed in task.seeds]
         for seed, path in zip(task.seeds, paths, strict=True):
-            if not path.exists() and any(part in name for part in _ONLY.value or [""]):
+            if not path.exists() and name.startswith(tuple(_ONLY.value or [""])):
                 outcome = task.run(seed)
                 path.write_text(json.dumps(outcome))
                 print(f"{name}, seed {seed}: {outcome['score']:.2f}", flush=True)

@@ -22,11 +22,15 @@ def define_flags(options: flags.FlagValues) -> None:
     into = {"flag_values": options}
     flags.DEFINE_integer("episodes", 100, "How many to play.", lower_bound=1, **into)
     flags.DEFINE_integer("seed", 0, "Episode i is reset with seed + i.", lower_bound=0, **into)
+    longest = "Cuts an episode that has not ended by then."
+    flags.DEFINE_integer("max_steps", 10_000, longest, lower_bound=1, **into)
     flags.DEFINE_boolean("sample", False, "Sample actions; the default is greedy.", **into)
     flags.DEFINE_boolean("video", False, "Also write an episode to DIR/episode.gif.", **into)
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
+    import tqdm
+
     folder = pathlib.Path(directory)
     plan = recipe.Recipe.read(folder)
     if not (folder / "export").is_dir():
@@ -41,7 +45,11 @@ def run(options: flags.FlagValues, directory: str) -> None:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"{plan.env} does not render to rgb_array, so there is no video.")
             _record(policy, plan.env, folder / "episode.gif", how)
-        returns = tfpolicies.learners.evaluate(policy, env, options.episodes, **how)
+        with tqdm.tqdm(total=options.episodes, unit=" episodes", leave=False, disable=None) as bar:
+            returns = tfpolicies.learners.evaluate(
+                policy, env, options.episodes, **how, max_steps=options.max_steps,
+                on_step=lambda episode: bar.update(episode - bar.n),
+            )  # fmt: skip
     print(
         f"Mean return {returns.mean():.1f} (standard deviation {returns.std():.1f}) over "
         f"{len(returns)} {'sampled' if options.sample else 'greedy'} episodes of {plan.env}"

@@ -24,8 +24,9 @@ _TASKS: dict[tuple[str, str], Preset] = {
         temperature=0.5,
     ),
     ("sac", "CartPole"): dict(
-        steps=50_000, hidden_sizes=[64, 64], learning_rate=1e-3, decay=True, n_step=3,
-        batch_size=128, rollout_steps=2, learning_starts=1000, temperature=0.1, tau=0.01,
+        steps=50_000, hidden_sizes=[64, 64], learning_rate=2e-3, decay=True, n_step=10, tau=0.02,
+        batch_size=128, rollout_steps=32, updates=16, learning_starts=1000, temperature=0.3,
+        learn_temperature=False,
     ),
     ("ppo", "CartPole"): dict(
         num_envs=8, rollout_steps=32, batch_size=256, epochs=20, gamma=0.98, gae_lambda=0.8,

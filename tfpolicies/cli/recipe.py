@@ -22,7 +22,7 @@ HEADS = ("gaussian", "beta", "flow", "spline", "categorical", "bernoulli")
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`options` is the whole preset with the user's changes, so later presets cannot alter it."""
+    """A stored recipe has every option, so that later presets and defaults cannot alter it."""
 
     env: str
     algo: str
@@ -72,7 +72,7 @@ class Recipe:
         """The options that go to the learner."""
         own = (*presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS)
         decay = {"decay_steps": self.options["steps"]} if self.options["decay"] else {}
-        return decay | {name: value for name, value in self.options.items() if name not in own}
+        return {name: value for name, value in self.options.items() if name not in own} | decay
 
     def _torso(self) -> Any:
         import keras

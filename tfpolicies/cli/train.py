@@ -5,9 +5,9 @@ export/<version>/. Ctrl-C saves a checkpoint. With TF_CONFIG set, the workers th
 lists train one policy together, and only the first writes.
 """
 
+import ast
 import contextlib
 import dataclasses
-import json
 import os
 import pathlib
 import shutil
@@ -26,6 +26,8 @@ from tfpolicies.cli.recipe import Recipe
 ARGUMENTS = ()
 _CHECKPOINT, _POLICY, _EXPORT = "checkpoint.zip", "policy.keras", "export"
 _RUN_FILES = (recipe.FILE, _CHECKPOINT, _POLICY, _EXPORT, "metrics.csv", "curve.png")
+_WORDS = {"true": True, "false": False, "none": None}
+_FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
 
 
 def define_flags(options: flags.FlagValues) -> None:
@@ -67,7 +69,8 @@ def run(options: flags.FlagValues) -> None:
             learner.restore(directory / _CHECKPOINT)
     if chief:
         _remove_partial_files(directory)
-        plan.write(directory)
+        options_used = {**dataclasses.asdict(learner.settings), **plan.options}
+        dataclasses.replace(plan, options=options_used).write(directory)
         start = f", from step {learner.steps:,}" if learner.steps else ""
         print(f"{plan.algo.upper()} on {plan.env} for {plan.options['steps']:,} steps{start}")
         sys.stdout.flush()
@@ -90,14 +93,14 @@ def _require_usable(directory: pathlib.Path, resume: bool) -> None:
 
 
 def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
-    given = {name: options[name].value for name in ("env", "algo", "head", "seed")}
     changes = dict(map(_parse_override, options["set"].value or ()))
     changes.update({n: options[n].value for n in ("steps", "num_envs") if options[n].value})
     if (directory / recipe.FILE).exists():
         stored = Recipe.read(directory)
         before = {**stored.options, **vars(stored)}
+        given = {n: options[n].value for n in ("env", "algo", "head", "seed") if options[n].present}
         for name, value in {**given, **changes}.items():
-            if name != "steps" and value is not None and value != before.get(name):
+            if name in (*given, *_FIXED_AT_START) and value != before.get(name):
                 raise UserError(
                     f"Cannot resume with {name} {value}: the run has {before.get(name)}."
                 )
@@ -122,8 +125,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
         return name, value
     spelled = f"[{value.strip('[]()').rstrip(',')}]" if name == "hidden_sizes" else value.lower()
     try:
-        parsed = json.loads("null" if spelled == "none" else spelled.replace("_", ""))
-    except json.JSONDecodeError:
+        parsed = _WORDS[spelled] if spelled in _WORDS else ast.literal_eval(spelled)
+    except (SyntaxError, ValueError):
         raise UserError(f"--set {name}: expected a number, true or false, got {value!r}.") from None
     if name in ("normalize", "decay") and not isinstance(parsed, bool):
         raise UserError(f"--set {name}: expected true or false, got {value!r}.")
@@ -163,7 +166,7 @@ def _learn(learner: Any, plan: Recipe, directory: pathlib.Path, checkpoint_secon
                 steps, directory=directory, progress=True, checkpoint_seconds=checkpoint_seconds
             )
     except FloatingPointError as error:
-        raise UserError(f"{error} The last checkpoint, if any, is unchanged.") from None
+        raise UserError(f"{error} {resume}") from None
     except KeyboardInterrupt:
         print(f"Stopped at step {learner.steps:,}. {resume}", file=sys.stderr)
         raise

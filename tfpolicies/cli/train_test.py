@@ -81,7 +81,7 @@ class TrainTest(parameterized.TestCase):
             self.assertEqual(status, 1)
             self.assertIn(message, err)
 
-        second = self.start("--resume", f"--steps={steps + 1000}", "--episodes=2")
+        second = self.start("--resume", f"--steps={steps + 1000}", "--episodes=2", "--set=gamma=.9")
         out, err = second.communicate(timeout=600)
         self.assertEqual(second.returncode, 0, err)
         self.assertIn(
@@ -99,6 +99,8 @@ class TrainTest(parameterized.TestCase):
             logged = [int(row["steps"]) for row in csv.DictReader(file)]
         self.assertEqual(logged, sorted(set(logged)))
         self.assertEqual(logged[-1], steps + 1000)
+        options = recipe.Recipe.read(self.run_dir).options
+        self.assertEqual((options["gamma"], options["epochs"], options["clip"]), (0.9, 1, 0.2))
 
     def test_sac_with_a_chosen_head_and_a_video(self):
         status, out, err = call(

@@ -34,6 +34,7 @@ class Collector:
 
     _state: Nest
     _running: np.ndarray
+    _collecting = False  # Still true after a rollout that was cut short.
 
     def __init__(self, policy: Policy, env: Any, seed: Any = None) -> None:
         self._env = environments.adapt(env)
@@ -80,6 +81,7 @@ class Collector:
             raise ValueError(f"steps: expected at least 1, got {steps}.")
         env, act, rows = self._env, self._actor.act, []
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
+        self._collecting = True
         for _ in range(steps):
             observation, state, first = env.observation, self._state, env.first
             if stateful:
@@ -87,7 +89,7 @@ class Collector:
             else:
                 step = act(observation, seed=self._random)
             if not math.isfinite(step.log_prob.sum() if batched else step.log_prob):
-                self._explain(observation)
+                explain_bad_step(self._policy, observation)
             self._state = step.state
             outcome = env.step(step.action)
             rows.append(
@@ -102,13 +104,13 @@ class Collector:
         for name in ("reward", "next_observation"):
             _require_finite(rollout[name], name.removeprefix("next_"))
         self._count_episodes(rollout)
+        self._collecting = False
         return rollout
 
     def _snapshot(self) -> dict[str, Any]:
         return {
             "random": self._random.bit_generator.state,
-            "history": self._env.history(),
-            "observation": self._env.observations.flatten(self._env.observation),
+            "history": None if self._collecting else self._env.history(),
             "state": self._states.flatten(self._state),
             "running": self._running,
         }
@@ -116,10 +118,9 @@ class Collector:
     def _restore(self, snapshot: dict[str, Any]) -> bool:
         """Returns whether the episodes go on where they were; if not, new ones start."""
         self._random.bit_generator.state = snapshot["random"]
-        if snapshot["history"] is not None and snapshot["running"].shape == self._running.shape:
-            self._env.replay(snapshot["history"])
-            reached = self._env.observations.flatten(self._env.observation)
-            if all(map(np.array_equal, reached, snapshot["observation"])):
+        self._collecting, history = False, snapshot["history"]
+        if history and snapshot["running"].shape == self._running.shape:
+            if self._env.replay(history):
                 self._state = self._states.unflatten(snapshot["state"])
                 self._running = snapshot["running"]
                 return True
@@ -143,15 +144,16 @@ class Collector:
             counted[index] = totals[time, index]
         self._running = totals[-1] - counted
 
-    def _explain(self, observation: Nest) -> NoReturn:
-        """LiteRT only gives NaN; the live policy says what is wrong with an observation."""
-        _require_finite(observation, "observation")
-        self._policy.act(observation)
-        raise FloatingPointError("The policy's log-prob is not finite: its weights have diverged.")
+
+def explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:
+    """LiteRT only gives a NaN log-prob; the live policy says what is wrong."""
+    _require_finite(observation, "observation")
+    policy.act(observation)
+    raise FloatingPointError("The policy's log-prob is not finite: its weights have diverged.")
 
 
 def _require_finite(values: Nest, name: str) -> None:
-    for leaf in tree.flatten(values):
+    for leaf in map(np.asarray, tree.flatten(values)):
         if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
             bad = leaf[~np.isfinite(leaf)][0]
             raise FloatingPointError(f"The environment gave a non-finite {name}: {bad}.")

@@ -100,6 +100,10 @@ class CollectorTest(parameterized.TestCase):
             learners.Collector(policy, CountingEnv(action_space=spaces.Discrete(3)))
         with self.assertRaisesRegex(TypeError, "CartPole-v1"):
             learners.Collector(policy, "CartPole-v1")
+        with self.assertRaisesRegex(ValueError, "env/1: expected the spaces"):
+            learners.Collector(
+                policy, [CountingEnv(), CountingEnv(action_space=spaces.Discrete(3))]
+            )
         with self.assertRaisesRegex(ValueError, "same one twice"):
             learners.Collector(policy, [CountingEnv()] * 2)
 
@@ -139,6 +143,8 @@ class ActionMaskWrapperTest(absltest.TestCase):
         env = learners.ActionMaskWrapper(inner)
         with self.assertRaisesRegex(ValueError, "allows no action"):
             learners.Collector(uniform(env), env).collect(1)
+        with self.assertRaisesRegex(ValueError, "allows no action"):
+            learners.evaluate(uniform(env), env)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ and replays them, which restores an environment without pickling it.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,8 @@ class Single:
         self.observations = Layout(observation_space, "observation")
         self.actions = Layout(action_space, "action")
         self._env = env
-        self._history: list[Nest] | None = []
+        # Each action, with a checksum of the observation that it answered.
+        self._history: list[tuple[Nest, int]] | None = []
 
     def reset(self, seed: int) -> None:
         self._seed, self._history = seed, []
@@ -76,17 +78,33 @@ class Single:
         """What `replay` needs to get here again, if that is short enough."""
         if self._history is None:
             return None
-        actions = self.actions.flatten(stack(self.actions, self._history)) if self._history else []
-        return {"seed": self._seed, "actions": actions}
+        actions = [action for action, _ in self._history]
+        return {
+            "seed": self._seed,
+            "actions": self.actions.flatten(stack(self.actions, actions)) if actions else [],
+            "checksums": [*(checksum for _, checksum in self._history), self._checksum()],
+        }
 
-    def replay(self, history: Any) -> None:
+    def replay(self, history: Any) -> bool:
+        """Stops at the first observation that differs: the next action might be illegal."""
+        if not isinstance(history, dict):
+            return False
         self.reset(history["seed"])
-        for leaves in zip(*history["actions"], strict=True):
+        for leaves, checksum in zip(zip(*history["actions"]), history["checksums"]):
+            if self._checksum() != checksum:
+                return False
             self.step(self.actions.unflatten(leaves))
+        return self._checksum() == history["checksums"][-1]
+
+    def _checksum(self) -> int:
+        if isinstance(self.observation, np.ndarray):
+            return zlib.crc32(self.observation.tobytes())
+        leaves = self.observations.flatten(self.observation)
+        return zlib.crc32(b"".join([leaf.tobytes() for leaf in leaves]))
 
     def _remember(self, action: Nest) -> None:
         if self._history is not None:
-            self._history.append(action)
+            self._history.append((action, self._checksum()))
             if len(self._history) > _LONGEST_REPLAY:
                 self._history = None
 
@@ -169,9 +187,8 @@ class Several:
         histories = [each.history() for each in self._members]
         return None if None in histories else histories
 
-    def replay(self, history: Any) -> None:
-        for member, own in zip(self._members, history, strict=True):
-            member.replay(own)
+    def replay(self, history: Any) -> bool:
+        return isinstance(history, list) and all(map(Single.replay, self._members, history))
 
 
 def adapt(env: Any) -> Single | Several:
@@ -187,6 +204,10 @@ def adapt(env: Any) -> Single | Several:
     if len(set(map(id, members))) < len(members):
         raise ValueError("env: expected separate environments, got the same one twice.")
     singles = [Single(each, each.observation_space, each.action_space) for each in members]
+    spaces = [(each.observations.nest, each.actions.nest) for each in singles]
+    for index, own in enumerate(spaces):
+        if own != spaces[0]:
+            raise ValueError(f"env/{index}: expected the spaces {spaces[0]}, got {own}.")
     return singles[0] if len(singles) == 1 else Several(singles)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +12,12 @@ import numpy.typing as npt
 
 from tfpolicies import gym_api
 from tfpolicies.layout import Layout
+from tfpolicies.learners.collector import explain_bad_step
 from tfpolicies.policies.policy import Policy
 from tfpolicies.serving.compiled import CompiledPolicy
+from tfpolicies.specs import Nest
+
+_logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -21,7 +27,7 @@ def evaluate(
     *,
     seed: int = 0,
     deterministic: bool = True,
-    max_steps: int = 100_000,
+    max_steps: int = 10_000,
     on_step: Callable[[int], None] | None = None,
 ) -> npt.NDArray[np.float64]:
     """The return of each episode. It changes neither weights nor normaliser statistics.
@@ -32,27 +38,37 @@ def evaluate(
         episodes: How many to play.
         seed: Episode `i` is reset with `seed + i`; it also seeds sampled actions.
         deterministic: Whether to act greedily.
-        max_steps: Ends an episode that the environment does not.
+        max_steps: Ends an episode that the environment does not, with a warning.
         on_step: Called with the episode's number before each step, for example to render.
     """
     if episodes < 1:
         raise ValueError(f"episodes: expected at least 1, got {episodes}.")
     actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
-    actions, stateless = Layout(actor.action_spec, "action"), actor.state_spec == ()
+    actions = Layout(actor.action_spec, "action")
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
-    returns = np.zeros(episodes)
+    returns, unfinished = np.zeros(episodes), episodes
     for episode in range(episodes):
         observation, state = gym_api.reset(env, seed + episode)[0], None
         for _ in range(max_steps):
             if on_step is not None:
                 on_step(episode)
-            if stateless:  # An export would need a second call for the log-prob.
-                action = actor.actions(observation, **options)
-            else:
-                action, _, state, _ = actor.act(observation, state, **options)
+            action, state = _act(actor, observation, state, options)
             action = gym_api.plain_action(actions, action)
             observation, reward, terminated, truncated, _ = gym_api.step(env, action)
             returns[episode] += reward
             if terminated or truncated:
+                unfinished -= 1
                 break
+    if unfinished:
+        _logger.warning("%d of %d episodes were cut at %d steps.", unfinished, episodes, max_steps)
     return returns
+
+
+def _act(actor: Any, observation: Nest, state: Nest, options: dict[str, Any]) -> tuple[Nest, Nest]:
+    compiled = isinstance(actor, CompiledPolicy)
+    if not compiled and actor.state_spec == ():  # An export's log-prob takes a second call.
+        return actor.actions(observation, **options), None
+    step = actor.act(observation, state, **options)
+    if compiled and not math.isfinite(step.log_prob):
+        explain_bad_step(actor.policy, observation)
+    return step.action, step.state

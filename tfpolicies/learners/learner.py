@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import pathlib
 import random
-import signal
 import threading
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ import tensorflow as tf
 from tfpolicies import files
 from tfpolicies.learners import checkpoint, pairing
 from tfpolicies.learners.collector import Collector
+from tfpolicies.learners.interrupts import deferred_interrupt
 from tfpolicies.learners.logger import Logger, Row
 from tfpolicies.learners.replicas import Replicas
 from tfpolicies.learners.settings import Settings
@@ -53,6 +54,7 @@ class Learner:
         self.policy, self.steps = policy, 0
         self.history: list[Row] = []
         self._normalizing: list[SpecModel] | None = None
+        self._own_checkpoints: set[pathlib.Path] = set()
         self._seed, self._replicas = int(seed), Replicas()
         self._random = np.random.default_rng([seed, self._replicas.worker, 0])
         self._collector = Collector(policy, env, [seed, self._replicas.worker, 1])
@@ -83,25 +85,20 @@ class Learner:
             raise ValueError(f"steps: expected a whole number that is not negative, got {steps!r}.")
         chief = self._replicas.worker == 0
         folder = pathlib.Path(directory) if directory is not None and chief else None
-        if folder is not None and not self.steps and (folder / CHECKPOINT).exists():
+        path = None if folder is None else (folder / CHECKPOINT).resolve()
+        if path is not None and path.exists() and path not in self._own_checkpoints:
             raise FileExistsError(f"{folder} holds a run; restore its {CHECKPOINT} to go on.")
-        goal, saved = self.steps + steps, time.monotonic()
-        logged = self.history[-1]["steps"] if self.history else 0
+        span = range(self.steps, self.steps + steps)
+        self._require_workers_agree(span)
         self._collector.refresh()
-        logger = Logger(self.history, folder, range(self.steps, goal), progress and chief)
-        with contextlib.closing(logger), _deferred_interrupt() as interrupted:
-            while self.steps < goal and not interrupted.is_set():
-                metrics = {name: float(value) for name, value in self._iterate().items()}
-                self._require_finite(metrics)
-                logger.advance(self.steps)
-                if self.steps - logged >= _STEPS_BETWEEN_ROWS or self.steps >= goal:
-                    logger.record(self.steps, self._collector.episodes, metrics)
-                    self._collector.episodes, logged = [], self.steps
-                if folder is not None and time.monotonic() - saved > checkpoint_seconds:
-                    self.save(folder / CHECKPOINT)
-                    saved = time.monotonic()
-            if folder is not None:
-                self.save(folder / CHECKPOINT)
+        logger = Logger(self.history, folder, span, progress and chief)
+        with contextlib.closing(logger), deferred_interrupt() as interrupted:
+            try:
+                self._loop(span.stop, logger, interrupted, path, checkpoint_seconds)
+            finally:
+                # Ctrl-C also ends environments in other processes, in mid-rollout.
+                if path is not None and interrupted.is_set() and self._collector._collecting:
+                    self.save(path)
         return self
 
     def save(self, path: files.PathLike) -> None:
@@ -121,6 +118,7 @@ class Learner:
             "collector": self._collector._snapshot(),
         }
         checkpoint.write(path, {**state, "variables": arrays, **self._snapshot()})
+        self._own_checkpoints.add(pathlib.Path(path).resolve())
 
     def restore(self: _Self, path: files.PathLike) -> _Self:
         """Goes on from a checkpoint of a learner that was built in the same way.
@@ -151,7 +149,34 @@ class Learner:
             self._collector._restart([self._seed, worker, 1, self.steps])
             continued = False
         self._restore(state, continued)
+        self._own_checkpoints.add(pathlib.Path(path).resolve())
         return self
+
+    def _loop(
+        self,
+        goal: int,
+        logger: Logger,
+        interrupted: threading.Event,
+        path: pathlib.Path | None,
+        checkpoint_seconds: float,
+    ) -> None:
+        logged = self.history[-1]["steps"] if self.history else 0
+        due = time.monotonic() + checkpoint_seconds
+        while self.steps < goal:
+            if self._replicas.gather(np.array([interrupted.is_set()])).any():
+                interrupted.set()
+                break
+            metrics = {name: float(value) for name, value in self._iterate().items()}
+            self._require_finite(metrics)
+            logger.advance(self.steps)
+            if self.steps - logged >= _STEPS_BETWEEN_ROWS or self.steps >= goal:
+                logger.record(self.steps, self._collector.episodes, metrics)
+                self._collector.episodes, logged = [], self.steps
+            if path is not None and time.monotonic() >= due:
+                self.save(path)
+                due = time.monotonic() + checkpoint_seconds
+        if path is not None:
+            self.save(path)
 
     def _iterate(self) -> Mapping[str, Any]:
         """Collects and updates once, and returns scalar metrics."""
@@ -191,6 +216,17 @@ class Learner:
         groups = {"policy": self.policy.weights, **self._variables()}
         return {name: tf_variables(group) for name, group in groups.items()}
 
+    def _require_workers_agree(self, span: range) -> None:
+        """Summing the gradients of different weights would train nonsense, silently."""
+        if self._replicas.workers > 1:
+            weights = b"".join(each.numpy().tobytes() for each in self._tf_variables()["policy"])
+            mark = zlib.crc32(weights + repr((span, self.settings)).encode())
+            if len(set(self._replicas.gather(np.array([mark])))) > 1:
+                raise ValueError(
+                    "The workers differ in their steps, settings or weights. Give all the same "
+                    "options, and let all read the same checkpoint."
+                )
+
     def _require_finite(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             if not np.isfinite(value):
@@ -209,25 +245,3 @@ def seeded_weights(seed: int) -> Iterator[None]:
         yield
     finally:
         random.setstate(before)
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Holds Ctrl-C back until the block ends, so it never cuts an update. A second one does."""
-    interrupted = threading.Event()
-    in_main = threading.current_thread() is threading.main_thread()
-    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupted
-        return
-
-    def defer(*_: Any) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted.is_set():
-        raise KeyboardInterrupt

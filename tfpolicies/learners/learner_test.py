@@ -114,7 +114,18 @@ class LearnerTest(parameterized.TestCase):
         events = b"".join(path.read_bytes() for path in self.folder.glob("tensorboard/events*"))
         self.assertIn(b"value_loss", events)
         with self.assertRaisesRegex(FileExistsError, "holds a run"):
-            small_ppo(CountingEnv()).learn(8, directory=self.folder)
+            small_ppo(CountingEnv()).learn(8).learn(8, directory=self.folder)
+
+    def test_ctrl_c_saves_when_it_also_ends_the_environment(self):
+        def die():
+            signal.raise_signal(signal.SIGINT)
+            raise EOFError
+
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, before)
+        with self.assertRaises(EOFError):
+            small_ppo(Eventful(12, die)).learn(800, directory=self.folder)
+        self.assertEqual(checkpoint.read(self.checkpoint)["steps"], 8)
 
     @parameterized.parameters((np.nan, "non-finite reward"), (1e38, "diverged by step 16"))
     def test_a_non_finite_number_keeps_the_last_good_checkpoint(self, reward, message):
@@ -131,8 +142,10 @@ class LearnerTest(parameterized.TestCase):
             return gymnasium.wrappers.TransformObservation(env, change, env.observation_space)
 
         small_ppo(noisy()).learn(8).save(self.checkpoint)
+        env = noisy()
+        env.step = lambda action: self.fail("An old action was sent, though it may be illegal now.")
         with self.assertLogs("tfpolicies", "WARNING"):
-            self.assertEqual(small_ppo(noisy()).restore(self.checkpoint).steps, 8)
+            self.assertEqual(small_ppo(env).restore(self.checkpoint).steps, 8)
 
     def test_bad_checkpoints_change_nothing(self):
         learner = small_ppo(CountingEnv())

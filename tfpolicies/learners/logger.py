@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_WRITES = 2.0
 class Logger:
     """Appends rows to `history` during one call of `learn`.
 
-    The files are rewritten whole from the history, which checkpoints hold. So a kill
+    The table is rewritten whole from the history, which checkpoints hold. So a kill
     leaves no torn line, and a resumed run no rows from after its checkpoint.
     """
 

@@ -56,12 +56,14 @@ def work(folder):
     collect = ppo._collector.collect
 
     def record(steps):
-        checkpoint.write(f"{folder}/rollout-{index}", rollout := collect(steps))
+        checkpoint.write(f"{folder}/rollout-{index}", {"rollout": (rollout := collect(steps))})
         return rollout
 
     ppo._collector.collect = record
     ppo.learn(32).save(f"{folder}/ppo-{index}")
     sac.learn(12).save(f"{folder}/sac-{index}")
+    with absltest.TestCase().assertRaisesRegex(ValueError, "workers differ"):
+        ppo.learn(32 + index)
 
 
 class ReplicasTest(absltest.TestCase):
@@ -85,7 +87,7 @@ class ReplicasTest(absltest.TestCase):
 
         for name in ("ppo", "sac"):
             np.testing.assert_equal(*(each["variables"] for each in both(name)))
-        rollouts = [{k: v for k, v in x.items() if k not in _NO_ARRAYS} for x in both("rollout")]
+        rollouts = [each["rollout"] for each in both("rollout")]
         self.assertFalse(np.allclose(*(each["observation"] for each in rollouts)))
 
         joined = tf.nest.map_structure(lambda *leaves: np.concatenate(leaves, axis=1), *rollouts)
@@ -125,8 +127,6 @@ class ReplicasTest(absltest.TestCase):
         policy = tfpolicies.load(self.folder / "policy.keras")
         self.assertGreater(learners.evaluate(policy, gymnasium.make("CartPole-v1"), 20).mean(), 475)
 
-
-_NO_ARRAYS = ("format_version", "state")
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["work"]:

@@ -21,6 +21,8 @@ from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest, Spec
 
 _POOL_BYTES = 8 * 2**30
+# XLA saves the overhead of small operations, but its large matrix products are slower.
+_XLA_WEIGHTS = 50_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,7 @@ class SAC(Learner):
             if critic is None:
                 critic = actions.default_critic()
             pairing.require_critic(critic, actions.critic_type, policy)
-            judged = critic._reader.spaces["action"].nest
+            judged = critic.action_spec
             if judged != actions.critic_actions:
                 raise ValueError(
                     f"critic: expected the actions {actions.critic_actions}, got {judged}."
@@ -104,7 +106,9 @@ class SAC(Learner):
         self._critic_optimizer = Adam(critic.trainable_variables + twin.trainable_variables)
         self._actor_optimizer = Adam([*actor.trainable_variables, self._log_temperature])
         self._fused_move_targets = replicas.fused(self._move_targets)
-        self._update = self._replicas.compile(self._train_step, bool(self.settings.xla))
+        small = critic.count_params() < _XLA_WEIGHTS and not pairing.has_images(policy)
+        xla = small if self.settings.xla is None else self.settings.xla
+        self._update = self._replicas.compile(self._train_step, xla)
 
     @property
     def temperature(self) -> float:

@@ -9,7 +9,7 @@ import numbers
 from typing import Any, TypeVar
 
 _Self = TypeVar("_Self", bound="Settings")
-_FRACTIONS = {"gamma", "gae_lambda", "tau", "backtrack_ratio"}
+_FRACTIONS = {"gamma", "gae_lambda", "tau"}
 _MAY_BE_ZERO = {"entropy_cost", "value_cost", "kl_cost", "damping", "learning_starts"}
 _ANY_SIGN = {"target_entropy"}
 
@@ -61,6 +61,8 @@ def _expectation(name: str, kind: str, value: Any) -> str | None:
     number = float(value)
     if kind == "int" and not number.is_integer():
         return "a whole number"
+    if name == "backtrack_ratio":
+        return None if 0 < number < 1 else "a number between 0 and 1"
     if name in _FRACTIONS:
         return None if 0 <= number <= 1 else "a number from 0 to 1"
     if name in _MAY_BE_ZERO:

@@ -28,6 +28,11 @@ class SpecModel(Layer):
         return self._reader.spaces["observation"].nest
 
     @property
+    def action_spec(self) -> Nest:
+        """The action's nest of specs; `()` for a critic of states."""
+        return self._reader.spaces["action"].nest
+
+    @property
     def state_spec(self) -> Nest:
         """The state's nest of specs; `()` without memory."""
         return self._reader.spaces["state"].nest

@@ -62,7 +62,7 @@ class Recurrent(layer.Layer):
         sizes = tf.nest.flatten([each.state_size for each in self.cells])
         return tuple(Spec((size,)) for size in sizes)
 
-    def advance(
+    def _advance(
         self, features: tf.Tensor, state: Nest, steps: timeline.Timeline | None
     ) -> tuple[Nest, Nest]:
         """The outputs for rows `[N, F]`, and the state after them."""

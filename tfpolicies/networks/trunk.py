@@ -72,7 +72,7 @@ class Trunk(keras.layers.Layer):
         if extra is not None:
             features = tf.concat([features, extra], axis=-1)
         if isinstance(self.torso, Recurrent):
-            output, state = self.torso.advance(features, state, timeline)
+            output, state = self.torso._advance(features, state, timeline)
         else:
             output = layer.call(self.torso, features)
         named = output if isinstance(output, Mapping) else {None: output}

@@ -31,11 +31,6 @@ class Policy(SpecModel):
     _base_noise: npt.NDArray[np.bool_]
 
     @property
-    def action_spec(self) -> Nest:
-        """The action's nest of `specs.Spec`."""
-        return self._reader.spaces["action"].nest
-
-    @property
     def info_spec(self) -> dict[str, Nest]:
         """The specs of `Step.info`."""
         return self._reader.spaces["info"].nest

@@ -162,9 +162,9 @@ class _IgnoresMask(heads.Categorical):
 
 
 class _Forgetful(networks.Recurrent):
-    def advance(self, features, state, steps):
+    def _advance(self, features, state, steps):
         steps = steps and steps._replace(first=tf.zeros_like(steps.first))
-        return super().advance(features, state, steps)
+        return super()._advance(features, state, steps)
 
 
 class ContractTest(parameterized.TestCase):
