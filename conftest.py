@@ -1,6 +1,4 @@
-"""Lets pytest run tests that are written for absltest."""
+import os
 
-from absl import flags
-
-# absltest.main() would parse the flags; create_tempdir() reads one of them.
-flags.FLAGS.mark_as_parsed()
+# TF-Agents needs this before TensorFlow is imported, and pytest runs all tests in one process.
+os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")

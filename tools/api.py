@@ -43,11 +43,17 @@ def call_signature(value: Any) -> str:
         return signature(value)
     if hasattr(value, "_fields"):
         return f"({', '.join(value._fields)})"
-    return "" if issubclass(value, Exception) else signature(value.__init__)
+    ours = getattr(value.__init__, "__module__", "").startswith("tfpolicies")
+    return signature(value.__init__) if ours else ""
 
 
-def members(cls: type, skip: set[type]) -> Iterator[tuple[str, Any]]:
-    """The methods and properties that we define, but for those of the bases in `skip`."""
+def public_bases(cls: type, objects: dict[str, Any]) -> list[type]:
+    return [base for base in cls.__mro__[1:] if base in objects.values()]
+
+
+def members(cls: type, objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The methods and properties that we define, but for those that a public base has."""
+    skip = {each for base in public_bases(cls, objects) for each in base.__mro__}
     seen = {"build", "call", "get_config", "from_config"}  # Keras's protocol.
     for base in cls.__mro__:
         for name, value in vars(base).items():
@@ -73,8 +79,7 @@ def pin() -> str:
     for name, value in objects.items():
         lines.append(name + call_signature(value))
         if inspect.isclass(value):
-            others = {each for each in objects.values() if inspect.isclass(each)} - {value}
-            lines += [f"{name}.{member}" for member, _ in members(value, others)]
+            lines += [f"{name}.{member}" for member, _ in members(value, objects)]
             for field in dataclasses.fields(kind) if (kind := settings_of(value)) else ():
                 lines.append(f"{name} setting {field.name}={field.default}")
     for name in main.COMMANDS:
@@ -88,7 +93,6 @@ def pin() -> str:
 def reference() -> str:
     """The manual's page, from the docstrings."""
     objects = dict(public_objects())
-    classes = {each for each in objects.values() if inspect.isclass(each)}
     parts = ["# API reference", "Built from the docstrings by `python -m tools.api`."]
     heading = ""
     for name, value in objects.items():
@@ -98,10 +102,9 @@ def reference() -> str:
         parts += [f"### {short}", f"`{short}{call_signature(value)}`", markdown(value.__doc__)]
         if not inspect.isclass(value):
             continue
-        bases = [base for base in value.__mro__[1:] if base in classes]
-        if bases:
+        if bases := public_bases(value, objects):
             parts.append(f"It has the methods of `{bases[0].__name__}`.")
-        for member, function in members(value, {x for base in bases for x in base.__mro__}):
+        for member, function in members(value, objects):
             if function.__doc__ and "Additional documentation from" not in function.__doc__:
                 parts += [f"**`.{member}`**", markdown(function.__doc__)]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -46,9 +46,5 @@ elif [[ -n ${REQUIRE_BAZEL:-} ]]; then
   exit 1
 else
   echo "No Bazel 7 is on PATH or can be installed, so the same tests run with pytest." >&2
-  status=0
-  python3 -m pytest --ignore=tfpolicies/interop tfpolicies tests tools || status=$?
-  # TF-Agents needs this variable from the start of its process.
-  TF_USE_LEGACY_KERAS=1 python3 -m pytest tfpolicies/interop || status=$?
-  exit "$status"
+  python3 -m pytest tfpolicies tests tools
 fi
