@@ -114,7 +114,7 @@ def tasks() -> dict[str, Task]:
     }
     for head in ("flow", "beta"):
         run = partial(with_preset, "sac", "Pendulum-v1", head=head)
-        table[f"SAC with {head} head, Pendulum-v1"] = Task(run)
+        table[f"SAC with {head} head, Pendulum-v1"] = Task(run, [0])
     return table | {
         "SAC, HalfCheetah-v5": Task(partial(with_preset, "sac", "HalfCheetah-v5"), [0]),
         "SBX's SAC, HalfCheetah-v5": Task(sbx, [0]),

@@ -81,9 +81,9 @@ class Bounds(tfp.bijectors.Bijector):
     def _forward(self, x: tf.Tensor) -> tf.Tensor:
         def squashed() -> tf.Tensor:
             y = tf.tanh(x)
-            y = y if np.all(self.half_width == 1) else y * self.half_width
-            y = y + self.middle if np.any(self.middle) else y
-            return tf.minimum(tf.maximum(y, self._low), self._high)
+            y = y if np.all(self.half_width == 1) else y * _compact(self.half_width, x)
+            y = y + _compact(self.middle, x) if np.any(self.middle) else y
+            return tf.minimum(tf.maximum(y, _compact(self._low, x)), _compact(self._high, x))
 
         def one_sided() -> tf.Tensor:
             return numerics.softplus(x * self._side) * self._side + self._edge
@@ -110,13 +110,27 @@ class Bounds(tfp.bijectors.Bijector):
         return self._by_kind(squashed, one_sided, lambda: y, y)
 
     def _forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
-        return self._log_det(x, lambda factor: numerics.softplus(x * factor))
+        def squashed() -> tf.Tensor:
+            # log(1 - tanh(x)^2) = 2 (log(1 + |tanh x|) - |x|): no epsilon, and no slow softplus.
+            log_slope = 2.0 * (tf.math.log(1.0 + tf.abs(tf.tanh(x))) - tf.abs(x))
+            return log_slope + _compact(np.log(self.half_width), x)
+
+        return self._by_kind(
+            squashed, lambda: -numerics.softplus(x * -self._side), lambda: tf.zeros_like(x), x
+        )
 
     def expected_log_det(self, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         """The mean forward log-determinant of each dimension of `N(loc, scale)`."""
-        return self._log_det(
-            loc, lambda factor: numerics.expected_softplus(loc * factor, scale * np.abs(factor))
-        )
+
+        def squashed() -> tf.Tensor:
+            # log(1 - tanh(x)^2) is also 2 (ln 2 - x - softplus(-2x)).
+            bend = numerics.expected_softplus(-2.0 * loc, 2.0 * scale)
+            return 2.0 * (numerics.LOG_2 - loc - bend) + np.log(self.half_width)
+
+        def one_sided() -> tf.Tensor:
+            return -numerics.expected_softplus(loc * -self._side, scale)
+
+        return self._by_kind(squashed, one_sided, lambda: tf.zeros_like(loc), loc)
 
     def expected_value(self, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         """The mean image of each dimension of `N(loc, scale)`."""
@@ -129,16 +143,6 @@ class Bounds(tfp.bijectors.Bijector):
             return numerics.expected_softplus(loc * self._side, scale) * self._side + self._edge
 
         return self._by_kind(squashed, one_sided, lambda: loc, loc, self._edge)
-
-    def _log_det(self, x: tf.Tensor, softplus_of_x_times: Callable[[Any], tf.Tensor]) -> tf.Tensor:
-        def squashed() -> tf.Tensor:
-            # log(1 - tanh(x)^2) = 2 (ln 2 - x - softplus(-2x)), with no epsilon.
-            constant = np.log(self.half_width) + 2.0 * numerics.LOG_2
-            return -2.0 * (x + softplus_of_x_times(-2.0)) + constant
-
-        return self._by_kind(
-            squashed, lambda: -softplus_of_x_times(-self._side), lambda: tf.zeros_like(x), x
-        )
 
     def _by_kind(
         self, both: Branch, one: Branch, neither: Branch, like: tf.Tensor, fixed: Any = 0.0
@@ -159,6 +163,12 @@ def constant_bound(bound: Any, name: str) -> npt.NDArray[np.float64]:
     if value is None:
         raise TypeError(f"{name}: expected constant bounds, got {bound}.")
     return np.asarray(value, np.float64)
+
+
+def _compact(constants: npt.NDArray[Any], x: tf.Tensor) -> Any:
+    """One number where that gives the same: TensorFlow broadcasts a scalar several times faster."""
+    same = x.shape[-1:] == constants.shape and np.all(constants == constants.flat[0])
+    return constants.flat[0] if same else constants
 
 
 def _round_towards(

@@ -18,6 +18,7 @@ class Adam:
 
     Attributes:
         state: The step count and the moments, for checkpoints.
+        apply: Takes one step, given the gradients and the learning rate.
     """
 
     def __init__(self, variables: Sequence[Any], epsilon: float = 1e-8) -> None:
@@ -33,21 +34,15 @@ class Adam:
             for _ in range(2)
         )
         self.state = [self._count, *self._means, *self._squares]
-        self._step = replicas.fused(self._apply)
+        self.apply = replicas.fused(self._apply)
 
-    def minimize(
-        self,
-        tape: tf.GradientTape,
-        loss: tf.Tensor,
-        learning_rate: Any,
-        max_norm: float | None = None,
-    ) -> None:
-        """Takes one step, after clipping the gradients' global norm to `max_norm`."""
+    def gradients(
+        self, tape: tf.GradientTape, loss: tf.Tensor, max_norm: float | None = None
+    ) -> list[tf.Tensor]:
+        """The loss's gradients, with their global norm clipped to `max_norm`."""
         gradients = tape.gradient(loss, self.variables, unconnected_gradients="zero")
         gradients = replicas.total([tf.convert_to_tensor(each) for each in gradients])
-        if max_norm is not None:
-            gradients, _ = tf.clip_by_global_norm(gradients, max_norm)
-        self._step(gradients, tf.convert_to_tensor(learning_rate))
+        return gradients if max_norm is None else tf.clip_by_global_norm(gradients, max_norm)[0]
 
     def _apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> None:
         # Raw operations on handles update each replica's own copy, with no further exchange.

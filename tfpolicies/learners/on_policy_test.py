@@ -97,7 +97,7 @@ class FormulaTest(parameterized.TestCase):
         for t in range(1, 5):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(variable**4)
-            optimizer.minimize(tape, loss, 0.1, max_norm=20.0)
+            optimizer.apply(optimizer.gradients(tape, loss, max_norm=20.0), 0.1)
             g = 4 * x**3 * min(1, 20 / np.linalg.norm(4 * x**3))
             m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
             x = x - 0.1 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 0.1)

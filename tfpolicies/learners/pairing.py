@@ -80,6 +80,12 @@ def has_images(policy: Policy) -> bool:
     return any(spec.kind == "box" and len(spec.shape) > 1 and spec.size > 256 for spec in specs)
 
 
+def example_distribution(policy: Policy) -> distributions.Distribution:
+    """The distribution for some valid observation; as a mask, it allows everything."""
+    layout = Layout(policy.observation_spec, "observation")
+    return policy.distribution(layout.map(lambda spec: np.clip(1, spec.low, spec.high)))
+
+
 def _refuse_point_masses(policy: Policy, learner: str) -> None:
     if any(isinstance(part, distributions.Deterministic) for part in _parts(policy)):
         raise ValueError(
@@ -90,8 +96,6 @@ def _refuse_point_masses(policy: Policy, learner: str) -> None:
 
 def _parts(policy: Policy) -> list[distributions.Distribution]:
     """The distribution of each action leaf that holds any numbers."""
-    layout = Layout(policy.observation_spec, "observation")
-    observation = layout.map(lambda spec: np.clip(1, spec.low, spec.high))
-    whole = policy.distribution(observation)
+    whole = example_distribution(policy)
     parts = tf.nest.flatten(whole.parts) if isinstance(whole, distributions.Joint) else [whole]
     return [part for part in parts if part.spec.size]

@@ -85,7 +85,8 @@ class PPO(OnPolicyLearner):
             if isinstance(distribution, distributions.WithLatent):
                 metrics["latent_kl"] = mean(minibatch, distribution.prior_kl())
                 loss += settings.kl_cost * metrics["latent_kl"]
-        self._optimizer.minimize(tape, loss, learning_rate, settings.max_gradient_norm)
+        gradients = self._optimizer.gradients(tape, loss, settings.max_gradient_norm)
+        self._optimizer.apply(gradients, learning_rate)
         clipped = tf.cast(tf.abs(ratio - 1.0) > settings.clip, tf.float32)
         kl = mean(minibatch, ratio - 1.0 - log_ratio)
         return {**metrics, "kl": kl, "clip_fraction": mean(minibatch, clipped)}

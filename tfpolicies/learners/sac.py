@@ -130,14 +130,16 @@ class SAC(Learner):
                 settings.batch_size, settings.n_step, settings.gamma, self._random
             )
             del batch["terminated"], batch["truncated"]
-            seeds = self._random.integers(2**63, size=(settings.batch_size, 2, 2))
-            metrics = self._update({**batch, "seeds": seeds}, self._learning_rate())
+            for name in ("noise", "next_noise"):
+                shape = settings.batch_size, self._actions.noise_size
+                batch[name] = self._random.standard_normal(shape, np.float32)
+            metrics = self._update(batch, self._learning_rate())
         self._collector.refresh()
         return dict(zip(("critic_loss", "actor_loss", "entropy", "temperature"), metrics.numpy()))
 
     def _train_step(self, batch: dict[str, Nest], learning_rate: tf.Tensor) -> tf.Tensor:
         batch, actions = self._replicas.share(batch), self._actions
-        observation, seeds = batch["observation"], tf.unstack(batch["seeds"], axis=1)
+        observation = batch["observation"]
         temperature = tf.exp(self._log_temperature)
 
         def mean(per_row: tf.Tensor) -> tf.Tensor:
@@ -145,22 +147,25 @@ class SAC(Learner):
 
         # A final observation is worth nothing, and its mask may allow no action.
         successor = tensors.select(batch["discount"] > 0, batch["next_observation"], observation)
-        later = actions.value(self.target_critics, successor, seeds[0])
+        later = actions.value(self.target_critics, successor, batch["next_noise"])
         target = batch["reward"] + batch["discount"] * (later.q + temperature * later.entropy)
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as critic_tape:
             errors = [
                 actions.q(each, observation, batch["action"]) - target for each in self.critics
             ]
             critic_loss = 0.5 * mean(tf.square(errors[0]) + tf.square(errors[1]))
-        self._critic_optimizer.minimize(tape, critic_loss, learning_rate)
 
-        with tf.GradientTape() as tape:
-            now = actions.value(self.critics, observation, seeds[1])
+        with tf.GradientTape() as actor_tape:
+            now = actions.value(self.critics, observation, batch["noise"])
             loss = actor_loss = -mean(now.q + temperature * now.entropy)
             if self.settings.learn_temperature:
                 loss += self._log_temperature * tf.stop_gradient(mean(now.surplus))
-        self._actor_optimizer.minimize(tape, loss, learning_rate)
 
+        # Both gradients see the old weights, so that two cores can work on them at once.
+        actor_gradients = self._actor_optimizer.gradients(actor_tape, loss)
+        critic_gradients = self._critic_optimizer.gradients(critic_tape, critic_loss)
+        self._actor_optimizer.apply(actor_gradients, learning_rate)
+        self._critic_optimizer.apply(critic_gradients, learning_rate)
         self._fused_move_targets()
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)

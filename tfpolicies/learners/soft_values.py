@@ -35,6 +35,7 @@ class Continuous:
         self._policy, self.critic_actions = policy, policy.action_spec
         specs = Layout(policy.action_spec, "action").specs
         bounds = [bijectors.Bounds(spec.low, spec.high) for spec in specs if spec.is_continuous]
+        self.noise_size = pairing.example_distribution(policy).noise_size
         self._log_volume = float(sum(np.log(each.half_width).sum() for each in bounds))
         dimensions = float(sum(each.free.sum() for each in bounds))
         self.target_entropy = -dimensions if target_entropy is None else target_entropy
@@ -48,8 +49,8 @@ class Continuous:
     def q(self, critic: Any, observation: Nest, action: Nest) -> tf.Tensor:
         return critic(observation, action)
 
-    def value(self, critics: Sequence[Any], observation: Nest, seed: tf.Tensor) -> SoftValue:
-        action, log_prob = self._policy.actions_and_log_probs(observation, seed=seed)
+    def value(self, critics: Sequence[Any], observation: Nest, noise: tf.Tensor) -> SoftValue:
+        action, log_prob, _ = self._policy.distribution(observation).draw(noise)
         entropy = -log_prob - self._log_volume
         q = tf.minimum(*(critic(observation, action) for critic in critics))
         return SoftValue(q, entropy, entropy - self.target_entropy)
@@ -63,6 +64,7 @@ class Discrete:
     """
 
     critic_type: type = values.DiscreteActionValues
+    noise_size = 0
 
     def __init__(self, policy: Policy, target_entropy: float | None) -> None:
         self._policy, self._layout = policy, Layout(policy.action_spec, "action")
@@ -107,7 +109,7 @@ class Discrete:
         q_values = critic(observation)
         return tf.reduce_sum(q_values * tf.one_hot(index, q_values.shape[-1]), axis=1)
 
-    def value(self, critics: Sequence[Any], observation: Nest, seed: tf.Tensor) -> SoftValue:
+    def value(self, critics: Sequence[Any], observation: Nest, noise: tf.Tensor) -> SoftValue:
         distribution = self._policy.distribution(observation)
         log_probs = tf.transpose(distribution.log_prob(self._every_action))
         q_values = tf.minimum(*(critic(observation) for critic in critics))

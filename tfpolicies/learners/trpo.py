@@ -100,5 +100,5 @@ class TRPO(OnPolicyLearner):
     def _train_step(self, minibatch: Batch, learning_rate: tf.Tensor) -> Metrics:
         with tf.GradientTape() as tape:
             loss = self._value_loss(minibatch)
-        self._optimizer.minimize(tape, loss, learning_rate)
+        self._optimizer.apply(self._optimizer.gradients(tape, loss), learning_rate)
         return {"value_loss": loss}

@@ -108,13 +108,16 @@ def _sound(layout: Layout, observation: Nest) -> tf.Tensor | None:
     ):
         if not spec.size or leaf.dtype == tf.bool or not (spec.is_continuous or spec.kind != "box"):
             continue
+        axes = list(range(1, leaf.shape.rank))
         if spec.is_continuous:
-            fine, expected = tf.math.is_finite(leaf), "finite numbers, got NaN or infinity"
+            # Summing is much faster than reducing booleans, and the factor rules out overflow.
+            fine = tf.math.is_finite(tf.reduce_sum(leaf * 2.0**-32, axes) if axes else leaf)
+            expected = "finite numbers, got NaN or infinity"
         else:
             leaf = tf.cast(leaf, tf.int64)
             fine = (leaf >= spec.low.astype(np.int64)) & (leaf <= spec.high.astype(np.int64))
+            fine = tf.reduce_all(fine, axes) if axes else fine
             expected = f"values from {spec.low.min()} to {spec.high.max()}, within {spec}"
-        fine = tf.reduce_all(fine, axis=list(range(1, leaf.shape.rank))) if spec.shape else fine
         errors.require(fine, f"{name}: expected {expected}.")
         sound = fine if sound is None else sound & fine
     return sound

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import errors, seeds, tensors
+from tfpolicies import errors, seeds, tensors, tracing
 from tfpolicies.arguments import Call
 from tfpolicies.layout import Layout
 from tfpolicies.policies.policy import Policy, require_policy
@@ -43,7 +43,10 @@ class CompiledPolicy:
         self.observation_spec, self.action_spec = policy.observation_spec, policy.action_spec
         self.state_spec, self.info_spec = policy.state_spec, policy.info_spec
         self._spaces = policy._reader.spaces
-        self._variables = lowering.float_weights(policy)
+        variables = [each.value for each in lowering.float_weights(policy)]
+        self._reader = tf.function(
+            lambda: [_swap(tf.convert_to_tensor(each)) for each in variables], autograph=False
+        ).get_concrete_function()
         self._weights = self._read_weights()
         self._refreshed = False
         self._programs: dict[Any, _Program] = {}
@@ -114,7 +117,7 @@ class CompiledPolicy:
             program.feed(self._weights)
 
     def _read_weights(self) -> list[np.ndarray]:
-        return [_swap(each.value.numpy(), np.transpose).copy() for each in self._variables]
+        return [each.numpy() for each in tracing.run(self._reader, []) or ()]
 
     def _program(self, call: Call, greedy: bool) -> _Program:
         key = (greedy, call.batch_shape, *call.leaves)
@@ -134,7 +137,7 @@ class CompiledPolicy:
 
     def _function(self, example: Call, greedy: bool) -> Callable[..., list[tf.Tensor]]:
         def function(leaves: list[Any], noise: Any, weights: list[Any]) -> list[tf.Tensor]:
-            weights = [_swap(each, tf.transpose) for each in weights]
+            weights = [_swap(each) for each in weights]
             noise = noise if noise.shape[1] else None
             step = lowering.pure_step(
                 self.policy, weights, example.with_flat(leaves), greedy, noise
@@ -228,9 +231,9 @@ class _Program:
         return [output.numpy() for output in outputs]
 
 
-def _swap(weight: Any, transpose: Callable[[Any], Any]) -> Any:
+def _swap(weight: Any) -> Any:
     """LiteRT wants matrices transposed; fed that way, it need not transpose them each call."""
-    return transpose(weight) if len(weight.shape) == 2 else weight
+    return tf.transpose(weight) if len(weight.shape) == 2 else weight
 
 
 def _builder(layout: Layout) -> Callable[[Any], Nest]:
