@@ -82,7 +82,7 @@ class GoalTrackingEnv(_Timed):
     """A point in a square must stay on a goal that circles the centre, for 50 steps.
 
     The observation is `{"position", "goal"}`, and the action is a velocity. Each step pays
-    `1 - distance`. Heading straight for the goal returns about 48; ignoring it, at most 15.
+    `1 - distance`. Heading straight for the goal returns about 49; standing still, 15.
     """
 
     def __init__(self) -> None:
