@@ -220,7 +220,9 @@ class Learner:
         """Summing the gradients of different weights would train nonsense, silently."""
         if self._replicas.workers > 1:
             weights = b"".join(each.numpy().tobytes() for each in self._tf_variables()["policy"])
-            mark = zlib.crc32(weights + repr((span, self.settings)).encode())
+            mark = zlib.crc32(
+                weights + repr((span, self.settings, self._collector.num_envs)).encode()
+            )
             if len(set(self._replicas.gather(np.array([mark])))) > 1:
                 raise ValueError(
                     "The workers differ in their steps, settings or weights. Give all the same "

@@ -32,17 +32,15 @@ class Replicas:
             self._local = len(strategy.extended.worker_devices)
             self.workers = strategy.num_replicas_in_sync // self._local
             self.worker = int(self.compile(_replica_id, xla=False)()) // self._local
+            # Traced once: `strategy.gather` would trace anew at every call.
+            vector = [tf.TensorSpec([None], tf.float64)]
+            self._all_gather = tf.function(self._everywhere(_all_gather), vector, autograph=False)
 
     def compile(self, function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
         """`function` as a graph that runs on every replica and returns the first's result.
 
         Its arguments must have the same shapes at every call.
         """
-        strategy = self._strategy
-
-        def everywhere(*arguments: Any) -> Any:
-            return strategy.experimental_local_results(strategy.run(function, arguments))[0]
-
         graphs: list[Callable[..., Any]] = []
 
         def call(*arguments: Any) -> Any:
@@ -55,11 +53,15 @@ class Replicas:
                 except tf.errors.InvalidArgumentError as error:
                     graphs.clear()
                     _logger.warning("Training without XLA: %s", error.message.splitlines()[0])
-            body = everywhere if self.distributed else function
+            body = self._everywhere(function) if self.distributed else function
             graphs.append(_at_fixed_shapes(body, arguments, xla=False))
             return graphs[0](*arguments)
 
         return call
+
+    def _everywhere(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        run, results = self._strategy.run, self._strategy.experimental_local_results
+        return lambda *arguments: results(run(function, arguments))[0]
 
     def share(self, rows: Nest) -> Nest:
         """Inside `compile`: this replica's part of its worker's rows."""
@@ -69,18 +71,14 @@ class Replicas:
         return tf.nest.map_structure(lambda leaf: leaf[start :: self._local], rows)
 
     def gather(self, rows: Nest) -> Nest:
-        """All workers' arrays, joined on axis 0 as float64."""
+        """All workers' arrays, of one shape, joined on axis 0 as float64."""
         if self.workers == 1:
             return rows
 
         def gather(leaf: np.ndarray) -> np.ndarray:
-            tensor = tf.constant(leaf.astype(np.float64))
-            copies = self._strategy.experimental_distribute_values_from_function(
-                lambda context: tensor[
-                    : 0 if context.replica_id_in_sync_group % self._local else None
-                ]
-            )
-            return self._strategy.gather(copies, axis=0).numpy()
+            # Each of a worker's replicas sends the same copy.
+            copies = self._all_gather(leaf.astype(np.float64).ravel()).numpy()[:: self._local]
+            return copies.reshape(self.workers * len(leaf), *leaf.shape[1:])
 
         return tf.nest.map_structure(gather, rows)
 
@@ -108,6 +106,10 @@ def _at_fixed_shapes(function: Callable[..., Any], example: Any, xla: bool) -> C
         jit_compile=xla,
     ).get_concrete_function(*specs)
     return lambda *arguments: tracing.run(concrete, tf.nest.flatten(arguments))
+
+
+def _all_gather(vector: tf.Tensor) -> tf.Tensor:
+    return tf.distribute.get_replica_context().all_gather(vector[None], axis=0)
 
 
 def _replica_id() -> tf.Tensor:

@@ -3,11 +3,11 @@
 import json
 import os
 import pathlib
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 
 import gymnasium
 import keras
@@ -19,6 +19,26 @@ import tfpolicies
 from tfpolicies import learners, networks, values
 from tfpolicies.learners import checkpoint
 
+# CartPole, whose second worker is killed once, in its third rollout.
+DOOMED = """
+import json, os, pathlib, signal
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Doomed(CartPoleEnv):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        index = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+        if self.steps == 1200 and index == 1 and not os.path.exists("killed"):
+            pathlib.Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+gymnasium.register("Doomed-v0", Doomed, max_episode_steps=500)
+"""
+
 
 def start_workers(arguments, **options):
     with socket.socket() as first, socket.socket() as second:
@@ -28,7 +48,10 @@ def start_workers(arguments, **options):
     workers = []
     for index in range(2):
         config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-        extra = {"TF_CONFIG": json.dumps(config), "PYTHONPATH": os.pathsep.join(sys.path)}
+        extra = {
+            "TF_CONFIG": json.dumps(config),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        }
         command = [sys.executable, *map(str, arguments)]
         workers.append(subprocess.Popen(command, env={**os.environ, **extra}, **options))
     return workers
@@ -104,27 +127,32 @@ class ReplicasTest(absltest.TestCase):
         )
 
     def test_a_killed_job_resumes_and_solves_cartpole(self):
-        train = ["-m", "tfpolicies", "train", "--env=CartPole-v1", "--algo=ppo", "--num-envs=4"]
-        train += ["--steps=50000", "--set=epochs=10", "--checkpoint-seconds=1", "--episodes=0"]
-        train += ["--out", self.folder, "--resume"]
-        saved = self.folder / "checkpoint.zip"
-        chief, other = self.start(*train, stdout=subprocess.DEVNULL)
-        deadline = time.monotonic() + 300
-        while not (saved.exists() and checkpoint.read(saved)["steps"] > 2000):
-            self.assertIsNone(chief.poll())
-            self.assertLess(time.monotonic(), deadline)
-            time.sleep(0.1)
-        other.kill()
+        (self.folder / "doomed.py").write_text(DOOMED)
+        run = self.folder / "run"
+        train = [
+            "-m",
+            "tfpolicies",
+            "train",
+            "--env=doomed:Doomed-v0",
+            "--algo=ppo",
+            "--num-envs=2",
+        ]
+        train += ["--steps=80000", "--set=rollout_steps=512", "--set=batch_size=256"]
+        train += ["--set=learning_rate=1e-3", "--set=normalize_rewards=true", "--set=decay=true"]
+        train += ["--checkpoint-seconds=0", "--episodes=0", "--out", run, "--resume"]
+        chief, other = self.start(*train, stdout=subprocess.DEVNULL, cwd=self.folder)
+        self.assertEqual(other.wait(300), -signal.SIGKILL)
         self.assertNotEqual(chief.wait(300), 0)
-        steps = checkpoint.read(saved)["steps"]
+        steps = checkpoint.read(run / "checkpoint.zip")["steps"]
+        self.assertEqual(steps, 4096)
 
-        workers = self.start(*train, stdout=subprocess.PIPE, text=True)
+        workers = self.start(*train, stdout=subprocess.PIPE, text=True, cwd=self.folder)
         outputs = [worker.communicate(timeout=600)[0] for worker in workers]
         self.assertEqual([worker.returncode for worker in workers], [0, 0])
         self.assertIn(f"from step {steps:,}", outputs[0])
         self.assertEqual(outputs[1], "")
-        self.assertEqual(os.listdir(self.folder / "export"), ["1"])
-        policy = tfpolicies.load(self.folder / "policy.keras")
+        self.assertEqual(os.listdir(run / "export"), ["1"])
+        policy = tfpolicies.load(run / "policy.keras")
         self.assertGreater(learners.evaluate(policy, gymnasium.make("CartPole-v1"), 20).mean(), 475)
 
 
