@@ -42,12 +42,12 @@ class ShiftAndScale(Head):
             self.raw_scale = self.add_weight((spec.size,), "zeros", name="raw_scale")
 
     def _shift_and_scale(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        shift = self.dense(features)
+        outputs, size = self.dense(features), self.spec.size
         if self.scale == "fixed":
-            return shift, tf.fill([self.spec.size], self.init_scale)
-        shift, raw = (
-            tf.split(shift, 2, -1) if self.scale == "predicted" else (shift, self.raw_scale)
-        )
+            return outputs, tf.fill([size], self.init_scale)
+        # Slices, because tf.split is slow on a short last axis.
+        shift = outputs[:, :size]
+        raw = outputs[:, size:] if self.scale == "predicted" else self.raw_scale
         return shift, positive(raw, self.init_scale, self.min_scale)
 
 

@@ -1,4 +1,4 @@
-"""Adam, fused into one call. Keras's takes a dozen operations a variable, which shows."""
+"""Adam as one operation a variable. Keras's takes a dozen, which small networks feel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ class Adam:
 
     Attributes:
         state: The step count and the moments, for checkpoints.
-        apply: Takes one step, given the gradients and the learning rate.
     """
 
     def __init__(self, variables: Sequence[Any], epsilon: float = 1e-8) -> None:
@@ -34,7 +33,6 @@ class Adam:
             for _ in range(2)
         )
         self.state = [self._count, *self._means, *self._squares]
-        self.apply = replicas.fused(self._apply)
 
     def gradients(
         self, tape: tf.GradientTape, loss: tf.Tensor, max_norm: float | None = None
@@ -44,7 +42,8 @@ class Adam:
         gradients = replicas.total([tf.convert_to_tensor(each) for each in gradients])
         return gradients if max_norm is None else tf.clip_by_global_norm(gradients, max_norm)[0]
 
-    def _apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> None:
+    def apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> None:
+        """Takes one step."""
         # Raw operations on handles update each replica's own copy, with no further exchange.
         tf.raw_ops.AssignAddVariableOp(resource=self._count.handle, value=tf.constant(1, tf.int64))
         powers = [decay ** tf.cast(self._count, tf.float32) for decay in _DECAYS]

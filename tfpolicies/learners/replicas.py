@@ -83,13 +83,6 @@ class Replicas:
         return tf.nest.map_structure(gather, rows)
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Elementwise work as one XLA call, even in a graph whose matrix products are not XLA's."""
-    if tf.distribute.has_strategy():
-        return function
-    return tf.function(function, autograph=False, jit_compile=True)
-
-
 def total(values: Nest) -> Nest:
     """Inside `Replicas.compile`: the sum over all replicas."""
     if not tf.distribute.has_strategy():

@@ -105,7 +105,6 @@ class SAC(Learner):
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
         self._critic_optimizer = Adam(critic.trainable_variables + twin.trainable_variables)
         self._actor_optimizer = Adam([*actor.trainable_variables, self._log_temperature])
-        self._fused_move_targets = replicas.fused(self._move_targets)
         small = critic.count_params() < _XLA_WEIGHTS and not pairing.has_images(policy)
         xla = small if self.settings.xla is None else self.settings.xla
         self._update = self._replicas.compile(self._train_step, xla)
@@ -166,7 +165,7 @@ class SAC(Learner):
         critic_gradients = self._critic_optimizer.gradients(critic_tape, critic_loss)
         self._actor_optimizer.apply(actor_gradients, learning_rate)
         self._critic_optimizer.apply(critic_gradients, learning_rate)
-        self._fused_move_targets()
+        self._move_targets()
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)
 
