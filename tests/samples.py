@@ -1,5 +1,7 @@
 """Builds the stored samples. When a format changes, add a directory and keep the old ones.
 
+Run it with the oldest Keras that is supported, which cannot read every newer one's layers:
+
 python -m tests.samples tests/testdata/NAME
 """
 

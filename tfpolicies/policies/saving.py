@@ -77,7 +77,10 @@ def load(path: files.PathLike, custom_objects: Mapping[str, Any] | None = None) 
             with keras.saving.custom_object_scope(known):
                 policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
         except _DAMAGE as error:
-            raise ValueError(f"{path} is damaged: {_reason(error)}") from error
+            raise ValueError(
+                f"{path} is damaged, or needs a newer Keras than {keras.__version__}: "
+                f"{_reason(error)}"
+            ) from error
     if not isinstance(policy, Policy):
         raise ValueError(f"{path} is not a policy file: it holds a {type(policy).__name__}.")
     return policy
