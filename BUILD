@@ -14,6 +14,9 @@ filegroup(
             "examples/**",
         ],
         exclude = ["**/__pycache__/**"],
-    ) + ["pyproject.toml"],
+    ) + [
+        "LICENSE",
+        "pyproject.toml",
+    ],
     visibility = ["//:__subpackages__"],
 )
