@@ -1,27 +1,76 @@
-"""A released line may never leave the pin, except to gain an optional argument."""
+"""A released line never leaves the pin, and today's API must honour every line."""
 
+import ast
 import os
 import pathlib
 
-from absl.testing import absltest
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"  # The pin includes the TF-Agents adapters.
 
-from tools import api
+from tools import api, structure
 
 ROOT = pathlib.Path(__file__).absolute().parent.parent
-HINT = "If the change only adds to the API, run `python -m tools.api`."
+PINNED = set((ROOT / api.PIN).read_text("utf-8").splitlines())
+HINT = "Run `python -m tools.api`."
 
 
-class ApiTest(absltest.TestCase):
+class ApiTest(parameterized.TestCase):
+    def test_every_pinned_line_is_honoured(self):
+        current = api.pin()
+        self.assertEmpty([line for line in PINNED if not api.honours(line, current)])
+
     def test_names_signatures_settings_and_flags_are_pinned(self):
-        self.assertMultiLineEqual((ROOT / api.PIN).read_text("utf-8"), api.pin(), HINT)
+        self.assertEmpty(api.pin() - PINNED, HINT)
+
+    @parameterized.parameters(
+        ("f(a, b=1, *, c=2, d=3)", True),
+        ("f(a=0, b=1, c=2)", True),
+        ("f(a, b=2, *, c=2)", False),
+        ("f(a, b, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=1)", False),
+        ("f", False),
+        ("g(a, b=1, *, c=2)", False),
+    )
+    def test_only_a_wider_signature_honours_a_line(self, current, honoured):
+        self.assertEqual(api.honours("f(a, b=1, *, c=2)", {current}), honoured)
 
     def test_the_reference_is_current(self):
         self.assertMultiLineEqual((ROOT / api.REFERENCE).read_text("utf-8"), api.reference(), HINT)
 
     def test_everything_public_has_a_docstring(self):
         self.assertEmpty([name for name, value in api.public_objects() if not value.__doc__])
+
+    @parameterized.parameters("td3.py", "safety_clamp.py")
+    def test_the_example_uses_only_pinned_names(self, file):
+        example = ast.parse((ROOT / "examples" / file).read_bytes())
+        names = {line.partition("(")[0].replace(" setting ", ".").split("=")[0] for line in PINNED}
+        words = {word for name in names for word in name.split(".")}
+        used = set()
+        for node in ast.walk(example):
+            if isinstance(node, ast.Attribute):
+                used.add(node.attr)
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                for path in (f"{getattr(node, 'module', '')}.{each.name}" for each in node.names):
+                    if "tfpolicies" in path:
+                        self.assertContainsSubset(path.strip(".").split("."), words)
+        sources = [
+            p for p in (ROOT / "tfpolicies").rglob("*.py") if not p.name.endswith("_test.py")
+        ]
+        ours = {
+            name for p in sources for name in structure.defined_names(ast.parse(p.read_bytes()))
+        }
+        theirs = {name for each in (keras.Layer, np, tf, pathlib.Path) for name in dir(each)}
+        own = {*structure.defined_names(example), "_replace"}
+        unpinned = used - words - own
+        self.assertEmpty((unpinned & ours) - theirs)
+        self.assertEmpty([name for name in unpinned if name[0] == "_" and name != "__init__"])
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ PAGES = sorted(
 # Each example's arguments for a short run, and what that prints.
 EXAMPLES = {
     "remote_episode.py": ([], "same"),
+    "safety_clamp.py": ([], "the contract holds"),
+    "td3.py": (["--steps=600"], "mean return"),
     "tf_agents_ppo_masked.py": (["--steps=100"], "illegal"),
     "tf_agents_sac_flow.py": (["--steps=5", "--episodes=1"], "episodes"),
     "two_goals.py": (["--steps=2"], "%"),

@@ -18,8 +18,8 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
+from tfpolicies._core.layout import Layout
 from tfpolicies.cli import presets, recipe
-from tfpolicies.layout import Layout
 
 BOX = spaces.Box(-1, 1, (2,))
 

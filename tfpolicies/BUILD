@@ -10,10 +10,12 @@ py_library(
     imports = [".."],
     visibility = ["//visibility:public"],
     deps = [
-        ":core",
+        ":base",
+        "//tfpolicies/_core",
         "//tfpolicies/bijectors",
         "//tfpolicies/cli",
         "//tfpolicies/distributions",
+        "//tfpolicies/environments",
         "//tfpolicies/heads",
         "//tfpolicies/interop",
         "//tfpolicies/learners",
@@ -21,6 +23,7 @@ py_library(
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
+        "//tfpolicies/runtimes",
         "//tfpolicies/serving",
         "//tfpolicies/testing",
         "//tfpolicies/values",
@@ -29,9 +32,10 @@ py_library(
 
 # The modules in this directory, which every package builds on.
 py_package(
-    name = "core",
+    name = "base",
     exclude = ["__main__.py"],
     visibility = [":__subpackages__"],
+    deps = ["//tfpolicies/_system"],
 )
 
 # A package is visible only to the layers above its own.
@@ -62,14 +66,17 @@ package_group(
     includes = [":above_layer_5"],
     packages = [
         "//tfpolicies/interop",
-        "//tfpolicies/serving",
+        "//tfpolicies/runtimes",
     ],
 )
 
 package_group(
     name = "above_layer_5",
     includes = [":above_layer_6"],
-    packages = ["//tfpolicies/learners"],
+    packages = [
+        "//tfpolicies/learners",
+        "//tfpolicies/serving",
+    ],
 )
 
 package_group(

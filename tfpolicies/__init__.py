@@ -3,8 +3,9 @@
 Names load on first use, so importing this package does not import TensorFlow.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tfpolicies._system import lazy as _lazy
 
 if TYPE_CHECKING:
     from tfpolicies import (
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
         testing,
         values,
     )
+    from tfpolicies._core.rows import Rows
     from tfpolicies.policies.actor import ActorPolicy
     from tfpolicies.policies.constant import ConstantPolicy
     from tfpolicies.policies.latent import LatentPolicy
@@ -26,24 +28,28 @@ if TYPE_CHECKING:
     from tfpolicies.policies.saving import load, save
     from tfpolicies.policies.smoothed import SmoothedPolicy
     from tfpolicies.policies.uniform import UniformPolicy
+    from tfpolicies.policies.wrapper import PolicyWrapper
     from tfpolicies.replay.pool import ReplayPool
-    from tfpolicies.serving.compiled import CompiledPolicy
-    from tfpolicies.serving.litert import export_litert
+    from tfpolicies.runtimes.compiled import CompiledPolicy
+    from tfpolicies.runtimes.litert import export_litert
+    from tfpolicies.runtimes.saved_model import export
     from tfpolicies.serving.remote import RemotePolicy
-    from tfpolicies.serving.saved_model import export
-    from tfpolicies.step import Step
+    from tfpolicies.step import Actor, Step
     from tfpolicies.tensordict import TensorDict
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Actor",
     "ActorPolicy",
     "CompiledPolicy",
     "ConstantPolicy",
     "LatentPolicy",
     "Policy",
+    "PolicyWrapper",
     "RemotePolicy",
     "ReplayPool",
+    "Rows",
     "SmoothedPolicy",
     "Step",
     "TensorDict",
@@ -66,30 +72,26 @@ __all__ = [
 
 # Every other public name is a submodule.
 _HOMES = {
+    "Actor": "step",
     "ActorPolicy": "policies.actor",
-    "CompiledPolicy": "serving.compiled",
+    "CompiledPolicy": "runtimes.compiled",
     "ConstantPolicy": "policies.constant",
     "LatentPolicy": "policies.latent",
     "Policy": "policies.policy",
+    "PolicyWrapper": "policies.wrapper",
     "RemotePolicy": "serving.remote",
     "ReplayPool": "replay.pool",
+    "Rows": "_core.rows",
     "SmoothedPolicy": "policies.smoothed",
     "Step": "step",
     "TensorDict": "tensordict",
     "UniformPolicy": "policies.uniform",
-    "export": "serving.saved_model",
-    "export_litert": "serving.litert",
+    "export": "runtimes.saved_model",
+    "export_litert": "runtimes.litert",
     "load": "policies.saving",
     "save": "policies.saving",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    globals()[name] = getattr(module, name) if name in _HOMES else module
-    return globals()[name]
+__getattr__ = _lazy.loader(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

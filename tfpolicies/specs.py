@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 __all__ = ["Spec", "from_space"]
 
-# A leaf, or dicts and tuples of leaves to any depth.
+if TYPE_CHECKING:
+    import gymnasium
+    import tensorflow as tf
+
+# A leaf, or dicts and tuples of leaves to any depth. The specs, not the type, say which.
 Nest: TypeAlias = Any
+# The keys and indices that lead to a leaf.
 Path: TypeAlias = tuple[Any, ...]
+# A leaf or a branch, as a string such as "arm/angle", an index, or a path.
+Key: TypeAlias = "str | int | Path"
+Array: TypeAlias = npt.NDArray[Any]
+TensorLike: TypeAlias = "tf.Tensor | npt.ArrayLike"
+# A number of rows, a batch shape, or `None` for no batch axis.
+BatchSize: TypeAlias = "int | Sequence[int] | tf.Tensor | None"
+# `None`, an int, integers of shape `[2]` or `[..., 2]`, or a generator to draw seeds from.
+Seed: TypeAlias = "TensorLike | np.random.Generator | None"
+Space: TypeAlias = "Spec | gymnasium.Space | tf.TensorSpec | Mapping[Any, Space] | Sequence[Space]"
 Kind: TypeAlias = Literal["box", "discrete", "binary"]
 
 
@@ -29,12 +43,19 @@ class Spec:
         high: Inclusive upper bounds, broadcast to `shape`. Default: none.
         kind: `"box"` for quantities, `"discrete"` for categories numbered from
             `low` to `high`, `"binary"` for flags.
+
+    Attributes:
+        shape: A tuple of ints.
+        dtype: A NumPy dtype.
+        low: A read-only array of that shape and dtype.
+        high: Likewise.
+        kind: As given.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    low: npt.NDArray[Any]
-    high: npt.NDArray[Any]
+    low: Array
+    high: Array
     kind: Kind
 
     def __init__(
@@ -115,12 +136,7 @@ def from_space(space: Any, name: str = "space") -> Nest:
     """
     if isinstance(space, Spec):
         return space
-    # By class name, so that neither gym nor Gymnasium has to be imported.
-    families = {
-        base.__name__
-        for base in type(space).__mro__
-        if base.__module__.partition(".")[0] in ("gym", "gymnasium")
-    }
+    families = _families(space)
     if families & {"Dict", "Tuple"}:
         space = space.spaces
     if isinstance(space, Mapping):
@@ -135,12 +151,27 @@ def from_space(space: Any, name: str = "space") -> Nest:
         counts = space.n if "Discrete" in families else space.nvec
         start = getattr(space, "start", 0)
         return Spec(space.shape, space.dtype, start, start + (counts - 1), "discrete")
-    if any(base.__name__ in ("TensorSpec", "ArraySpec") for base in type(space).__mro__):
+    if families & {"TensorSpec", "ArraySpec"}:
         return _from_array_spec(space, name)
     raise TypeError(
         f"{name}: {type(space).__name__} is not supported. Expected a space of fixed "
         "shape: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of these."
     )
+
+
+def is_space(value: object) -> bool:
+    """Whether it is another library's space or spec, which `from_space` may convert."""
+    return bool(_families(value) & {"Space", "TensorSpec", "ArraySpec"})
+
+
+def _families(space: object) -> set[str]:
+    """The names of its classes, so that the libraries that define them need no import."""
+    return {
+        base.__name__
+        for base in type(space).__mro__
+        if base.__module__.partition(".")[0] in ("gym", "gymnasium")
+        or base.__name__ in ("TensorSpec", "ArraySpec")
+    }
 
 
 def _from_array_spec(spec: Any, name: str) -> Spec:
@@ -158,7 +189,7 @@ def _from_array_spec(spec: Any, name: str) -> Spec:
 
 
 def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
-    """The keys in the order of `tf.nest`, which also holds for keys of mixed types."""
+    """The keys in dm-tree's order, extended to keys of mixed types."""
     return sorted(mapping, key=lambda key: (isinstance(key, str), key))
 
 
@@ -186,7 +217,7 @@ def from_json(data: Any) -> Nest:
     return Spec(tuple(data["shape"]), data["dtype"], data["low"], data["high"], data["kind"])
 
 
-def _bound_to_json(bound: npt.NDArray[Any]) -> Any:
+def _bound_to_json(bound: Array) -> Any:
     # JSON has no infinity; NumPy reads the strings "inf" and "-inf" back.
     cells = bound.astype(object)
     cells[bound == np.inf] = "inf"
@@ -194,16 +225,14 @@ def _bound_to_json(bound: npt.NDArray[Any]) -> Any:
     return _compact(cells)
 
 
-def _compact(bound: npt.NDArray[Any]) -> Any:
+def _compact(bound: Array) -> Any:
     """One number where all are the same, else nested lists."""
     if bound.size == 0:
         return 0
     return bound.item(0) if np.all(bound == bound.item(0)) else bound.tolist()
 
 
-def _bound(
-    value: npt.ArrayLike, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> npt.NDArray[Any]:
+def _bound(value: npt.ArrayLike, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     given = np.asarray(value)
     with np.errstate(over="ignore", invalid="ignore"):
         bound = given.astype(dtype)

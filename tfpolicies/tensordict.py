@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tree
 
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, Path
 
 __all__ = ["TensorDict"]
 
@@ -70,10 +71,12 @@ class TensorDict(Mapping[str, Any]):
         path = key if isinstance(key, str) else "/".join(map(str, key))
         node: Any = self
         for part in path.split("/"):
-            children = _children(node)
-            if children is None or part not in children:
+            if isinstance(node, TensorDict) and part in node._entries:
+                node = node._entries[part]
+            elif isinstance(node, tuple) and part in map(str, range(len(node))):
+                node = node[int(part)]
+            else:
                 raise KeyError(f"{path!r} is not among {list(self.flatten())}")
-            node = children[part]
         return node
 
     def __eq__(self, other: object) -> bool:
@@ -95,13 +98,23 @@ class TensorDict(Mapping[str, Any]):
 
     def map_with_path(self, function: Callable[..., Any], *others: Nest) -> TensorDict:
         """`function(path, leaf, *other_leaves)` at every leaf, with paths like `"a/b"`."""
-        return _map(function, "", self, *map(_freeze, others))
+        own, *theirs = (_nodes(_freeze(nest)) for nest in (self, *others))
+        for other, (path, node) in itertools.product(theirs, own.items()):
+            if _outline(other[path]) != _outline(node):
+                raise ValueError(
+                    f"{path or '/'}: expected {_outline(node)}, got {_outline(other[path])}."
+                )
+        results = [
+            function(path, node, *(other[path] for other in theirs))
+            for path, node in own.items()
+            if not _is_branch(node)
+        ]
+        outline = tree.traverse(lambda node: None if _is_branch(node) else 0, self)
+        return tree.unflatten_as(outline, results)
 
     def flatten(self) -> dict[str, Any]:
         """The leaves by path, in the order of `tf.nest`. A tuple's parts are numbered."""
-        flat: dict[str, Any] = {}
-        self.map_with_path(flat.__setitem__)
-        return flat
+        return {path: node for path, node in _nodes(self).items() if not _is_branch(node)}
 
     @classmethod
     def unflatten(cls, flat: Mapping[str, Any], like: TensorDict | None = None) -> TensorDict:
@@ -164,49 +177,49 @@ def _merge(head: str, group: list[tuple[str, Any]]) -> Any:
     return TensorDict(pairs)
 
 
-def _rebuild(template: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
-    return getattr(template, "_make", tuple)(parts)  # A named tuple keeps its type.
+def _is_branch(node: object) -> bool:
+    """A list is a leaf here, as it is to NumPy, though dm-tree would look inside it."""
+    return isinstance(node, (Mapping, tuple))
 
 
 def _freeze(value: Any) -> Any:
-    if isinstance(value, Mapping) and not isinstance(value, TensorDict):
-        return TensorDict(value)
-    return _rebuild(value, map(_freeze, value)) if isinstance(value, tuple) else value
+    """The same nest, with a `TensorDict` for each mapping."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return node if isinstance(node, TensorDict) else TensorDict(node)
+        return None if _is_branch(node) else node  # None tells dm-tree to go on.
+
+    return tree.traverse(convert, value) if _is_branch(value) else value
 
 
 def _thaw(value: Any) -> Any:
-    if isinstance(value, TensorDict):
-        return {key: _thaw(part) for key, part in value.items()}
-    return _rebuild(value, map(_thaw, value)) if isinstance(value, tuple) else value
+    """The same nest, with a plain dict for each `TensorDict`."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, TensorDict):
+            return {key: _thaw(part) for key, part in node.items()}
+        return None if _is_branch(node) else node
+
+    return tree.traverse(convert, value)
 
 
-def _children(node: Any) -> dict[str, Any] | None:
-    """A branch's parts by name; `None` for a leaf."""
-    if isinstance(node, TensorDict):
-        return node._entries
-    return {str(i): part for i, part in enumerate(node)} if isinstance(node, tuple) else None
+def _nodes(nest: Nest) -> dict[str, Any]:
+    """Every branch and leaf by its path, parents first."""
+    nodes = {}
+
+    def visit(path: Path, node: Any) -> Any:
+        nodes["/".join(map(str, path))] = node
+        return None if _is_branch(node) else node
+
+    tree.traverse_with_path(visit, nest)
+    return nodes
 
 
 def _outline(node: Any) -> str:
     if isinstance(node, TensorDict):
         return f"the keys {list(node)}"
     return f"a tuple of {len(node)}" if isinstance(node, tuple) else "a leaf"
-
-
-def _map(function: Callable[..., Any], path: str, *nodes: Any) -> Any:
-    for other in nodes[1:]:
-        if _outline(other) != _outline(nodes[0]):
-            raise ValueError(
-                f"{path or '/'}: expected {_outline(nodes[0])}, got {_outline(other)}."
-            )
-    if _children(nodes[0]) is None:
-        return function(path, *nodes)
-    branches = [_children(node) or {} for node in nodes]
-    parts = {
-        key: _map(function, f"{path}/{key}" if path else key, *(b[key] for b in branches))
-        for key in branches[0]
-    }
-    return _rebuild(nodes[0], parts.values()) if isinstance(nodes[0], tuple) else TensorDict(parts)
 
 
 def _tensorflow_for(*values: Any) -> Any:

@@ -1,5 +1,9 @@
-"""Lists the public API. Run as `python -m tools.api`, it rewrites docs/api.md and the pin."""
+"""Lists the public API. `python -m tools.api` rewrites docs/api.md, and adds to the pin.
 
+The pin only grows. When a signature is widened, its old line stays, and must still be honoured.
+"""
+
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -43,7 +47,7 @@ def call_signature(value: Any) -> str:
         return signature(value)
     if hasattr(value, "_fields"):
         return f"({', '.join(value._fields)})"
-    ours = getattr(value.__init__, "__module__", "").startswith("tfpolicies")
+    ours = (getattr(value.__init__, "__module__", "") or "").startswith("tfpolicies")
     return signature(value.__init__) if ours else ""
 
 
@@ -67,27 +71,66 @@ def members(cls: type, objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             seen.add(name)
 
 
-def settings_of(value: Any) -> Any:
-    """A learner's dataclass of settings."""
-    name = vars(value).get("__annotations__", {}).get("settings") or ""
-    return getattr(inspect.getmodule(value), name, None) if name != "Settings" else None
+def attributes(cls: type) -> list[str]:
+    """The names under `Attributes:` in the class's docstring."""
+    section = inspect.cleandoc(cls.__doc__ or "").partition("Attributes:\n")[2]
+    return re.findall(r"^ {4}(\w+): ", section, re.MULTILINE)
 
 
-def pin() -> str:
+def honours(line: str, current: set[str]) -> bool:
+    """Whether a program that relies on a pinned line works with the `current` lines."""
+    if line in current:
+        return True
+    name, bracket, old = line.partition("(")
+    owner, _, member = name.rpartition(".")
+    objects = dict(public_objects())
+    # A method may have moved to a public base class.
+    bases = public_bases(objects[owner], objects) if owner in objects else []
+    names = [name, *(f"{key}.{member}" for key, value in objects.items() if value in bases)]
+    return any(
+        found in names and bracket == opens and (not bracket or _accepts(new, old))
+        for found, opens, new in (each.partition("(") for each in current)
+    )
+
+
+def _accepts(new: str, old: str) -> bool:
+    """Whether every call that fitted the old parameters fits the new, with the same defaults."""
+    (old_order, before), (new_order, now) = _parameters(old), _parameters(new)
+    kept = all(name in now and before[name] in (None, now[name]) for name in before)
+    optional = all(now[name] is not None for name in now.keys() - before.keys())
+    return kept and optional and new_order[: len(old_order)] == old_order
+
+
+def _parameters(text: str) -> tuple[list[str], dict[str, str | None]]:
+    """The positional names, and every parameter's default; `None` if it is required."""
+    source = re.sub(r"<class '([\w.]+)'>", r"\1", text)
+    arguments = ast.parse(f"def f({source}: ...").body[0].args
+    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+    pairs = [*zip(positional, defaults)]
+    pairs += zip([each.arg for each in arguments.kwonlyargs], arguments.kw_defaults)
+    found = {name: default and ast.unparse(default) for name, default in pairs}
+    stars = {"*": arguments.vararg, "**": arguments.kwarg}
+    return positional, found | {star: "" for star, given in stars.items() if given}
+
+
+def pin() -> set[str]:
     """One line for each name, method, setting and flag that programs may rely on."""
     objects, lines = dict(public_objects()), []
     for name, value in objects.items():
         lines.append(name + call_signature(value))
         if inspect.isclass(value):
             lines += [f"{name}.{member}" for member, _ in members(value, objects)]
-            for field in dataclasses.fields(kind) if (kind := settings_of(value)) else ():
+            lines += [f"{name}.{attribute}" for attribute in attributes(value)]
+            settings_type = getattr(value, "settings_type", None)
+            for field in dataclasses.fields(settings_type) if settings_type else ():
                 lines.append(f"{name} setting {field.name}={field.default}")
     for name in main.COMMANDS:
         command, options = importlib.import_module(f"tfpolicies.cli.{name}"), flags.FlagValues()
         command.define_flags(options)
         lines.append(" ".join(["tfpolicies", name, *command.ARGUMENTS]))
         lines += [f"tfpolicies {name} --{flag}={options[flag].default}" for flag in options]
-    return "\n".join(sorted(lines)) + "\n"
+    return set(lines)
 
 
 def reference() -> str:
@@ -129,4 +172,5 @@ def markdown(docstring: str | None) -> str:
 if __name__ == "__main__":
     root = pathlib.Path(__file__).parent.parent
     (root / REFERENCE).write_text(reference(), encoding="utf-8")
-    (root / PIN).write_text(pin(), encoding="utf-8")
+    lines = pin() | set((root / PIN).read_text("utf-8").splitlines())
+    (root / PIN).write_text("\n".join(sorted(lines)) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Finds what Bazel would let pass: undeclared imports, and tests that never run.
+"""Finds what Bazel would let pass: undeclared imports, private names, tests that never run.
 
 Python resolves imports at run time, where every test has the whole library, so the imports of
 each package are compared with its BUILD file by reading both.
@@ -7,12 +7,16 @@ each package are compared with its BUILD file by reading both.
 import ast
 import os
 import pathlib
+import re
 from collections.abc import Iterator
 
 _LIBRARY = "tfpolicies"
-_CORE = "core"  # The target of the modules directly in the library's directory.
+_BASE = "base"  # The target of the modules directly in the library's directory.
 # The root's lazy names and the command's entry point stand above all packages.
 _ENTRY_POINTS = ("__init__.py", "__main__.py")
+_COMPAT = ("_system", "compat.py")  # The one module that may use other projects' private names.
+_NAMED_TUPLE_METHODS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+_PRIVATE_MODULES = re.compile(r"(tensorflow(_probability)?|keras)\.(\w+\.)?(python|src)\b")
 
 
 def layering_problems(root: pathlib.Path) -> list[str]:
@@ -25,8 +29,8 @@ def layering_problems(root: pathlib.Path) -> list[str]:
         parts = path.relative_to(library).parts
         if path.name.endswith("_test.py") or parts[0] in _ENTRY_POINTS or "testdata" in parts:
             continue
-        package = parts[0] if len(parts) > 1 else _CORE
-        if package != _CORE and package not in deps:
+        package = parts[0] if len(parts) > 1 else _BASE
+        if package != _BASE and package not in deps:
             problems.append(f"{_LIBRARY}/{package} has no BUILD file")
             continue
         allowed = _reachable(package, deps)
@@ -38,6 +42,61 @@ def layering_problems(root: pathlib.Path) -> list[str]:
                     f"which is not among the deps of {package}"
                 )
     return problems
+
+
+def privacy_problems(root: pathlib.Path) -> list[str]:
+    """Each use of an underscore name that the using package does not itself define.
+
+    That covers our other packages and other projects, and names read through `self` too.
+    """
+    library, packages = root / _LIBRARY, {}
+    for path in sorted(library.rglob("*.py")):
+        parts = path.relative_to(library).parts
+        if not path.name.endswith("_test.py") and parts != _COMPAT:
+            packages.setdefault(parts[0] if len(parts) > 1 else _BASE, []).append(path)
+    importable = {path.name for path in library.iterdir()} | _NAMED_TUPLE_METHODS
+    problems = []
+    for package, paths in packages.items():
+        trees = {path: _parse(path) for path in paths}
+        own = {name for tree in trees.values() for name in defined_names(tree)}
+        problems += [
+            f"{path.relative_to(root).as_posix()}:{line} uses {name}, which is private to "
+            f"something other than {package}"
+            for path, tree in trees.items()
+            for line, name in _private_uses(tree)
+            if name not in own | importable
+        ]
+    return problems
+
+
+def defined_names(tree: ast.AST) -> Iterator[str]:
+    """The functions, classes, variables and attributes that the code defines."""
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            if ast.unparse(node.value) == "self":
+                yield node.attr
+
+
+def _private_uses(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Attribute):
+            names = [node.attr]
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            paths = [
+                f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
+            ]
+            yield from ((node.lineno, path) for path in paths if _PRIVATE_MODULES.match(path))
+            names = [part for path in paths for part in path.split(".")]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
+            names = [each.value for each in node.args[1:2] if isinstance(each, ast.Constant)]
+        for name in names:
+            if re.match(r"_[^_]|__internal__", name):
+                yield node.lineno, name
 
 
 def unrun_tests(root: pathlib.Path) -> list[str]:

@@ -13,6 +13,9 @@ class CheckoutTest(absltest.TestCase):
     def test_packages_import_only_their_deps(self):
         self.assertEmpty(structure.layering_problems(_ROOT))
 
+    def test_no_package_uses_the_private_names_of_another(self):
+        self.assertEmpty(structure.privacy_problems(_ROOT))
+
     def test_every_test_file_runs(self):
         self.assertEmpty(structure.unrun_tests(_ROOT))
 
@@ -22,7 +25,7 @@ class ChecksTest(parameterized.TestCase):
         root = self.create_tempdir()
         root.create_file(".bazelignore", "runs\n")
         root.create_file("tfpolicies/__init__.py", '_HOMES = {"Top": "top.thing"}')
-        root.create_file("tfpolicies/low/BUILD", 'py_package(deps = ["//tfpolicies:core"])')
+        root.create_file("tfpolicies/low/BUILD", 'py_package(deps = ["//tfpolicies:base"])')
         root.create_file("tfpolicies/mid/BUILD", 'py_package(deps = ["//tfpolicies/low"])')
         root.create_file("tfpolicies/top/BUILD", 'py_package(deps = ["//tfpolicies/mid"])')
         root.create_file(path, text)
@@ -42,6 +45,22 @@ class ChecksTest(parameterized.TestCase):
     def test_upward_import_is_found(self, path, text):
         (problem,) = structure.layering_problems(self.checkout(path, text))
         self.assertIn("uses tfpolicies.top", problem)
+
+    @parameterized.parameters(
+        "policy._secret",
+        "class A(Base):\n    def f(self):\n        return self._secret",
+        "policy._secret = 1",
+        "getattr(policy, '_secret')",
+        "from tfpolicies.low.a import _secret",
+        "tf.__internal__.f()",
+        "from tensorflow.lite.python import convert_phase",
+        "import keras.src.layers",
+    )
+    def test_a_private_name_is_found_outside_its_package(self, text):
+        root = self.checkout("tfpolicies/top/a.py", text)
+        (root / "tfpolicies/low/a.py").write_text("_secret = 1\nstep._replace(x=other._secret)")
+        (problem,) = structure.privacy_problems(root)
+        self.assertIn("tfpolicies/top/a.py", problem)
 
     def test_relative_import_is_found(self):
         root = self.checkout("tfpolicies/low/a.py", "from .. import top")

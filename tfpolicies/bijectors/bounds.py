@@ -10,7 +10,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import numerics
+from tfpolicies._math import special
 
 Branch = Callable[[], tf.Tensor]
 
@@ -86,7 +86,7 @@ class Bounds(tfp.bijectors.Bijector):
             return tf.minimum(tf.maximum(y, _compact(self._low, x)), _compact(self._high, x))
 
         def one_sided() -> tf.Tensor:
-            return numerics.softplus(x * self._side) * self._side + self._edge
+            return special.softplus(x * self._side) * self._side + self._edge
 
         return self._by_kind(squashed, one_sided, lambda: x, x, self._edge)
 
@@ -105,7 +105,7 @@ class Bounds(tfp.bijectors.Bijector):
         def one_sided() -> tf.Tensor:
             gap = np.maximum(limits.eps / 4 * np.abs(self._edge), limits.eps**2)
             distance = tf.maximum((y - self._edge) * self._side, gap)
-            return numerics.inverse_softplus(distance) * self._side
+            return special.inverse_softplus(distance) * self._side
 
         return self._by_kind(squashed, one_sided, lambda: y, y)
 
@@ -116,7 +116,7 @@ class Bounds(tfp.bijectors.Bijector):
             return log_slope + _compact(np.log(self.half_width), x)
 
         return self._by_kind(
-            squashed, lambda: -numerics.softplus(x * -self._side), lambda: tf.zeros_like(x), x
+            squashed, lambda: -special.softplus(x * -self._side), lambda: tf.zeros_like(x), x
         )
 
     def expected_log_det(self, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -124,11 +124,11 @@ class Bounds(tfp.bijectors.Bijector):
 
         def squashed() -> tf.Tensor:
             # log(1 - tanh(x)^2) is also 2 (ln 2 - x - softplus(-2x)).
-            bend = numerics.expected_softplus(-2.0 * loc, 2.0 * scale)
-            return 2.0 * (numerics.LOG_2 - loc - bend) + np.log(self.half_width)
+            bend = special.expected_softplus(-2.0 * loc, 2.0 * scale)
+            return 2.0 * (special.LOG_2 - loc - bend) + np.log(self.half_width)
 
         def one_sided() -> tf.Tensor:
-            return -numerics.expected_softplus(loc * -self._side, scale)
+            return -special.expected_softplus(loc * -self._side, scale)
 
         return self._by_kind(squashed, one_sided, lambda: tf.zeros_like(loc), loc)
 
@@ -136,11 +136,11 @@ class Bounds(tfp.bijectors.Bijector):
         """The mean image of each dimension of `N(loc, scale)`."""
 
         def squashed() -> tf.Tensor:
-            tanh = 2.0 * numerics.expected_sigmoid(2.0 * loc, 2.0 * scale) - 1.0
+            tanh = 2.0 * special.expected_sigmoid(2.0 * loc, 2.0 * scale) - 1.0
             return tanh * self.half_width + self.middle
 
         def one_sided() -> tf.Tensor:
-            return numerics.expected_softplus(loc * self._side, scale) * self._side + self._edge
+            return special.expected_softplus(loc * self._side, scale) * self._side + self._edge
 
         return self._by_kind(squashed, one_sided, lambda: loc, loc, self._edge)
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import tensors
+from tfpolicies._core import tensors
 from tfpolicies.bijectors import couplings
 
 Conditioner = Callable[[tf.Tensor], tf.Tensor]
@@ -64,7 +64,7 @@ class CouplingFlow(tfp.bijectors.Bijector):
         self._free = np.ones(size, bool) if free is None else np.asarray(free, bool)
         if self._free.shape != (size,):
             raise ValueError(f"free: expected shape ({size},), got {self._free.shape}.")
-        models = [each for each in conditioners if isinstance(each, keras.layers.Layer)]
+        models = [each for each in conditioners if isinstance(each, keras.Layer)]
         for model in models:
             if not model.built:
                 model(tf.zeros([1, size + (0 if context is None else self.context.shape[-1])]))

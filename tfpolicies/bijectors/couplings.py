@@ -10,7 +10,7 @@ import math
 
 import tensorflow as tf
 
-from tfpolicies import numerics
+from tfpolicies._math import special
 
 _MAX_LOG_SCALE = 3.0
 _SPLINE_RANGE = 4.0
@@ -37,7 +37,7 @@ def spline(x: tf.Tensor, parameters: tf.Tensor, inverse: bool) -> tuple[tf.Tenso
     widths, heights = _bin_sizes(raw_widths, bins), _bin_sizes(raw_heights, bins)
     lefts = tf.cumsum(widths, axis=-1, exclusive=True) - _SPLINE_RANGE
     bottoms = tf.cumsum(heights, axis=-1, exclusive=True) - _SPLINE_RANGE
-    inner = _MIN_SLOPE + (1.0 - _MIN_SLOPE) / math.log(2.0) * numerics.softplus(raw_slopes)
+    inner = _MIN_SLOPE + (1.0 - _MIN_SLOPE) / math.log(2.0) * special.softplus(raw_slopes)
     one = tf.ones_like(inner[..., :1])
 
     inside = tf.abs(x) < _SPLINE_RANGE

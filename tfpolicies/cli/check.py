@@ -24,14 +24,14 @@ def define_flags(options: flags.FlagValues) -> None:
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
-    from tfpolicies.serving import versions
+    from tfpolicies.runtimes import versions
 
     with command.user_input():
         versions.require_model_name(options.model_name)
         path = versions.find(directory)
         interface = versions.read_manifest(path)
 
-        from tfpolicies.serving import checking, metadata, session
+        from tfpolicies.runtimes import checking, metadata, session
 
         model = session.SessionModel(path)
         checking.check(model, interface, path)

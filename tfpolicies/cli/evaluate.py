@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 
 import tfpolicies
-from tfpolicies import files
+from tfpolicies._system import files
 from tfpolicies.cli import command, recipe
 from tfpolicies.cli.command import UserError
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from tfpolicies import native_logs
+from tfpolicies._system import native_logs
 
 
 @contextlib.contextmanager

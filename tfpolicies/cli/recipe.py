@@ -11,7 +11,7 @@ import warnings
 from typing import Any
 
 import tfpolicies
-from tfpolicies import files
+from tfpolicies._system import files
 from tfpolicies.cli import presets
 from tfpolicies.cli.command import UserError
 
@@ -94,7 +94,7 @@ class Recipe:
 
     def _heads(self, action_space: Any) -> Any:
         """The chosen head on the leaves of its kind; on all, to be refused, if there are none."""
-        from tfpolicies.layout import Layout
+        from tfpolicies._core.layout import Layout
 
         heads, layout = tfpolicies.heads, Layout(action_space, "action")
         scale = "predicted" if self.algo == "sac" else "global"
@@ -119,7 +119,7 @@ def make_env(env_id: str, **options: Any) -> Any:
     import gymnasium
 
     from tfpolicies import specs
-    from tfpolicies.mask_wrapper import ActionMaskWrapper, offers_mask
+    from tfpolicies.environments.mask_wrapper import ActionMaskWrapper, offers_mask
 
     if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As `python -m` does, for a module beside the user.

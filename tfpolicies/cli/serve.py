@@ -26,7 +26,7 @@ from absl import flags
 from tfpolicies.cli import command, shell
 
 if TYPE_CHECKING:
-    from tfpolicies.serving.interface import Interface
+    from tfpolicies.runtimes.interface import Interface
 
 ARGUMENTS = ("DIR",)
 
@@ -55,7 +55,7 @@ def define_flags(options: flags.FlagValues) -> None:
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
-    from tfpolicies.serving import versions
+    from tfpolicies.runtimes import versions
 
     if not options.stand_in and 0 in (options.rest_port, options.grpc_port):
         raise command.UserError("Port 0 works only with --stand-in.")

@@ -11,10 +11,10 @@ import sys
 import urllib.parse
 from typing import TYPE_CHECKING
 
-from tfpolicies.files import PathLike
+from tfpolicies._system.files import PathLike
 
 if TYPE_CHECKING:
-    from tfpolicies.serving.interface import Interface
+    from tfpolicies.runtimes.interface import Interface
 
 MODEL_NAME = "policy"
 REST_PORT = 8501
@@ -29,7 +29,7 @@ def serve_command(directory: PathLike, *flags: str) -> str:
 
 def curl_command(url: str, model_name: str, interface: Interface) -> str:
     """The command that asks a server for the greedy action in a made-up observation."""
-    from tfpolicies.serving import probes
+    from tfpolicies.runtimes import probes
 
     inputs = probes.select(probes.inputs(interface, 1), interface, "serving_default")
     body = {"instances": [{name: array[0].tolist() for name, array in inputs.items()}]}

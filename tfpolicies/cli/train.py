@@ -107,7 +107,7 @@ def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
         return dataclasses.replace(stored, options={**stored.options, **changes})
     if not options.env:
         raise UserError("--env is required: a Gymnasium id, such as Pendulum-v1.")
-    from tfpolicies.layout import Layout
+    from tfpolicies._core.layout import Layout
 
     with contextlib.closing(recipe.make_env(options.env)) as env:
         continuous = all(spec.is_continuous for spec in Layout(env.action_space, "action").specs)

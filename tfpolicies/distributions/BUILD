@@ -4,7 +4,7 @@ py_package(
     name = "distributions",
     visibility = ["//tfpolicies:above_layer_2"],
     deps = [
-        "//tfpolicies:core",
+        "//tfpolicies/_core",
         "//tfpolicies/bijectors",
     ],
 )

@@ -3,6 +3,7 @@
 from tfpolicies.distributions.batching import concat, detach, reshape, split
 from tfpolicies.distributions.beta import Beta
 from tfpolicies.distributions.categorical import Bernoulli, Categorical
+from tfpolicies.distributions.clamped import Clamped
 from tfpolicies.distributions.clipped_normal import ClippedNormal
 from tfpolicies.distributions.deterministic import Deterministic
 from tfpolicies.distributions.distribution import Distribution, Draw
@@ -15,6 +16,7 @@ __all__ = [
     "Bernoulli",
     "Beta",
     "Categorical",
+    "Clamped",
     "ClippedNormal",
     "Deterministic",
     "Distribution",

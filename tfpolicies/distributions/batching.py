@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import errors, tensors
-from tfpolicies.distributions.distribution import Distribution, map_rows, no_autograph
+from tfpolicies._core import errors, tensors
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies.distributions.distribution import Distribution, map_rows
 
 
 @no_autograph

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import numerics, tensors
+from tfpolicies._core import tensors
+from tfpolicies._math import special
 from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
 from tfpolicies.distributions.distribution import Distribution, as_parameters, require_same_spec
 from tfpolicies.specs import Spec
@@ -77,10 +78,10 @@ class Beta(Bounded):
 
     def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         fall = _fall_from_peak(self.alpha, self.beta, 2.0 * (anchor + offset))
-        return self._sum(numerics.LOG_2 - fall - _log_spread(self.alpha, self.beta))
+        return self._sum(special.LOG_2 - fall - _log_spread(self.alpha, self.beta))
 
     def _entropy(self) -> tf.Tensor:
-        a, b, remainder = self.alpha, self.beta, numerics.digamma_remainder
+        a, b, remainder = self.alpha, self.beta, special.digamma_remainder
         total = a + b
         width = self.bounds.high.astype(np.float64) - self.bounds.low
         return self._sum(
@@ -100,7 +101,7 @@ class Beta(Bounded):
 @tfp.distributions.RegisterKL(Beta, Beta)
 def _kl(p: Beta, q: Beta, name: str | None = None) -> tf.Tensor:
     require_same_spec(p, q)
-    remainder = numerics.digamma_remainder
+    remainder = special.digamma_remainder
     of_total = remainder(p.alpha + p.beta)
     return p._sum(
         _fall_from_peak(q.alpha, q.beta, tf.math.log(p.alpha / p.beta))
@@ -113,7 +114,7 @@ def _kl(p: Beta, q: Beta, name: str | None = None) -> tf.Tensor:
 # The textbook formulas subtract log-gammas far larger than their result. These two split
 # the density of logit(x), exp(-fall - log_spread), into parts where nothing large cancels.
 def _fall_from_peak(a: tf.Tensor, b: tf.Tensor, logit: tf.Tensor) -> tf.Tensor:
-    softplus = numerics.softplus
+    softplus = special.softplus
     peak = tf.math.log(a / b)
     far = a * (softplus(-logit) - softplus(-peak)) + b * (softplus(logit) - softplus(peak))
     # Near the peak it is (a + b) times a Bernoulli's cumulant series.
@@ -128,14 +129,14 @@ def _fall_from_peak(a: tf.Tensor, b: tf.Tensor, logit: tf.Tensor) -> tf.Tensor:
         skew * (1.0 - 12.0 * variance) / 120,
         (1.0 - 30.0 * variance + 120.0 * tf.square(variance)) / 720,
     )
-    near = total * variance * tf.square(w) * numerics.polynomial(terms, w)
+    near = total * variance * tf.square(w) * special.polynomial(terms, w)
     return tf.where(tf.abs(distance) < 0.2, near, far)
 
 
 def _log_spread(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    remainder = numerics.stirling_remainder
+    remainder = special.stirling_remainder
     stirling = remainder(a) + remainder(b) - remainder(a + b)
-    return numerics.HALF_LOG_2PI + 0.5 * tf.math.log(1.0 / a + 1.0 / b) + stirling
+    return special.HALF_LOG_2PI + 0.5 * tf.math.log(1.0 / a + 1.0 / b) + stirling
 
 
 def _log_gamma_sample(shape: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
@@ -145,12 +146,12 @@ def _log_gamma_sample(shape: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
     once in a million, and the gradient loses almost nothing by ignoring the rejections.
     """
     pairs = tf.stack(tf.split(noise[..., _ATTEMPTS:], 2, axis=-1), axis=-1)
-    tests, boosts = tf.split(numerics.exponential(pairs), [_ATTEMPTS, _BOOSTS], axis=-1)
+    tests, boosts = tf.split(special.exponential(pairs), [_ATTEMPTS, _BOOSTS], axis=-1)
     d = shape + (_BOOSTS - 1 / 3)
     t = tf.maximum(noise[..., :_ATTEMPTS] * tf.math.rsqrt(9.0 * d)[..., None], -0.999)
     log_root = tf.math.log1p(t)
-    exact = t * numerics.polynomial((1.0, -1 / 2, 1 / 3), t) - log_root
-    series = tf.square(tf.square(t)) * numerics.polynomial((1 / 4, -1 / 5, 1 / 6), t)
+    exact = t * special.polynomial((1.0, -1 / 2, 1 / 3), t) - log_root
+    series = tf.square(tf.square(t)) * special.polynomial((1 / 4, -1 / 5, 1 / 6), t)
     accepted = 3.0 * d[..., None] * tf.where(tf.abs(t) < 0.1, series, exact) < tests
     chosen = log_root[..., -1]
     for attempt in reversed(range(_ATTEMPTS - 1)):

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import tensors
+from tfpolicies._core import tensors
 from tfpolicies.bijectors.bounds import Bounds, constant_bound
 from tfpolicies.distributions.distribution import Distribution, Draw, require_same_spec
 from tfpolicies.specs import Spec

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import choices, numerics, tensors
+from tfpolicies._core import choices, tensors
+from tfpolicies._math import special
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
@@ -88,7 +89,7 @@ class Categorical(Distribution):
         ranking = log_probs
         if noise is not None:
             pairs = tf.reshape(noise, [*tensors.shape(noise)[:-1], self._exists.size, 2])
-            gumbel = -tf.math.log(numerics.exponential(tf.cast(pairs, log_probs.dtype)))
+            gumbel = -tf.math.log(special.exponential(tf.cast(pairs, log_probs.dtype)))
             ranking += tf.reshape(gumbel, [*tensors.shape(noise)[:-1], *self._exists.shape])
         index = tf.argmax(tf.where(legal, ranking, _masked(ranking)), axis=-1)
         # Runtimes disagree on the argmax of NaN; the action must stay in range.
@@ -152,7 +153,7 @@ class Bernoulli(Categorical):
         return {**super()._parameter_properties(dtype), "logits": per_flag}
 
     def _choice_logits(self) -> tf.Tensor:
-        return -numerics.softplus(tf.stack([self.logits, -self.logits], axis=-1))
+        return -special.softplus(tf.stack([self.logits, -self.logits], axis=-1))
 
 
 @tfp.distributions.RegisterKL(Categorical, Categorical)

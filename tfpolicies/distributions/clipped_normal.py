@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import numerics
+from tfpolicies._math import special
 from tfpolicies.distributions.distribution import Draw, require_same_spec
 from tfpolicies.distributions.squashed_normal import BoundedNormal
 
@@ -51,7 +51,7 @@ class ClippedNormal(BoundedNormal):
 
     def _score_flat(self, value: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
         on_low, on_high = self._pieces().log_masses
-        inside = numerics.normal_log_density(noise) - tf.math.log(self.scale)
+        inside = special.normal_log_density(noise) - tf.math.log(self.scale)
         inside = tf.where(value >= self.bounds.high, on_high, inside)
         return self._sum(tf.where(value <= self.bounds.low, on_low, inside))
 
@@ -62,14 +62,14 @@ class ClippedNormal(BoundedNormal):
             return tf.where(finite, z, tf.constant(infinite, z.dtype))
 
         low, high = standardize(self.bounds.low, -_FAR), standardize(self.bounds.high, _FAR)
-        log_masses = numerics.normal_log_cdf(low), numerics.normal_log_cdf(-high)
-        at_low, at_high = (tf.exp(numerics.normal_log_density(z)) for z in (low, high))
+        log_masses = special.normal_log_cdf(low), special.normal_log_cdf(-high)
+        at_low, at_high = (tf.exp(special.normal_log_density(z)) for z in (low, high))
         mass = 1.0 - tf.exp(log_masses[0]) - tf.exp(log_masses[1])
         return _Pieces(log_masses, (mass, at_low - at_high, mass + low * at_low - high * at_high))
 
     def _entropy(self) -> tf.Tensor:
         log_masses, (mass, _, second) = self._pieces()
-        inside = mass * (tf.math.log(self.scale) + numerics.HALF_LOG_2PI) + 0.5 * second
+        inside = mass * (tf.math.log(self.scale) + special.HALF_LOG_2PI) + 0.5 * second
         return self._sum(inside - sum(tf.exp(each) * each for each in log_masses))
 
 

@@ -11,15 +11,17 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
+import tree
 
-from tfpolicies import seeds, tensors
-from tfpolicies.layout import Layout
-from tfpolicies.specs import Nest
+from tfpolicies._core import tensors
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.layout import Layout
+from tfpolicies._math import seeds
+from tfpolicies.specs import Nest, Seed
 
 tfd = tfp.distributions
 # Takes the number of axes after the batch axes (None: there are no batch axes), and tensors.
 ParameterFunction = Callable[..., tf.Tensor]
-no_autograph = tf.autograph.experimental.do_not_convert
 
 
 class Draw(NamedTuple):
@@ -87,19 +89,27 @@ class Distribution(tfp.distributions.Distribution):
         """N(0, I) through the same bounds, or the uniform; `None` for a point mass."""
         return None
 
+    def leaves(self) -> list[Distribution]:
+        """One distribution for each array of the value, given any latent, in the specs' order."""
+        return [self]
+
+    def prior_kl(self) -> tf.Tensor:
+        """The KL from a latent's posterior to its prior, with the batch shape; 0 without one."""
+        return tf.zeros(self.batch_shape_tensor())
+
     def diagnostics(self) -> dict[str, tf.Tensor]:
         """Named statistics, each with the batch shape."""
         return {"entropy": self.entropy()}
 
     @no_autograph
     def sample_and_log_prob(
-        self, sample_shape: Any = (), seed: seeds.Seed = None
+        self, sample_shape: Any = (), seed: Seed = None
     ) -> tuple[Nest, tf.Tensor]:
         """Samples `[*sample_shape, *batch_shape, ...]` and their exact log-probs."""
         draw = self.draw(self._noise(sample_shape, seed))
         return self._layout.map(tensors.to_space, draw.value), draw.log_prob
 
-    def sample(self, sample_shape: Any = (), seed: seeds.Seed = None, name: Any = None) -> Nest:
+    def sample(self, sample_shape: Any = (), seed: Seed = None, name: Any = None) -> Nest:
         """Samples `[*sample_shape, *batch_shape, ...]`; the same seed gives the same ones."""
         return self.sample_and_log_prob(sample_shape, seed)[0]
 
@@ -123,7 +133,7 @@ class Distribution(tfp.distributions.Distribution):
                 raise ValueError(f"{name}: expected it in every {self.name} or in none, got some.")
             if values[0] is not None:
                 rank = properties.instance_event_ndims(self)
-                changed[name] = tf.nest.map_structure(
+                changed[name] = tree.map_structure(
                     lambda *leaves, rank=rank: function(rank, *leaves), *values
                 )
         return self.copy(**changed)
@@ -141,7 +151,7 @@ class Distribution(tfp.distributions.Distribution):
             lambda leaf: tf.gather(tensors.rebatch(leaf, len(batch), [count]), rows), self
         )
 
-    def _noise(self, sample_shape: Any, seed: seeds.Seed) -> tf.Tensor:
+    def _noise(self, sample_shape: Any, seed: Seed) -> tf.Tensor:
         known = tf.get_static_value(sample_shape)
         if known is None:
             samples = tf.unstack(tf.reshape(tf.cast(sample_shape, tf.int32), [-1]))
@@ -162,7 +172,7 @@ class Distribution(tfp.distributions.Distribution):
             for axis, size in enumerate(self.batch_shape)
         ]
 
-    def _sample_and_log_prob(self, sample_shape: Any, seed: seeds.Seed) -> tuple[Nest, tf.Tensor]:
+    def _sample_and_log_prob(self, sample_shape: Any, seed: Seed) -> tuple[Nest, tf.Tensor]:
         return self.sample_and_log_prob(sample_shape, seed)
 
     def _unnormalized_log_prob(self, value: Nest) -> tf.Tensor:
@@ -226,6 +236,12 @@ def _index(rows: tf.Tensor, index: Any) -> Any:
     if index.dtype.is_bool:
         return tf.boolean_mask(rows, index)
     return tf.gather(rows, tf.where(index < 0, index + tf.shape(rows, index.dtype)[0], index))
+
+
+def set_untracked(distribution: Distribution, **attributes: object) -> None:
+    """Sets attributes as they are. `tf.Module` would wrap their lists, dicts and tuples."""
+    for name, value in attributes.items():
+        object.__setattr__(distribution, name, value)
 
 
 def as_parameters(*values: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from ai_edge_litert.interpreter import Interpreter
 
 from tfpolicies import distributions as ds
-from tfpolicies import numerics
+from tfpolicies._math import special
 from tfpolicies.specs import Spec
 
 tfd = tfp.distributions
@@ -120,7 +120,7 @@ class ConformanceTest(parameterized.TestCase):
         function = lambda x, noise: run(x, noise[:, 1:])  # LiteRT takes no empty input.
         expected = function(x, noise)
         _assert_close(tf.function(function, jit_compile=True, autograph=False)(x, noise), expected)
-        with numerics.tracing_for_litert():
+        with special.tracing_for_litert():
             concrete = tf.function(function, autograph=False).get_concrete_function(x, noise)
         holder = tf.Module()
         holder.weights = list(concrete.variables)

@@ -12,10 +12,15 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import numerics
+from tfpolicies._math import special
 from tfpolicies.bijectors import CouplingFlow
 from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
-from tfpolicies.distributions.distribution import Distribution, as_parameters, needs_broadcast
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    as_parameters,
+    needs_broadcast,
+    set_untracked,
+)
 from tfpolicies.distributions.squashed_normal import SquashedNormal
 from tfpolicies.specs import Spec
 
@@ -46,7 +51,7 @@ class Flow(Bounded):
         loc: Any,
         scale: Any,
         context: Any,
-        conditioners: Sequence[keras.layers.Layer],
+        conditioners: Sequence[keras.Layer],
         low: Any = -1.0,
         high: Any = 1.0,
         *,
@@ -67,7 +72,7 @@ class Flow(Bounded):
         weights = tuple(map(tf.convert_to_tensor, variables if weights is None else weights))
         if len(weights) != len(variables):
             raise ValueError(f"weights: expected {len(variables)} tensors, got {len(weights)}.")
-        self.weights = self._no_dependency(weights)
+        set_untracked(self, weights=weights)
         parameters = dict(
             loc=self.loc,
             scale=self.scale,
@@ -116,12 +121,12 @@ class Flow(Bounded):
 
     def _log_density(self, noise: tf.Tensor) -> tf.Tensor:
         log_scale = tf.math.log(self.scale * self.temperature[..., None])
-        return self._sum(numerics.normal_log_density(noise) - log_scale)
+        return self._sum(special.normal_log_density(noise) - log_scale)
 
     def _entropy(self) -> tf.Tensor:
         return -tf.reduce_mean(self.draw(self._fixed_noise()).log_prob, axis=0)
 
 
-def _call_with(snapshot: list[Any], model: keras.layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
+def _call_with(snapshot: list[Any], model: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
     with keras.StatelessScope(state_mapping=snapshot):
         return model(inputs)

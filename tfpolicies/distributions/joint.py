@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
+import tree
 
 from tfpolicies.distributions.distribution import (
     Distribution,
@@ -20,8 +21,8 @@ from tfpolicies.distributions.distribution import (
     needs_broadcast,
     require_same_kind,
     require_same_spec,
+    set_untracked,
 )
-from tfpolicies.layout import leaves_with_paths
 from tfpolicies.specs import Nest
 
 
@@ -32,21 +33,24 @@ class Joint(Distribution):
         parts: Dicts and tuples of our distributions over single arrays.
     """
 
+    _leaves: list[Distribution]
+
     def __init__(self, parts: Nest) -> None:
-        leaves = [leaf for _, leaf in leaves_with_paths(parts)]
+        leaves = tree.flatten(parts)
         if not leaves or not all(
             isinstance(leaf, Distribution) and not isinstance(leaf.spec, (dict, tuple))
             for leaf in leaves
         ):
             raise TypeError(f"parts: expected a nest of tfpolicies distributions, got {parts}.")
-        self._leaves = self._no_dependency(leaves)
         reparameterized = all(
             leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
             for leaf in leaves
         )
-        super().__init__(_specs(parts), {"parts": parts}, reparameterized)
+        specs = tree.map_structure(lambda leaf: leaf.spec, parts)
+        set_untracked(self, _leaves=leaves)
+        super().__init__(specs, {"parts": parts}, reparameterized)
         self.noise_size = sum(leaf.noise_size for leaf in leaves)
-        self.record_spec = self._no_dependency(self._map(lambda leaf: leaf.record_spec))
+        set_untracked(self, record_spec=self._map(lambda leaf: leaf.record_spec))
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
@@ -60,6 +64,9 @@ class Joint(Distribution):
     @property
     def base_noise(self) -> npt.NDArray[np.bool_]:
         return np.concatenate([leaf.base_noise for leaf in self._leaves])
+
+    def leaves(self) -> list[Distribution]:
+        return [each for part in self._leaves for each in part.leaves()]
 
     def log_prob_parts(self, value: Nest) -> Nest:
         """Each part's log-prob, in the value's structure."""
@@ -139,9 +146,3 @@ def _total(scores: Iterable[tf.Tensor]) -> tf.Tensor:
     scores = list(scores)
     dtype = tf.float64 if any(each.dtype == tf.float64 for each in scores) else tf.float32
     return functools.reduce(operator.add, [tf.cast(each, dtype) for each in scores])
-
-
-def _specs(parts: Nest) -> Nest:
-    if isinstance(parts, Mapping):
-        return {key: _specs(part) for key, part in parts.items()}
-    return tuple(map(_specs, parts)) if isinstance(parts, tuple) else parts.spec

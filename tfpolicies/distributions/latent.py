@@ -14,6 +14,7 @@ from tfpolicies.distributions.distribution import (
     Draw,
     ParameterFunction,
     require_same_kind,
+    set_untracked,
 )
 from tfpolicies.specs import Nest
 
@@ -32,6 +33,8 @@ class WithLatent(Distribution):
         drawn: Whether each row drew its latent in this step; bool, with the batch shape.
     """
 
+    latent: Nest
+
     def __init__(
         self,
         action: Distribution,
@@ -41,9 +44,8 @@ class WithLatent(Distribution):
         drawn: tf.Tensor,
     ) -> None:
         self.action, self.posterior, self.prior, self.drawn = action, posterior, prior, drawn
-        self.latent = self._no_dependency(latent)
         self.noise_size = action.noise_size
-        self.record_spec = self._no_dependency(action.record_spec)
+        set_untracked(self, latent=latent, record_spec=action.record_spec)
         parameters = dict(
             action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn
         )
@@ -57,6 +59,9 @@ class WithLatent(Distribution):
     @property
     def base_noise(self) -> npt.NDArray[np.bool_]:
         return self.action.base_noise
+
+    def leaves(self) -> list[Distribution]:
+        return self.action.leaves()
 
     def latent_log_prob(self) -> tf.Tensor:
         """`log q(latent)` on the steps that drew it, zero on the others."""

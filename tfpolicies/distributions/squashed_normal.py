@@ -9,7 +9,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import numerics
+from tfpolicies._math import special
 from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
 from tfpolicies.distributions.distribution import (
     Distribution,
@@ -68,7 +68,7 @@ class BoundedNormal(Bounded):
         return self._log_density(((anchor - self.loc) + offset) / self.scale)
 
     def _log_density(self, noise: tf.Tensor) -> tf.Tensor:
-        return self._sum(numerics.normal_log_density(noise) - tf.math.log(self.scale))
+        return self._sum(special.normal_log_density(noise) - tf.math.log(self.scale))
 
     def _broadcast(self) -> tuple[tf.Tensor, tf.Tensor]:
         return self.loc + tf.zeros_like(self.scale), self.scale + tf.zeros_like(self.loc)
@@ -98,7 +98,7 @@ class SquashedNormal(BoundedNormal):
 
     def _entropy(self) -> tf.Tensor:
         loc, scale = self._broadcast()
-        normal = tf.math.log(scale) + (numerics.HALF_LOG_2PI + 0.5)
+        normal = tf.math.log(scale) + (special.HALF_LOG_2PI + 0.5)
         return self._sum(normal + self.bounds.expected_log_det(loc, scale))
 
     def _mean(self) -> tf.Tensor:

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfpolicies import bijectors, distributions, numerics
+from tfpolicies import bijectors, distributions
+from tfpolicies._core.layers import register
+from tfpolicies._math import special
 from tfpolicies.heads.head import Head, require_continuous
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.layer import register
 from tfpolicies.specs import Spec
 
 ScaleSource = Literal["predicted", "global", "fixed"]
@@ -17,7 +18,7 @@ ScaleSource = Literal["predicted", "global", "fixed"]
 
 def positive(raw: tf.Tensor, initial: float, minimum: float) -> tf.Tensor:
     """`initial` where `raw` is zero, and above `minimum` with no clip to stop a gradient."""
-    return minimum + (initial - minimum) / numerics.LOG_2 * numerics.softplus(raw)
+    return minimum + (initial - minimum) / special.LOG_2 * special.softplus(raw)
 
 
 class ShiftAndScale(Head):
@@ -106,7 +107,7 @@ class Beta(Head):
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None
     ) -> distributions.Distribution:
-        excess = numerics.softplus(self.dense(features))
+        excess = special.softplus(self.dense(features))
         excess = excess if temperature is None else excess / temperature
         return distributions.Beta(*tf.split(1.0 + excess, 2, axis=-1), spec=self.spec)
 

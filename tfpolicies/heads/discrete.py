@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import choices, distributions
+from tfpolicies import distributions
+from tfpolicies._core import choices
+from tfpolicies._core.layers import register
 from tfpolicies.heads.continuous import positive
 from tfpolicies.heads.head import Head
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.layer import register
 from tfpolicies.specs import Spec
 
 _MIN_TEMPERATURE = 0.01

@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 from tfpolicies import bijectors, distributions
+from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies.heads.continuous import ScaleSource, ShiftAndScale
 from tfpolicies.networks.feedforward import MLP, output_layer
-from tfpolicies.networks.layer import register
 from tfpolicies.specs import Spec
 
 
@@ -51,14 +51,14 @@ class Flow(ShiftAndScale):
         if couplings < 1:
             raise ValueError(f"couplings: expected at least 1, got {couplings}.")
         self._spline_bins = bins if coupling == "spline" else None
-        self.conditioners: list[keras.layers.Layer] = []
+        self.conditioners: list[keras.Layer] = []
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         super().set_up(spec, feature_size)
         outputs = bijectors.CouplingFlow.conditioner_size(spec.size, self._spline_bins)
-        hidden_sizes = self._arguments["hidden_sizes"]
+        hidden_sizes = saved_arguments(self)["hidden_sizes"]
         sizes = (spec.size + feature_size, *hidden_sizes)
-        for _ in range(self._arguments["couplings"]):
+        for _ in range(saved_arguments(self)["couplings"]):
             self.conditioners.append(
                 Conditioner(MLP(hidden_sizes, dtype="float32"), sizes[0], sizes[-1], outputs)
             )
@@ -76,7 +76,7 @@ class Flow(ShiftAndScale):
         )
 
 
-class Conditioner(keras.layers.Layer):
+class Conditioner(keras.Layer):
     """Hidden layers, then an output that starts near zero, which is the identity."""
 
     def __init__(self, hidden: MLP, inputs: int, width: int, outputs: int) -> None:

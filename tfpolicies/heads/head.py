@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies import choices
+from tfpolicies._core import choices
+from tfpolicies._core.layers import Layer, clone, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
-from tfpolicies.networks.layer import Layer
 from tfpolicies.specs import Spec
 
 
@@ -54,7 +55,7 @@ class Head(Layer):
 def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     """`head`, or a copy if it is in use, set up for the action leaf called `name`."""
     if head.built:
-        head = type(head).from_config({**head.get_config(), "name": None})
+        head = clone(head, reinitialize=True)
     head.spec = spec
     try:
         head.set_up(spec, feature_size)
@@ -69,7 +70,7 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
         )
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
-    head._pass_on_freezing()
+    pass_on_freezing(head)
     head.built = True
     return head
 
@@ -95,7 +96,7 @@ def _check_draw(example: Distribution, name: str) -> None:
     subject, draw = f"{name}: expected {type(example).__name__}.draw to", example.draw(None)
     if not isinstance(draw, Draw):
         raise TypeError(f"{subject} return a distributions.Draw, got {type(draw).__name__}.")
-    if len(tf.nest.flatten(draw.record)) != len(tf.nest.flatten(example.record_spec)):
+    if len(tree.flatten(draw.record)) != len(tree.flatten(example.record_spec)):
         raise ValueError(
             f"{subject} give a record like its record_spec {example.record_spec}, got "
             f"{draw.record}. If there is nothing to record, return Draw(value, log_prob)."

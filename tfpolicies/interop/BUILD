@@ -6,7 +6,8 @@ py_package(
     all_tests = {"env": {"TF_USE_LEGACY_KERAS": "1"}},
     visibility = ["//tfpolicies:above_layer_5"],
     deps = [
-        "//tfpolicies:core",
+        "//tfpolicies/_core",
+        "//tfpolicies/environments",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
     ],

@@ -4,14 +4,15 @@ py_package(
     name = "learners",
     visibility = ["//tfpolicies:above_layer_6"],
     deps = [
-        "//tfpolicies:core",
+        "//tfpolicies/_core",
         "//tfpolicies/bijectors",
         "//tfpolicies/distributions",
+        "//tfpolicies/environments",
         "//tfpolicies/networks",
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
-        "//tfpolicies/serving",
+        "//tfpolicies/runtimes",
         "//tfpolicies/values",
     ],
 )

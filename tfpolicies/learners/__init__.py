@@ -1,11 +1,29 @@
-"""Small learners that share one collector, one logger and one checkpointer."""
+"""Small learners, and the parts to write your own from."""
 
+from tfpolicies._core.layers import clone
+from tfpolicies.environments.mask_wrapper import ActionMaskWrapper
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.evaluation import evaluate
+from tfpolicies.learners.formulas import clipped_objective, generalized_advantages, polyak_update
 from tfpolicies.learners.learner import Learner
+from tfpolicies.learners.optimizer import Optimizer
 from tfpolicies.learners.ppo import PPO
 from tfpolicies.learners.sac import SAC
+from tfpolicies.learners.settings import Settings
 from tfpolicies.learners.trpo import TRPO
-from tfpolicies.mask_wrapper import ActionMaskWrapper
 
-__all__ = ["PPO", "SAC", "TRPO", "ActionMaskWrapper", "Collector", "Learner", "evaluate"]
+__all__ = [
+    "PPO",
+    "SAC",
+    "TRPO",
+    "ActionMaskWrapper",
+    "Collector",
+    "Learner",
+    "Optimizer",
+    "Settings",
+    "clipped_objective",
+    "clone",
+    "evaluate",
+    "generalized_advantages",
+    "polyak_update",
+]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpolicies import files
+from tfpolicies._system import files
 from tfpolicies.replay.pool import ReplayPool
 
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ def write(path: files.PathLike, state: dict[str, Any]) -> None:
     """Writes JSON data that may hold arrays and one pool, whole or not at all."""
     with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
-        def store(value: Any) -> dict[str, str]:
+        def store(value: object) -> dict[str, str]:
             if isinstance(value, ReplayPool):
                 with tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch.parent) as folder:
                     value.save(pathlib.Path(folder, _POOL))
@@ -37,7 +37,12 @@ def write(path: files.PathLike, state: dict[str, Any]) -> None:
 
 
 def read(path: files.PathLike) -> dict[str, Any]:
-    """What `write` was given."""
+    """The data of a checkpoint, with its arrays and its pool loaded and lists for tuples.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: It is damaged, or from a newer release.
+    """
     if not pathlib.Path(path).is_file():
         raise FileNotFoundError(f"{path}: there is no such checkpoint.")
     try:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import tree
 
-from tfpolicies.layout import Layout
-from tfpolicies.learners import environments
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import checks
+from tfpolicies.environments import adapters
 from tfpolicies.policies.policy import Policy
-from tfpolicies.serving.compiled import CompiledPolicy
+from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Nest, Spec
 
+GeneratorSeed: TypeAlias = "int | Sequence[int] | np.random.Generator | None"
 _logger = logging.getLogger(__name__)
 
 
@@ -28,6 +31,7 @@ class Collector:
         seed: Seeds the environments and the policy's noise.
 
     Attributes:
+        policy: The policy that acts.
         num_envs: The number of environments.
         episodes: The return and the length of each episode that ended; clear it at will.
     """
@@ -36,13 +40,15 @@ class Collector:
     _running: np.ndarray
     _collecting = False  # Still true after a rollout that was cut short.
 
-    def __init__(self, policy: Policy, env: Any, seed: Any = None) -> None:
-        self._env = environments.adapt(env)
+    def __init__(
+        self, policy: Policy, env: adapters.Environments, seed: GeneratorSeed = None
+    ) -> None:
+        self._env = adapters.adapt(env)
         _require_same_spaces(policy.observation_spec, self._env.observations)
         _require_same_spaces(policy.action_spec, self._env.actions)
         self.num_envs = math.prod(self._env.batch_shape)
         self.episodes: list[tuple[float, int]] = []
-        self._policy = policy
+        self.policy = policy
         self._actor = CompiledPolicy(policy, self.num_envs)
         flag = Spec((), bool)
         fields = {
@@ -77,8 +83,7 @@ class Collector:
         Raises:
             FloatingPointError: An observation, a reward or a log-prob is not finite.
         """
-        if steps < 1:
-            raise ValueError(f"steps: expected at least 1, got {steps}.")
+        steps = checks.integer(steps, "steps")
         env, act, rows = self._env, self._actor.act, []
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
         self._collecting = True
@@ -89,7 +94,7 @@ class Collector:
             else:
                 step = act(observation, seed=self._random)
             if not math.isfinite(step.log_prob.sum() if batched else step.log_prob):
-                explain_bad_step(self._policy, observation)
+                _explain_bad_step(self.policy, observation)
             self._state = step.state
             outcome = env.step(step.action)
             rows.append(
@@ -97,12 +102,12 @@ class Collector:
             )
         rollout = {}
         for layout, column in zip(self._fields, zip(*rows, strict=True), strict=True):
-            leaves = layout.flatten(environments.stack(layout, column))
+            leaves = layout.flatten(adapters.stack(layout, column))
             rollout[layout.name] = layout.unflatten(x if batched else x[:, None] for x in leaves)
         if rollout["reward"].shape != (steps, self.num_envs):
             raise ValueError(f"reward: expected one number a step, got {outcome.reward!r}.")
         for name in ("reward", "next_observation"):
-            _require_finite(rollout[name], name.removeprefix("next_"))
+            require_finite(rollout[name], name.removeprefix("next_"))
         self._count_episodes(rollout)
         self._collecting = False
         return rollout
@@ -128,15 +133,15 @@ class Collector:
         self._restart()
         return False
 
-    def _restart(self, seed: Any = None) -> None:
+    def _restart(self, seed: GeneratorSeed = None) -> None:
         self._random = self._random if seed is None else np.random.default_rng(seed)
         self._env.reset(int(self._random.integers(2**31)))
         self._state = self._states.zeros(self._env.batch_shape)
         self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
 
     def _count_episodes(self, rollout: dict[str, Nest]) -> None:
-        gains = np.stack([rollout["reward"] * rollout["valid"], rollout["valid"]], axis=-1)
-        totals = self._running + np.cumsum(gains, axis=0, dtype=np.float64)
+        increments = np.stack([rollout["reward"] * rollout["valid"], rollout["valid"]], axis=-1)
+        totals = self._running + np.cumsum(increments, axis=0, dtype=np.float64)
         counted = np.zeros_like(self._running)
         for time, index in zip(*np.nonzero(rollout["terminated"] | rollout["truncated"])):
             total, length = totals[time, index] - counted[index]
@@ -145,14 +150,15 @@ class Collector:
         self._running = totals[-1] - counted
 
 
-def explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:
+def _explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:
     """LiteRT only gives a NaN log-prob; the live policy says what is wrong."""
-    _require_finite(observation, "observation")
+    require_finite(observation, "observation")
     policy.act(observation)
     raise FloatingPointError("The policy's log-prob is not finite: its weights have diverged.")
 
 
-def _require_finite(values: Nest, name: str) -> None:
+def require_finite(values: Nest, name: str) -> None:
+    """Raises `FloatingPointError` for a NaN or an infinity from the environment."""
     for leaf in map(np.asarray, tree.flatten(values)):
         if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
             bad = leaf[~np.isfinite(leaf)][0]
@@ -160,7 +166,7 @@ def _require_finite(values: Nest, name: str) -> None:
 
 
 def _require_same_spaces(ours: Nest, theirs: Layout) -> None:
-    def essence(spec: Spec) -> Any:
+    def essentials(spec: Spec) -> object:
         """Float dtypes, and the bounds of a box of observations, may differ harmlessly."""
         if not spec.is_continuous:
             return spec.shape, spec.low.tolist(), spec.high.tolist()
@@ -168,7 +174,7 @@ def _require_same_spaces(ours: Nest, theirs: Layout) -> None:
             return spec.shape
         return spec.shape, *(bound.astype(np.float32).tolist() for bound in (spec.low, spec.high))
 
-    if Layout(ours, theirs.name).map(essence) != theirs.map(essence):
+    if Layout(ours, theirs.name).map(essentials) != theirs.map(essentials):
         raise ValueError(
             f"The policy's {theirs.name} space is {ours}, but the environment's is {theirs.nest}."
         )

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tfpolicies import gym_api
-from tfpolicies.layout import Layout
-from tfpolicies.learners.collector import explain_bad_step
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import checks
+from tfpolicies.environments import gym_api
+from tfpolicies.learners.collector import require_finite
 from tfpolicies.policies.policy import Policy
-from tfpolicies.serving.compiled import CompiledPolicy
+from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Nest
+from tfpolicies.step import Actor
 
 _logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    policy: Any,
-    env: Any,
+    policy: Actor,
+    env: gym_api.Env,
     episodes: int = 100,
     *,
     seed: int = 0,
@@ -33,7 +34,7 @@ def evaluate(
     """The return of each episode. It changes neither weights nor normaliser statistics.
 
     Args:
-        policy: A policy, or a compiled, exported or remote one.
+        policy: Any `Actor`. A live policy is compiled first, for speed.
         env: One Gymnasium or `gym` environment.
         episodes: How many to play.
         seed: Episode `i` is reset with `seed + i`; it also seeds sampled actions.
@@ -41,9 +42,8 @@ def evaluate(
         max_steps: Ends an episode that the environment does not, with a warning.
         on_step: Called with the episode's number before each step, for example to render.
     """
-    if episodes < 1:
-        raise ValueError(f"episodes: expected at least 1, got {episodes}.")
-    actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
+    episodes = checks.integer(episodes, "episodes")
+    actor: Actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
     actions = Layout(actor.action_spec, "action")
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
     returns, unfinished = np.zeros(episodes), episodes
@@ -64,11 +64,16 @@ def evaluate(
     return returns
 
 
-def _act(actor: Any, observation: Nest, state: Nest, options: dict[str, Any]) -> tuple[Nest, Nest]:
-    compiled = isinstance(actor, CompiledPolicy)
-    if not compiled and actor.state_spec == ():  # An export's log-prob takes a second call.
+def _act(
+    actor: Actor, observation: Nest, state: Nest, options: dict[str, Any]
+) -> tuple[Nest, Nest]:
+    require_finite(observation, "observation")
+    if actor.state_spec == ():  # An export's greedy log-prob would take a second call.
         return actor.actions(observation, **options), None
     step = actor.act(observation, state, **options)
-    if compiled and not math.isfinite(step.log_prob):
-        explain_bad_step(actor.policy, observation)
+    if np.isnan(step.log_prob):
+        raise FloatingPointError(
+            "The policy's log-prob is NaN: a mask allows no action, an observation is out of "
+            "range, or the weights have diverged."
+        )
     return step.action, step.state

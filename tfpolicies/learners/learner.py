@@ -1,4 +1,4 @@
-"""The loop that every learner runs: collect, update, log, checkpoint."""
+"""The loop that every learner runs: iterate, log, checkpoint."""
 
 from __future__ import annotations
 
@@ -8,56 +8,182 @@ import random
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import files
-from tfpolicies.learners import checkpoint, pairing
+from tfpolicies._system import checks, files
+from tfpolicies._system.signals import deferred_interrupt
+from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners import checkpoint, compatibility, tracking
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.interrupts import deferred_interrupt
 from tfpolicies.learners.logger import Logger, Row
+from tfpolicies.learners.optimizer import Optimizer, OptimizerFactory, OptimizerLike
 from tfpolicies.learners.replicas import Replicas
-from tfpolicies.learners.settings import Settings
-from tfpolicies.networks.model import SpecModel, tf_variables
+from tfpolicies.learners.settings import Settings, read
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.specs import Nest
+from tfpolicies.replay.pool import ReplayPool
+from tfpolicies.specs import Nest, TensorLike
 
 CHECKPOINT = "checkpoint.zip"
+Metrics: TypeAlias = Mapping[str, TensorLike]
+
 _STEPS_BETWEEN_ROWS = 1000
+# The entries of a checkpoint that are not a subclass's own state.
+_RESERVED = frozenset(
+    "collector episodes format_version history learner pool random steps variables".split()
+)
 _Self = TypeVar("_Self", bound="Learner")
 
 
 class Learner:
-    """What `SAC`, `PPO` and `TRPO` share.
+    """The training loop, with its log, curve, checkpoints, Ctrl-C and exact resume.
+
+    A subclass makes its networks and optimizers in its constructor, and implements `iterate`.
+    Those that it keeps as attributes are checkpointed. A resumed run is then exact if all its
+    randomness comes from `random`.
 
     Made inside a `tf.distribute` strategy's scope, it trains data-parallel: each worker
     collects its own environments with its own seeds, and only the chief writes.
 
+    Args:
+        policy: The policy to train, in place.
+        env: An environment, a list of them, or a Gymnasium vector environment. `None` with a
+            `collector`, or to learn from stored data.
+        seed: Seeds the environments, the noise and `random`.
+        collector: In place of `env`, a `Collector` of your own, such as one that explores with a
+            wrapper of the policy.
+        pool: A replay pool, to be checkpointed with the rest.
+        optimizer: For `make_optimizer`: a Keras optimizer, whose own learning rate then applies,
+            or a Keras schedule for Adam's. Default: Adam, at the rate of the settings.
+        **settings: Any fields of `settings_type`.
+
     Attributes:
-        policy: The policy, trained in place.
+        settings_type: The class of the hyperparameters; a subclass may name its own `Settings`.
         settings: The hyperparameters.
-        steps: The environment steps taken so far, by all environments and workers.
+        policy: The policy.
+        collector: The collector, or `None`.
+        pool: The pool, or `None`. A subclass may set it.
+        random: The NumPy `Generator` for batches and noise.
+        steps: The environment steps taken so far, by all environments and workers. An iteration
+            that collects nothing counts as one.
         history: One dict of metrics for about every thousand steps.
     """
 
+    settings_type: ClassVar[type[Settings]] = Settings
     settings: Settings
 
-    def __init__(self, policy: Policy, env: Any, seed: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        env: Environments | None = None,
+        seed: int = 0,
+        *,
+        collector: Collector | None = None,
+        pool: ReplayPool | None = None,
+        optimizer: OptimizerLike | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = read(self.settings_type, settings)
         require_policy(policy, "policy")
-        if not isinstance(seed, (int, np.integer)) or seed < 0:
-            raise ValueError(f"seed: expected a whole number that is not negative, got {seed!r}.")
+        self._seed = checks.integer(seed, "seed", least=0, most=2**128)
         if not policy.trainable_variables:
             raise ValueError(f"policy: this {type(policy).__name__} has no weights to train.")
-        self.policy, self.steps = policy, 0
+        compatibility.require_parts(policy, env, collector, pool)
+        self._replicas = Replicas()
+        self._optimizer_factory = OptimizerFactory(optimizer, settings)
+        self.policy, self.pool, self.collector, self.steps = policy, pool, collector, 0
         self.history: list[Row] = []
-        self._normalizing: list[SpecModel] | None = None
+        self.random = np.random.default_rng([seed, self._replicas.worker, 0])
+        if env is not None:
+            self.collector = Collector(policy, env, [seed, self._replicas.worker, 1])
         self._own_checkpoints: set[pathlib.Path] = set()
-        self._seed, self._replicas = int(seed), Replicas()
-        self._random = np.random.default_rng([seed, self._replicas.worker, 0])
-        self._collector = Collector(policy, env, [seed, self._replicas.worker, 1])
+        self._set_steps(0)
+
+    def iterate(self) -> Metrics:
+        """Collects and updates once. A subclass implements this, and `learn` repeats it.
+
+        Returns:
+            Scalars by name, such as losses. The latest reach `history`, `metrics.csv` and
+            TensorBoard. One that is not finite stops the run.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement iterate.")
+
+    def collect(self, steps: int) -> dict[str, Nest]:
+        """Takes `steps` steps in each environment with the current weights, and counts them.
+
+        Returns:
+            The arrays `[steps, num_envs, ...]` of `Collector.collect`.
+        """
+        if self.collector is None:
+            raise ValueError(f"This {type(self).__name__} has no env or collector to collect with.")
+        self.collector.refresh()
+        rollout = self.collector.collect(steps)
+        self._set_steps(self.steps + steps * self.collector.num_envs * self._replicas.workers)
+        return rollout
+
+    def make_optimizer(
+        self, variables: Sequence[keras.Variable | tf.Variable], *, epsilon: float = 1e-8
+    ) -> Optimizer:
+        """An optimizer for these variables, as the `optimizer` argument and the settings say.
+
+        The first call takes the Keras optimizer that was given, and later ones a copy made
+        from its config.
+
+        Args:
+            variables: What it trains, such as `policy.trainable_variables`.
+            epsilon: Adam's epsilon, unless a Keras optimizer was given.
+        """
+        return self._optimizer_factory.make(variables, epsilon)
+
+    def compile(self, function: Callable[..., Any], *, xla: bool = False) -> Callable[..., Any]:
+        """`function` as a graph: like `tf.function` without AutoGraph, but cheaper to call.
+
+        It takes positional nests of arrays, and is traced for each set of shapes and of other
+        values, such as Python booleans. Under a strategy it runs on every replica.
+
+        Args:
+            function: An update, for example.
+            xla: Whether to use XLA, unless the `xla` setting says. If XLA cannot compile the
+                function, it runs without, after a warning.
+        """
+        return self._replicas.compile(
+            function, xla if self.settings.xla is None else self.settings.xla
+        )
+
+    @contextlib.contextmanager
+    def seeded_weights(self) -> Iterator[None]:
+        """A context in which the weights of new Keras layers depend on the seed alone."""
+        before = random.getstate()  # Keras draws its initializers' seeds from this module.
+        random.seed(f"critics {self._seed}")
+        try:
+            yield
+        finally:
+            random.setstate(before)
+
+    def checkpoint_variables(self) -> dict[str, list[keras.Variable | tf.Variable]]:
+        """The variables that a checkpoint holds, in named groups, each stored by position.
+
+        By default, those of every attribute that is a layer, an optimizer, a `tf.Module` or a
+        variable, or a list or dict of these. Override this to add any that are held elsewhere.
+        """
+        return tracking.variables_by_attribute(self)
+
+    def get_state(self) -> dict[str, Any]:
+        """What else a checkpoint holds, such as counters: JSON data, which may hold arrays."""
+        return {}
+
+    def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
+        """Takes back what `get_state` gave, with lists in place of tuples.
+
+        Args:
+            state: What was stored.
+            episodes_continue: False if the environments had to restart, so that anything kept
+                for each running episode is out of date.
+        """
 
     def learn(
         self: _Self,
@@ -67,10 +193,10 @@ class Learner:
         progress: bool = False,
         checkpoint_seconds: float = 60.0,
     ) -> _Self:
-        """Trains for `steps` more environment steps, rounded up to whole rollouts.
+        """Trains for `steps` more steps, rounded up to whole iterations.
 
         Args:
-            steps: How many.
+            steps: How many environment steps; without an environment, how many iterations.
             directory: Where to keep `metrics.csv`, `curve.png`, `tensorboard/` and
                 `checkpoint.zip`. Ctrl-C then saves before it raises.
             progress: Whether to show a progress bar.
@@ -81,8 +207,7 @@ class Learner:
                 checkpoint is left as it was.
             FileExistsError: `directory` holds a checkpoint that this learner did not start from.
         """
-        if not isinstance(steps, (int, np.integer)) or steps < 0:
-            raise ValueError(f"steps: expected a whole number that is not negative, got {steps!r}.")
+        steps = checks.integer(steps, "steps", least=0)
         chief = self._replicas.worker == 0
         folder = pathlib.Path(directory) if directory is not None and chief else None
         path = None if folder is None else (folder / CHECKPOINT).resolve()
@@ -90,34 +215,33 @@ class Learner:
             raise FileExistsError(f"{folder} holds a run; restore its {CHECKPOINT} to go on.")
         span = range(self.steps, self.steps + steps)
         self._require_workers_agree(span)
-        self._collector.refresh()
         logger = Logger(self.history, folder, span, progress and chief)
         with contextlib.closing(logger), deferred_interrupt() as interrupted:
             try:
                 self._loop(span.stop, logger, interrupted, path, checkpoint_seconds)
             finally:
                 # Ctrl-C also ends environments in other processes, in mid-rollout.
-                if path is not None and interrupted.is_set() and self._collector._collecting:
+                cut_short = self.collector is not None and self.collector._collecting
+                if path is not None and interrupted.is_set() and cut_short:
                     self.save(path)
         return self
 
     def save(self, path: files.PathLike) -> None:
         """Writes everything that training depends on to one file, whole or not at all."""
-        arrays = {
-            name: list(map(np.asarray, group)) for name, group in self._tf_variables().items()
-        }
-        for name, group in arrays.items():
-            if not all(np.isfinite(each).all() for each in group):
-                raise FloatingPointError(f"Not saved: a weight of the {name} is not finite.")
+        own, collector = self.get_state(), self.collector
+        if taken := own.keys() & _RESERVED:
+            raise ValueError(f"get_state: the name {min(taken)!r} is taken; choose another.")
         state = {
             "learner": type(self).__name__,
             "steps": self.steps,
             "history": self.history,
-            "episodes": self._collector.episodes,
-            "random": self._random.bit_generator.state,
-            "collector": self._collector._snapshot(),
+            "episodes": [] if collector is None else collector.episodes,
+            "random": self.random.bit_generator.state,
+            "collector": None if collector is None else collector._snapshot(),
+            "variables": tracking.read(self.checkpoint_variables()),
+            **({} if self.pool is None else {"pool": self.pool}),
         }
-        checkpoint.write(path, {**state, "variables": arrays, **self._snapshot()})
+        checkpoint.write(path, {**state, **own})
         self._own_checkpoints.add(pathlib.Path(path).resolve())
 
     def restore(self: _Self, path: files.PathLike) -> _Self:
@@ -126,31 +250,37 @@ class Learner:
         Episodes in progress are replayed from their seeds, so training continues bit for
         bit. Where that does not bring an environment back, its episode restarts.
         """
-        state, variables = checkpoint.read(path), self._tf_variables()
+        state = checkpoint.read(path)
         if state["learner"] != type(self).__name__:
             raise ValueError(f"{path} is from {state['learner']}, not {type(self).__name__}.")
-        for name, group in variables.items():
-            stored = [each.shape for each in state["variables"][name]]
-            if stored != (wanted := [tuple(each.shape) for each in group]):
-                raise ValueError(
-                    f"{path} does not fit the {name}: expected {wanted}, got {stored}."
-                )
-        for name, group in variables.items():
-            for variable, value in zip(group, state["variables"][name], strict=True):
-                variable.assign(value)
-        self.steps, self.history = state["steps"], state["history"]
-        self._collector.episodes = [(total, length) for total, length in state["episodes"]]
-        worker = self._replicas.worker
-        if worker == 0:
-            self._random.bit_generator.state = state["random"]
-            continued = self._collector._restore(state["collector"])
+        tracking.assign(self.checkpoint_variables(), state["variables"], str(path))
+        self.history = state["history"]
+        self._set_steps(state["steps"])
+        if self._replicas.worker == 0:
+            self.random.bit_generator.state = state["random"]
         else:  # The file holds only the chief's streams.
-            self._random = np.random.default_rng([self._seed, worker, 0, self.steps])
-            self._collector._restart([self._seed, worker, 1, self.steps])
-            continued = False
-        self._restore(state, continued)
+            self.random = np.random.default_rng([self._seed, self._replicas.worker, 0, self.steps])
+        episodes_continue = self._restore_episodes(state)
+        if "pool" in state:
+            if self.pool is None:
+                self.pool = state["pool"]
+            else:  # In place, since the caller may hold this pool, or have subclassed it.
+                self.pool.__setstate__(state["pool"].__getstate__())
+            if self.pool is not None and not episodes_continue:
+                self.pool.end_episodes()
+        self.set_state({key: state[key] for key in state.keys() - _RESERVED}, episodes_continue)
         self._own_checkpoints.add(pathlib.Path(path).resolve())
         return self
+
+    def _restore_episodes(self, state: Mapping[str, Any]) -> bool:
+        """Returns whether the environments are back where they were."""
+        if self.collector is None or state["collector"] is None:
+            return False
+        self.collector.episodes = [(total, length) for total, length in state["episodes"]]
+        if self._replicas.worker == 0:
+            return self.collector._restore(state["collector"])
+        self.collector._restart([self._seed, self._replicas.worker, 1, self.steps])
+        return False
 
     def _loop(
         self,
@@ -166,84 +296,54 @@ class Learner:
             if self._replicas.gather(np.array([interrupted.is_set()])).any():
                 interrupted.set()
                 break
-            metrics = {name: float(value) for name, value in self._iterate().items()}
-            self._require_finite(metrics)
+            before, metrics = self.steps, self.iterate()
+            if self.steps == before:
+                self._set_steps(before + 1)
+            row = self._as_numbers(metrics)
             logger.advance(self.steps)
             if self.steps - logged >= _STEPS_BETWEEN_ROWS or self.steps >= goal:
-                logger.record(self.steps, self._collector.episodes, metrics)
-                self._collector.episodes, logged = [], self.steps
+                episodes = [] if self.collector is None else self.collector.episodes
+                logger.record(self.steps, episodes, row)
+                episodes.clear()
+                logged = self.steps
             if path is not None and time.monotonic() >= due:
                 self.save(path)
                 due = time.monotonic() + checkpoint_seconds
         if path is not None:
             self.save(path)
 
-    def _iterate(self) -> Mapping[str, Any]:
-        """Collects and updates once, and returns scalar metrics."""
-        raise NotImplementedError
+    def _set_steps(self, steps: int) -> None:
+        self.steps = steps
+        done = steps / (self.settings.decay_steps or np.inf)
+        self._optimizer_factory.set_rate(self.settings.learning_rate * max(1.0 - done, 0.0))
 
-    def _variables(self) -> dict[str, Sequence[Any]]:
-        """Every variable that training changes, in named groups."""
-        raise NotImplementedError
-
-    def _snapshot(self) -> dict[str, Any]:
-        """What else a checkpoint holds."""
-        raise NotImplementedError
-
-    def _restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        """Takes back what `_snapshot` gave."""
-        raise NotImplementedError
-
-    def _collect(self, steps: int) -> dict[str, Nest]:
-        rollout = self._collector.collect(steps)
-        self.steps += steps * self._collector.num_envs * self._replicas.workers
-        return rollout
-
-    def _update_normalizers(self, observations: Nest, *critics: SpecModel) -> None:
-        if self._normalizing is None:
-            self._normalizing = list(filter(pairing.normalizes, (self.policy, *critics)))
-        models = self._normalizing
-        if models:
-            observations = self._replicas.gather(observations)
-            for model in models:
-                model.update_normalizer(observations)
-
-    def _learning_rate(self) -> np.float32:
-        done = self.steps / (self.settings.decay_steps or np.inf)
-        return np.float32(self.settings.learning_rate * max(1.0 - done, 0.0))
-
-    def _tf_variables(self) -> dict[str, list[tf.Variable]]:
-        groups = {"policy": self.policy.weights, **self._variables()}
-        return {name: tf_variables(group) for name, group in groups.items()}
+    def _as_numbers(self, metrics: Metrics) -> Row:
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"iterate: expected it to return a dict of metrics, got {metrics!r}.")
+        row = {}
+        for name, value in metrics.items():
+            array = np.asarray(value)
+            if array.size != 1 or array.dtype.kind not in "biuf" or name in ("steps", "seconds"):
+                raise ValueError(
+                    "iterate: expected one number for each metric, under a name other than "
+                    f"'steps' and 'seconds'; got {name!r}, {array.dtype} of shape {array.shape}."
+                )
+            row[name] = float(array.item())
+            if not np.isfinite(row[name]):
+                raise FloatingPointError(
+                    f"Training diverged by step {self.steps}: {name} is {row[name]}. "
+                    "Try a lower learning rate, or smaller rewards."
+                )
+        return row
 
     def _require_workers_agree(self, span: range) -> None:
         """Summing the gradients of different weights would train nonsense, silently."""
         if self._replicas.workers > 1:
-            weights = b"".join(each.numpy().tobytes() for each in self._tf_variables()["policy"])
-            mark = zlib.crc32(
-                weights + repr((span, self.settings, self._collector.num_envs)).encode()
-            )
+            weights = b"".join(each.tobytes() for each in self.policy.get_weights())
+            num_envs = 0 if self.collector is None else self.collector.num_envs
+            mark = zlib.crc32(weights + repr((span, self.settings, num_envs)).encode())
             if len(set(self._replicas.gather(np.array([mark])))) > 1:
                 raise ValueError(
                     "The workers differ in their steps, settings or weights. Give all the same "
                     "options, and let all read the same checkpoint."
                 )
-
-    def _require_finite(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            if not np.isfinite(value):
-                raise FloatingPointError(
-                    f"Training diverged by step {self.steps}: {name} is {value}. "
-                    "Try a lower learning rate, or smaller rewards."
-                )
-
-
-@contextlib.contextmanager
-def seeded_weights(seed: int) -> Iterator[None]:
-    """Makes new Keras weights depend on `seed` alone. Keras seeds them from `random`."""
-    before = random.getstate()
-    random.seed(f"critics {seed}")
-    try:
-        yield
-    finally:
-        random.setstate(before)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
-from tfpolicies import files
+from tfpolicies._system import files
 
 Row = dict[str, float]
 _SECONDS_BETWEEN_WRITES = 2.0
@@ -89,11 +89,18 @@ class Logger:
 def _plot(history: Sequence[Row], path: pathlib.Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and not always needed.
 
-    points = [(row["steps"], row["return"]) for row in history if "return" in row]
+    # Without episodes there are no returns, so the first metric stands in.
+    names = [
+        name for row in history for name in row if name not in ("steps", "seconds", "episodes")
+    ]
+    shown = "return" if "return" in names or not names else names[0]
+    points = [(row["steps"], row[shown]) for row in history if shown in row]
     figure = Figure(figsize=(6.4, 3.6), dpi=120, layout="constrained")
     axes = figure.subplots()
     axes.plot(*zip(*points, strict=True), marker="o", markersize=3 if len(points) < 60 else 0)
-    axes.set(xlabel="environment steps", ylabel="mean return of training episodes")
+    axes.set(xlabel="steps", ylabel=shown)
+    if shown == "return":
+        axes.set(xlabel="environment steps", ylabel="mean return of training episodes")
     axes.set_xlim(0, max((row["steps"] for row in history), default=1) * 1.02)
     axes.grid(alpha=0.3)
     with files.atomic_path(path) as scratch:

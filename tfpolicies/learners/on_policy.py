@@ -9,12 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+import tree
 
 from tfpolicies import distributions, networks, values
-from tfpolicies.learners import advantages, pairing, replicas
-from tfpolicies.learners.adam import Adam
-from tfpolicies.learners.learner import Learner, seeded_weights
-from tfpolicies.learners.settings import Settings
+from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners import compatibility, formulas, replicas, scaling
+from tfpolicies.learners.learner import Learner
+from tfpolicies.learners.optimizer import Optimizer
+from tfpolicies.learners.settings import Count, Fraction, Settings, Weight
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 
@@ -38,12 +40,12 @@ class OnPolicySettings(Settings):
         normalize_rewards: Whether to scale rewards by the deviation of the return.
     """
 
-    rollout_steps: int = 2048
-    batch_size: int = 64
-    epochs: int = 10
-    gae_lambda: float = 0.95
-    sequence_length: int | None = None
-    kl_cost: float = 0.0
+    rollout_steps: Count = 2048
+    batch_size: Count = 64
+    epochs: Count = 10
+    gae_lambda: Fraction = 0.95
+    sequence_length: Count | None = None
+    kl_cost: Weight = 0.0
     normalize_advantages: bool = True
     normalize_rewards: bool = False
 
@@ -52,70 +54,86 @@ class OnPolicyLearner(Learner):
     """A subclass sets the attributes below, and implements `_update` and `_train_step`."""
 
     settings: OnPolicySettings
-    _optimizer: Adam
+    _optimizer: Optimizer
     _metric_names: Sequence[str]
 
     def __init__(
-        self, policy: Policy, env: Any, seed: int, critic: values.StateValue | None
+        self,
+        policy: Policy,
+        env: Environments | None,
+        seed: int,
+        critic: values.StateValue | None,
+        **options: Any,
     ) -> None:
-        super().__init__(policy, env, seed)
-        pairing.require_likelihood_ratios(policy, type(self).__name__, self.settings.kl_cost)
-        with seeded_weights(seed):
+        name = type(self).__name__
+        if "pool" in options:
+            raise TypeError(f"pool: {name} learns from fresh rollouts only; SAC takes a pool.")
+        super().__init__(policy, env, seed, **options)
+        if self.collector is None:
+            raise ValueError(f"{name} learns from fresh rollouts: expected an env or a collector.")
+        compatibility.require_same_specs(self.collector, policy, "state_spec", "info_spec")
+        compatibility.require_likelihood_ratios(policy, name, self.settings.kl_cost)
+        with self.seeded_weights():
             self.critic = _default_critic(policy) if critic is None else critic
-        pairing.require_critic(self.critic, values.StateValue, policy)
-        settings, num_envs = self.settings, self._collector.num_envs
+        compatibility.require_critic(self.critic, values.StateValue, policy)
+        self._normalizing = list(filter(compatibility.normalizes, (policy, self.critic)))
+        settings, num_envs = self.settings, self.collector.num_envs
         has_memory = policy.state_spec != () or self.critic.state_spec != ()
         longest = max(n for n in range(1, 17) if settings.rollout_steps % n == 0)
-        self._length = settings.sequence_length or (longest if has_memory else 1)
-        if settings.rollout_steps % self._length:
+        self._sequence_length = settings.sequence_length or (longest if has_memory else 1)
+        if settings.rollout_steps % self._sequence_length:
             raise ValueError(
                 f"sequence_length: expected a divisor of rollout_steps, {settings.rollout_steps}, "
-                f"got {self._length}."
+                f"got {self._sequence_length}."
             )
         self._critic_state = [each.numpy() for each in self.critic.initial_state(num_envs)]
-        self._reward_scale = advantages.RewardScale(settings.gamma, num_envs)
-        self._xla = not pairing.has_images(policy) if settings.xla is None else settings.xla
-        self._prepare = self._replicas.compile(self._make_batch, self._xla)
-        self._train_one = self._replicas.compile(self._train_on, self._xla)
-        self._train_all = self._replicas.compile(self._train_on_each, self._xla)
+        self._reward_scale = scaling.RewardScale(settings.gamma, num_envs)
+        self._xla = not compatibility.has_images(policy) if settings.xla is None else settings.xla
+        self._prepare = self.compile(self._make_batch, xla=self._xla)
+        self._train_one = self.compile(self._train_on, xla=self._xla)
+        self._train_all = self.compile(self._train_on_each, xla=self._xla)
 
-    def _update(self, batch: Batch) -> Mapping[str, Any]:
+    def _update(self, batch: Batch) -> Metrics:
         """Learns from a whole rollout."""
         raise NotImplementedError
 
-    def _train_step(self, minibatch: Batch, learning_rate: tf.Tensor) -> Metrics:
-        """One optimiser step. Metrics, like losses, are sums weighted by `minibatch["share"]`."""
+    def _train_step(self, minibatch: Batch) -> Metrics:
+        """One optimiser step. Metrics, like losses, are sums weighted by `minibatch["weight"]`."""
         raise NotImplementedError
 
-    def _iterate(self) -> Mapping[str, Any]:
-        calibrating = not self.steps and pairing.normalizes(self.policy)
-        rollout = self._collect(self.settings.rollout_steps)
+    def iterate(self) -> Metrics:
+        calibrating = not self.steps and compatibility.normalizes(self.policy)
+        rollout = self.collect(self.settings.rollout_steps)
         if self.settings.normalize_rewards:
             rollout["reward"] = self._reward_scale(rollout, self._replicas.gather)
-        metrics: Mapping[str, Any] = {}
+        metrics: Metrics = {}
         if not calibrating:  # The first rollout only sets the normaliser's statistics.
             batch, state = self._prepare(rollout, tuple(self._critic_state))
             self._critic_state = [each.numpy() for each in state]
             metrics = self._update(batch)
         # Only now, so that the update saw the very function that acted.
-        self._update_normalizers(rollout["observation"], self.critic)
-        self._collector.refresh()
+        if self._normalizing:
+            observations = self._replicas.gather(rollout["observation"])
+            for model in self._normalizing:
+                model.update_normalizer(observations)
         return metrics
 
     def _make_batch(self, rollout: Batch, critic_state: Nest) -> tuple[Batch, Nest]:
         """The rollout with advantages, as rows or sequences; and the critic's last state."""
         before, after = self._critic_states(rollout, critic_state)
-        now = self.critic(rollout["observation"], before, first=rollout["first"])
-        later = self.critic(rollout["next_observation"], after)
-        gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
-        gains = advantages.generalized_advantages(rollout, now, later, gamma, gae_lambda)
+        predicted = self.critic(rollout["observation"], before, first=rollout["first"])
+        next_values = self.critic(rollout["next_observation"], after)
+        advantages = formulas.generalized_advantages(
+            rollout["reward"], predicted, next_values, rollout["terminated"], rollout["truncated"],
+            self.settings.gamma, self.settings.gae_lambda,
+        )  # fmt: skip
         kept = ("observation", "state", "first", "action", "log_prob", "info", "valid")
         batch = {name: rollout[name] for name in kept}
-        batch.update(advantage=gains, target=gains + now, critic_state=before)
-        batch = tf.nest.map_structure(self._cut, batch)
-        if self._length > 1:
+        batch.update(advantage=advantages, target=advantages + predicted, critic_state=before)
+        batch = tree.map_structure(self._as_sequences, batch)
+        if self._sequence_length > 1:
             for name in ("state", "critic_state"):
-                batch[name] = tf.nest.map_structure(lambda leaf: leaf[:, 0], batch[name])
+                batch[name] = tree.map_structure(lambda leaf: leaf[:, 0], batch[name])
         return batch, tuple(leaf[-1] for leaf in after)
 
     def _critic_states(self, rollout: Batch, start: Nest) -> tuple[Nest, Nest]:
@@ -124,83 +142,80 @@ class OnPolicyLearner(Learner):
             return (), ()
 
         def advance(state: Nest, now: tuple[Nest, tf.Tensor]) -> Nest:
-            observation, first = tf.nest.map_structure(lambda leaf: leaf[:, None], now)
+            observation, first = tree.map_structure(lambda leaf: leaf[:, None], now)
             return self.critic.unroll(observation, state, first=first)[1]
 
         after = tf.scan(advance, (rollout["observation"], rollout["first"]), start)
         return tuple(tf.concat([a[None], b[:-1]], 0) for a, b in zip(start, after)), after
 
-    def _cut(self, leaf: tf.Tensor) -> tf.Tensor:
+    def _as_sequences(self, leaf: tf.Tensor) -> tf.Tensor:
         """`[T, N, ...]` as rows `[N T, ...]`, or as sequences `[N T / L, L, ...]`."""
         steps, num_envs, *event = leaf.shape
         leaf = tf.transpose(leaf, [1, 0, *range(2, leaf.shape.rank)])
-        time_axis = [self._length] if self._length > 1 else []
-        return tf.reshape(leaf, [steps * num_envs // self._length, *time_axis, *event])
+        time_axis = [self._sequence_length] if self._sequence_length > 1 else []
+        return tf.reshape(leaf, [steps * num_envs // self._sequence_length, *time_axis, *event])
 
     def _train(self, batch: Batch) -> Metrics:
         """Runs `_train_step` over shuffled minibatches, for all epochs; returns mean metrics."""
         count = len(batch["valid"])
-        size = min(max(self.settings.batch_size // self._length, 1), count)
+        size = min(max(self.settings.batch_size // self._sequence_length, 1), count)
         # A last, short minibatch is padded with -1, which gets no weight.
         order = np.full((self.settings.epochs, -(-count // size) * size), -1, np.int32)
         for epoch in order:
-            epoch[:count] = self._random.permutation(count)
-        minibatches, rate = order.reshape(-1, size), self._learning_rate()
+            epoch[:count] = self.random.permutation(count)
+        minibatches = order.reshape(-1, size)
         if not self._replicas.distributed:
-            return self._train_all(batch, minibatches, rate)
+            return self._train_all(batch, minibatches)
         # Replicas cannot exchange gradients from inside a graph loop.
-        results = [self._train_one(batch, rows, rate) for rows in minibatches]
-        return tf.nest.map_structure(lambda *each: np.mean(each), *results)
+        results = [self._train_one(batch, rows) for rows in minibatches]
+        return tree.map_structure(lambda *each: np.mean(each), *results)
 
-    def _train_on_each(self, batch: Batch, minibatches: tf.Tensor, rate: tf.Tensor) -> Metrics:
+    def _train_on_each(self, batch: Batch, minibatches: tf.Tensor) -> Metrics:
         def train(index: tf.Tensor, totals: Metrics) -> tuple[tf.Tensor, Metrics]:
-            metrics = self._train_on(batch, minibatches[index], rate)
+            metrics = self._train_on(batch, minibatches[index])
             return index + 1, {name: totals[name] + metrics[name] / count for name in totals}
 
         count = minibatches.shape[0]
         start = 0, dict.fromkeys(self._metric_names, 0.0)
         return tf.while_loop(lambda index, _: index < count, train, start, parallel_iterations=1)[1]
 
-    def _train_on(self, batch: Batch, rows: tf.Tensor, rate: tf.Tensor) -> Metrics:
-        rows = self._replicas.share(rows)
-        minibatch = tf.nest.map_structure(lambda leaf: tf.gather(leaf, tf.maximum(rows, 0)), batch)
-        real = rows[:, None] >= 0 if self._length > 1 else rows >= 0
-        minibatch["valid"] &= real
-        return replicas.total(self._train_step(self._weigh(minibatch), rate))
+    def _train_on(self, batch: Batch, rows: tf.Tensor) -> Metrics:
+        rows = self._replicas.local_part(rows)
+        minibatch = tree.map_structure(lambda leaf: tf.gather(leaf, tf.maximum(rows, 0)), batch)
+        not_padding = rows[:, None] >= 0 if self._sequence_length > 1 else rows >= 0
+        minibatch["valid"] &= not_padding
+        return replicas.total(self._train_step(self._weigh(minibatch)))
 
     def _weigh(self, batch: Batch) -> Batch:
-        """Adds each step's `share` of a mean, and standardises the advantages."""
-        weights = tf.cast(batch["valid"], tf.float32)
-        shares = weights / tf.maximum(replicas.total(tf.reduce_sum(weights)), 1.0)
-        gains = batch["advantage"]
+        """Adds each step's `weight` in a mean, and standardises the advantages."""
+        counted = tf.cast(batch["valid"], tf.float32)
+        weights = counted / tf.maximum(replicas.total(tf.reduce_sum(counted)), 1.0)
+        advantages = batch["advantage"]
         if self.settings.normalize_advantages:
-            gains = advantages.standardize(gains, shares)
-        return {**batch, "share": shares, "advantage": gains}
+            advantages = scaling.standardize(advantages, weights)
+        return {**batch, "weight": weights, "advantage": advantages}
 
     def _distribution(self, batch: Batch) -> distributions.Distribution:
         """The policy's distribution now. With `info`, saturation cannot corrupt its ratios."""
         given = batch["observation"], batch["state"]
         options = {"first": batch["first"], "info": batch["info"]}
-        if self._length > 1:
+        if self._sequence_length > 1:
             return self.policy.unroll(*given, **options)[0]
         return self.policy.distribution(*given, **options)
 
     def _value_loss(self, batch: Batch) -> tf.Tensor:
         given = batch["observation"], batch["critic_state"]
-        if self._length > 1:
+        if self._sequence_length > 1:
             predicted, _ = self.critic.unroll(*given, first=batch["first"])
         else:
             predicted = self.critic(*given, first=batch["first"])
         return mean(batch, tf.square(predicted - batch["target"]))
 
-    def _variables(self) -> dict[str, Sequence[Any]]:
-        return {"critic": self.critic.weights, "optimizer": self._optimizer.state}
-
-    def _snapshot(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         scale = self._reward_scale
         return {"critic_state": self._critic_state, "reward_scale": [scale.moments, scale.returns]}
 
-    def _restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
+    def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
         self._reward_scale.moments, returns = state["reward_scale"]
         if episodes_continue:
             self._critic_state, self._reward_scale.returns = state["critic_state"], returns
@@ -208,11 +223,13 @@ class OnPolicyLearner(Learner):
 
 def mean(batch: Batch, per_step: tf.Tensor) -> tf.Tensor:
     """This replica's part of the mean over the valid steps."""
-    return tf.reduce_sum(batch["share"] * per_step)
+    return tf.reduce_sum(batch["weight"] * per_step)
 
 
 def _default_critic(policy: Policy) -> values.StateValue:
     torso = networks.MLP((64, 64), "tanh", kernel_initializer=keras.initializers.Orthogonal(2**0.5))
     if policy.state_spec != ():
         torso = networks.Recurrent(64, after=torso)
-    return values.StateValue(policy.observation_spec, torso, normalize=pairing.normalizes(policy))
+    return values.StateValue(
+        policy.observation_spec, torso, normalize=compatibility.normalizes(policy)
+    )

@@ -7,8 +7,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
-from tfpolicies.learners import advantages, ppo
-from tfpolicies.learners.adam import Adam
+from tfpolicies.learners import scaling
 from tfpolicies.testing import CountingEnv, MemoryEnv
 
 BOX = spaces.Box(-1, 1, (2,))
@@ -68,45 +67,52 @@ class FormulaTest(parameterized.TestCase):
         rollout = {
             name: tf.constant([[name == end], [False]]) for name in ("truncated", "terminated")
         }
-        rollout["reward"] = tf.ones([2, 1])
         now, later = tf.constant([[2.0], [-50.0]]), tf.constant([[10.0], [0.0]])
-        gains = advantages.generalized_advantages(rollout, now, later, 0.9, 0.95)
-        self.assertAlmostEqual(float(gains[0, 0]), expected, places=5)
+        advantages = learners.generalized_advantages(
+            tf.ones([2, 1]), now, later, **rollout, gamma=0.9, gae_lambda=0.95
+        )
+        self.assertAlmostEqual(float(advantages[0, 0]), expected, places=5)
 
     def test_advantages_at_lambda_one_are_returns_less_values(self):
         rewards, v = np.random.default_rng(0).normal(size=(2, 7, 1)).astype("f")
         never = tf.zeros([6, 1], tf.bool)
-        rollout = {"reward": rewards[:6], "terminated": never, "truncated": never}
-        gains = advantages.generalized_advantages(rollout, v[:6], v[1:], 0.9, 1.0)
+        advantages = learners.generalized_advantages(
+            rewards[:6], v[:6], v[1:], never, never, 0.9, 1.0
+        )
         returns = [np.polyval([v[6, 0], *rewards[t:6, 0][::-1]], 0.9) for t in range(6)]
-        np.testing.assert_allclose(gains[:, 0], returns - v[:6, 0], atol=1e-5)
+        np.testing.assert_allclose(advantages[:, 0], returns - v[:6, 0], atol=1e-5)
 
     def test_two_heads_are_clipped_together(self):
         policy = actor(spaces.Tuple([spaces.Discrete(2)] * 2))
         with tf.GradientTape() as tape:
             joint = policy.distribution([1.0])
             before = sum(float(each) - np.log(1.15) for each in joint.log_prob_parts((0, 1)))
-            objective = ppo.clipped_objective(tf.exp(joint.log_prob((0, 1)) - before), 1.0, 0.2)
+            objective = learners.clipped_objective(
+                tf.exp(joint.log_prob((0, 1)) - before), 1.0, 0.2
+            )
         self.assertAlmostEqual(float(objective), 1.2, places=6)
         for gradient in tape.gradient(objective, policy.trainable_variables):
             self.assertFalse(np.any(gradient))
 
     def test_adam_follows_the_paper(self):
         variable = tf.Variable([1.0, -2.0])
-        optimizer, x, m, v = Adam([variable], epsilon=0.1), np.array([1.0, -2.0]), 0, 0
+        optimizer = learners.Optimizer(keras.optimizers.Adam(0.1, epsilon=0.1), [variable])
+        x, m, v = np.array([1.0, -2.0]), 0, 0
         for t in range(1, 5):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(variable**4)
-            optimizer.apply(optimizer.gradients(tape, loss, max_norm=20.0), 0.1)
+            optimizer.minimize(tape, loss, max_norm=20.0)
             g = 4 * x**3 * min(1, 20 / np.linalg.norm(4 * x**3))
             m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
-            x = x - 0.1 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 0.1)
+            x = x - 0.1 * np.sqrt(1 - 0.999**t) / (1 - 0.9**t) * m / (np.sqrt(v) + 0.1)
         np.testing.assert_allclose(variable, x, rtol=1e-4)
+        for stored, wanted in zip(optimizer.variables, (4, m, v), strict=True):
+            np.testing.assert_allclose(stored, wanted, rtol=1e-4)
 
     def test_rewards_are_scaled_by_the_deviation_of_the_return(self):
         ended = np.array([[False], [True], [False]])
         rollout = {"reward": np.ones((3, 1), "f"), "terminated": ended, "truncated": ended}
-        scaled = advantages.RewardScale(0.5, 1)(rollout, lambda rows: rows)
+        scaled = scaling.RewardScale(0.5, 1)(rollout, lambda rows: rows)
         np.testing.assert_allclose(scaled, 1 / np.std([1, 1.5, 1]), rtol=1e-5)
 
 

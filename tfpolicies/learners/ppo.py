@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from tfpolicies import distributions, values
-from tfpolicies.learners.adam import Adam
+from tfpolicies import values
+from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners.collector import Collector
+from tfpolicies.learners.formulas import clipped_objective
 from tfpolicies.learners.on_policy import Batch, Metrics, OnPolicyLearner, OnPolicySettings, mean
+from tfpolicies.learners.optimizer import OptimizerLike
+from tfpolicies.learners.settings import Positive, Weight
 from tfpolicies.policies.policy import Policy
 
 
@@ -25,14 +28,17 @@ class PPOSettings(OnPolicySettings):
         max_gradient_norm: The limit on the norm of all gradients together.
     """
 
-    clip: float = 0.2
-    entropy_cost: float = 0.0
-    value_cost: float = 0.5
-    max_gradient_norm: float | None = 0.5
+    clip: Positive = 0.2
+    entropy_cost: Weight = 0.0
+    value_cost: Weight = 0.5
+    max_gradient_norm: Positive | None = 0.5
 
 
 class PPO(OnPolicyLearner):
     """PPO for any stochastic policy. The defaults are Stable-Baselines3's.
+
+    Over shuffled minibatches of each rollout, it minimises
+    `-clipped_objective + value_cost * (V - target)^2 - entropy_cost * entropy`.
 
     Args:
         policy: The policy to train.
@@ -40,31 +46,38 @@ class PPO(OnPolicyLearner):
         seed: Seeds the environments, the noise, the minibatches and the default critic.
         critic: A `values.StateValue`. Default: two tanh layers of 64, after a GRU if the
             policy has state.
+        collector: In place of `env`, a `Collector` of this policy.
+        optimizer: A Keras optimizer or schedule; see `Learner`.
         **settings: Any of `PPOSettings`.
     """
 
+    settings_type = PPOSettings
     settings: PPOSettings
 
     def __init__(
         self,
         policy: Policy,
-        env: Any,
+        env: Environments | None = None,
         seed: int = 0,
         *,
         critic: values.StateValue | None = None,
+        collector: Collector | None = None,
+        optimizer: OptimizerLike | None = None,
         **settings: Any,
     ) -> None:
-        self.settings = PPOSettings.of(settings)
-        super().__init__(policy, env, seed, critic)
+        super().__init__(
+            policy, env, seed, critic, collector=collector, optimizer=optimizer, **settings
+        )
         variables = policy.trainable_variables + self.critic.trainable_variables
-        self._optimizer = Adam(variables, epsilon=1e-5)
+        self._optimizer = self.make_optimizer(variables, epsilon=1e-5)
         self._metric_names = ["policy_loss", "value_loss", "entropy", "kl", "clip_fraction"]
-        self._metric_names += ["latent_kl"] if "kl" in policy.info_spec else []
+        if "kl" in policy.info_spec:
+            self._metric_names.append("latent_kl")
 
-    def _update(self, batch: Batch) -> Mapping[str, Any]:
+    def _update(self, batch: Batch) -> Metrics:
         return self._train(batch)
 
-    def _train_step(self, minibatch: Batch, learning_rate: tf.Tensor) -> Metrics:
+    def _train_step(self, minibatch: Batch) -> Metrics:
         settings = self.settings
         with tf.GradientTape() as tape:
             distribution = self._distribution(minibatch)
@@ -73,7 +86,7 @@ class PPO(OnPolicyLearner):
             log_ratio = tf.minimum(log_prob - minibatch["log_prob"], 20.0)
             ratio = tf.exp(log_ratio)
             objective = clipped_objective(ratio, minibatch["advantage"], settings.clip)
-            # The exact entropy can be dear; only for the log, its estimate will do.
+            # The exact entropy can be costly; only for the log, its estimate will do.
             entropy = distribution.entropy() if settings.entropy_cost else -minibatch["log_prob"]
             metrics = {
                 "policy_loss": -mean(minibatch, objective),
@@ -82,16 +95,10 @@ class PPO(OnPolicyLearner):
             }
             loss = metrics["policy_loss"] + settings.value_cost * metrics["value_loss"]
             loss -= settings.entropy_cost * metrics["entropy"]
-            if isinstance(distribution, distributions.WithLatent):
+            if "latent_kl" in self._metric_names:
                 metrics["latent_kl"] = mean(minibatch, distribution.prior_kl())
                 loss += settings.kl_cost * metrics["latent_kl"]
-        gradients = self._optimizer.gradients(tape, loss, settings.max_gradient_norm)
-        self._optimizer.apply(gradients, learning_rate)
+        self._optimizer.minimize(tape, loss, settings.max_gradient_norm)
         clipped = tf.cast(tf.abs(ratio - 1.0) > settings.clip, tf.float32)
         kl = mean(minibatch, ratio - 1.0 - log_ratio)
         return {**metrics, "kl": kl, "clip_fraction": mean(minibatch, clipped)}
-
-
-def clipped_objective(ratio: tf.Tensor, advantage: tf.Tensor, clip: float) -> tf.Tensor:
-    """PPO's surrogate. `ratio` is that of the whole action: heads are never clipped apart."""
-    return tf.minimum(ratio * advantage, tf.clip_by_value(ratio, 1 - clip, 1 + clip) * advantage)

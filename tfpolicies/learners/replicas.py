@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies import tracing
+from tfpolicies._core import graphs
 from tfpolicies.specs import Nest
 
 _logger = logging.getLogger(__name__)
@@ -39,23 +40,31 @@ class Replicas:
     def compile(self, function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
         """`function` as a graph that runs on every replica and returns the first's result.
 
-        Its arguments must have the same shapes at every call.
+        `tf.function` would spend a millisecond of each call on checking the arguments.
         """
-        graphs: list[Callable[..., Any]] = []
+        xla = xla and not self.distributed
+        body = self._everywhere(function) if self.distributed else function
+        traces: dict[Hashable, tuple[Nest, graphs.Concrete]] = {}
 
-        def call(*arguments: Any) -> Any:
-            if graphs:
-                return graphs[0](*arguments)
-            if xla and not self.distributed:
-                try:
-                    graphs.append(_at_fixed_shapes(function, arguments, xla=True))
-                    return graphs[0](*arguments)
-                except tf.errors.InvalidArgumentError as error:
-                    graphs.clear()
-                    _logger.warning("Training without XLA: %s", error.message.splitlines()[0])
-            body = self._everywhere(function) if self.distributed else function
-            graphs.append(_at_fixed_shapes(body, arguments, xla=False))
-            return graphs[0](*arguments)
+        def call(*arguments: Nest) -> Nest:
+            leaves = tree.flatten(arguments)
+            arrays = [leaf for leaf in leaves if _is_array(leaf)]
+            key = tuple([(tuple(x.shape), x.dtype) if _is_array(x) else x for x in leaves])
+            if key in traces:
+                structure, graph = traces[key]
+                tree.assert_same_structure(structure, arguments, check_types=False)
+                return graphs.run(graph, arrays)
+            try:
+                graph = _trace(body, arguments, xla)
+                result = graphs.run(graph, arrays)
+            except tf.errors.InvalidArgumentError as error:
+                if not xla:
+                    raise
+                _logger.warning("Training without XLA: %s", error.message.splitlines()[0])
+                graph = _trace(body, arguments, xla=False)
+                result = graphs.run(graph, arrays)
+            traces[key] = tree.map_structure(lambda _: None, arguments), graph
+            return result
 
         return call
 
@@ -63,12 +72,12 @@ class Replicas:
         run, results = self._strategy.run, self._strategy.experimental_local_results
         return lambda *arguments: results(run(function, arguments))[0]
 
-    def share(self, rows: Nest) -> Nest:
+    def local_part(self, rows: Nest) -> Nest:
         """Inside `compile`: this replica's part of its worker's rows."""
         if self._local == 1:
             return rows
         start = _replica_id() % self._local
-        return tf.nest.map_structure(lambda leaf: leaf[start :: self._local], rows)
+        return tree.map_structure(lambda leaf: leaf[start :: self._local], rows)
 
     def gather(self, rows: Nest) -> Nest:
         """All workers' arrays, of one shape, joined on axis 0 as float64."""
@@ -80,7 +89,7 @@ class Replicas:
             copies = self._all_gather(leaf.astype(np.float64).ravel()).numpy()[:: self._local]
             return copies.reshape(self.workers * len(leaf), *leaf.shape[1:])
 
-        return tf.nest.map_structure(gather, rows)
+        return tree.map_structure(gather, rows)
 
 
 def total(values: Nest) -> Nest:
@@ -90,15 +99,21 @@ def total(values: Nest) -> Nest:
     return tf.distribute.get_replica_context().all_reduce("sum", values)
 
 
-def _at_fixed_shapes(function: Callable[..., Any], example: Any, xla: bool) -> Callable[..., Any]:
-    """Traces once, and then skips `tf.function`'s argument checks, which cost a millisecond."""
-    specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in tf.nest.flatten(example)]
-    concrete = tf.function(
-        lambda *leaves: function(*tf.nest.pack_sequence_as(example, leaves)),
-        autograph=False,
-        jit_compile=xla,
-    ).get_concrete_function(*specs)
-    return lambda *arguments: tracing.run(concrete, tf.nest.flatten(arguments))
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, (np.ndarray, np.generic, tf.Tensor))
+
+
+def _trace(function: Callable[..., Any], example: Nest, xla: bool) -> graphs.Concrete:
+    """The graph for arrays of exactly the example's shapes; its other leaves are constants."""
+    leaves = tree.flatten(example)
+
+    def flat_function(*tensors: tf.Tensor) -> Nest:
+        given = iter(tensors)
+        merged = [next(given) if _is_array(leaf) else leaf for leaf in leaves]
+        return function(*tree.unflatten_as(example, merged))
+
+    inputs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves if _is_array(leaf)]
+    return graphs.trace(flat_function, inputs, jit_compile=xla)
 
 
 def _all_gather(vector: tf.Tensor) -> tf.Tensor:

@@ -76,13 +76,13 @@ def work(folder):
         ppo = build(learners.PPO, pendulum(), rollout_steps=16, batch_size=16, epochs=2)
         sac = build(learners.SAC, pendulum(), learning_starts=4, batch_size=8)
     ppo.learn(32).save(f"{folder}/before-{index}")
-    collect = ppo._collector.collect
+    collect = ppo.collector.collect
 
     def record(steps):
         checkpoint.write(f"{folder}/rollout-{index}", {"rollout": (rollout := collect(steps))})
         return rollout
 
-    ppo._collector.collect = record
+    ppo.collector.collect = record
     ppo.learn(32).save(f"{folder}/ppo-{index}")
     sac.learn(12).save(f"{folder}/sac-{index}")
     with absltest.TestCase().assertRaisesRegex(ValueError, "workers differ"):
@@ -118,7 +118,7 @@ class ReplicasTest(absltest.TestCase):
             learners.PPO, [pendulum(), pendulum()], rollout_steps=16, epochs=2, xla=False
         )
         single.restore(self.folder / "before-0")
-        single._collector.collect = lambda _: {**joined, "state": ()}
+        single.collector.collect = lambda _: {**joined, "state": ()}
         single.learn(32).save(self.folder / "single")
         tf.nest.map_structure(
             lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-6),

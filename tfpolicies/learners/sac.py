@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import tensors
-from tfpolicies.learners import pairing, replicas, soft_values
-from tfpolicies.learners.adam import Adam
-from tfpolicies.learners.learner import Learner, seeded_weights
-from tfpolicies.learners.settings import Settings
-from tfpolicies.networks.model import tf_variables
+from tfpolicies import values
+from tfpolicies._core import tensors
+from tfpolicies._core.layers import clone
+from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners import compatibility, replicas, soft_values
+from tfpolicies.learners.collector import Collector
+from tfpolicies.learners.formulas import polyak_update
+from tfpolicies.learners.learner import Learner, Metrics
+from tfpolicies.learners.optimizer import OptimizerLike
+from tfpolicies.learners.settings import (
+    NOT_NEGATIVE,
+    Count,
+    Fraction,
+    Positive,
+    Settings,
+)
+from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.pool import ReplayPool
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Nest
+from tfpolicies.values.critics import Critic
 
-_POOL_BYTES = 8 * 2**30
+# How many of a given pool's newest rows set the normalisers' first statistics.
+_CALIBRATION_ROWS = 100_000
 # XLA saves the overhead of small operations, but its large matrix products are slower.
 _XLA_WEIGHTS = 50_000
 
@@ -43,14 +55,14 @@ class SACSettings(Settings):
             rescaled to [-1, 1]; or half the largest entropy of a discrete action.
     """
 
-    capacity: int | None = None
-    batch_size: int = 256
-    learning_starts: int = 100
-    rollout_steps: int = 1
-    updates: int = 1
-    n_step: int = 1
-    tau: float = 0.005
-    temperature: float = 1.0
+    capacity: Count | None = None
+    batch_size: Count = 256
+    learning_starts: Annotated[int, NOT_NEGATIVE] = 100
+    rollout_steps: Count = 1
+    updates: Count = 1
+    n_step: Count = 1
+    tau: Fraction = 0.005
+    temperature: Positive = 1.0
     learn_temperature: bool = True
     target_entropy: float | None = None
 
@@ -58,13 +70,21 @@ class SACSettings(Settings):
 class SAC(Learner):
     """SAC with twin critics, for continuous or discrete actions. Defaults: Stable-Baselines3's.
 
+    The critics regress on `reward + discount * (min target Q + temperature * entropy)` at the
+    next observation, and the actor maximises `min Q + temperature * entropy`.
+
     Args:
-        policy: A stochastic policy without memory, smoothed or not.
+        policy: A stochastic policy without memory, wrapped or not.
         env: An environment, a list of them, or a Gymnasium vector environment.
         seed: Seeds the environments, the noise, the batches and the critics' weights.
         critic: A `values.ActionValue`; for discrete actions, a `values.DiscreteActionValues`
             over all their combinations. Its twin is a copy with fresh weights. Default: two
             ReLU layers of 256.
+        pool: A pool with at least the fields of `ReplayPool.for_transitions`, empty or not. With
+            no `env` or `collector`, SAC learns from it alone, one round of updates a step.
+        collector: In place of `env`; its policy may be a wrapper that explores.
+        optimizer: A Keras optimizer or schedule; see `Learner`. The critics and the actor each
+            get their own.
         **settings: Any of `SACSettings`.
 
     Attributes:
@@ -74,70 +94,110 @@ class SAC(Learner):
         target_entropy: The entropy that the temperature aims for.
     """
 
+    settings_type = SACSettings
     settings: SACSettings
+    pool: ReplayPool
 
     def __init__(
-        self, policy: Policy, env: Any, seed: int = 0, *, critic: Any = None, **settings: Any
+        self,
+        policy: Policy,
+        env: Environments | None = None,
+        seed: int = 0,
+        *,
+        critic: values.ActionValue | values.DiscreteActionValues | None = None,
+        pool: ReplayPool | None = None,
+        collector: Collector | None = None,
+        optimizer: OptimizerLike | None = None,
+        **settings: Any,
     ) -> None:
-        self.settings = SACSettings.of(settings)
-        super().__init__(policy, env, seed)
-        actor = pairing.unsmoothed(policy)
-        pairing.require_soft_actor(actor)
-        self._actions = actions = soft_values.for_policy(actor, self.settings.target_entropy)
-        self.target_entropy = actions.target_entropy
-        with seeded_weights(seed):
-            if critic is None:
-                critic = actions.default_critic()
-            pairing.require_critic(critic, actions.critic_type, policy)
-            judged = critic.action_spec
-            if judged != actions.critic_actions:
-                raise ValueError(
-                    f"critic: expected the actions {actions.critic_actions}, got {judged}."
-                )
-            if critic.state_spec != ():
-                raise ValueError("critic: SAC replays single steps, so it can have no memory.")
-            config = critic.get_config()
-            twin, *self.target_critics = (type(critic).from_config(config) for _ in range(3))
-        self.critics = [critic, twin]
-        for live, target in zip(self.critics, self.target_critics, strict=True):
-            target.set_weights(live.get_weights())
-        self.pool = _make_pool(policy, self.settings.capacity)
+        super().__init__(
+            policy, env, seed, pool=pool, collector=collector, optimizer=optimizer, **settings
+        )
+        compatibility.require_soft_actor(policy)
+        self._set_up_pool(pool)
+        self._actions = soft_values.for_policy(policy, self.settings.target_entropy)
+        self.target_entropy = self._actions.target_entropy
+        with self.seeded_weights():
+            first = self._actions.default_critic() if critic is None else critic
+            self._check_critic(first)
+            self.critics = [first, clone(first, reinitialize=True)]
+            self.target_critics = list(map(clone, self.critics))
+        models = [policy, *self.critics, *self.target_critics]
+        self._normalizing = list(filter(compatibility.normalizes, models))
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
-        self._critic_optimizer = Adam(critic.trainable_variables + twin.trainable_variables)
-        self._actor_optimizer = Adam([*actor.trainable_variables, self._log_temperature])
-        small = critic.count_params() < _XLA_WEIGHTS and not pairing.has_images(policy)
-        xla = small if self.settings.xla is None else self.settings.xla
-        self._update = self._replicas.compile(self._train_step, xla)
+        self._optimizers = (
+            self.make_optimizer([each for q in self.critics for each in q.trainable_variables]),
+            self.make_optimizer([*policy.trainable_variables, self._log_temperature]),
+        )
+        small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
+        self._update = self.compile(self._train_step, xla=small)
 
     @property
     def temperature(self) -> float:
         """The entropy's weight now."""
         return math.exp(self._log_temperature.numpy())
 
-    def _iterate(self) -> Mapping[str, Any]:
+    def iterate(self) -> Metrics:
         settings = self.settings
-        rollout = self._collect(settings.rollout_steps)
-        valid = rollout["valid"]
-        rows = {name: rollout[name] for name in self.pool.fields}
-        rows = tf.nest.map_structure(lambda leaf: leaf[valid], rows)
-        self.pool.add_samples(rows, streams=np.nonzero(valid)[1])
-        self._update_normalizers(rollout["observation"], *self.critics, *self.target_critics)
-        if self.steps <= settings.learning_starts:
-            return {}
+        if not self.steps and len(self.pool):  # The pool came with rows of its own.
+            self._update_normalizers(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
+        if self.collector is not None:
+            rollout = self.collect(settings.rollout_steps)
+            self.pool.add_rollout(rollout)
+            self._update_normalizers(rollout["observation"])
+            if self.steps <= settings.learning_starts:
+                return {}
         for _ in range(settings.updates):
-            batch = self.pool.random_n_step_batch(
-                settings.batch_size, settings.n_step, settings.gamma, self._random
-            )
-            del batch["terminated"], batch["truncated"]
-            for name in ("noise", "next_noise"):
-                shape = settings.batch_size, self._actions.noise_size
-                batch[name] = self._random.standard_normal(shape, np.float32)
-            metrics = self._update(batch, self._learning_rate())
-        self._collector.refresh()
+            metrics = self._update(self._sample())
         return dict(zip(("critic_loss", "actor_loss", "entropy", "temperature"), metrics.numpy()))
 
-    def _train_step(self, batch: dict[str, Nest], learning_rate: tf.Tensor) -> tf.Tensor:
-        batch, actions = self._replicas.share(batch), self._actions
+    def checkpoint_variables(self) -> Groups:
+        groups = super().checkpoint_variables()
+        groups["temperature"] = groups.pop("log temperature")  # Its name in the format.
+        return groups
+
+    def _set_up_pool(self, pool: ReplayPool | None) -> None:
+        spaces, capacity = (
+            (self.policy.observation_spec, self.policy.action_spec),
+            self.settings.capacity,
+        )
+        if pool is None:
+            if self.collector is None:
+                raise ValueError("SAC needs experience: expected an env, a collector or a pool.")
+            self.pool = ReplayPool.for_transitions(*spaces, capacity)
+        elif capacity not in (None, pool.capacity):
+            raise ValueError(f"capacity: the pool has its own, {pool.capacity}; got {capacity}.")
+        compatibility.require_fields(self.pool, ReplayPool.for_transitions(*spaces, 1).fields)
+
+    def _check_critic(self, critic: Critic) -> None:
+        compatibility.require_critic(critic, self._actions.critic_type, self.policy)
+        if critic.action_spec != (wanted := self._actions.critic_actions):
+            raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
+        if critic.state_spec != ():
+            raise ValueError("critic: SAC replays single steps, so it can have no memory.")
+
+    def _update_normalizers(self, observations: Nest) -> None:
+        if self._normalizing:
+            observations = self._replicas.gather(observations)
+            for model in self._normalizing:
+                model.update_normalizer(observations)
+
+    def _sample(self) -> dict[str, Nest]:
+        """A batch of transitions, with the noise for an action at each end of them."""
+        settings = self.settings
+        rows = self.pool.random_n_step_batch(
+            settings.batch_size, settings.n_step, settings.gamma, self.random
+        )
+        batch = {name: rows[name] for name in ("observation", "action", "next_observation")}
+        for name in ("reward", "discount"):
+            batch[name] = rows[name].astype(np.float32, copy=False)
+        for name in ("noise", "next_noise"):
+            shape = settings.batch_size, self._actions.noise_size
+            batch[name] = self.random.standard_normal(shape, np.float32)
+        return batch
+
+    def _train_step(self, batch: dict[str, Nest]) -> tf.Tensor:
+        batch, actions = self._replicas.local_part(batch), self._actions
         observation = batch["observation"]
         temperature = tf.exp(self._log_temperature)
 
@@ -146,59 +206,27 @@ class SAC(Learner):
 
         # A final observation is worth nothing, and its mask may allow no action.
         successor = tensors.select(batch["discount"] > 0, batch["next_observation"], observation)
-        later = actions.value(self.target_critics, successor, batch["next_noise"])
-        target = batch["reward"] + batch["discount"] * (later.q + temperature * later.entropy)
+        following = actions.value(self.target_critics, successor, batch["next_noise"])
+        target = batch["reward"] + batch["discount"] * (
+            following.q + temperature * following.entropy
+        )
         with tf.GradientTape() as critic_tape:
-            errors = [
+            td_errors = [
                 actions.q(each, observation, batch["action"]) - target for each in self.critics
             ]
-            critic_loss = 0.5 * mean(tf.square(errors[0]) + tf.square(errors[1]))
+            critic_loss = 0.5 * mean(tf.square(td_errors[0]) + tf.square(td_errors[1]))
 
         with tf.GradientTape() as actor_tape:
             now = actions.value(self.critics, observation, batch["noise"])
             loss = actor_loss = -mean(now.q + temperature * now.entropy)
             if self.settings.learn_temperature:
-                loss += self._log_temperature * tf.stop_gradient(mean(now.surplus))
+                loss += self._log_temperature * tf.stop_gradient(mean(now.entropy_error))
 
         # Both gradients see the old weights, so that two cores can work on them at once.
-        actor_gradients = self._actor_optimizer.gradients(actor_tape, loss)
-        critic_gradients = self._critic_optimizer.gradients(critic_tape, critic_loss)
-        self._actor_optimizer.apply(actor_gradients, learning_rate)
-        self._critic_optimizer.apply(critic_gradients, learning_rate)
-        self._move_targets()
+        critic_optimizer, actor_optimizer = self._optimizers
+        actor_gradients = actor_optimizer.gradients(actor_tape, loss)
+        critic_optimizer.minimize(critic_tape, critic_loss)
+        actor_optimizer.apply(actor_gradients)
+        polyak_update(self.target_critics, self.critics, self.settings.tau)
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)
-
-    def _move_targets(self) -> None:
-        for critic, target in zip(self.critics, self.target_critics, strict=True):
-            pairs = map(tf_variables, (critic.trainable_weights, target.trainable_weights))
-            for live, slow in zip(*pairs, strict=True):
-                step = self.settings.tau * (live - slow)
-                tf.raw_ops.AssignAddVariableOp(resource=slow.handle, value=step)
-
-    def _variables(self) -> dict[str, Sequence[Any]]:
-        return {
-            "critics": [weight for each in self.critics for weight in each.weights],
-            "target critics": [weight for each in self.target_critics for weight in each.weights],
-            "temperature": [self._log_temperature],
-            "optimizers": self._critic_optimizer.state + self._actor_optimizer.state,
-        }
-
-    def _snapshot(self) -> dict[str, Any]:
-        return {"pool": self.pool}
-
-    def _restore(self, state: dict[str, Any], episodes_continue: bool) -> None:
-        self.pool = state["pool"]
-        if not episodes_continue:
-            self.pool.end_episodes()
-
-
-def _make_pool(policy: Policy, capacity: int | None) -> ReplayPool:
-    fields = {
-        **dict.fromkeys(("observation", "next_observation"), policy.observation_spec),
-        **dict.fromkeys(("terminated", "truncated"), Spec((), bool)),
-        "action": policy.action_spec,
-        "reward": Spec(),
-    }
-    row_bytes = sum(spec.size * spec.dtype.itemsize for spec in tf.nest.flatten(fields))
-    return ReplayPool(fields, capacity or min(10**6, _POOL_BYTES // row_bytes))

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import bijectors, choices, values
-from tfpolicies.layout import Layout
-from tfpolicies.learners import pairing
+from tfpolicies import bijectors, values
+from tfpolicies._core import choices
+from tfpolicies._core.layout import Layout
+from tfpolicies.learners import compatibility
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest, Spec
+from tfpolicies.values.critics import Critic
 
 _MOST_ACTIONS = 4096
 
@@ -23,33 +26,36 @@ class SoftValue(NamedTuple):
 
     q: tf.Tensor
     entropy: tf.Tensor
-    surplus: tf.Tensor
+    entropy_error: tf.Tensor
 
 
 class Continuous:
     """Entropy is measured on actions rescaled to [-1, 1], so their units do not matter."""
 
-    critic_type: type = values.ActionValue
+    critic_type: type[Critic] = values.ActionValue
 
     def __init__(self, policy: Policy, target_entropy: float | None) -> None:
         self._policy, self.critic_actions = policy, policy.action_spec
         specs = Layout(policy.action_spec, "action").specs
         bounds = [bijectors.Bounds(spec.low, spec.high) for spec in specs if spec.is_continuous]
-        self.noise_size = pairing.example_distribution(policy).noise_size
+        self.noise_size = policy.noise_size
         self._log_volume = float(sum(np.log(each.half_width).sum() for each in bounds))
         dimensions = float(sum(each.free.sum() for each in bounds))
         self.target_entropy = -dimensions if target_entropy is None else target_entropy
 
-    def default_critic(self, torso: Any = None) -> values.ActionValue:
+    def default_critic(self, torso: keras.Layer | None = None) -> values.ActionValue:
         policy = self._policy
         return values.ActionValue(
-            policy.observation_spec, policy.action_spec, torso, normalize=pairing.normalizes(policy)
+            policy.observation_spec,
+            policy.action_spec,
+            torso,
+            normalize=compatibility.normalizes(policy),
         )
 
-    def q(self, critic: Any, observation: Nest, action: Nest) -> tf.Tensor:
+    def q(self, critic: Critic, observation: Nest, action: Nest) -> tf.Tensor:
         return critic(observation, action)
 
-    def value(self, critics: Sequence[Any], observation: Nest, noise: tf.Tensor) -> SoftValue:
+    def value(self, critics: Sequence[Critic], observation: Nest, noise: tf.Tensor) -> SoftValue:
         action, log_prob, _ = self._policy.distribution(observation).draw(noise)
         entropy = -log_prob - self._log_volume
         q = tf.minimum(*(critic(observation, action) for critic in critics))
@@ -63,7 +69,7 @@ class Discrete:
     with the number of legal actions, so that it can always be met.
     """
 
-    critic_type: type = values.DiscreteActionValues
+    critic_type: type[Critic] = values.DiscreteActionValues
     noise_size = 0
 
     def __init__(self, policy: Policy, target_entropy: float | None) -> None:
@@ -91,7 +97,7 @@ class Discrete:
             for part, spec in zip(parts, specs, strict=True)
         )
 
-    def default_critic(self, torso: Any = None) -> values.DiscreteActionValues:
+    def default_critic(self, torso: keras.Layer | None = None) -> values.DiscreteActionValues:
         policy = self._policy
         # The policy's masks are not shaped like the combined action, and it applies them itself.
         return values.DiscreteActionValues(
@@ -99,17 +105,17 @@ class Discrete:
             self.critic_actions,
             torso,
             mask_key=None,
-            normalize=pairing.normalizes(policy),
+            normalize=compatibility.normalizes(policy),
         )
 
-    def q(self, critic: Any, observation: Nest, action: Nest) -> tf.Tensor:
+    def q(self, critic: Critic, observation: Nest, action: Nest) -> tf.Tensor:
         pairs = zip(self._layout.flatten(action), self._layout.specs, strict=True)
         digits = [tf.reshape(choices.indices(x, s), [-1, s.size]) for x, s in pairs if s.size]
         index = tf.reduce_sum(tf.concat(digits, axis=1) * self._strides, axis=1)
         q_values = critic(observation)
         return tf.reduce_sum(q_values * tf.one_hot(index, q_values.shape[-1]), axis=1)
 
-    def value(self, critics: Sequence[Any], observation: Nest, noise: tf.Tensor) -> SoftValue:
+    def value(self, critics: Sequence[Critic], observation: Nest, noise: tf.Tensor) -> SoftValue:
         distribution = self._policy.distribution(observation)
         log_probs = tf.transpose(distribution.log_prob(self._every_action))
         q_values = tf.minimum(*(critic(observation) for critic in critics))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import tensorflow as tf
 
 from tfpolicies import distributions, optimize, values
-from tfpolicies.learners.adam import Adam
+from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.on_policy import Batch, Metrics, OnPolicyLearner, OnPolicySettings, mean
+from tfpolicies.learners.optimizer import OptimizerLike
+from tfpolicies.learners.settings import Count, Positive, Range, Weight
 from tfpolicies.policies.policy import Policy
+
+_INSIDE_0_1 = Range("a number between 0 and 1", lambda number: 0 < number < 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,51 +30,62 @@ class TRPOSettings(OnPolicySettings):
         backtrack_ratio: How much shorter each is than the last.
     """
 
-    learning_rate: float = 1e-3
-    batch_size: int = 128
-    max_kl: float = 0.01
-    damping: float = 0.1
-    cg_steps: int = 15
-    backtrack_steps: int = 10
-    backtrack_ratio: float = 0.8
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 128
+    max_kl: Positive = 0.01
+    damping: Weight = 0.1
+    cg_steps: Count = 15
+    backtrack_steps: Count = 10
+    backtrack_ratio: Annotated[float, _INSIDE_0_1] = 0.8
 
 
 class TRPO(OnPolicyLearner):
     """TRPO for any stochastic policy. The defaults are those of Stable-Baselines3's contrib.
+
+    After each rollout it takes one `optimize.natural_step` on the mean of `ratio * advantage`,
+    and then fits the critic.
 
     Args:
         policy: The policy to train.
         env: As for `PPO`.
         seed: As for `PPO`.
         critic: As for `PPO`, but it may share no weights with the policy.
+        collector: As for `PPO`.
+        optimizer: As for `PPO`; it trains the critic.
         **settings: Any of `TRPOSettings`.
     """
 
+    settings_type = TRPOSettings
     settings: TRPOSettings
     _metric_names = ("value_loss",)
 
     def __init__(
         self,
         policy: Policy,
-        env: Any,
+        env: Environments | None = None,
         seed: int = 0,
         *,
         critic: values.StateValue | None = None,
+        collector: Collector | None = None,
+        optimizer: OptimizerLike | None = None,
         **settings: Any,
     ) -> None:
-        self.settings = TRPOSettings.of(settings)
         if tf.distribute.has_strategy():
             raise ValueError("TRPO's line search runs on one replica; under a strategy, use PPO.")
-        super().__init__(policy, env, seed, critic)
+        super().__init__(
+            policy, env, seed, critic, collector=collector, optimizer=optimizer, **settings
+        )
         if {*map(id, policy.trainable_variables)} & {*map(id, self.critic.trainable_variables)}:
             raise ValueError(
                 "critic: training weights that it shares would leave the trust region."
             )
-        self._optimizer = Adam(self.critic.trainable_variables, epsilon=1e-5)
+        self._optimizer = self.make_optimizer(self.critic.trainable_variables, epsilon=1e-5)
         # XLA cannot take second derivatives through a loop over time.
-        self._improve = self._replicas.compile(self._natural_step, self._xla and self._length == 1)
+        self._improve = self._replicas.compile(
+            self._natural_step, self._xla and self._sequence_length == 1
+        )
 
-    def _update(self, batch: Batch) -> Mapping[str, Any]:
+    def _update(self, batch: Batch) -> Metrics:
         return {**self._improve(batch), **self._train(batch)}
 
     def _natural_step(self, batch: Batch) -> Metrics:
@@ -80,10 +95,10 @@ class TRPO(OnPolicyLearner):
         def surrogate() -> tf.Tensor:
             distribution = self._distribution(batch)
             ratio = tf.exp(distribution.log_prob(batch["action"]) - batch["log_prob"])
-            gain = mean(batch, ratio * batch["advantage"])
-            if isinstance(distribution, distributions.WithLatent):
-                gain -= settings.kl_cost * mean(batch, distribution.prior_kl())
-            return gain
+            objective = mean(batch, ratio * batch["advantage"])
+            if settings.kl_cost:
+                objective -= settings.kl_cost * mean(batch, distribution.prior_kl())
+            return objective
 
         result = optimize.natural_step(
             surrogate,
@@ -97,8 +112,8 @@ class TRPO(OnPolicyLearner):
         )
         return {**result._asdict(), "entropy": -mean(batch, batch["log_prob"])}
 
-    def _train_step(self, minibatch: Batch, learning_rate: tf.Tensor) -> Metrics:
+    def _train_step(self, minibatch: Batch) -> Metrics:
         with tf.GradientTape() as tape:
             loss = self._value_loss(minibatch)
-        self._optimizer.apply(self._optimizer.gradients(tape, loss), learning_rate)
+        self._optimizer.minimize(tape, loss)
         return {"value_loss": loss}

@@ -3,5 +3,5 @@ load("//tools:defs.bzl", "py_package")
 py_package(
     name = "networks",
     visibility = ["//tfpolicies:above_layer_1"],
-    deps = ["//tfpolicies:core"],
+    deps = ["//tfpolicies/_core"],
 )

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import choices
-from tfpolicies.layout import Layout
-from tfpolicies.networks import layer
+from tfpolicies._core import choices, layers
+from tfpolicies._core.layout import Layout, as_array, find_leaves
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.normalizer import Normalizer
-from tfpolicies.specs import Nest, Path, Spec
+from tfpolicies.specs import Key, Nest, Spec
 
-# A string such as "arm/angle", an index, or a tuple of keys and indices.
-Key = Any
+# A Keras model for each key that has one, or one model for an observation of one array.
+Preprocessors: TypeAlias = "Mapping[Key, keras.Layer] | keras.Layer | None"
 
 # Beyond this, a network's outputs could overflow when the distribution squares them.
 _LARGEST_FEATURE = 1e6
 
 
-class Encoder(keras.layers.Layer):
+class Encoder(keras.Layer):
     """Encodes each chosen leaf and joins the results.
 
     Discrete leaves become one-hot and uint8 leaves are scaled to [-1, 1]. Images of one
@@ -37,7 +36,7 @@ class Encoder(keras.layers.Layer):
         self,
         layout: Layout,
         chosen: Sequence[int],
-        preprocessors: Mapping[Key, keras.layers.Layer] | keras.layers.Layer | None,
+        preprocessors: Preprocessors,
         normalize: bool,
     ) -> None:
         super().__init__(dtype="float32")
@@ -47,7 +46,7 @@ class Encoder(keras.layers.Layer):
         if preprocessors is not None and not isinstance(preprocessors, Mapping):
             preprocessors = {(): preprocessors}
         for key, preprocessor in (preprocessors or {}).items():
-            layer.require_layer(preprocessor, "preprocessors")
+            layers.require_layer(preprocessor, "preprocessors")
             found = find_leaves(layout, key, "preprocessors")
             if len(found) != 1 or found[0] not in self._chosen:
                 names = [layout.names[index] for index in found]
@@ -76,7 +75,7 @@ class Encoder(keras.layers.Layer):
             spec = self._layout.specs[index]
             value = self._scale(index, leaves[index])
             if str(index) in self._preprocessors:
-                vectors.append(_limit(_flat(layer.call(self._preprocessors[str(index)], value))))
+                vectors.append(_limit(_flat(layers.call(self._preprocessors[str(index)], value))))
             elif _is_image(spec):
                 images[_image_size(spec)].append(_channels_last(value, spec))
             elif spec.kind == "discrete":
@@ -88,12 +87,26 @@ class Encoder(keras.layers.Layer):
         # With nothing to observe, a constant input leaves the torso its biases to learn.
         return tf.concat(vectors, -1) if vectors else tf.ones([tf.shape(leaves[0])[0], 1])
 
-    def update(self, leaves: Mapping[Path, np.ndarray]) -> None:
-        """Adds the leaves given, with any batch axes, to their running statistics."""
-        for index, normalizer in self._normalizers.items():
-            path, spec = self._layout.paths[int(index)], self._layout.specs[int(index)]
-            if path in leaves:
-                normalizer.update(leaves[path].reshape(-1, spec.size))
+    def update(self, observations: Nest) -> None:
+        """Adds observations, with any batch axes, to the running statistics.
+
+        A leaf that is `None` keeps its statistics. So does a frozen encoder, since they are
+        part of its function.
+        """
+        layout, arrays = self._layout, {}
+        for index, leaf in enumerate(layout.flatten(observations)):
+            if leaf is not None:
+                arrays[index] = as_array(leaf, layout.specs[index], layout.names[index])
+                if not np.isfinite(arrays[index]).all():
+                    raise ValueError(
+                        f"{layout.names[index]}: expected finite numbers, got NaN or infinity."
+                    )
+        layout.batch_shape(
+            [arrays[i].shape if i in arrays else None for i in range(len(layout.specs))]
+        )
+        for index, array in arrays.items():
+            if self.trainable and str(index) in self._normalizers:
+                self._normalizers[str(index)].update(array.reshape(-1, layout.specs[index].size))
 
     def _scale(self, index: int, value: tf.Tensor) -> tf.Tensor:
         spec = self._layout.specs[index]
@@ -106,23 +119,6 @@ class Encoder(keras.layers.Layer):
         if str(index) in self._normalizers:
             return tf.reshape(self._normalizers[str(index)](_flat(value)), [-1, *spec.shape])
         return value
-
-
-def find_leaves(layout: Layout, key: Key, argument: str | None = None) -> list[int]:
-    """The leaves at or below `key`. None is an error if `argument` names who asked."""
-
-    def matches(path: Path) -> bool:
-        if isinstance(key, tuple):
-            return path[: len(key)] == key
-        return any("/".join(map(str, path[: n + 1])) == str(key) for n in range(len(path)))
-
-    found = [index for index, path in enumerate(layout.paths) if matches(path)]
-    if not found and argument:
-        known = ["/".join(map(str, path)) for path in layout.paths if path]
-        raise ValueError(
-            f"{argument}: {key!r} is not in the {layout.name}, whose keys are {known}."
-        )
-    return found
 
 
 def _is_image(spec: Spec) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from tfpolicies.networks.layer import Layer, register
+from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
+
+Activation: TypeAlias = "str | Callable[[tf.Tensor], tf.Tensor] | None"
 
 
 @register
@@ -26,9 +28,9 @@ class MLP(Layer):
     def __init__(
         self,
         hidden_sizes: Sequence[int] = (256, 256),
-        activation: Any = "relu",
+        activation: Activation = "relu",
         *,
-        kernel_initializer: Any = "glorot_uniform",
+        kernel_initializer: str | keras.Initializer = "glorot_uniform",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -43,8 +45,8 @@ class MLP(Layer):
             )
             for size in hidden_sizes
         ]
-        self._arguments["activation"] = _by_name(activation)
-        self._pass_on_freezing()
+        saved_arguments(self)["activation"] = _by_name(activation)
+        pass_on_freezing(self)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         _build_in_order(self.layers, input_shape)
@@ -72,12 +74,12 @@ class ConvNet(Layer):
         self,
         convolutions: Sequence[tuple[int, int, int]] | None = None,
         units: int = 256,
-        activation: Any = "relu",
+        activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._arguments["activation"] = _by_name(activation)
-        self.layers: list[keras.layers.Layer] = []
+        saved_arguments(self)["activation"] = _by_name(activation)
+        self.layers: list[keras.Layer] = []
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         if len(input_shape) != 4:
@@ -85,16 +87,16 @@ class ConvNet(Layer):
         side = min(input_shape[1:3])
         large = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
         small = ((16, 3, 1 if side < 16 else 2), (32, 3, 2))
-        shared = {"activation": self._arguments["activation"], "dtype": self.dtype_policy}
+        shared = {"activation": saved_arguments(self)["activation"], "dtype": self.dtype_policy}
         padding = "valid" if side >= 36 else "same"
-        for settings in self._arguments["convolutions"] or (large if side >= 36 else small):
+        for settings in saved_arguments(self)["convolutions"] or (large if side >= 36 else small):
             self.layers.append(
                 keras.layers.Conv2D(*settings, padding, data_format="channels_last", **shared)
             )
         self.layers.append(keras.layers.Flatten("channels_last", dtype=self.dtype_policy))
-        self.layers.append(keras.layers.Dense(self._arguments["units"], **shared))
+        self.layers.append(keras.layers.Dense(saved_arguments(self)["units"], **shared))
         _build_in_order(self.layers, input_shape)
-        self._pass_on_freezing()
+        pass_on_freezing(self)
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         for layer in self.layers:
@@ -110,19 +112,19 @@ def output_layer(units: int, features: int, gain: float = 0.01) -> keras.layers.
     return layer
 
 
-def _build_in_order(layers: Sequence[keras.layers.Layer], shape: tuple[int | None, ...]) -> None:
+def _build_in_order(layers: Sequence[keras.Layer], shape: tuple[int | None, ...]) -> None:
     for layer in layers:
         layer.build(shape)
         shape = layer.compute_output_shape(shape)
 
 
-def _by_name(activation: Any) -> Any:
+def _by_name(activation: Activation) -> Activation:
     """`tf.nn.relu` and its like as Keras's names for them, which a policy file may hold."""
     built_in = getattr(activation, "__module__", "").startswith("tensorflow.")
     name = getattr(activation, "__name__", "")
     return name if built_in and hasattr(keras.activations, name) else activation
 
 
-def _unshared(initializer: Any) -> Any:
+def _unshared(initializer: str | keras.Initializer) -> keras.Initializer:
     """A copy, because one Keras initializer gives the same numbers at every call."""
     return keras.initializers.get(keras.initializers.serialize(keras.initializers.get(initializer)))

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tfpolicies import ActorPolicy, UniformPolicy, heads, networks
+from tfpolicies._core import models
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
 
@@ -21,8 +22,8 @@ def _policy(observation_space, **options):
 
 
 def _features(policy, observations):
-    leaves, _ = policy._reader.working["observation"].arrays(observations)
-    rows = policy._reader.working["observation"].unflatten(map(tf.constant, leaves))
+    leaves, _ = models.arguments(policy).working["observation"].arrays(observations)
+    rows = models.arguments(policy).working["observation"].unflatten(map(tf.constant, leaves))
     return policy._trunk.encoder.encode(rows).numpy()
 
 

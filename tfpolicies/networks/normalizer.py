@@ -20,7 +20,7 @@ def is_bookkeeping(weight: keras.Variable) -> bool:
     return weight.dtype == "float64" and weight.name in ("count", "mean", "variance")
 
 
-class Normalizer(keras.layers.Layer):
+class Normalizer(keras.Layer):
     """Standardises rows `[N, size]` and clips them to +-10. Only `update` changes it."""
 
     def __init__(self, size: int) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpolicies.layout import Layout
-from tfpolicies.networks.encoder import Key
+from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
+from tfpolicies._core.layout import Layout
+from tfpolicies.networks.encoder import Preprocessors
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.layer import Layer, register
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.trunk import Trunk
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Key, Nest, Space
 
 
 @register
@@ -37,9 +37,9 @@ class Prior(Layer):
     def __init__(
         self,
         observation_keys: Sequence[Key],
-        torso: keras.layers.Layer | None = None,
+        torso: keras.Layer | None = None,
         *,
-        preprocessors: Any = None,
+        preprocessors: Preprocessors = None,
         normalize: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -49,7 +49,9 @@ class Prior(Layer):
                 "Prior: expected a feed-forward torso; put history in the observation."
             )
 
-    def _set_up(self, observation: Layout, latent_size: int) -> None:
+    def set_up(self, observation_space: Space, latent_size: int) -> None:
+        """Makes the weights. `LatentPolicy` calls this, with its encoder's spaces."""
+        observation = Layout(observation_space, "observation")
         if self.built:
             if (observation.nest, latent_size) != (self._observation.nest, self.dense.units):
                 raise ValueError(
@@ -58,13 +60,14 @@ class Prior(Layer):
                 )
             return
         self._observation = observation
-        given = self._arguments
+        given = saved_arguments(self)
         keys, preprocessors = given["observation_keys"], given["preprocessors"]
         self.trunk = Trunk(observation, given["torso"], keys, (), preprocessors, given["normalize"])
         given["torso"] = self.trunk.torso
         self.dense = output_layer(latent_size, self.trunk.embedding_size(None, "prior"))
-        self._pass_on_freezing()
+        pass_on_freezing(self)
         self.built = True
 
-    def _mean(self, observation: Nest) -> tf.Tensor:
+    def mean(self, observation: Nest) -> tf.Tensor:
+        """The latent's mean `[N, latent_size]`, for observation rows `[N, ...]`."""
         return self.dense(self.trunk.embed(observation)[0][None])

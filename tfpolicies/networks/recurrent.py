@@ -7,15 +7,16 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tree
 
-from tfpolicies.networks import layer, timeline
+from tfpolicies._core import layers, timeline
 from tfpolicies.specs import Nest, Spec
 
 _CELLS = {"gru": keras.layers.GRUCell, "lstm": keras.layers.LSTMCell}
 
 
-@layer.register
-class Recurrent(layer.Layer):
+@layers.register
+class Recurrent(layers.Layer):
     """A torso with memory, for policies and critics. Its state starts as zeros.
 
     Args:
@@ -29,37 +30,37 @@ class Recurrent(layer.Layer):
     def __init__(
         self,
         units: int | Sequence[int] | None = None,
-        cell: Any = "gru",
+        cell: str | keras.Layer | Sequence[keras.Layer] = "gru",
         *,
-        before: keras.layers.Layer | None = None,
-        after: keras.layers.Layer | None = None,
+        before: keras.Layer | None = None,
+        after: keras.Layer | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        layer.require_layer(before, "before")
-        layer.require_layer(after, "after")
+        layers.require_layer(before, "before")
+        layers.require_layer(after, "after")
         if isinstance(cell, str):
             if cell not in _CELLS or not units:
                 raise ValueError(
                     f"Recurrent: expected units and cell 'gru' or 'lstm', got {units} and {cell!r}."
                 )
             self.cells = [
-                _CELLS[cell](size, dtype=self.dtype_policy) for size in tf.nest.flatten(units)
+                _CELLS[cell](size, dtype=self.dtype_policy) for size in tree.flatten(units)
             ]
         else:
-            self.cells = tf.nest.flatten(cell)
+            self.cells = tree.flatten(cell)
             if units is not None or not all(hasattr(each, "state_size") for each in self.cells):
                 raise TypeError(
                     f"Recurrent: expected Keras cells with a state_size and no units, got {cell}."
                 )
         self.before, self.after = before, after
-        self._pass_on_freezing()
+        layers.pass_on_freezing(self)
         self.built = True
 
     @property
     def state_spec(self) -> tuple[Spec, ...]:
         """One float32 vector for each state of each cell."""
-        sizes = tf.nest.flatten([each.state_size for each in self.cells])
+        sizes = tree.flatten([each.state_size for each in self.cells])
         return tuple(Spec((size,)) for size in sizes)
 
     def _advance(
@@ -67,16 +68,16 @@ class Recurrent(layer.Layer):
     ) -> tuple[Nest, Nest]:
         """The outputs for rows `[N, F]`, and the state after them."""
         if self.before is not None:
-            features = tf.cast(layer.call(self.before, features), tf.float32)
+            features = tf.cast(layers.call(self.before, features), tf.float32)
         features, state = timeline.scan(self._step, features, state, steps)
-        return features if self.after is None else layer.call(self.after, features), state
+        return features if self.after is None else layers.call(self.after, features), state
 
     def _step(self, features: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
         before, after = iter(state), []
         for cell in self.cells:
-            own = [next(before) for _ in tf.nest.flatten(cell.state_size)]
-            if tf.nest.is_nested(cell.state_size):
-                own = keras.tree.pack_sequence_as(cell.state_size, own)
-            features, own = layer.call(cell, features, own)
-            after += tf.nest.flatten(own)
+            own = [next(before) for _ in tree.flatten(cell.state_size)]
+            if tree.is_nested(cell.state_size):
+                own = tree.unflatten_as(cell.state_size, own)
+            features, own = layers.call(cell, features, own)
+            after += tree.flatten(own)
         return tf.cast(features, tf.float32), tuple(tf.cast(each, tf.float32) for each in after)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies.layout import Layout
-from tfpolicies.networks import layer
-from tfpolicies.networks.encoder import Encoder, Key, find_leaves
+from tfpolicies._core import layers
+from tfpolicies._core.layout import Layout, find_leaves
+from tfpolicies._core.rows import example_rows
+from tfpolicies._core.timeline import Timeline
+from tfpolicies.networks.encoder import Encoder, Preprocessors
 from tfpolicies.networks.feedforward import MLP
 from tfpolicies.networks.recurrent import Recurrent
-from tfpolicies.networks.rows import example_rows
-from tfpolicies.networks.timeline import Timeline
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Key, Nest, Path
 
 
-class Trunk(keras.layers.Layer):
+class Trunk(keras.Layer):
     """Maps observation rows to one embedding, or to named ones, and carries the state.
 
     Args:
@@ -27,7 +27,7 @@ class Trunk(keras.layers.Layer):
         torso: Any Keras model from `[N, F]` to embeddings, a `Recurrent`, or `None` for
             an `MLP`.
         keys: The leaves to use. Default: all but `masks`.
-        masks: The indices of the leaves that are action masks.
+        masks: The paths of the leaves that are action masks.
         preprocessors: A Keras model for each leaf that has one.
         normalize: Whether to keep running statistics.
         extra_size: The width of other features that are joined to the observation's.
@@ -36,17 +36,17 @@ class Trunk(keras.layers.Layer):
     def __init__(
         self,
         layout: Layout,
-        torso: keras.layers.Layer | None,
+        torso: keras.Layer | None,
         keys: Sequence[Key] | None,
-        masks: Sequence[int],
-        preprocessors: Any,
+        masks: Collection[Path],
+        preprocessors: Preprocessors,
         normalize: bool,
         extra_size: int = 0,
     ) -> None:
         super().__init__(dtype="float32")
-        layer.require_layer(torso, "torso")
+        layers.require_layer(torso, "torso")
         if keys is None:
-            chosen = set(range(len(layout.specs))) - set(masks)
+            chosen = {index for index, path in enumerate(layout.paths) if path not in masks}
         else:
             keys = [keys] if isinstance(keys, str) else keys
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
@@ -74,13 +74,13 @@ class Trunk(keras.layers.Layer):
         if isinstance(self.torso, Recurrent):
             output, state = self.torso._advance(features, state, timeline)
         else:
-            output = layer.call(self.torso, features)
+            output = layers.call(self.torso, features)
         named = output if isinstance(output, Mapping) else {None: output}
         for embedding in named.values():
             if not tf.is_tensor(embedding) or embedding.shape.rank != 2:
                 raise ValueError(
                     "torso: expected one embedding (N, F) or a dict of them, "
-                    f"got {tf.nest.map_structure(np.shape, output)}."
+                    f"got {tree.map_structure(np.shape, output)}."
                 )
         return {name: tf.cast(each, tf.float32) for name, each in named.items()}, state
 
@@ -93,7 +93,7 @@ class Trunk(keras.layers.Layer):
         return sizes[name]
 
     def _create_weights(self, layout: Layout, extra_size: int) -> list[tuple[str | None, int]]:
-        observation, state, *_ = example_rows(layout, self.state_spec)
+        observation, state, *_ = example_rows(layout.nest, self.state_spec)
         features = self.encoder.encode(observation).shape[-1] + extra_size
         try:
             embeddings, _ = self.embed(observation, state, None, tf.zeros([1, extra_size]))

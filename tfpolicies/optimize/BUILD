@@ -3,5 +3,5 @@ load("//tools:defs.bzl", "py_package")
 py_package(
     name = "optimize",
     visibility = ["//tfpolicies:above_layer_3"],
-    deps = ["//tfpolicies:core"],
+    deps = ["//tfpolicies/_core"],
 )

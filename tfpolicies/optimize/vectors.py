@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tfpolicies._system import checks
+
 Vector: TypeAlias = list[tf.Tensor]
 Closure: TypeAlias = Callable[[], tf.Tensor]
 
@@ -76,5 +78,7 @@ def check(name: str, value: Any, holds: Callable[[Any], bool], expected: str) ->
         raise ValueError(f"{name} must be {expected}, got {value}.")
 
 
-def check_steps(name: str, value: Any) -> None:
-    check(name, value, lambda steps: steps >= 1 and steps % 1 == 0, "a positive integer")
+def check_steps(name: str, value: int | tf.Tensor) -> None:
+    """Checks a count of iterations, which may be written as a float such as `1e3`."""
+    if not tf.is_tensor(value):
+        checks.integer(int(value) if value % 1 == 0 else value, name)

@@ -4,9 +4,10 @@ py_package(
     name = "policies",
     visibility = ["//tfpolicies:above_layer_4"],
     deps = [
-        "//tfpolicies:core",
+        "//tfpolicies/_core",
         "//tfpolicies/distributions",
         "//tfpolicies/heads",
         "//tfpolicies/networks",
+        "//tfpolicies/values",
     ],
 )

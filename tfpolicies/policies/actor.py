@@ -8,15 +8,15 @@ from typing import Any
 import keras
 
 from tfpolicies import heads
+from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.masks import DEFAULT_KEY
+from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.heads.head import attach, require_masking
-from tfpolicies.networks.encoder import Encoder, Key
-from tfpolicies.networks.layer import register
-from tfpolicies.networks.masks import DEFAULT_KEY
-from tfpolicies.networks.rows import Rows
+from tfpolicies.networks.encoder import Preprocessors
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies.leafwise import LeafwisePolicy
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Key, Nest, Space, Spec
 
 
 @register
@@ -43,21 +43,21 @@ class ActorPolicy(LeafwisePolicy):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
-        torso: keras.layers.Layer | None = None,
+        observation_space: Space,
+        action_space: Space,
+        torso: keras.Layer | None = None,
         head: Nest = None,
         mask_key: Key | None = DEFAULT_KEY,
         *,
         observation_keys: Sequence[Key] | None = None,
-        preprocessors: Any = None,
+        preprocessors: Preprocessors = None,
         normalize: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, mask_key, **kwargs)
         chosen = _choose_heads(self._action.nest, head, "action")
         self._trunk = Trunk(
-            self._observation, torso, observation_keys, self._masks.leaves, preprocessors, normalize
+            self._observation, torso, observation_keys, self._masks.paths, preprocessors, normalize
         )
         self._heads = {
             str(index): attach(each, spec, self._trunk.embedding_size(each.embedding, name), name)
@@ -67,14 +67,14 @@ class ActorPolicy(LeafwisePolicy):
             if spec.size
         }
         for key, each in self._heads.items():
-            if self._masks.covers(int(key)):
+            if self._action.paths[int(key)] in self._masks.paths.values():
                 name = self._action.names[int(key)]
                 require_masking(each, self._trunk.embedding_size(each.embedding, name), name)
-        self._arguments.update(torso=self.torso, head=self.head)
-        self._derive_specs(self._trunk.state_spec)
+        saved_arguments(self).update(torso=self.torso, head=self.head)
+        self.set_specs(observation_space, action_space, self._trunk.state_spec)
 
     @property
-    def torso(self) -> keras.layers.Layer:
+    def torso(self) -> keras.Layer:
         """The Keras model between the encoded observation and the heads."""
         return self._trunk.torso
 
@@ -85,7 +85,10 @@ class ActorPolicy(LeafwisePolicy):
             map(self._heads.get, map(str, range(len(self._action.specs))))
         )
 
-    def _parts(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+    def update_normalizer(self, observations: Nest) -> None:
+        self._trunk.encoder.update(observations)
+
+    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline)
         masks = self._masks(rows.observation)
         if isinstance(rows.temperature, (dict, tuple)):
@@ -98,9 +101,6 @@ class ActorPolicy(LeafwisePolicy):
             temperature = None if temperatures[index] is None else temperatures[index][:, None]
             parts[index] = head.distribution(embeddings[head.embedding], temperature, masks[index])
         return parts, state
-
-    def _encoders(self) -> list[Encoder]:
-        return [self._trunk.encoder]
 
 
 def _choose_heads(action: Nest, head: Nest, name: str) -> list[heads.Head]:

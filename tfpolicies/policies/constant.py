@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import bijectors, choices, distributions
+from tfpolicies import bijectors, distributions
+from tfpolicies._core import choices
+from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.masks import DEFAULT_KEY
+from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.networks.encoder import Key
-from tfpolicies.networks.layer import register
-from tfpolicies.networks.masks import DEFAULT_KEY
-from tfpolicies.networks.rows import Rows
 from tfpolicies.policies.leafwise import LeafwisePolicy, repeat
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Key, Nest, Space, Spec
 
 
 @register
@@ -32,8 +32,8 @@ class ConstantPolicy(LeafwisePolicy):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space,
+        action_space: Space,
         value: Nest = None,
         *,
         mask_key: Key | None = DEFAULT_KEY,
@@ -45,11 +45,11 @@ class ConstantPolicy(LeafwisePolicy):
         for leaf, spec, name in zip(values, layout.specs, layout.names, strict=True):
             if leaf.shape != spec.shape or not spec.contains(leaf) or not np.isfinite(leaf).all():
                 raise ValueError(f"{name}: expected one value of {spec}, got {leaf}.")
-        self._arguments["value"] = layout.unflatten(values)
-        self._derive_specs()
+        saved_arguments(self)["value"] = layout.unflatten(values)
+        self.set_specs(observation_space, action_space)
 
-    def _parts(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
-        values = self._action.flatten(self._arguments["value"])
+    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+        values = self._action.flatten(saved_arguments(self)["value"])
         parts: list[Distribution | None] = []
         for value, spec, mask in zip(
             values, self._action.specs, self._masks(rows.observation), strict=True

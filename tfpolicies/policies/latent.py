@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies import distributions, heads, seeds, tensors
+from tfpolicies import distributions, heads
+from tfpolicies._core import tensors
+from tfpolicies._core.graphs import Cache, no_autograph
+from tfpolicies._core.layers import register
+from tfpolicies._core.layout import Layout
+from tfpolicies._core.masks import DEFAULT_KEY
+from tfpolicies._core.rows import Rows
+from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.distribution import no_autograph
-from tfpolicies.networks import Prior, timeline
-from tfpolicies.networks.encoder import Encoder
-from tfpolicies.networks.layer import register
-from tfpolicies.networks.masks import DEFAULT_KEY
-from tfpolicies.networks.rows import Rows, example_rows
-from tfpolicies.policies.actor import ActorPolicy
-from tfpolicies.policies.leafwise import LeafwisePolicy
-from tfpolicies.policies.policy import Policy, record_info, require_policy
-from tfpolicies.specs import Nest, Path, Spec
+from tfpolicies.networks import Prior
+from tfpolicies.policies.policy import Policy, example_distribution, record_info, require_policy
+from tfpolicies.specs import Nest, Path, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
 Mode = Literal["sample", "mean", "prior", "given"]
@@ -63,30 +63,29 @@ class LatentPolicy(Policy):
         _check_parts(encoder, decoder, hold, prior, mode)
         self.encoder, self.decoder, self.prior = encoder, decoder, prior
         self.hold, self.mode = int(hold), mode
-        observed = encoder._reader.spaces["observation"]
         if prior is not None:
-            prior._set_up(observed, encoder.action_spec.size)
-        example, _ = encoder._forward(example_rows(observed, encoder.state_spec))
-        if mode == "prior" and example.standard() is None:
+            prior.set_up(encoder.observation_spec, encoder.action_spec.size)
+        if mode == "prior" and example_distribution(encoder).standard() is None:
             raise ValueError("mode: the encoder is deterministic, so it has no prior to sample.")
-        latent = encoder._reader.spaces["action"].map(lambda spec: Spec(spec.shape, spec.dtype))
-        self._set_specs(
+        latent = tree.map_structure(lambda spec: Spec(spec.shape, spec.dtype), encoder.action_spec)
+        self._modes = Cache()
+        self.set_specs(
             decoder.observation_spec if mode == "given" else encoder.observation_spec,
             decoder.action_spec,
-            state={
+            state_space={
                 "encoder": encoder.state_spec,
                 "decoder": decoder.state_spec,
                 "latent": latent,
                 "steps_left": Spec((), np.int32),
             },
-            info={
+            info_space={
                 **dict.fromkeys(("latent_log_prob", "action_log_prob", "kl"), Spec()),
                 "latent": encoder.action_spec,
                 "drawn": Spec((), bool),
                 "encoder": encoder.info_spec,
                 "decoder": decoder.info_spec,
             },
-            base_noise=np.concatenate([encoder._base_noise, decoder._base_noise]),
+            base_noise=np.concatenate([encoder.base_noise, decoder.base_noise]),
         )
 
     def with_mode(self, mode: Mode) -> LatentPolicy:
@@ -94,7 +93,7 @@ class LatentPolicy(Policy):
         if mode == self.mode:
             return self
         parts = self.encoder, self.decoder, self.hold, self.prior
-        return self._cache.get(("mode", mode), lambda: LatentPolicy(*parts, mode=mode))
+        return self._modes.get(mode, lambda: LatentPolicy(*parts, mode=mode))
 
     @no_autograph
     def act(
@@ -102,10 +101,10 @@ class LatentPolicy(Policy):
         observations: Nest,
         state: Nest = None,
         *,
-        first: Any = None,
-        seed: seeds.Seed = None,
-        temperature: Any = 1.0,
-        deterministic: Any = False,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: Nest = 1.0,
+        deterministic: TensorLike = False,
         mode: Mode | None = None,
         latent: Nest = None,
     ) -> Step:
@@ -124,21 +123,49 @@ class LatentPolicy(Policy):
         """The distribution that a new latent would be drawn from."""
         return self.distribution(observations, state, **options).posterior
 
-    def _step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
-        size = len(self.encoder._base_noise)
+    @property
+    def mask_paths(self) -> dict[Path, Path | None]:
+        # The decoder's paths start with "observation", as the policy's own do in this mode only.
+        prefix = ("observation",) if self.mode == "given" else ()
+        on_latent = {(*prefix, *path): None for path in self.encoder.mask_paths}
+        on_action = {
+            (*prefix, *path[1:]): action
+            for path, action in self.decoder.mask_paths.items()
+            if path[0] == "observation"
+        }
+        return {**on_latent, **on_action}
+
+    def check_likelihood_ratios(self) -> None:
+        if self.trainable and self.mode != "sample" and self.encoder.trainable_variables:
+            raise ValueError(
+                "the encoder is trained on its own samples: expected mode='sample' or a frozen "
+                f"encoder, got mode={self.mode!r}."
+            )
+        super().check_likelihood_ratios()
+
+    def update_normalizer(self, observations: Nest) -> None:
+        observed = observations["observation"] if self.mode == "given" else observations
+        self.encoder.update_normalizer(observed)
+        if self.prior is not None:
+            self.prior.trunk.encoder.update(observed)
+        no_latent = tree.map_structure(lambda _: None, self.encoder.action_spec)
+        self.decoder.update_normalizer({"observation": observed, "latent": no_latent})
+
+    def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
+        size = self.encoder.noise_size
         draws_latent = noise is not None and size and self.mode in ("sample", "prior")
         encoder_noise = noise[:, :size] if noise is not None and draws_latent else None
         decoder_noise = None if noise is None or noise.shape[1] == size else noise[:, size:]
 
         encoder_rows = self._encoder_rows(rows)
         source, prior, _ = self._latent_distributions(encoder_rows)
-        proposal = self.encoder._step(encoder_rows, encoder_noise)
+        proposal = self.encoder.pure_step(encoder_rows, encoder_noise)
         if self.prior is not None or self.mode == "prior":
             draw = source.draw(encoder_noise)
             info = {**proposal.info, **record_info(draw.record)}
             proposal = proposal._replace(action=draw.value, log_prob=draw.log_prob, info=info)
         (latent, drawn), own = self._hold(rows, proposal.action)
-        step = self.decoder._step(self._decoder_rows(rows, latent), decoder_noise)
+        step = self.decoder.pure_step(self._decoder_rows(rows, latent), decoder_noise)
 
         latent_log_prob = tf.where(drawn, proposal.log_prob, 0.0)
         kl = 0.0 if prior is None else source.kl_divergence(prior)
@@ -154,26 +181,26 @@ class LatentPolicy(Policy):
         state = {"encoder": proposal.state, "decoder": step.state, **own}
         return Step(step.action, step.log_prob + latent_log_prob, state, info)
 
-    def _forward(self, rows: Rows) -> tuple[Distribution, Nest]:
+    def pure_distribution(self, rows: Rows) -> tuple[Distribution, Nest]:
         source, prior, encoder_state = self._latent_distributions(self._encoder_rows(rows))
         if rows.info:
             # A stored latent is data: no gradient may flow back through it.
-            latent = tf.nest.map_structure(tf.stop_gradient, rows.info["latent"])
+            latent = tree.map_structure(tf.stop_gradient, rows.info["latent"])
             drawn = rows.info["drawn"]
             _, own = self._hold(rows, latent)
         else:
             (latent, drawn), own = self._hold(rows, source.draw(None).value)
-        action, decoder_state = self.decoder._forward(self._decoder_rows(rows, latent))
+        action, decoder_state = self.decoder.pure_distribution(self._decoder_rows(rows, latent))
         state = {"encoder": encoder_state, "decoder": decoder_state, **own}
         return distributions.WithLatent(action, source, prior, latent, drawn), state
 
     def _latent_distributions(self, rows: Rows) -> tuple[Distribution, Distribution | None, Nest]:
         """What this mode draws latents from, the prior, and the encoder's next state."""
-        posterior, state = self.encoder._forward(rows)
+        posterior, state = self.encoder.pure_distribution(rows)
         if self.prior is None:
             prior = posterior.standard()
         else:
-            prior = posterior.copy(loc=self.prior._mean(rows.observation))
+            prior = posterior.copy(loc=self.prior.mean(rows.observation))
             posterior = posterior.copy(loc=prior.loc + posterior.loc)
         if self.mode != "prior" or prior is None:
             return posterior, prior, state
@@ -193,9 +220,7 @@ class LatentPolicy(Policy):
             return (latent, drawn), {"latent": latent, "steps_left": steps_left}
 
         own = {key: rows.state[key] for key in ("latent", "steps_left")}
-        return timeline.scan(
-            tick, rows.observation["latent"] if given else proposal, own, rows.timeline
-        )
+        return rows.scan(tick, rows.observation["latent"] if given else proposal, own)
 
     def _encoder_rows(self, rows: Rows) -> Rows:
         return rows._replace(
@@ -206,8 +231,8 @@ class LatentPolicy(Policy):
         )
 
     def _decoder_rows(self, rows: Rows, latent: Nest) -> Rows:
-        latent = self.decoder._reader.working["observation"].map(
-            lambda spec, leaf: tf.cast(leaf, spec.dtype),
+        latent = Layout(self.decoder.observation_spec, "observation").map(
+            lambda spec, leaf: tf.cast(leaf, tensors.working_dtype(spec)),
             {"observation": self._observed(rows), "latent": latent},
         )
         info = rows.info and rows.info["decoder"]
@@ -216,26 +241,17 @@ class LatentPolicy(Policy):
     def _observed(self, rows: Rows) -> Nest:
         return rows.observation["observation"] if self.mode == "given" else rows.observation
 
-    def _encoders(self) -> list[Encoder]:
-        return [] if self.prior is None else [self.prior.trunk.encoder]
 
-    def _update_normalizers(self, leaves: Mapping[Path, np.ndarray]) -> None:
-        if self.mode == "given":
-            leaves = {path[1:]: leaf for path, leaf in leaves.items() if path[0] == "observation"}
-        super()._update_normalizers(leaves)
-        self.encoder._update_normalizers(leaves)
-        self.decoder._update_normalizers({("observation", *p): x for p, x in leaves.items()})
-
-
-def _check_parts(encoder: Any, decoder: Any, hold: Any, prior: Any, mode: Any) -> None:
+def _check_parts(
+    encoder: Policy, decoder: Policy, hold: int, prior: Prior | None, mode: Mode
+) -> None:
     require_policy(encoder, "encoder")
     require_policy(decoder, "decoder")
-    if not isinstance(hold, (int, np.integer)) or hold < 1:
-        raise ValueError(f"hold: expected a whole number of steps, at least 1, got {hold!r}.")
+    checks.integer(hold, "hold")
     if mode not in get_args(Mode):
         raise ValueError(f"mode: expected one of {get_args(Mode)}, got {mode!r}.")
     offered = {"observation": encoder.observation_spec, "latent": encoder.action_spec}
-    observed = decoder._reader.spaces["observation"]
+    observed = Layout(decoder.observation_spec, "observation")
     try:
         pairs = zip(observed.specs, observed.flatten(offered), observed.names, strict=True)
     except (TypeError, ValueError):
@@ -254,7 +270,7 @@ def _check_parts(encoder: Any, decoder: Any, hold: Any, prior: Any, mode: Any) -
         return
     if not isinstance(prior, Prior):
         raise TypeError(f"prior: expected None or a networks.Prior, got {type(prior).__name__}.")
-    head = encoder.head if isinstance(encoder, ActorPolicy) else None
+    head = getattr(encoder, "head", None)
     if not isinstance(head, heads.Gaussian) or head.scale == "predicted":
         raise ValueError(
             "prior: it shares the encoder's scale, which therefore must not depend on the "
@@ -264,11 +280,10 @@ def _check_parts(encoder: Any, decoder: Any, hold: Any, prior: Any, mode: Any) -
 
 
 def _masked_by_default(policy: Policy) -> bool:
-    leafwise = isinstance(policy, LeafwisePolicy) and bool(policy._masks.leaves)
-    return leafwise and policy._arguments.get("mask_key") == DEFAULT_KEY
+    return bool(policy.mask_paths) and getattr(policy, "mask_key", None) == DEFAULT_KEY
 
 
-def _fits(seen: Spec, sent: Any) -> bool:
+def _fits(seen: Spec, sent: Nest) -> bool:
     if isinstance(sent, Spec) and seen.is_continuous and sent.is_continuous:
         return seen.shape == sent.shape
     return bool(seen == sent)

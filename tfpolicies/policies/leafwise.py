@@ -7,21 +7,25 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import distributions, tensors
+from tfpolicies import distributions
+from tfpolicies._core import tensors
+from tfpolicies._core.layout import Layout
+from tfpolicies._core.masks import Masks
+from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.layout import Layout
-from tfpolicies.networks.encoder import Key
-from tfpolicies.networks.masks import Masks
-from tfpolicies.networks.rows import Rows, example_rows
-from tfpolicies.policies.policy import Policy, record_info
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.policies.policy import Policy
+from tfpolicies.specs import Key, Nest, Path, Space, Spec
 
 
 class LeafwisePolicy(Policy):
-    """A policy that makes one distribution for each action leaf, from the observation."""
+    """A policy that makes one distribution for each action leaf, under the observation's masks.
+
+    Attributes:
+        mask_key: Where the observation holds the masks.
+    """
 
     def __init__(
-        self, observation_space: Any, action_space: Any, mask_key: Key | None, **kwargs: Any
+        self, observation_space: Space, action_space: Space, mask_key: Key | None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self._observation = Layout(observation_space, "observation")
@@ -29,31 +33,25 @@ class LeafwisePolicy(Policy):
         for layout in (self._observation, self._action):
             if not layout.specs:
                 raise ValueError(f"{layout.name}: expected at least one array, got an empty nest.")
-        self._arguments.update(
-            observation_space=self._observation.nest, action_space=self._action.nest
-        )
+        self.mask_key = mask_key
         self._masks = Masks(self._observation, self._action, mask_key)
 
-    def _parts(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+    @property
+    def mask_paths(self) -> dict[Path, Path | None]:
+        return dict(self._masks.paths)
+
+    def forward(self, rows: Rows) -> tuple[Nest, Nest]:
+        parts, state = self._leaf_distributions(rows)
+        for index, spec in enumerate(self._action.specs):
+            if parts[index] is None:
+                parts[index] = distributions.Deterministic(
+                    repeat(np.zeros(0), spec, rows), spec=spec
+                )
+        return self._action.unflatten(parts), state
+
+    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
         """Each leaf's distribution (`None` for a leaf of no numbers), and the next state."""
         raise NotImplementedError
-
-    def _forward(self, rows: Rows) -> tuple[Distribution, Nest]:
-        parts, state = self._parts(rows)
-        joined = self._action.unflatten(
-            distributions.Deterministic(repeat(np.zeros(0), spec, rows), spec=spec)
-            if part is None
-            else part
-            for part, spec in zip(parts, self._action.specs, strict=True)
-        )
-        joint = joined if isinstance(joined, Distribution) else distributions.Joint(joined)
-        return joint.with_record(rows.info["unsquashed"]) if rows.info else joint, state
-
-    def _derive_specs(self, state_spec: Nest = ()) -> None:
-        """Ends a subclass's constructor."""
-        example, _ = self._forward(example_rows(self._observation, state_spec))
-        info = record_info(example.record_spec)
-        self._set_specs(self._observation.nest, example.spec, state_spec, info, example.base_noise)
 
 
 def repeat(value: np.ndarray, spec: Spec, rows: Rows) -> tf.Tensor:

@@ -2,38 +2,170 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
+import tree
 
-from tfpolicies import distributions, errors, seeds, tensors
-from tfpolicies.arguments import Arguments, Call
+from tfpolicies import distributions
+from tfpolicies._core import errors, models, tensors
+from tfpolicies._core.arguments import Arguments
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.rows import Rows, Unpacked, example_rows
+from tfpolicies._system import compat
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.distribution import map_rows, no_autograph
-from tfpolicies.networks.model import SpecModel
-from tfpolicies.networks.rows import Rows, Unpacked
-from tfpolicies.specs import Nest
+from tfpolicies.distributions.distribution import map_rows
+from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
 
 
-class Policy(SpecModel):
+class Policy(models.Model):
     """A pure function from weights, observation, state and noise to a step.
 
-    Every method takes NumPy arrays, lists or tensors with any number of leading batch
-    axes, works inside `tf.function` and under XLA, and is differentiable. Called eagerly,
-    it is traced once for all batch sizes.
+    `pure_step` is that function, and every runtime traces it. `act` and the other methods put
+    checks around it. They take NumPy arrays, lists or tensors with any number of leading batch
+    axes, work inside `tf.function` and under XLA, and are differentiable. Called eagerly, each
+    is traced once for all batch sizes.
+
+    To write a policy, make its layers in the constructor, end that with `set_specs`, and
+    implement `forward`. The constructor's arguments are saved for you. To change what another
+    policy does, subclass `PolicyWrapper`.
     """
 
-    # Which columns of the noise that `_step` takes are a Gaussian's or a flow's base noise.
     _base_noise: npt.NDArray[np.bool_]
+
+    def set_specs(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        state_space: Space = (),
+        *,
+        info_space: Mapping[str, Space] | None = None,
+        base_noise: npt.ArrayLike = (),
+    ) -> None:
+        """Declares what the policy takes and gives. A subclass's constructor ends with this.
+
+        It calls `forward` on one example row, which builds the layers and shows how much noise
+        a step takes. A policy that overrides the two pure methods in place of `forward` states
+        that itself, with the last two arguments.
+
+        Args:
+            observation_space: A Gymnasium or `gym` space, or a nest of specs.
+            action_space: Likewise.
+            state_space: The specs of the state, which starts as zeros.
+            info_space: The specs of `Step.info`. If given, `forward` is not called.
+            base_noise: With `info_space`, the `base_noise` property: a flag for each column.
+        """
+        spaces = observation_space, action_space, state_space
+        if info_space is None:
+            models.set_arguments(self, Arguments(*spaces, {}))  # `forward` may read the specs.
+            example, _ = self.pure_distribution(example_rows(observation_space, state_space))
+            if example.spec != self.action_spec:
+                raise ValueError(
+                    f"{type(self).__name__}.forward: expected distributions made with the spec "
+                    f"{self.action_spec}, got {example.spec}."
+                )
+            info_space, base_noise = record_info(example.record_spec), example.base_noise
+        self._base_noise = np.array(base_noise, bool)
+        models.set_arguments(self, Arguments(*spaces, info_space))
+
+    def forward(self, rows: Rows) -> tuple[Nest, Nest]:
+        """From `N` rows to the distribution of their actions, and the state after them.
+
+        It must draw nothing, and treat each row by itself.
+
+        Returns:
+            A `distributions.Distribution` with batch shape `[N]`, or a nest of them like the
+            action; and the next state, which is `()` without memory.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement forward.")
+
+    def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
+        """The step that `act`, `export`, `export_litert` and `CompiledPolicy` all trace.
+
+        All randomness comes in through `noise`, so that one seed gives one action everywhere.
+        The action and its log-prob come from one pass, so the score is exact at the bounds.
+
+        Args:
+            rows: `N` observations, each with its state.
+            noise: Standard normal float32 `[N, noise_size]`, or `None` for the greedy step.
+
+        Returns:
+            A `Step` of tensors `[N, ...]`, in the dtypes of `Rows`.
+        """
+        distribution, state = self.pure_distribution(rows)
+        draw = distribution.draw(noise)
+        return Step(draw.value, draw.log_prob, state, record_info(draw.record))
+
+    def pure_distribution(self, rows: Rows) -> tuple[Distribution, Nest]:
+        """What `log_probs`, `distribution` and `unroll` trace. It draws nothing.
+
+        Returns:
+            The distribution of `pure_step`'s action, with batch shape `[N]`, and the state
+            after the rows. Given `rows.info`, it scores that step's action exactly.
+        """
+        parts, state = self.forward(rows)
+        joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
+        return joint.with_record(rows.info["unsquashed"]) if rows.info else joint, state
 
     @property
     def info_spec(self) -> dict[str, Nest]:
         """The specs of `Step.info`."""
-        return self._reader.spaces["info"].nest
+        return models.arguments(self).spaces["info"].nest
+
+    @property
+    def noise_size(self) -> int:
+        """How many standard normal numbers `pure_step` takes for each row."""
+        return len(self._base_noise)
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        """bool `[noise_size]`: the columns that a Gaussian or a flow maps smoothly to actions."""
+        return self._base_noise
+
+    @property
+    def sub_policies(self) -> tuple[Policy, ...]:
+        """The policies that this one holds, not counting those inside them."""
+        return tuple(each for each in compat.held_layers(self) if isinstance(each, Policy))
+
+    @property
+    def mask_paths(self) -> dict[Path, Path | None]:
+        """The path of each observation leaf that is a mask, and of the action leaf it restricts.
+
+        The latter is `None` for a mask on something else, such as a latent.
+        """
+        return {}
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the action's distribution depends on the state, and so on earlier steps."""
+        return self.state_spec != ()
+
+    def check_likelihood_ratios(self) -> None:
+        """Raises `ValueError` unless ratios of `log_prob` can train all the trainable weights.
+
+        That takes a density, which must be the one that drew the values. PPO and TRPO call this.
+        """
+        if not self.trainable_variables:
+            return
+        for part in self.sub_policies:
+            part.check_likelihood_ratios()
+        if not self.sub_policies:
+            require_density(self)
+
+    def update_normalizer(self, observations: Nest) -> None:
+        """Adds observations to the statistics that `normalize=True` keeps, if there are any.
+
+        Args:
+            observations: A nest like `observation_spec`, with any batch shape. A leaf that is
+                `None` keeps its statistics, and so does a frozen part of the policy.
+        """
+        for part in self.sub_policies:
+            if part.observation_spec == self.observation_spec:
+                part.update_normalizer(observations)
 
     @no_autograph
     def act(
@@ -41,10 +173,10 @@ class Policy(SpecModel):
         observations: Nest,
         state: Nest = None,
         *,
-        first: Any = None,
-        seed: seeds.Seed = None,
-        temperature: Any = 1.0,
-        deterministic: Any = False,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: Nest = 1.0,
+        deterministic: TensorLike = False,
     ) -> Step:
         """Draws actions and scores them, in one pass.
 
@@ -79,25 +211,25 @@ class Policy(SpecModel):
         actions: Nest,
         state: Nest = None,
         *,
-        first: Any = None,
+        first: TensorLike | None = None,
         info: Nest = None,
-        temperature: Any = 1.0,
+        temperature: Nest = 1.0,
     ) -> tf.Tensor:
         """Scores actions, each row as a step of its own; for sequences use `unroll`.
 
         With the `info` of the step that drew them the result is exact even for saturated
         actions. Without it, it is finite on the bounds.
         """
-        call = self._reader.read(
+        call = models.arguments(self).read(
             observations, action=actions, state=state, first=first, info=info,
             temperature=temperature,
         )  # fmt: skip
 
         def score(given: Unpacked) -> tf.Tensor:
-            log_probs = self._forward(given.rows)[0].score(given.arguments["action"])
-            return given.restore(given.spoil(log_probs))
+            log_probs = self.pure_distribution(given.rows)[0].score(given.arguments["action"])
+            return given.unflatten(given.mark_invalid(log_probs))
 
-        return self._run("log_probs", score, call)
+        return models.run(self, "log_probs", score, call)
 
     @no_autograph
     def distribution(
@@ -105,15 +237,15 @@ class Policy(SpecModel):
         observations: Nest,
         state: Nest = None,
         *,
-        first: Any = None,
+        first: TensorLike | None = None,
         info: Nest = None,
-        temperature: Any = 1.0,
+        temperature: Nest = 1.0,
     ) -> Distribution:
         """The distribution of the next action; given `info`, it scores that step exactly."""
-        call = self._reader.read(
+        call = models.arguments(self).read(
             observations, state=state, first=first, info=info, temperature=temperature
         )
-        return self._run("distribution", lambda given: self._distribute(given)[0], call)
+        return models.run(self, "distribution", lambda given: self._distribute(given)[0], call)
 
     @no_autograph
     def unroll(
@@ -121,10 +253,10 @@ class Policy(SpecModel):
         observations: Nest,
         state: Nest = None,
         *,
-        first: Any = None,
+        first: TensorLike | None = None,
         info: Nest = None,
-        temperature: Any = 1.0,
-        valid: Any = None,
+        temperature: Nest = 1.0,
+        valid: TensorLike | None = None,
     ) -> tuple[Distribution, Nest]:
         """Runs along sequences `[B, T, ...]` from `state` `[B, ...]`, in one graph loop.
 
@@ -140,11 +272,11 @@ class Policy(SpecModel):
         Returns:
             The distribution over `[B, T]`, and the state after the last valid step.
         """
-        call = self._reader.read(
+        call = models.arguments(self).read(
             observations, sequence=True, state=state, first=first, info=info,
             temperature=temperature, valid=valid,
         )  # fmt: skip
-        return self._run("unroll", self._distribute, call)
+        return models.run(self, "unroll", self._distribute, call)
 
     def diagnostics(
         self, observations: Nest, state: Nest = None, **options: Any
@@ -163,46 +295,6 @@ class Policy(SpecModel):
             "distribution method."
         )
 
-    def get_config(self) -> dict[str, Any]:
-        # A constructor's `trainable` cannot say that only some of the parts are frozen.
-        config, flags = super().get_config(), [each.trainable for each in self._freezable()]
-        return config if all(flags) else {**config, "trainable_parts": flags}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        config = dict(config)
-        flags = config.pop("trainable_parts", None)
-        policy = super().from_config(config)
-        if flags is not None:
-            parts = policy._freezable()
-            if len(flags) != len(parts):
-                raise ValueError(f"trainable_parts: expected {len(parts)} flags, got {len(flags)}.")
-            for part, flag in zip(parts, flags, strict=True):
-                part._trainable = bool(flag)  # The public setter would also change its children.
-        return policy
-
-    def _freezable(self) -> list[Any]:
-        """The layers and weights whose `trainable` decides what is learned."""
-        layers = [layer for layer in self._flatten_layers() if layer.weights]
-        return layers + [weight for layer in layers for weight in layer._trainable_variables]
-
-    def _forward(self, rows: Rows) -> tuple[Distribution, Nest]:
-        """The distribution over the rows, and the state after them. Draws nothing."""
-        raise NotImplementedError
-
-    def _step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
-        """The step for standard normal `noise` `[N, noise size]`; greedy for `None`."""
-        distribution, state = self._forward(rows)
-        draw = distribution.draw(noise)
-        return Step(draw.value, draw.log_prob, state, record_info(draw.record))
-
-    def _set_specs(
-        self, observation: Nest, action: Nest, state: Nest, info: Nest, base_noise: np.ndarray
-    ) -> None:
-        """Ends a subclass's constructor."""
-        self._base_noise = base_noise
-        self._finish(Arguments(observation, action, state, info))
-
     def _act_for(
         self, fields: Sequence[str], observations: Nest, state: Nest, options: dict[str, Any]
     ) -> Step:
@@ -216,74 +308,59 @@ class Policy(SpecModel):
         fields: Sequence[str],
         observations: Nest,
         state: Nest,
-        first: Any = None,
-        seed: seeds.Seed = None,
-        temperature: Any = 1.0,
-        deterministic: Any = False,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: Nest = 1.0,
+        deterministic: TensorLike = False,
     ) -> Step:
-        call, greedy = self._read_act(observations, state, first, seed, temperature, deterministic)
+        arguments = models.arguments(self)
+        call, greedy = arguments.read_act(
+            observations, state, first, seed, temperature, deterministic
+        )
 
         def act(given: Unpacked) -> Step:
-            step = self._checked_step(given, None if greedy else self._noise(given))
-            spaces = self._reader.spaces
+            step = given.step(self.pure_step, None if greedy else given.noise(self.noise_size))
+            spaces = arguments.spaces
             parts: dict[str, Any] = dict.fromkeys(Step._fields, ())
             for name in fields:
                 part = getattr(step, name)
                 parts[name] = spaces[name].map(tensors.to_space, part) if name in spaces else part
-            return given.restore(Step(**parts))
+            return given.unflatten(Step(**parts))
 
-        return self._run((fields, greedy), act, call)
-
-    def _read_act(
-        self,
-        observations: Nest,
-        state: Nest,
-        first: Any,
-        seed: seeds.Seed,
-        temperature: Any,
-        deterministic: Any,
-    ) -> tuple[Call, bool]:
-        """The call, and whether all of it is greedy."""
-        constant = isinstance(deterministic, (bool, np.bool_))
-        greedy = constant and bool(deterministic)
-        call = self._reader.read(
-            observations, state=state, first=first, seed=None if greedy else seed,
-            temperature=temperature, deterministic=None if constant else deterministic,
-        )  # fmt: skip
-        return call, greedy
-
-    def _noise(self, given: Unpacked) -> tf.Tensor | None:
-        size = len(self._base_noise)
-        if not size:
-            return None
-        if "seed" in given.arguments:
-            return seeds.normal(given.arguments["seed"], size)
-        return seeds.fresh_normal([given.rows.size, size])
-
-    def _checked_step(self, given: Unpacked, noise: tf.Tensor | None) -> Step:
-        """`_step` for a whole call, still as rows in working dtypes."""
-        step = self._step(given.rows, noise)
-        if "deterministic" in given.arguments:
-            greedy = self._step(given.rows, None)
-            step = tensors.select(given.arguments["deterministic"], greedy, step)
-        action, log_prob = tf.nest.map_structure(given.spoil, (step.action, step.log_prob))
-        return step._replace(action=action, log_prob=log_prob)
+        return models.run(self, (fields, greedy), act, call)
 
     def _distribute(self, given: Unpacked) -> tuple[Distribution, Nest]:
-        distribution, state = self._forward(given.rows)
-        if errors.under_xla():
-            distribution = map_rows(given.spoil, distribution)
+        distribution, state = self.pure_distribution(given.rows)
+        if errors.may_drop_assertions():
+            distribution = map_rows(given.mark_invalid, distribution)
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
-        return distribution, self._reader.spaces["state"].map(tensors.to_space, state)
+        return distribution, models.arguments(self).spaces["state"].map(tensors.to_space, state)
 
 
 def record_info(record: Nest) -> dict[str, Nest]:
     """The `info`, or its spec, that carries a distribution's record."""
-    return {"unsquashed": record} if tf.nest.flatten(record) else {}
+    return {"unsquashed": record} if tree.flatten(record) else {}
 
 
-def require_policy(value: Any, name: str) -> None:
-    """Refuses anything but a policy of ours."""
+def example_distribution(policy: Policy) -> Distribution:
+    """The policy's distribution for one valid row, in which every mask allows everything."""
+    return policy.pure_distribution(example_rows(policy.observation_spec, policy.state_spec))[0]
+
+
+def require_density(policy: Policy) -> None:
+    """Refuses a policy that has a point mass among its actions."""
+    if any(
+        leaf.spec.size and not leaf.noise_size for leaf in example_distribution(policy).leaves()
+    ):
+        raise ValueError(
+            "it takes the log-probs of random actions, and a Deterministic head has none; use a "
+            "stochastic head."
+        )
+
+
+def require_policy(value: object, name: str) -> None:
+    """Refuses anything but a policy whose constructor has declared its specs."""
     if not isinstance(value, Policy):
         raise TypeError(f"{name}: expected a tfpolicies.Policy, got {type(value).__name__}.")
+    models.arguments(value)

@@ -1,4 +1,4 @@
-"""Policy files: Keras archives with a format version, which load without running code."""
+"""Policy and critic files: Keras archives with a version, which load without running code."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from typing import Any
 
 import keras
 
-from tfpolicies import files
+from tfpolicies._core import configs
+from tfpolicies._system import files
 from tfpolicies.policies import allowlist
 from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.values.critics import Critic
 
 FORMAT_VERSION = 1
 _MANIFEST, _CONFIG = "tfpolicies.json", "config.json"
@@ -36,13 +38,14 @@ _DAMAGE = (
 )
 
 
-def save(policy: Policy, path: files.PathLike) -> None:
-    """Writes the policy to a `.keras` file, whole or not at all, with no pickle.
+def save(policy: Policy | Critic, path: files.PathLike) -> None:
+    """Writes a policy or a critic to a `.keras` file, whole or not at all, with no pickle.
 
     Raises:
         ValueError: The policy holds Python code, such as a `Lambda` layer.
     """
-    require_policy(policy, "policy")
+    if not isinstance(policy, Critic):
+        require_policy(policy, "policy")
     if pathlib.Path(path).suffix != ".keras":
         raise ValueError(f"{path}: expected a file name that ends in .keras.")
     with files.atomic_path(path) as scratch:
@@ -52,8 +55,8 @@ def save(policy: Policy, path: files.PathLike) -> None:
             archive.writestr(_MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
 
 
-def load(path: files.PathLike, custom_objects: Mapping[str, Any] | None = None) -> Policy:
-    """Reads a policy that `save` wrote. Nothing in the file is imported or executed.
+def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = None) -> Any:
+    """Reads the policy or critic that `save` wrote. Nothing in the file is imported or run.
 
     Args:
         path: The file.
@@ -79,9 +82,9 @@ def load(path: files.PathLike, custom_objects: Mapping[str, Any] | None = None) 
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is damaged, or needs a newer Keras than {keras.__version__}: "
-                f"{_reason(error)}"
+                f"{configs.reason(error)}"
             ) from error
-    if not isinstance(policy, Policy):
+    if not isinstance(policy, (Policy, Critic)):
         raise ValueError(f"{path} is not a policy file: it holds a {type(policy).__name__}.")
     return policy
 
@@ -99,7 +102,7 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
             if version == FORMAT_VERSION:
                 return json.loads(archive.read(_CONFIG))
     except _DAMAGE as error:
-        raise ValueError(f"{name} is cut short or damaged: {_reason(error)}") from None
+        raise ValueError(f"{name} is cut short or damaged: {configs.reason(error)}") from None
     if not has_manifest:
         raise ValueError(f"{name} is not a policy file: tfpolicies.save did not write it.")
     if not isinstance(version, int) or version < FORMAT_VERSION:
@@ -108,9 +111,3 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
         f"{name} has the newer format version {version}; this release reads up to "
         f"{FORMAT_VERSION}. Upgrade tfpolicies."
     )
-
-
-def _reason(error: Exception) -> str:
-    """Keras puts the whole configuration into its messages, and the cause at the end."""
-    cause = str(error).rpartition("Exception encountered: ")[2].strip()
-    return cause.partition("\n")[0][:300] or type(error).__name__

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import choices, distributions
+from tfpolicies import distributions
+from tfpolicies._core import choices
+from tfpolicies._core.layers import register
+from tfpolicies._core.masks import DEFAULT_KEY
+from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.networks.encoder import Key
-from tfpolicies.networks.layer import register
-from tfpolicies.networks.masks import DEFAULT_KEY
-from tfpolicies.networks.rows import Rows
 from tfpolicies.policies.leafwise import LeafwisePolicy
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Key, Nest, Space, Spec
 
 
 @register
@@ -32,8 +32,8 @@ class UniformPolicy(LeafwisePolicy):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space,
+        action_space: Space,
         *,
         mask_key: Key | None = DEFAULT_KEY,
         **kwargs: Any,
@@ -44,14 +44,14 @@ class UniformPolicy(LeafwisePolicy):
                 _uniform(spec, None, 1)
             except ValueError as error:
                 raise ValueError(f"{name}: there is no uniform distribution: {error}") from None
-        self._derive_specs()
+        self.set_specs(observation_space, action_space)
 
-    def _parts(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
         pairs = zip(self._action.specs, self._masks(rows.observation), strict=True)
         return [_uniform(spec, mask, rows.size) for spec, mask in pairs], ()
 
 
-def _uniform(spec: Spec, mask: tf.Tensor | None, size: Any) -> Distribution | None:
+def _uniform(spec: Spec, mask: tf.Tensor | None, size: int | tf.Tensor) -> Distribution | None:
     if not spec.size:
         return None
     if spec.is_continuous:

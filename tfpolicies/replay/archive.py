@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpolicies import files, specs
-from tfpolicies.layout import Layout
+from tfpolicies import specs
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import files
 from tfpolicies.replay.ring import LOST, Array, Ring
 
 VERSION = 1

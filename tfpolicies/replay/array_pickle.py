@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpolicies import files
+from tfpolicies._system import files
 from tfpolicies.replay.ring import Array
 
 

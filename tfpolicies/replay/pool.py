@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tfpolicies.files import PathLike
-from tfpolicies.layout import Layout
-from tfpolicies.replay import archive, checks, ring, sampling, softlearning
-from tfpolicies.replay.checks import Seed
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import checks
+from tfpolicies._system.files import PathLike
+from tfpolicies.replay import archive, inputs, ring, sampling, softlearning
+from tfpolicies.replay.inputs import Seed
 from tfpolicies.replay.ring import Array
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Nest, Space, Spec
 
 __all__ = ["ReplayPool"]
 
@@ -37,8 +38,8 @@ class ReplayPool:
         capacity: The most rows to keep.
     """
 
-    def __init__(self, fields: Any, capacity: int) -> None:
-        capacity = checks.count(capacity, "capacity")
+    def __init__(self, fields: Space, capacity: int) -> None:
+        capacity = checks.integer(capacity, "capacity")
         self._layout = layout = Layout(fields, "rows")
         if not layout.specs:
             raise ValueError("fields must hold at least one space.")
@@ -63,6 +64,28 @@ class ReplayPool:
         self._last_file = ("", 0)  # Read or written. The file after it goes on with its episodes.
         self._rng = np.random.default_rng()
         self._lock = threading.Lock()  # tf.data reads from a thread of its own.
+
+    @classmethod
+    def for_transitions(
+        cls, observation_space: Space, action_space: Space, capacity: int | None = None
+    ) -> ReplayPool:
+        """A pool with the fields that off-policy learners use.
+
+        They are `observation`, `action`, `reward`, `next_observation`, `terminated` and
+        `truncated`. By default it keeps a million rows, or as many as fit in 8 GiB.
+        """
+        fields = {
+            **dict.fromkeys(("observation", "next_observation"), observation_space),
+            **dict.fromkeys(("terminated", "truncated"), _FLAG),
+            "action": action_space,
+            "reward": Spec(),
+        }
+        if capacity is None:
+            row_bytes = sum(
+                each.size * each.dtype.itemsize for each in Layout(fields, "rows").specs
+            )
+            capacity = min(10**6, 8 * 2**30 // row_bytes)
+        return cls(fields, capacity)
 
     @property
     def fields(self) -> Nest:
@@ -110,13 +133,33 @@ class ReplayPool:
         if episode_ends is None:
             ends = self._ends(leaves)
         else:
-            ends = checks.per_row(episode_ends, _FLAG, "episode_ends", count)
+            ends = inputs.per_row(episode_ends, _FLAG, "episode_ends", count)
         if streams is None:
             writers = np.zeros(count, np.int64)
         else:
-            writers = checks.per_row(streams, _STREAM, "streams", count)
+            writers = inputs.per_row(streams, _STREAM, "streams", count)
         with self._lock:
             self._ring.append(leaves, ring.link(ends, writers, self._ring.written, self._tails))
+
+    def add_rollout(self, rollout: Mapping[str, Nest]) -> None:
+        """Appends what `learners.Collector.collect` returned, with a stream for each environment.
+
+        Entries that are not fields of the pool are left out, and so are the steps that are not
+        `valid`.
+
+        Args:
+            rollout: `[T, num_envs, ...]` for each field, and for `terminated` and `truncated`.
+        """
+        names = list(self._leaves_of)
+        if missing := [name for name in (*names, "terminated", "truncated") if name not in rollout]:
+            raise ValueError(f"rollout/{missing[0]} is missing: it has {list(rollout)}.")
+        leaves, batch_shape = self._layout.arrays({name: rollout[name] for name in names})
+        if len(batch_shape) != 2:
+            raise ValueError(f"rollout: expected batch shape (T, num_envs), got {batch_shape}.")
+        valid = np.asarray(rollout["valid"] if "valid" in rollout else np.ones(batch_shape), bool)
+        ends = np.logical_or(rollout["terminated"], rollout["truncated"])
+        rows = self._layout.unflatten(leaf[valid] for leaf in leaves)
+        self.add_samples(rows, ends[valid], np.nonzero(valid)[1])
 
     def add_path(self, episode: Nest) -> None:
         """Appends a whole episode, `[T, ...]`, apart from every stream."""
@@ -137,12 +180,12 @@ class ReplayPool:
 
     def last_n_batch(self, n: int, *, episode_indices: bool = False) -> Nest:
         """The newest `min(n, len(pool))` rows, oldest first."""
-        count = min(checks.count(n, "n", least=0), len(self))
+        count = min(checks.integer(n, "n", least=0), len(self))
         return self._batch(self._ring.newest_slots(count), episode_indices)
 
     def batch_by_indices(self, indices: npt.ArrayLike, *, episode_indices: bool = False) -> Nest:
         """The rows `[*indices.shape, ...]`. Index 0 is the oldest row and -1 the newest."""
-        serials = checks.indices(indices, len(self)) + (self._ring.written - len(self))
+        serials = inputs.indices(indices, len(self)) + (self._ring.written - len(self))
         return self._batch(np.asarray(serials % self.capacity), episode_indices)
 
     def random_sequence_batch(self, batch_size: int, length: int, seed: Seed = None) -> Nest:
@@ -152,7 +195,7 @@ class ReplayPool:
         repeating that row. The batch also has two bool `[batch_size, length]` arrays: `valid`
         is false on padding, and `first` is true on an episode's first step.
         """
-        length = checks.count(length, "length")
+        length = checks.integer(length, "length")
         self._check_room_for("valid", "first")
         slots, valid = sampling.windows(self._ring, self._random_slots(batch_size, seed), length)
         return {**self._batch(slots), "valid": valid, "first": valid & self._ring.is_first(slots)}
@@ -177,7 +220,7 @@ class ReplayPool:
 
         The keyword arguments name the fields. Pass `truncated=None` if there is no such field.
         """
-        n = checks.count(n, "n")
+        n = checks.integer(n, "n")
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
         self._check_room_for("discount")
@@ -217,15 +260,16 @@ class ReplayPool:
                 For example, `functools.partial(pool.random_sequence_batch, length=16)`.
         """
         import tensorflow as tf
+        import tree
 
         draw = sample or self.random_batch
-        checks.generator(seed, self._rng)
-        signature = tf.nest.map_structure(
+        inputs.generator(seed, self._rng)
+        signature = tree.map_structure(
             lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), draw(batch_size, seed=0)
         )
 
         def batches() -> Iterator[Nest]:
-            generator = checks.generator(seed, self._rng)
+            generator = inputs.generator(seed, self._rng)
             while True:
                 with self._lock:
                     batch = draw(batch_size, seed=generator)
@@ -306,10 +350,10 @@ class ReplayPool:
         return ends
 
     def _random_slots(self, batch_size: int, seed: Seed) -> Array:
-        batch_size = checks.count(batch_size, "batch_size")
+        batch_size = checks.integer(batch_size, "batch_size")
         if not self._ring.size:
             raise ValueError("The pool is empty; add rows before sampling.")
-        return checks.generator(seed, self._rng).integers(self._ring.size, size=batch_size)
+        return inputs.generator(seed, self._rng).integers(self._ring.size, size=batch_size)
 
     def _batch(self, slots: Array, episode_indices: bool = False) -> Nest:
         batch = self._layout.unflatten(self._ring.take(slots))

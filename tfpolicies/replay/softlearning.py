@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpolicies import files
-from tfpolicies.layout import Layout
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import files
 from tfpolicies.replay import array_pickle
 from tfpolicies.replay.ring import FIRST, LOST, Array
 from tfpolicies.specs import Nest, Spec

@@ -2,9 +2,9 @@ load("//tools:defs.bzl", "py_package")
 
 py_package(
     name = "serving",
-    visibility = ["//tfpolicies:above_layer_5"],
+    visibility = ["//tfpolicies:above_layer_6"],
     deps = [
-        "//tfpolicies:core",
-        "//tfpolicies/policies",
+        "//tfpolicies/_core",
+        "//tfpolicies/runtimes",
     ],
 )

@@ -1,11 +1,11 @@
 """Calls TF Serving's gRPC API through its official stubs."""
 
-import urllib.parse
-from collections.abc import Mapping
+import pathlib
 from typing import Any
 
 import grpc
 import tensorflow as tf
+from google.protobuf.message import Message
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
     model_pb2,
@@ -13,13 +13,17 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tfpolicies.serving.interface import Arrays
+from tfpolicies.runtimes.interface import Arrays
+from tfpolicies.runtimes.metadata import SignatureDefs
+from tfpolicies.serving.transport import Endpoint
 
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: ValueError,
     grpc.StatusCode.FAILED_PRECONDITION: ValueError,
     grpc.StatusCode.OUT_OF_RANGE: ValueError,
     grpc.StatusCode.NOT_FOUND: ValueError,
+    grpc.StatusCode.UNAUTHENTICATED: PermissionError,
+    grpc.StatusCode.PERMISSION_DENIED: PermissionError,
     grpc.StatusCode.UNAVAILABLE: ConnectionError,
     grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
 }
@@ -37,9 +41,12 @@ _OPTIONS = [
 class GrpcTransport:
     """A `Transport` over one channel."""
 
-    def __init__(self, url: urllib.parse.SplitResult, model_name: str, version: int | None) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
+        url, model_name, version, headers, ca_file = endpoint
+        self._metadata = [(name.lower(), value) for name, value in headers.items()]
         if url.scheme == "grpcs":
-            credentials = grpc.ssl_channel_credentials()
+            roots = None if ca_file is None else pathlib.Path(ca_file).read_bytes()
+            credentials = grpc.ssl_channel_credentials(roots)
             self._channel = grpc.secure_channel(url.netloc, credentials, _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(url.netloc, _OPTIONS)
@@ -48,11 +55,11 @@ class GrpcTransport:
         if version is not None:
             self._model.version.value = version
 
-    def signature_defs(self, timeout: float) -> Mapping[str, Any]:
+    def signature_defs(self, timeout: float) -> SignatureDefs:
         request = get_model_metadata_pb2.GetModelMetadataRequest(
             model_spec=self._model, metadata_field=["signature_def"]
         )
-        reply = _call(self._stub.GetModelMetadata, request, timeout)
+        reply = self._call(self._stub.GetModelMetadata, request, timeout)
         found = get_model_metadata_pb2.SignatureDefMap()
         reply.metadata["signature_def"].Unpack(found)
         return dict(found.signature_def)
@@ -62,15 +69,14 @@ class GrpcTransport:
         request.model_spec.signature_name = signature
         for name, array in inputs.items():
             request.inputs[name].CopyFrom(tf.make_tensor_proto(array))
-        reply = _call(self._stub.Predict, request, timeout)
+        reply = self._call(self._stub.Predict, request, timeout)
         return {name: tf.make_ndarray(tensor) for name, tensor in reply.outputs.items()}
 
     def close(self) -> None:
         self._channel.close()
 
-
-def _call(method: Any, request: Any, timeout: float) -> Any:
-    try:
-        return method(request, timeout=timeout)
-    except grpc.RpcError as error:
-        raise _ERRORS.get(error.code(), RuntimeError)(error.details()) from None
+    def _call(self, method: grpc.UnaryUnaryMultiCallable, request: Message, timeout: float) -> Any:
+        try:
+            return method(request, timeout=timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise _ERRORS.get(error.code(), RuntimeError)(error.details()) from None

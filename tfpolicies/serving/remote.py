@@ -2,20 +2,25 @@
 
 import math
 import numbers
+import os
 import random
+import re
+import ssl
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from tfpolicies.serving import client, metadata, session, versions
+from tfpolicies._system import checks
+from tfpolicies._system.files import PathLike
+from tfpolicies.runtimes import client, metadata, session, versions
+from tfpolicies.runtimes.interface import Arrays
 from tfpolicies.serving.grpc_transport import GrpcTransport
-from tfpolicies.serving.interface import Arrays
 from tfpolicies.serving.rest_transport import RestTransport
-from tfpolicies.serving.transport import Transport
+from tfpolicies.serving.transport import Endpoint, Transport
 
 _T = TypeVar("_T")
-_TRANSPORTS: dict[str, Callable[..., Transport]] = {
+_TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {
     "http": RestTransport,
     "https": RestTransport,
     "grpc": GrpcTransport,
@@ -32,7 +37,8 @@ class RemotePolicy(client.Client):
     state: pass `Step.state` back in as usual. A policy may be shared between threads.
 
     Every call can raise `ValueError` (the server rejected the request, or has no such model),
-    `ConnectionError`, `TimeoutError` or `RuntimeError`, with the server's own message.
+    `PermissionError`, `ConnectionError`, `TimeoutError` or `RuntimeError`. Each has the
+    server's own message.
 
     Args:
         url: `http://host:port` for REST or `grpc://host:port`; `https` and `grpcs` use TLS.
@@ -41,6 +47,9 @@ class RemotePolicy(client.Client):
         timeout: The seconds that one request may take, retries included.
         retries: How many more times to try while the server is unavailable. A retry carries
             the same seeds, so it cannot change the action.
+        headers: Sent with every request, as HTTP headers or as gRPC metadata.
+        token: Sent as `Authorization: Bearer <token>`, for a gateway in front of the server.
+        ca_file: For TLS, a PEM file of the authorities to trust, in place of the system's.
     """
 
     def __init__(
@@ -51,13 +60,14 @@ class RemotePolicy(client.Client):
         version: int | None = None,
         timeout: float = 10.0,
         retries: int = 3,
+        headers: Mapping[str, str] | None = None,
+        token: str | None = None,
+        ca_file: PathLike | None = None,
     ) -> None:
         address = _address(url)
         versions.require_model_name(model_name)
-        versions.require_integer("version", version, 0)
-        if retries is None:
-            raise TypeError("retries: expected an integer, got None.")
-        versions.require_integer("retries", retries, 0)
+        version = None if version is None else checks.integer(version, "version", least=0)
+        retries = checks.integer(retries, "retries", least=0)
         if not isinstance(timeout, (int, float, numbers.Real)):
             raise TypeError(f"timeout: expected a number of seconds, got {timeout!r}.")
         if not 0 < timeout < math.inf:
@@ -66,7 +76,10 @@ class RemotePolicy(client.Client):
         self._retries = retries
         self._source = f"Model {model_name!r} at {url}"
         self._closed = False
-        self._transport = _TRANSPORTS[address.scheme](address, model_name, version)
+        endpoint = Endpoint(
+            address, model_name, version, _headers(headers, token), _ca_file(ca_file, address)
+        )
+        self._transport = _TRANSPORTS[address.scheme](endpoint)
         try:
             signature_defs = self._with_retries(self._transport.signature_defs)
             super().__init__(metadata.read(signature_defs, self._source), signature_defs)
@@ -113,10 +126,47 @@ class RemotePolicy(client.Client):
                 ) from None
             except ValueError as error:
                 raise ValueError(f"{self._source}: {session.reason(error)}") from None
-            except RuntimeError as error:
-                raise RuntimeError(f"{self._source}: {error}") from None
+            except (PermissionError, RuntimeError) as error:
+                raise type(error)(f"{self._source}: {error}") from None
             time.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _headers(given: Mapping[str, str] | None, token: str | None) -> dict[str, str]:
+    """The headers to send. Errors never quote a value, which may be a secret."""
+    if not (given is None or isinstance(given, Mapping)):
+        raise TypeError(f"headers: expected a mapping of strings, got {type(given).__name__}.")
+    headers = dict(given or {})
+    for name, value in headers.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_.-]+", name)):
+            raise ValueError(f"headers: expected names of letters, digits and _.-, got {name!r}.")
+        _require_header_value(value, f"headers/{name}")
+    if token is not None:
+        if "authorization" in map(str.lower, headers):
+            raise ValueError("Expected either a token or an Authorization header, got both.")
+        _require_header_value(token, "token")
+        headers["Authorization"] = f"Bearer {token}"
+    return headers
+
+
+def _require_header_value(value: object, name: str) -> None:
+    if not (isinstance(value, str) and value and value.isascii() and value.isprintable()):
+        raise ValueError(f"{name}: expected a string of printable ASCII, with no line break.")
+
+
+def _ca_file(path: PathLike | None, address: urllib.parse.SplitResult) -> str | None:
+    if path is None:
+        return None
+    if address.scheme not in ("https", "grpcs"):
+        raise ValueError(f"ca_file: it needs an https or grpcs URL, got {address.scheme}.")
+    file = os.path.abspath(os.path.expanduser(path))
+    try:
+        ssl.create_default_context(cafile=file)  # Otherwise it would look like a server's fault.
+    except ssl.SSLError:
+        raise ValueError(f"ca_file: expected PEM certificates in {path}.") from None
+    except OSError as error:
+        raise type(error)(f"ca_file: cannot read {path}: {error.strerror}.") from None
+    return file
 
 
 def _address(url: str) -> urllib.parse.SplitResult:
@@ -128,7 +178,7 @@ def _address(url: str) -> urllib.parse.SplitResult:
     except ValueError as error:
         raise ValueError(f"url: cannot read {url!r}: {error}.") from None
     if address.username is not None:
-        raise ValueError("url: a user name and password are not supported.")
+        raise ValueError("url: a user name and password are not supported; pass token or headers.")
     over_grpc = address.scheme.startswith("grpc")
     if (
         address.scheme not in _TRANSPORTS

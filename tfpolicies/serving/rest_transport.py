@@ -1,22 +1,24 @@
 """Calls TF Serving's REST API."""
 
-import http.client
 import json
 import time
 import urllib.parse
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import urllib3
 from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2
 
-from tfpolicies.serving import metadata
-from tfpolicies.serving.interface import Arrays, Signature
+from tfpolicies.runtimes import metadata
+from tfpolicies.runtimes.interface import Arrays, Signature
+from tfpolicies.serving.transport import Endpoint
 
 # 502 is how a proxy says that the server behind it is down.
 _ERRORS = {
     400: ValueError,
+    401: PermissionError,
+    403: PermissionError,
     404: ValueError,
     502: ConnectionError,
     503: ConnectionError,
@@ -24,18 +26,27 @@ _ERRORS = {
 }
 
 
-class RestTransport:
-    """A `Transport` that keeps its connections open, one for each concurrent call."""
+# More concurrent calls than this still work, but open a connection each.
+_IDLE_CONNECTIONS = 64
 
-    def __init__(self, url: urllib.parse.SplitResult, model_name: str, version: int | None) -> None:
-        self._url = url
-        self._route = f"{url.path.rstrip('/')}/v1/models/{urllib.parse.quote(model_name, safe='')}"
-        if version is not None:
-            self._route += f"/versions/{version}"
-        self._idle: list[http.client.HTTPConnection] = []
+
+class RestTransport:
+    """A `Transport` over a pool of open connections."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        url, name = endpoint.url, urllib.parse.quote(endpoint.model_name, safe="")
+        self._route = f"{url.path.rstrip('/')}/v1/models/{name}"
+        if endpoint.version is not None:
+            self._route += f"/versions/{endpoint.version}"
+        self._headers = {"Content-Type": "application/json", **endpoint.headers}
+        trust = {"ca_certs": endpoint.ca_file} if url.scheme == "https" else {}
+        # With no retries of its own, urllib3 also follows no redirect, which could leak a token.
+        self._pool = urllib3.connection_from_url(
+            f"{url.scheme}://{url.netloc}", maxsize=_IDLE_CONNECTIONS, retries=False, **trust
+        )
         self._signatures: dict[str, Signature] = {}
 
-    def signature_defs(self, timeout: float) -> Mapping[str, Any]:
+    def signature_defs(self, timeout: float) -> metadata.SignatureDefs:
         reply = self._request(f"{self._route}/metadata", None, timeout)
         found = get_model_metadata_pb2.SignatureDefMap()
         try:
@@ -61,8 +72,7 @@ class RestTransport:
             raise RuntimeError(f"The reply does not fit {signature}: {error!r}") from None
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._pool.close()
 
     def _request(self, route: str, body: bytes | None, timeout: float) -> Any:
         status, payload = self._exchange(route, body, time.monotonic() + timeout)
@@ -79,52 +89,40 @@ class RestTransport:
         raise _ERRORS.get(status, RuntimeError)(message)
 
     def _exchange(self, route: str, body: bytes | None, deadline: float) -> tuple[int, bytes]:
-        while True:
-            connection, reused = self._connection()
-            try:
-                reply = _round_trip(connection, route, body, deadline)
-            except (OSError, http.client.HTTPException) as error:
-                connection.close()
-                if isinstance(error, TimeoutError):
-                    raise
-                if not reused:  # Else the server may just have dropped an idle connection.
-                    raise ConnectionError(str(error) or type(error).__name__) from error
-            else:
-                self._idle.append(connection)
-                return reply
-
-    def _connection(self) -> tuple[http.client.HTTPConnection, bool]:
+        """The reply's status and body."""
         try:
-            return self._idle.pop(), True
-        except IndexError:
-            secure = self._url.scheme == "https"
-            kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-            return kind(self._url.netloc), False
+            try:
+                return self._round_trip(route, body, deadline)
+            except urllib3.exceptions.ProtocolError:  # It may have just closed an idle connection.
+                return self._round_trip(route, body, deadline)
+        except urllib3.exceptions.NewConnectionError as error:  # In urllib3, a kind of timeout.
+            raise ConnectionError(str(error.__cause__ or error)) from error
+        except urllib3.exceptions.TimeoutError:
+            raise TimeoutError("timed out") from None
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(str(error)) from error
+
+    def _round_trip(self, route: str, body: bytes | None, deadline: float) -> tuple[int, bytes]:
+        timeout = urllib3.Timeout(total=_seconds_until(deadline))
+        response = self._pool.urlopen(
+            "POST" if body else "GET", route, body, self._headers, redirect=False, timeout=timeout,
+            preload_content=False,
+        )  # fmt: skip
+        try:
+            chunks = []
+            # The timeout holds for each read, so a reply that trickles in could outlast it.
+            while chunk := response.read1(1 << 20):
+                chunks.append(chunk)
+                _seconds_until(deadline)
+            return response.status, b"".join(chunks)
+        except BaseException:
+            response.close()  # The next call must not read the rest of this reply.
+            raise
+        finally:
+            response.release_conn()
 
 
-def _round_trip(
-    connection: http.client.HTTPConnection, route: str, body: bytes | None, deadline: float
-) -> tuple[int, bytes]:
-    """A socket's timeout holds for each operation, so it is shortened as the deadline nears."""
-    if connection.sock is None:
-        connection.timeout = _left(deadline)
-        connection.connect()
-    socket = connection.sock
-    socket.settimeout(_left(deadline))
-    connection.request("POST" if body else "GET", route, body, {"Content-Type": "application/json"})
-    socket.settimeout(_left(deadline))
-    with connection.getresponse() as response:
-        chunks = []
-        while chunk := response.read1(1 << 20):
-            chunks.append(chunk)
-            if not response.isclosed():
-                socket.settimeout(_left(deadline))
-        if response.length:
-            raise http.client.IncompleteRead(b"".join(chunks), response.length)
-    return response.status, b"".join(chunks)
-
-
-def _left(deadline: float) -> float:
+def _seconds_until(deadline: float) -> float:
     seconds = deadline - time.monotonic()
     if seconds <= 0:
         raise TimeoutError("timed out")

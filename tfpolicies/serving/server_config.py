@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from tfpolicies.files import PathLike
-from tfpolicies.serving import versions
+from tfpolicies._system.files import PathLike
+from tfpolicies.runtimes import versions
 
 
 def model_config(models: Mapping[str, PathLike], *, all_versions: bool = False) -> str:

@@ -5,11 +5,11 @@ py_package(
     tests = {"contract_test": {"shard_count": 2}},
     visibility = ["//tfpolicies:above_layer_7"],
     deps = [
-        "//tfpolicies:core",
+        "//tfpolicies/_core",
         "//tfpolicies/distributions",
         "//tfpolicies/heads",
         "//tfpolicies/networks",
         "//tfpolicies/policies",
-        "//tfpolicies/serving",
+        "//tfpolicies/runtimes",
     ],
 )

@@ -1,12 +1,13 @@
 """Tools for your own tests: the policy contract, toy environments and a stand-in server."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tfpolicies._system import lazy as _lazy
 
 if TYPE_CHECKING:
     from tfpolicies.testing.contract import ContractError, check_head, check_policy
-    from tfpolicies.testing.environments import CountingEnv, GoalTrackingEnv, MemoryEnv
     from tfpolicies.testing.stand_in import StandInServer
+    from tfpolicies.testing.toy_tasks import CountingEnv, GoalTrackingEnv, MemoryEnv
 
 __all__ = [
     "ContractError",
@@ -21,19 +22,14 @@ __all__ = [
 # Loaded on first use, so that a worker that needs an environment does not import TensorFlow.
 _HOMES = {
     "ContractError": "contract",
-    "CountingEnv": "environments",
-    "GoalTrackingEnv": "environments",
-    "MemoryEnv": "environments",
+    "CountingEnv": "toy_tasks",
+    "GoalTrackingEnv": "toy_tasks",
+    "MemoryEnv": "toy_tasks",
     "StandInServer": "stand_in",
     "check_head": "contract",
     "check_policy": "contract",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = _lazy.loader(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -6,16 +6,18 @@ import contextlib
 import pathlib
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import choices, heads, networks, specs
+from tfpolicies import heads, networks, specs
+from tfpolicies._core import choices
+from tfpolicies._core.layers import clone
+from tfpolicies._system import compat
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Nest, Space, Spec
 from tfpolicies.testing import contract_density, contract_live, contract_runtimes
 from tfpolicies.testing.contract_episode import ContractError, Episode
 
@@ -38,14 +40,21 @@ _CHECKS: dict[str, Callable[[Episode], None]] = {
     "export": contract_runtimes.write_export,
 }
 # How a policy that breaks a promise fails. Anything else is a bug, and keeps its traceback.
-_FAILURES = (ContractError, NotImplementedError, TypeError, ValueError, tf.errors.OpError)
+_FAILURES = (
+    ContractError,
+    NotImplementedError,
+    compat.LiteRtMissing,
+    TypeError,
+    ValueError,
+    tf.errors.OpError,
+)
 
 
 def check_policy(
     policy: Policy | Mapping[str, Policy],
     *,
     observations: Nest = None,
-    custom_objects: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     only: Collection[str] | None = None,
     skip: Collection[str] = (),
 ) -> None:
@@ -100,7 +109,7 @@ def check_policy(
 
 def check_head(
     head: heads.Head,
-    action_space: Any,
+    action_space: Space,
     *,
     only: Collection[str] | None = None,
     skip: Collection[str] = (),
@@ -131,12 +140,12 @@ def _choose(only: Collection[str] | None, skip: Collection[str]) -> list[str]:
     return chosen
 
 
-def _policy_around(head: heads.Head, action_space: Any) -> Policy:
+def _policy_around(head: heads.Head, action_space: Space) -> Policy:
     action = specs.from_space(action_space, "action")
     observation = {"features": Spec((3,), low=-1, high=1)}
     if isinstance(action, Spec) and action.kind == "discrete":
         observation["action_mask"] = Spec(choices.exists(action).shape, np.int8, kind="binary")
-    copy = type(head).from_config({**head.get_config(), "name": None})
+    copy = clone(head, reinitialize=True)
     policy = ActorPolicy(observation, action, networks.MLP((8,)), copy)
     # Heads start near a constant function, which would hide most faults.
     random = np.random.default_rng(0)

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from tfpolicies import choices, distributions
+from tfpolicies import distributions
+from tfpolicies._core import choices
 from tfpolicies.distributions import Distribution
 from tfpolicies.specs import Spec
 from tfpolicies.testing.contract_episode import Episode, expect
@@ -26,11 +27,9 @@ def check_density(episode: Episode) -> None:
     """The density integrates to 1, and samples and entropy agree with it."""
     with eagerly():
         distribution = episode.policy.distribution(episode.observations(()))
-    while isinstance(distribution, distributions.WithLatent):
-        distribution = distribution.action
-    layout = episode.interface.action
-    parts = distribution.parts if isinstance(distribution, distributions.Joint) else distribution
-    for part, name in zip(layout.flatten(parts), layout.names, strict=True):
+    for part, name in zip(distribution.leaves(), episode.interface.action.names, strict=True):
+        while isinstance(part, distributions.Clamped):  # Its density is that of its proposal.
+            part = part.base
         if part.noise_size:  # A point mass has no density.
             _check_leaf(part, name)
 

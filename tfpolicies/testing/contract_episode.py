@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies.layout import Layout
+from tfpolicies._core import examples
+from tfpolicies._core.layout import Layout
 from tfpolicies.policies.policy import Policy
-from tfpolicies.serving.interface import PARTS, Arrays, Interface
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.runtimes.compiled import CompiledPolicy
+from tfpolicies.runtimes.interface import PARTS, Arrays, Interface
+from tfpolicies.specs import Nest, TensorLike
 from tfpolicies.step import Step
 
 ROWS = 3
@@ -59,11 +62,13 @@ class Episode:
             for time in range(_STATEFUL_STEPS if self.interface.has_state else _STEPS)
         ]
 
-    def observations(self, batch_shape: tuple[int, ...], seed: Any = 1) -> Nest:
+    def observations(
+        self, batch_shape: tuple[int, ...], seed: int | np.random.Generator = 1
+    ) -> Nest:
         """Valid observations with this batch shape."""
         random, layout = np.random.default_rng(seed), self.interface.observation
         if self._pool is None:
-            return layout.map(lambda spec: _random_values(spec, batch_shape, random))
+            return examples.example(layout, batch_shape, random, with_zeros=True)
         rows = random.integers(len(self._pool[0]), size=batch_shape)
         return layout.unflatten(leaf[rows] for leaf in self._pool)
 
@@ -90,7 +95,7 @@ class Episode:
         return to_numpy(arrays)
 
 
-def act(policy: Any, moment: Moment, state: Nest) -> Step:
+def act(policy: Policy | CompiledPolicy, moment: Moment, state: Nest) -> Step:
     """One step. A flag for each row lets one trace serve greedy and sampled steps."""
     greedy = (
         tf.fill([ROWS], moment.greedy) if tf.is_tensor(moment.greedy) else [moment.greedy] * ROWS
@@ -102,16 +107,16 @@ def act(policy: Any, moment: Moment, state: Nest) -> Step:
 
 def to_numpy(nest: Nest) -> Nest:
     """The same nest of NumPy arrays."""
-    return tf.nest.map_structure(np.asarray, nest)
+    return tree.map_structure(np.asarray, nest)
 
 
-def expect(condition: Any, problem: str) -> None:
+def expect(condition: TensorLike, problem: str) -> None:
     """Fails the current check unless `condition` holds everywhere."""
     if not np.all(condition):
         raise ContractError(problem)
 
 
-def expect_close(got: Any, wanted: Any, tolerance: float, subject: str) -> None:
+def expect_close(got: TensorLike, wanted: TensorLike, tolerance: float, subject: str) -> None:
     """Fails unless the arrays agree, absolutely or relatively. NaN agrees with nothing."""
     got, wanted = np.asarray(got), np.asarray(wanted)
     expect(got.shape == wanted.shape, f"{subject} has shape {got.shape}, expected {wanted.shape}.")
@@ -136,22 +141,3 @@ def _rows(layout: Layout, observations: Nest) -> list[np.ndarray]:
     if len(batch_shape) != 1 or not batch_shape[0]:
         raise ValueError(f"observations: expected batch shape (N,) with N > 0, got {batch_shape}.")
     return leaves
-
-
-def _random_values(
-    spec: Spec, batch_shape: tuple[int, ...], random: np.random.Generator
-) -> np.ndarray:
-    shape = (*batch_shape, *spec.shape)
-    if spec.shape and np.all(spec.low == 0) and np.all(spec.high == 1):
-        # It may be a mask, which must allow something: only odd places are ever zero.
-        odd = np.arange(spec.shape[-1]) % 2 == 1
-        values = 1 - random.random(shape) if spec.is_continuous else np.ones(shape)
-        return np.where(odd & (random.random(shape) < 0.5), 0, values).astype(spec.dtype)
-    low, high = spec.low.astype(np.float64), spec.high.astype(np.float64)
-    reach = 1.0 if spec.is_continuous else 255.0
-    centre = np.clip(0.0, low, high)
-    values = random.uniform(
-        np.maximum(low, centre - reach), np.minimum(high, centre + reach), shape
-    )
-    values = np.asarray(values if spec.is_continuous else np.round(values))
-    return np.asarray(np.clip(values.astype(spec.dtype), spec.low, spec.high))

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies import choices, distributions
-from tfpolicies.policies.latent import LatentPolicy
-from tfpolicies.policies.leafwise import LeafwisePolicy
+from tfpolicies._core import choices, masks
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.smoothed import SmoothedPolicy
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, Spec, TensorLike
 from tfpolicies.step import Step
 from tfpolicies.testing.contract_episode import (
     ROWS,
@@ -69,12 +66,16 @@ def check_shapes(episode: Episode) -> None:
 
 
 def check_space(episode: Episode) -> None:
-    """Sampled and greedy actions are inside the space, and legal."""
+    """Sampled and greedy actions are inside the space and legal, and the mode is the latter."""
     observations = episode.observations((256,))
     with eagerly():
         for options in ({"seed": 0}, {"seed": 0, "temperature": 10.0}, {"deterministic": True}):
             step = to_numpy(episode.policy.act(observations, **options))
             _expect_valid(episode, observations, step, f"With {options}")
+        mode = episode.policy.distribution(observations).mode()
+    layout = episode.interface.action
+    for got, greedy, name in zip(layout.flatten(mode), layout.flatten(step.action), layout.names):
+        expect_close(got, greedy, 1e-5, f"Unlike the greedy step's, the mode's {name}")
 
 
 def check_seeds(episode: Episode) -> None:
@@ -139,7 +140,7 @@ def check_saturation(episode: Episode) -> None:
     """Values and gradients stay finite with huge observations, and with huge biases."""
     ordinary = episode.observations((16,))
 
-    def enlarge(spec: Any, leaf: np.ndarray) -> np.ndarray:
+    def enlarge(spec: Spec, leaf: np.ndarray) -> np.ndarray:
         if not spec.is_continuous:
             return leaf
         return np.sign(leaf) * spec.dtype.type(min(1e30, float(np.finfo(spec.dtype).max)))
@@ -164,7 +165,7 @@ def _expect_finite_gradients(episode: Episode, observations: Nest) -> None:
             "the entropy": exact.entropy(),
         }
         # Without `info` the latent is another one, under which the action may be impossible.
-        if not isinstance(exact, distributions.WithLatent):
+        if "latent" not in policy.info_spec:
             scores["the log_prob without info"] = policy.log_probs(observations, stored.action)
     _expect_valid(episode, observations, stored, "At saturation")
     weights = policy.trainable_weights
@@ -194,9 +195,8 @@ def _huge_biases(policy: Policy) -> Iterator[None]:
 def _expect_valid(episode: Episode, observations: Nest, step: Step, subject: str) -> None:
     layout = episode.interface.action
     expect(np.isfinite(step.log_prob), f"{subject}, log_prob is not finite.")
-    masks = _masks(episode.policy, observations, step.info) or [None] * len(layout.specs)
-    leaves = layout.flatten(step.action)
-    for leaf, mask, spec, name in zip(leaves, masks, layout.specs, layout.names, strict=True):
+    leaves, allowed = layout.flatten(step.action), _legal_choices(episode, observations)
+    for leaf, mask, spec, name in zip(leaves, allowed, layout.specs, layout.names, strict=True):
         expect(np.isfinite(leaf), f"{subject}, {name} is not finite.")
         expect(spec.contains(leaf), f"{subject}, {name} is outside {spec}.")
         if mask is not None:
@@ -205,17 +205,18 @@ def _expect_valid(episode: Episode, observations: Nest, step: Step, subject: str
             expect(legal, f"{subject}, {name} is one that the mask forbids.")
 
 
-def _masks(policy: Policy, observations: Nest, info: Nest) -> list[Any] | None:
-    if isinstance(policy, SmoothedPolicy):
-        return _masks(policy.policy, observations, info)
-    if isinstance(policy, LatentPolicy):
-        if policy.mode != "given":
-            observations = {"observation": observations, "latent": info["latent"]}
-        return _masks(policy.decoder, observations, info["decoder"])
-    return policy._masks(observations) if isinstance(policy, LeafwisePolicy) else None
+def _legal_choices(episode: Episode, observations: Nest) -> list[tf.Tensor | None]:
+    """Each action leaf's mask, read from the observation where the policy says that it is."""
+    observation, action = episode.interface.observation, episode.interface.action
+    leaves, restricts = observation.flatten(observations), episode.policy.mask_paths
+    legal = []
+    for path, spec, name in zip(action.paths, action.specs, action.names, strict=True):
+        found = [index for index, at in enumerate(observation.paths) if restricts.get(at) == path]
+        legal.append(masks.reader(observation, found, spec, name)(leaves) if found else None)
+    return legal
 
 
-def _expect_ratio_one(scores: Any, drawn: np.ndarray, subject: str) -> None:
+def _expect_ratio_one(scores: TensorLike, drawn: np.ndarray, subject: str) -> None:
     # float32 cannot hold a large log-prob to 1e-4.
     gap = np.abs(np.asarray(scores) - drawn)
     expect(
@@ -226,12 +227,12 @@ def _expect_ratio_one(scores: Any, drawn: np.ndarray, subject: str) -> None:
 
 def _join(steps: list[Nest]) -> Nest:
     """`T` nests of `[B, ...]` as one of `[B, T, ...]`."""
-    return tf.nest.map_structure(lambda *leaves: np.stack(leaves, axis=1), *steps)
+    return tree.map_structure(lambda *leaves: np.stack(leaves, axis=1), *steps)
 
 
-def _take(nest: Nest, rows: Any) -> Nest:
-    return tf.nest.map_structure(lambda leaf: leaf[rows], nest)
+def _take(nest: Nest, rows: int | np.ndarray) -> Nest:
+    return tree.map_structure(lambda leaf: leaf[rows], nest)
 
 
 def _equal(first: Nest, second: Nest) -> bool:
-    return all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second)))
+    return all(map(np.array_equal, tree.flatten(first), tree.flatten(second)))

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
 
+from tfpolicies._system import compat
 from tfpolicies.policies import saving
-from tfpolicies.serving.compiled import CompiledPolicy
-from tfpolicies.serving.interface import GREEDY, SAMPLE, Arrays
-from tfpolicies.serving.litert import export_litert
-from tfpolicies.serving.saved_model import export
+from tfpolicies.runtimes.compiled import CompiledPolicy
+from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays
+from tfpolicies.runtimes.litert import export_litert
+from tfpolicies.runtimes.saved_model import export
 from tfpolicies.specs import Nest
 from tfpolicies.step import Step
 from tfpolicies.testing import contract_session
@@ -93,7 +93,7 @@ def check_litert(episode: Episode) -> None:
     """From the file that `export_litert` writes."""
     path = episode.directory / "policy.tflite"
     export_litert(episode.policy, path, batch_size=ROWS)
-    interpreter = Interpreter(model_path=str(path))
+    interpreter = compat.litert_interpreter()(model_path=str(path))
 
     def call(signature: str, arrays: Arrays) -> Arrays:
         runner = interpreter.get_signature_runner(signature)

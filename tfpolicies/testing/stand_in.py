@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from tfpolicies.files import PathLike
-from tfpolicies.serving import versions
+from tfpolicies._system import checks
+from tfpolicies._system.files import PathLike
+from tfpolicies.runtimes import versions
 from tfpolicies.testing import stand_in_core, stand_in_grpc, stand_in_rest
 
 _LOOPBACK = "127.0.0.1"
@@ -44,8 +45,7 @@ class StandInServer:
     ) -> None:
         versions.require_model_name(model_name)
         for name, port in (("rest_port", rest_port), ("grpc_port", grpc_port)):
-            if port not in range(65536):
-                raise ValueError(f"{name}: expected a port from 0 to 65535, got {port!r}.")
+            checks.integer(port, name, least=0, most=65535)
         core = stand_in_core.Core(directory, model_name, all_versions)
         with contextlib.ExitStack() as stack:
             rest_port = stack.enter_context(stand_in_rest.serving(core, _LOOPBACK, rest_port))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import grpc
 import tensorflow as tf
 
-from tfpolicies.files import PathLike
-from tfpolicies.serving import checking, metadata, session, versions
-from tfpolicies.serving.interface import GREEDY, Arrays, Signature
+from tfpolicies._system.files import PathLike
+from tfpolicies.runtimes import checking, metadata, session, versions
+from tfpolicies.runtimes.interface import GREEDY, Arrays, Signature
 
 Code = grpc.StatusCode
 

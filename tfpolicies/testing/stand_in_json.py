@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tfpolicies.serving.interface import GREEDY, Arrays, Signature
+from tfpolicies.runtimes.interface import GREEDY, Arrays, Signature
 from tfpolicies.testing.stand_in_core import Code, Refusal
 
 # What a JSON integer is read as. The narrow types then wrap around, unchecked.

@@ -4,7 +4,7 @@ py_package(
     name = "values",
     visibility = ["//tfpolicies:above_layer_3"],
     deps = [
-        "//tfpolicies:core",
+        "//tfpolicies/_core",
         "//tfpolicies/bijectors",
         "//tfpolicies/distributions",
         "//tfpolicies/networks",

@@ -8,36 +8,35 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpolicies import choices
-from tfpolicies.arguments import Arguments
+from tfpolicies._core import choices, models
+from tfpolicies._core.arguments import Arguments
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.layout import Layout
+from tfpolicies._core.masks import DEFAULT_KEY, Masks
+from tfpolicies._core.rows import Unpacked
 from tfpolicies.bijectors import Bounds
-from tfpolicies.distributions.distribution import no_autograph
-from tfpolicies.layout import Layout
-from tfpolicies.networks.encoder import Encoder, Key
+from tfpolicies.networks.encoder import Preprocessors
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.layer import register
-from tfpolicies.networks.masks import DEFAULT_KEY, Masks
-from tfpolicies.networks.model import SpecModel
-from tfpolicies.networks.rows import Unpacked
 from tfpolicies.networks.trunk import Trunk
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Key, Nest, Space, Spec, TensorLike
 from tfpolicies.values import functions
 
 
-class Critic(SpecModel):
+class Critic(models.Model):
     """A trunk and one linear layer. The options are those of `ActorPolicy`."""
 
     def __init__(
         self,
-        observation_space: Any,
+        observation_space: Space,
         action: Layout,
-        torso: keras.layers.Layer | None,
+        torso: keras.Layer | None,
         *,
         outputs: int = 1,
         action_size: int = 0,
         mask_key: Key | None = DEFAULT_KEY,
         observation_keys: Sequence[Key] | None = None,
-        preprocessors: Any = None,
+        preprocessors: Preprocessors = None,
         normalize: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -45,14 +44,17 @@ class Critic(SpecModel):
         observation = Layout(observation_space, "observation")
         self._masks = Masks(observation, action if action.specs else None, mask_key)
         self._trunk = Trunk(
-            observation, torso, observation_keys, self._masks.leaves, preprocessors, normalize,
+            observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
             action_size,
         )  # fmt: skip
         self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
-        self._arguments.update(observation_space=observation.nest, torso=self._trunk.torso)
-        if action.specs:
-            self._arguments.update(action_space=action.nest)
-        self._finish(Arguments(observation.nest, action.nest, self._trunk.state_spec, ()))
+        saved_arguments(self).update(torso=self._trunk.torso)
+        checker = Arguments(observation.nest, action.nest, self._trunk.state_spec, ())
+        models.set_arguments(self, checker)
+
+    def update_normalizer(self, observations: Nest) -> None:
+        """Adds observations to the statistics that `normalize=True` keeps, if there are any."""
+        self._trunk.encoder.update(observations)
 
     def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         """The values of the rows, and the state after them."""
@@ -65,26 +67,33 @@ class Critic(SpecModel):
         return self._dense(embeddings[None]), state
 
     @no_autograph
-    def _evaluate(self, observations: Nest, sequence: bool, **given: Any) -> tuple[tf.Tensor, Nest]:
+    def _evaluate(
+        self, observations: Nest, sequence: bool, **given: Nest
+    ) -> tuple[tf.Tensor, Nest]:
         def evaluate(given: Unpacked) -> tuple[tf.Tensor, Nest]:
             values, state = self._values(given)
-            return given.restore(given.spoil(values)), state
+            return given.unflatten(given.mark_invalid(values)), state
 
-        return self._run(sequence, evaluate, self._reader.read(observations, sequence, **given))
-
-    def _encoders(self) -> list[Encoder]:
-        return [self._trunk.encoder]
+        call = models.arguments(self).read(observations, sequence, **given)
+        return models.run(self, sequence, evaluate, call)
 
 
 class ObservationCritic(Critic):
     """A critic that takes no action."""
 
-    def __call__(self, observations: Nest, state: Nest = None, *, first: Any = None) -> tf.Tensor:
+    def __call__(
+        self, observations: Nest, state: Nest = None, *, first: TensorLike | None = None
+    ) -> tf.Tensor:
         """The values of single steps, for any batch shape."""
         return self._evaluate(observations, False, state=state, first=first)[0]
 
     def unroll(
-        self, observations: Nest, state: Nest = None, *, first: Any = None, valid: Any = None
+        self,
+        observations: Nest,
+        state: Nest = None,
+        *,
+        first: TensorLike | None = None,
+        valid: TensorLike | None = None,
     ) -> tuple[tf.Tensor, Nest]:
         """The values along sequences `[B, T]` and the last state; see `Policy.unroll`."""
         return self._evaluate(observations, True, state=state, first=first, valid=valid)
@@ -101,7 +110,7 @@ class StateValue(ObservationCritic):
     """
 
     def __init__(
-        self, observation_space: Any, torso: keras.layers.Layer | None = None, **options: Any
+        self, observation_space: Space, torso: keras.Layer | None = None, **options: Any
     ) -> None:
         super().__init__(observation_space, Layout((), "action"), torso, **options)
 
@@ -120,9 +129,9 @@ class DiscreteActionValues(ObservationCritic):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
-        torso: keras.layers.Layer | None = None,
+        observation_space: Space,
+        action_space: Space,
+        torso: keras.Layer | None = None,
         *,
         dueling: bool = False,
         **options: Any,
@@ -158,9 +167,9 @@ class ActionValue(Critic):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
-        torso: keras.layers.Layer | None = None,
+        observation_space: Space,
+        action_space: Space,
+        torso: keras.Layer | None = None,
         **options: Any,
     ) -> None:
         action = Layout(action_space, "action")
@@ -168,7 +177,12 @@ class ActionValue(Critic):
         super().__init__(observation_space, action, torso, action_size=int(size), **options)
 
     def __call__(
-        self, observations: Nest, actions: Nest, state: Nest = None, *, first: Any = None
+        self,
+        observations: Nest,
+        actions: Nest,
+        state: Nest = None,
+        *,
+        first: TensorLike | None = None,
     ) -> tf.Tensor:
         """The values of single steps, for any batch shape."""
         return self._evaluate(observations, False, action=actions, state=state, first=first)[0]
@@ -179,15 +193,15 @@ class ActionValue(Critic):
         actions: Nest,
         state: Nest = None,
         *,
-        first: Any = None,
-        valid: Any = None,
+        first: TensorLike | None = None,
+        valid: TensorLike | None = None,
     ) -> tuple[tf.Tensor, Nest]:
         """The values along sequences `[B, T]` and the last state; see `Policy.unroll`."""
         given = {"action": actions, "state": state, "first": first, "valid": valid}
         return self._evaluate(observations, True, **given)
 
     def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
-        layout = self._reader.spaces["action"]
+        layout = models.arguments(self).spaces["action"]
         pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
         encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
         outputs, state = self._outputs(given, tf.concat(encoded, axis=-1))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
-from tfpolicies import errors
+from tfpolicies._core import errors
 from tfpolicies.distributions.distribution import as_parameters
 from tfpolicies.specs import Nest
 
@@ -59,8 +60,8 @@ def deterministic_policy_loss(
     """
     if clip is not None and clip <= 0:
         raise ValueError(f"clip: expected a positive number or None, got {clip}.")
-    held = tf.nest.map_structure(tf.stop_gradient, actions)
-    pairs = zip(tf.nest.flatten(actions), tf.nest.flatten(held), strict=True)
+    held = tree.map_structure(tf.stop_gradient, actions)
+    pairs = zip(tree.flatten(actions), tree.flatten(held), strict=True)
     continuous = [(live, fixed) for live, fixed in pairs if fixed.dtype.is_floating]
     inputs = [fixed for _, fixed in continuous]
     with tf.GradientTape(watch_accessed_variables=False) as tape:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
+import tree
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType
 
-from tfpolicies import distributions, tensors
+from tfpolicies._core import tensors
+from tfpolicies._core.layout import Layout
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec
-from tfpolicies.layout import Layout, leaves_with_paths
-from tfpolicies.policies.latent import LatentPolicy
-from tfpolicies.policies.leafwise import LeafwisePolicy
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.policies.smoothed import SmoothedPolicy
-from tfpolicies.specs import Nest, Path
+from tfpolicies.specs import Nest, TensorLike
 
 
 class Inputs(NamedTuple):
@@ -49,10 +47,12 @@ class Bridge:
         self.action = Layout(policy.action_spec, "action")
         self.action_spec = tensor_spec.from_spec(checked_spec(action_spec, self.action))
         self.state_spec = as_tensor_spec(policy.state_spec, "state")
-        self.stateful = bool(tf.nest.flatten(self.state_spec))
-        self.mask_paths = _mask_paths(policy)
+        self.stateful = bool(tree.flatten(self.state_spec))
+        self.mask_paths = policy.mask_paths
 
-    def read(self, observation: Nest, step_type: Any, state: Nest, idle: Any = False) -> Inputs:
+    def read(
+        self, observation: Nest, step_type: TensorLike | None, state: Nest, idle: TensorLike = False
+    ) -> Inputs:
         """Checks a call. `idle` marks rows, besides LAST steps, whose action nobody takes."""
         leaves, batch_shape = tensors.read(self.observation, observation)
         first = None
@@ -63,7 +63,7 @@ class Bridge:
                 _fill_empty_mask(leaf, len(batch_shape), idle) if path in self.mask_paths else leaf
                 for leaf, path in zip(leaves, self.observation.paths, strict=True)
             ]
-        given = state is not None and tf.nest.flatten(state)
+        given = state is not None and tree.flatten(state)
         return Inputs(
             self.observation.unflatten(map(tf.convert_to_tensor, leaves)),
             state if given else None,
@@ -83,30 +83,9 @@ class Bridge:
         return distribution, greedy.state
 
 
-def leaf_distributions(distribution: Distribution) -> list[Distribution]:
-    """One distribution for each action leaf, given the latent if there is one."""
-    while isinstance(distribution, distributions.WithLatent):
-        distribution = distribution.action
-    if isinstance(distribution, distributions.Joint):
-        return [leaf for _, leaf in leaves_with_paths(distribution.parts)]
-    return [distribution]
-
-
-def _fill_empty_mask(mask: Any, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:
+def _fill_empty_mask(mask: TensorLike, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:
     """Drivers ask for an action after an episode's end, when there may be no legal one."""
     mask = tf.convert_to_tensor(mask)
     axes = list(range(batch_rank, mask.shape.rank))
     empty = idle & ~tf.reduce_any(tf.cast(mask, tf.bool), axis=axes)
     return tf.where(empty[(..., *[None] * len(axes))], tf.ones_like(mask), mask)
-
-
-def _mask_paths(policy: Policy) -> set[Path]:
-    if isinstance(policy, SmoothedPolicy):
-        return _mask_paths(policy.policy)
-    if isinstance(policy, LatentPolicy):
-        decoder = {path[1:] for path in _mask_paths(policy.decoder) if path[0] == "observation"}
-        prefix = ("observation",) if policy.mode == "given" else ()
-        return {(*prefix, *path) for path in decoder | _mask_paths(policy.encoder)}
-    if isinstance(policy, LeafwisePolicy):
-        return {policy._observation.paths[index] for index in policy._masks.leaves}
-    return set()

@@ -7,14 +7,14 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies import seeds
+from tfpolicies._core.graphs import no_autograph
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.distribution import no_autograph
+from tfpolicies.specs import Seed
 
 _MOMENT_SAMPLES = 128
 
 
-def as_seed(seed: Any) -> seeds.Seed:
+def as_seed(seed: Any) -> Seed:
     """One of our seeds for one of TF-Agents'.
 
     Its policies hand on 512-bit hashes, and its users expect `tf.random.set_seed` to govern

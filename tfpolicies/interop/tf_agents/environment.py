@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+import tree
 from tf_agents.environments import PyEnvironment
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import TimeStep, time_step
 
-from tfpolicies import gym_api
+from tfpolicies._core.layout import Layout
+from tfpolicies.environments import gym_api
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec
-from tfpolicies.layout import Layout
 from tfpolicies.specs import Nest
 
 
@@ -88,7 +88,7 @@ class _Environment(PyEnvironment):
     def _observe(self, observation: Nest) -> Nest:
         leaves = _one_value(self._observation, observation)
         # `astype` copies, which matters because environments reuse their buffers.
-        pairs = zip(leaves, tf.nest.flatten(self._observation_spec), strict=True)
+        pairs = zip(leaves, tree.flatten(self._observation_spec), strict=True)
         return self._observation.unflatten(leaf.astype(spec.dtype) for leaf, spec in pairs)
 
 

@@ -6,32 +6,34 @@ import functools
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
+import tree
+from tf_agents.agents import TFAgent
 from tf_agents.distributions import utils as distribution_utils
 from tf_agents.networks import Network
 
-from tfpolicies import distributions, tensors
+from tfpolicies import distributions
+from tfpolicies._core import tensors
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.layers import clone, tf_variables
+from tfpolicies._system import compat
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.distribution import no_autograph
-from tfpolicies.interop.tf_agents import pairing
-from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs, leaf_distributions
+from tfpolicies.interop.tf_agents import agent_checks
+from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
 from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import checked_spec, conform
-from tfpolicies.networks.model import tf_variables
-from tfpolicies.policies.actor import ActorPolicy
+from tfpolicies.policies.policy import Policy, example_distribution
 from tfpolicies.specs import Nest
 
 
 def as_actor_network(
-    policy: ActorPolicy, *, action_spec: Nest = None, name: str | None = None
+    policy: Policy, *, action_spec: Nest = None, name: str | None = None
 ) -> Network:
-    """An `ActorPolicy` as a `Network` that shares its weights, for an agent to train.
+    """A policy as a `Network` that shares its weights, for an agent to train.
 
     The network returns a distribution for each action leaf, or the actions themselves if all
     heads are `Deterministic`. Its `policy` attribute is the policy. Its `copy()` has equal
-    but independent weights. An agent that cannot train it correctly raises `ValueError`
-    when it is constructed.
+    but independent weights. Pass the agent to `check_agent` once it is made.
 
     Args:
         policy: The policy.
@@ -39,19 +41,42 @@ def as_actor_network(
             `as_tensor_spec(policy.action_spec)`.
         name: The network's name.
     """
-    pairing.check_policy(policy)
-    return _ActorNetwork(Bridge(policy, action_spec), name)
+    agent_checks.check_policy(policy)
+    return ActorNetwork(Bridge(policy, action_spec), name)
 
 
-class _ActorNetwork(Network):
+def check_agent(agent: TFAgent) -> None:
+    """Refuses an agent that would run with our policy and learn the wrong thing.
+
+    An agent's constructor usually makes the same checks, but only by looking at the call
+    stack, which a subclass or another release of TF-Agents can defeat. This call always works.
+
+    Args:
+        agent: An agent whose actor network came from `as_actor_network`.
+
+    Raises:
+        ValueError: The heads, the bounds, the critic's memory or `normalize_observations` do
+            not fit the agent; or it has no network of ours.
+    """
+    if not isinstance(agent, TFAgent):
+        raise TypeError(f"agent: expected a TF-Agents agent, got {type(agent).__name__}.")
+    networks = [each for each in agent.submodules if isinstance(each, ActorNetwork)]
+    if not networks:
+        raise ValueError(f"agent: this {type(agent).__name__} has no network of as_actor_network.")
+    agent_checks.check_finished_agent(agent, networks[0].policy)
+
+
+class ActorNetwork(Network):
+    """What `as_actor_network` returns."""
+
     def __init__(self, bridge: Bridge, name: str | None) -> None:
         observation_spec = checked_spec(None, bridge.observation)
         super().__init__(observation_spec, bridge.state_spec, name or "tfpolicies_actor")
         self._bridge = bridge
         self._weights = tf_variables(bridge.policy.variables)  # Tracked for checkpoints.
         self._recipes = [
-            Recipe(functools.partial(_example, bridge, index), spec.dtype)
-            for index, spec in enumerate(tf.nest.flatten(bridge.action_spec))
+            Recipe(functools.partial(_example, bridge.policy, index), spec.dtype)
+            for index, spec in enumerate(tree.flatten(bridge.action_spec))
         ]
         self._returns_actions = all(
             isinstance(recipe.template, distributions.Deterministic) for recipe in self._recipes
@@ -63,9 +88,9 @@ class _ActorNetwork(Network):
         self.built = True
 
     @property
-    def policy(self) -> ActorPolicy:
+    def policy(self) -> Policy:
         """The policy whose weights this network trains."""
-        return self._bridge.policy  # type: ignore[return-value]
+        return self._bridge.policy
 
     # Keras 3 knows what is frozen; the variables inside it do not.
     @property
@@ -83,17 +108,17 @@ class _ActorNetwork(Network):
 
     def copy(self, name: str | None = None) -> Network:
         """A network around a copy of the policy."""
-        bridge = Bridge(_clone(self.policy), self._bridge.action_spec)
-        return _ActorNetwork(bridge, name or self.name)
+        bridge = Bridge(clone(self.policy), self._bridge.action_spec)
+        return ActorNetwork(bridge, name or self.name)
 
     def create_variables(self, input_tensor_spec: Nest = None, **kwargs: Any) -> Nest:
         """The output's spec. The inherited way draws a random input, maybe an empty mask."""
         checked_spec(input_tensor_spec, self._bridge.observation)
-        pairing.check_agent(self._bridge, [recipe.template for recipe in self._recipes])
+        agent_checks.check_constructing_agent(self.policy)
         if self._returns_actions:
             return self._bridge.action_spec
         leaves = list(map(_distribution_spec, self._recipes))
-        return tf.nest.pack_sequence_as(self._bridge.action_spec, leaves)
+        return tree.unflatten_as(self._bridge.action_spec, leaves)
 
     @no_autograph
     def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> tuple[Nest, Nest]:
@@ -107,20 +132,26 @@ class _ActorNetwork(Network):
         return super().__call__(conform(self.input_tensor_spec, leaves), *args, **kwargs)
 
     def call(
-        self, inputs: Nest, step_type: Any = None, network_state: Nest = (), training: bool = False
+        self,
+        inputs: Nest,
+        step_type: tf.Tensor | None = None,
+        network_state: Nest = (),
+        training: bool = False,
     ) -> tuple[Nest, Nest]:
         return self._forward(inputs, step_type, network_state)
 
     @no_autograph
-    def _forward(self, observation: Nest, step_type: Any, state: Nest) -> tuple[Nest, Nest]:
+    def _forward(
+        self, observation: Nest, step_type: tf.Tensor | None, state: Nest
+    ) -> tuple[Nest, Nest]:
         inputs = self._bridge.read(observation, step_type, state)
         distribution, state = self._bridge.distribution(inputs)
         if self._activity.is_needed:
             self.add_loss(self._activity.compute(inputs))
-        leaves = list(map(StorableDistribution, self._recipes, leaf_distributions(distribution)))
+        leaves = list(map(StorableDistribution, self._recipes, distribution.leaves()))
         outputs = [leaf.mode() for leaf in leaves] if self._returns_actions else leaves
         return (
-            tf.nest.pack_sequence_as(self._bridge.action_spec, outputs),
+            tree.unflatten_as(self._bridge.action_spec, outputs),
             conform(self._bridge.state_spec, state),
         )
 
@@ -137,7 +168,7 @@ class _ActivityLoss:
                     bridge.policy.distribution(inputs.observation, inputs.state, first=inputs.first)
             return sum(scope.losses, tf.constant(0.0))
 
-        layers = bridge.policy._flatten_layers()
+        layers = compat.all_layers(bridge.policy)
         self.is_needed = any(layer.activity_regularizer is not None for layer in layers)
         # Called eagerly, the policy would replay a graph, which reports no losses.
         self.compute = tf.function(total, autograph=False, reduce_retracing=True)
@@ -147,10 +178,9 @@ def _weight_loss(variable: keras.Variable) -> tf.Tensor | None:
     return variable.regularizer(variable.value) if variable.trainable else None
 
 
-def _example(bridge: Bridge, index: int) -> Distribution:
-    """One leaf's distribution for one row that is in range and, as a mask, allows everything."""
-    row = bridge.observation.map(lambda s: np.clip(1, s.low, s.high)[None].astype(s.dtype))
-    return leaf_distributions(bridge.policy.distribution(row))[index]
+def _example(policy: Policy, index: int) -> Distribution:
+    """One action leaf's distribution for one valid row."""
+    return example_distribution(policy).leaves()[index]
 
 
 def _distribution_spec(recipe: Recipe) -> distribution_utils.DistributionSpecV2:
@@ -162,17 +192,3 @@ def _distribution_spec(recipe: Recipe) -> distribution_utils.DistributionSpecV2:
     return distribution_utils.DistributionSpecV2(
         example.event_shape, example.dtype, distribution_utils.Params(type(example), parameters)
     )
-
-
-def _clone(policy: ActorPolicy) -> ActorPolicy:
-    classes = {type(layer).__name__: type(layer) for layer in policy._flatten_layers()}
-    try:
-        with keras.saving.custom_object_scope(classes):
-            clone = type(policy).from_config(policy.get_config())
-        clone.set_weights(policy.get_weights())
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise ValueError(
-            "copy: the policy cannot be rebuilt from its Keras config. Make a second policy, and "
-            f"give its network to the agent as target_actor_network. The cause: {error}"
-        ) from error
-    return clone

@@ -5,18 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
+import tree
 from tf_agents.policies import TFPolicy
 from tf_agents.trajectories import PolicyStep, TimeStep, policy_step, time_step
 
-from tfpolicies import distributions, seeds, tensors
-from tfpolicies.distributions.distribution import no_autograph
-from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs, leaf_distributions
+from tfpolicies._core import tensors, timeline
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.layers import tf_variables
+from tfpolicies._math import seeds
+from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
 from tfpolicies.interop.tf_agents.distribution import LeafDistribution, as_seed
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
-from tfpolicies.networks import timeline
-from tfpolicies.networks.model import tf_variables
 from tfpolicies.policies.policy import Policy
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, Seed
 from tfpolicies.step import Step
 
 
@@ -93,10 +94,10 @@ class _Policy(TFPolicy):
         """The state and the info are the greedy step's, as `GreedyPolicy` passes them on."""
         inputs, spec = self._read(time_step, policy_state), self._bridge.action_spec
         distribution, state = self._bridge.distribution(inputs)
-        dtypes = [leaf.dtype for leaf in tf.nest.flatten(spec)]
-        leaves = list(map(LeafDistribution, leaf_distributions(distribution), dtypes))
+        dtypes = [leaf.dtype for leaf in tree.flatten(spec)]
+        leaves = list(map(LeafDistribution, distribution.leaves(), dtypes))
         return PolicyStep(
-            tf.nest.pack_sequence_as(spec, leaves),
+            tree.unflatten_as(spec, leaves),
             conform(self._bridge.state_spec, state),
             self._info(self._step(inputs, None)),
         )
@@ -106,7 +107,7 @@ class _Policy(TFPolicy):
         warm_up = tf.equal(time_step.step_type, 0) & tf.equal(time_step.discount, 0)
         return self._bridge.read(time_step.observation, time_step.step_type, state, warm_up)
 
-    def _step(self, inputs: Inputs, seed: seeds.Seed) -> Step:
+    def _step(self, inputs: Inputs, seed: Seed) -> Step:
         """One step or a sequence of them; greedy if there is no seed."""
         policy, greedy = self._bridge.policy, seed is None
         observation, state, first, sequence = inputs
@@ -137,8 +138,6 @@ class _Policy(TFPolicy):
         actions, parts = self._bridge.action.flatten(step.action), [step.log_prob]
         if len(actions) > 1:
             joint, _ = self._bridge.distribution(inputs, step.info)
-            parts = [d.log_prob(a) for d, a in zip(leaf_distributions(joint), actions, strict=True)]
-            while isinstance(joint, distributions.WithLatent):
-                parts[0] += joint.latent_log_prob()
-                joint = joint.action
-        return tf.nest.pack_sequence_as(self._bridge.action_spec, parts)
+            parts = [d.log_prob(a) for d, a in zip(joint.leaves(), actions, strict=True)]
+            parts[0] = step.log_prob - tf.add_n(parts[1:])  # So it holds any latent's term too.
+        return tree.unflatten_as(self._bridge.action_spec, parts)

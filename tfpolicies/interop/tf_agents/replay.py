@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 from tf_agents.trajectories import StepType, Trajectory
 
-from tfpolicies.distributions.distribution import no_autograph
-from tfpolicies.layout import Layout
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.layout import Layout
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest, Spec, from_space
 
@@ -34,7 +35,7 @@ def replay_fields(trajectory_spec: Trajectory) -> dict[str, Nest]:
     log_probs, info = _split_info(trajectory_spec.policy_info)
     if log_probs:
         fields["log_prob"] = Spec()
-    if tf.nest.flatten(info):
+    if tree.flatten(info):
         fields["info"] = from_space(info, "info")
     return fields
 
@@ -61,26 +62,26 @@ class ReplayObserver:
         _require_trajectory(trajectory, "trajectory")
 
         def write(*leaves: Any) -> np.bool_:
-            self._write(tf.nest.pack_sequence_as(trajectory, list(map(np.array, leaves))))
+            self._write(tree.unflatten_as(trajectory, list(map(np.array, leaves))))
             return np.True_
 
         if tf.executing_eagerly():
-            return write(*tf.nest.flatten(trajectory))
-        return tf.numpy_function(write, tf.nest.flatten(trajectory), tf.bool)
+            return write(*tree.flatten(trajectory))
+        return tf.numpy_function(write, tree.flatten(trajectory), tf.bool)
 
     def _write(self, steps: Trajectory) -> None:
         shape = steps.step_type.shape
         if len(shape) > 2:
             raise ValueError(f"trajectory: expected batch shape (), (B,) or (B, T), got {shape}.")
         padded = (*shape, 1, 1)[:2]
-        steps = tf.nest.map_structure(lambda x: x.reshape(padded + x.shape[len(shape) :]), steps)
+        steps = tree.map_structure(lambda x: x.reshape(padded + x.shape[len(shape) :]), steps)
         if self._waiting is not None and len(self._waiting.step_type) != padded[0]:
             raise ValueError(
                 f"trajectory: expected {len(self._waiting.step_type)} environments, as before, "
                 f"got {padded[0]}."
             )
         for time in range(padded[1]):
-            now = tf.nest.map_structure(lambda leaf, time=time: leaf[:, time], steps)
+            now = tree.map_structure(lambda leaf, time=time: leaf[:, time], steps)
             if self._waiting is not None:
                 self._add(self._waiting, now)
             self._waiting = now
@@ -101,9 +102,7 @@ class ReplayObserver:
             "observation": before.observation,
             "action": before.action,
             "reward": before.reward,
-            "next_observation": tf.nest.map_structure(
-                successor, before.observation, now.observation
-            ),
+            "next_observation": tree.map_structure(successor, before.observation, now.observation),
             "terminated": terminated,
             "truncated": last & ~terminated,
             "info": info,
@@ -123,7 +122,7 @@ def _split_info(info: Nest) -> tuple[list[Any], Nest]:
     if not isinstance(info, Mapping):
         return [], info
     rest = {key: info[key] for key in info if key != "log_probability"}
-    return tf.nest.flatten(info.get("log_probability", ())), rest
+    return tree.flatten(info.get("log_probability", ())), rest
 
 
 def _require_trajectory(value: Any, name: str) -> None:

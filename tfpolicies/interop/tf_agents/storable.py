@@ -12,9 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpolicies import errors
+from tfpolicies._core import errors
+from tfpolicies._core.graphs import no_autograph
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.distribution import map_rows, no_autograph
+from tfpolicies.distributions.distribution import map_rows, set_untracked
 from tfpolicies.interop.tf_agents.distribution import LeafDistribution
 
 # Rounding in another batch size stays well below this change in a log-prob.
@@ -57,9 +58,12 @@ class Recipe:
 class StorableDistribution(LeafDistribution):
     """Made from `live` by a network, or from its own `parameters` by PPO."""
 
+    _stored: dict[str, tf.Tensor]
+
     def __init__(self, recipe: Recipe, live: Distribution | None = None, **stored: Any) -> None:
         super().__init__(recipe.build(stored) if live is None else live, recipe.dtype)
-        self._recipe, self._stored = recipe, self._no_dependency(stored)
+        self._recipe = recipe
+        set_untracked(self, _stored=stored)
         self._weights_may_differ = live is None and recipe.has_weights
         self._promised: tf.Tensor | None = None
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 from tf_agents.specs import BoundedTensorSpec
 
-from tfpolicies.layout import Layout
+from tfpolicies._core.layout import Layout
 from tfpolicies.specs import Nest, Spec
 
 # TF-Agents builds its networks by sampling from their specs, and cannot sample these.
@@ -48,8 +49,8 @@ def checked_spec(given: Nest, layout: Layout) -> Nest:
 
 def conform(spec: Nest, value: Nest) -> Nest:
     """`value` in the containers and dtypes of a TF-Agents spec."""
-    pairs = zip(tf.nest.flatten(value), tf.nest.flatten(spec), strict=True)
-    return tf.nest.pack_sequence_as(spec, [tf.cast(leaf, each.dtype) for leaf, each in pairs])
+    pairs = zip(tree.flatten(value), tree.flatten(spec), strict=True)
+    return tree.unflatten_as(spec, [tf.cast(leaf, each.dtype) for leaf, each in pairs])
 
 
 def _leaf(spec: Spec, name: str) -> tf.TensorSpec:

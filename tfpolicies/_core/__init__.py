@@ -1,0 +1,1 @@
+"""The way of one call: its arguments, their layout, rows, masks and traced graphs."""

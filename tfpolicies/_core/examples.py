@@ -1,0 +1,56 @@
+"""Valid values made from specs alone: to build weights, warm a server up, and test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfpolicies._core.layout import Layout
+from tfpolicies.specs import Array, Nest, Spec
+
+
+def example(
+    layout: Layout,
+    batch_shape: Sequence[int] = (),
+    random: np.random.Generator | None = None,
+    *,
+    with_zeros: bool = False,
+) -> Nest:
+    """Arrays `[*batch_shape, ...]` within the specs' bounds.
+
+    Any leaf could be an action mask, and a mask must allow something. So no number is zero
+    unless its bounds say so.
+
+    Args:
+        layout: The specs.
+        batch_shape: The leading axes.
+        random: Varies the rows. Without it, every number is the one nearest to 1.
+        with_zeros: Whether to zero about half of the odd places of each leaf that lies in
+            [0, 1]. As a mask, it then forbids something.
+    """
+
+    def values(spec: Spec) -> Array:
+        shape = (*batch_shape, *spec.shape)
+        ones = np.clip(np.ones(shape, spec.dtype), spec.low, spec.high)
+        if random is None:
+            return np.asarray(ones)
+        varied = _uniform(spec, shape, random)
+        varied = np.where(varied == 0, ones, varied)
+        if with_zeros and spec.shape and np.all(spec.low == 0) and np.all(spec.high == 1):
+            odd = np.arange(spec.shape[-1]) % 2 == 1
+            varied[odd & (random.random(shape) < 0.5)] = 0
+        return varied
+
+    return layout.map(values)
+
+
+def _uniform(spec: Spec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Uniform over the part of the bounds that is near zero."""
+    low, high = spec.low.astype(np.float64), spec.high.astype(np.float64)
+    centre, reach = np.clip(0.0, low, high), 1.0 if spec.is_continuous else 255.0
+    values = random.uniform(
+        np.maximum(low, centre - reach), np.minimum(high, centre + reach), shape
+    )
+    values = np.asarray(values if spec.is_continuous else np.round(values))
+    return np.clip(values.astype(spec.dtype), spec.low, spec.high)

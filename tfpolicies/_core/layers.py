@@ -1,0 +1,113 @@
+"""Keras layers that save their constructor's arguments, and what is done to any layer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tfpolicies._core import configs
+from tfpolicies._core.graphs import Cache
+from tfpolicies._system import compat
+
+_LayerT = TypeVar("_LayerT", bound=keras.Layer)
+
+register = keras.saving.register_keras_serializable(package="tfpolicies")
+
+
+class Layer(compat.CheckpointsWeights, keras.Layer):
+    """A Keras layer whose config is its constructor's arguments: it needs no `get_config`.
+
+    Arguments may be numbers, strings, arrays, spaces, Keras objects, and nests of these.
+    """
+
+    built: bool
+    trainable: bool
+    _cache: Cache
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        layer = super().__new__(cls, *args, **kwargs)
+        signature = inspect.signature(cls.__init__)
+        given = dict(list(signature.bind_partial(layer, *args, **kwargs).arguments.items())[1:])
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                given.update(given.pop(name, {}))
+            elif parameter.default is not parameter.empty:
+                # A stored layer must not change when a later release changes a default.
+                given.setdefault(name, parameter.default)
+        layer._cache = Cache()
+        saved_arguments(layer).update(given)
+        return layer
+
+    def get_config(self) -> dict[str, Any]:
+        config = {name: configs.encode(value) for name, value in saved_arguments(self).items()}
+        return {**config, "name": self.name, "trainable": self.trainable}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls(**{name: configs.decode(value) for name, value in config.items()})
+
+
+def saved_arguments(layer: Layer) -> dict[str, Any]:
+    """The arguments that the layer's config will hold. A constructor may fill in defaults."""
+    return layer._cache.get("arguments", dict)
+
+
+def pass_on_freezing(layer: keras.Layer) -> None:
+    """Applies a constructor's `trainable=False` to the layers made after it, as Keras does not."""
+    if not layer.trainable:
+        layer.trainable = True  # TensorFlow skips an assignment that changes nothing.
+        layer.trainable = False
+
+
+def clone(model: _LayerT, *, reinitialize: bool = False) -> _LayerT:
+    """An independent copy of a policy, a critic or any Keras layer, made from its config.
+
+    With equal weights it is a target network (Mnih et al., 2015); with new ones it is a twin
+    critic (Fujimoto et al., 2018).
+
+    Args:
+        model: What to copy. Your own layers in it need not be registered with Keras.
+        reinitialize: Whether the copy's weights are drawn anew.
+
+    Raises:
+        ValueError: A layer cannot be rebuilt from its config.
+    """
+    classes = {type(layer).__name__: type(layer) for layer in compat.all_layers(model)}
+    try:
+        with keras.saving.custom_object_scope(classes):
+            copy = type(model).from_config({**model.get_config(), "name": None})
+        if not copy.built and (build_config := model.get_build_config()):
+            copy.build_from_config(build_config)
+        if not reinitialize:
+            copy.set_weights(model.get_weights())
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot copy this {type(model).__name__}, since it cannot be rebuilt from its Keras "
+            f"config. Give your own layers a get_config. The cause: {configs.reason(error)}"
+        ) from error
+    return copy
+
+
+def tf_variables(variables: Sequence[keras.Variable | tf.Variable]) -> list[tf.Variable]:
+    """The TensorFlow variables inside Keras 3 ones, which `tf.Module` and tapes need."""
+    return [each.value if isinstance(each, keras.Variable) else each for each in variables]
+
+
+def require_layer(value: object, name: str) -> None:
+    """Refuses anything but a Keras 3 layer or `None`."""
+    if value is not None and not isinstance(value, keras.Layer):
+        raise TypeError(
+            f"{name}: expected a Keras 3 layer or model (from `import keras`), "
+            f"got {type(value).__module__}.{type(value).__name__}."
+        )
+
+
+def call(layer: keras.Layer, *inputs: tf.Tensor | Sequence[tf.Tensor] | Mapping) -> Any:
+    """Calls a user's layer in inference mode, so that a step stays a pure function."""
+    # A private class's layers have names that TensorFlow allows only inside another scope.
+    with tf.name_scope("layer"):
+        return layer(*inputs, training=False)

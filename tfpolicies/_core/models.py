@@ -1,0 +1,114 @@
+"""What policies and critics have in common: specs, state, and calls that are traced once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tfpolicies._core import graphs, layers
+from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
+from tfpolicies._core.rows import Unpacked, unpack
+from tfpolicies._system import compat
+from tfpolicies.specs import BatchSize, Nest
+
+_T = TypeVar("_T")
+
+
+class Model(layers.Layer):
+    """A Keras layer whose inputs and state are described by specs."""
+
+    _arguments: Arguments | None = None
+
+    @property
+    def observation_spec(self) -> Nest:
+        """The observation's nest of `specs.Spec`."""
+        return arguments(self).spaces["observation"].nest
+
+    @property
+    def action_spec(self) -> Nest:
+        """The action's nest of specs; `()` for a critic of states."""
+        return arguments(self).spaces["action"].nest
+
+    @property
+    def state_spec(self) -> Nest:
+        """The state's nest of specs; `()` without memory."""
+        return arguments(self).spaces["state"].nest
+
+    def initial_state(self, batch_size: BatchSize = None) -> Nest:
+        """The state before the first step, which is all zeros: `[*batch_shape, ...]`.
+
+        Args:
+            batch_size: An int, a batch shape, or `None` for one unbatched observation.
+        """
+        layout, batch_shape = arguments(self).spaces["state"], as_batch_shape(batch_size)
+        return layout.map(lambda spec: tf.zeros([*batch_shape, *spec.shape], spec.dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        # A constructor's `trainable` cannot say that only some of the parts are frozen.
+        config = super().get_config()
+        if all(each.trainable for each in _freezable(self, in_keras_order=False)):
+            return config
+        return {**config, "trainable_parts": [each.trainable for each in _freezable(self)]}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        config = dict(config)
+        flags = config.pop("trainable_parts", None)
+        model = super().from_config(config)
+        if flags is not None:
+            _set_trainable(_freezable(model), flags)
+        return model
+
+
+def set_arguments(model: Model, checker: Arguments) -> None:
+    """Gives the model its specs, and marks it as built. Its weights must exist by now."""
+    model._arguments = checker
+    layers.pass_on_freezing(model)
+    compat.ensure_checkpointed(model)
+    model.built = True
+
+
+def arguments(model: Model) -> Arguments:
+    """What checks the model's calls against its specs."""
+    if model._arguments is None:
+        raise TypeError(
+            f"{type(model).__name__} has no specs: its constructor must call set_specs."
+        )
+    return model._arguments
+
+
+def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: Call) -> _T:
+    """Runs `function` on the call's rows: in the caller's graph, or else in one of its own.
+
+    That graph is traced once for each `key`, batch rank and set of arguments.
+    """
+
+    def inline(call: Call) -> _T:
+        return function(unpack(arguments(model), call))
+
+    if not graphs.should_trace():
+        return inline(call)
+    key = (key, len(call.batch_shape), *call.leaves)
+    return model._cache.get(key, lambda: graphs.Graph(inline, call))(call)
+
+
+def _freezable(model: Model, in_keras_order: bool = True) -> list[keras.Layer | keras.Variable]:
+    """The layers, and then the weights, whose `trainable` decides what is learned."""
+    parts = compat.all_layers(model, in_keras_order=in_keras_order)
+    parts = [layer for layer in parts if layer.weights]
+    return parts + [weight for layer in parts for weight in compat.own_trainable_weights(layer)]
+
+
+def _set_trainable(parts: list[keras.Layer | keras.Variable], flags: list[bool]) -> None:
+    if len(flags) != len(parts):
+        raise ValueError(f"trainable_parts: expected {len(parts)} flags, got {len(flags)}.")
+
+    def size(pair: tuple[Any, bool]) -> int:
+        return len(compat.all_layers(pair[0])) if isinstance(pair[0], keras.Layer) else 0
+
+    # Setting a layer's flag also sets those of all that it holds, so the outermost go first.
+    for part, flag in sorted(zip(parts, flags, strict=True), key=size, reverse=True):
+        part.trainable = bool(flag)

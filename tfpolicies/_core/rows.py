@@ -1,0 +1,174 @@
+"""A call's arguments as flat rows, which is all that policies, networks and heads ever see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from tfpolicies._core import errors, examples, tensors, timeline
+from tfpolicies._core.arguments import Arguments, Call, batch_sizes
+from tfpolicies._core.layout import Layout
+from tfpolicies._core.timeline import Timeline
+from tfpolicies._math import seeds
+from tfpolicies.specs import Nest, Space
+from tfpolicies.step import Step
+
+
+class Rows(NamedTuple):
+    """What a policy's pure methods take: checked tensors with one batch axis, `[N, ...]`.
+
+    Floats are float32. Booleans, uint8 and int32 keep their dtype, and other integers are int64.
+
+    Attributes:
+        observation: The observations, in the space's structure.
+        state: The state before them, already reset where an episode starts: `[N, ...]`, or
+            `[B, ...]` with a timeline.
+        temperature: `None` for 1, a tensor `[N]`, or a nest of them like the action.
+        info: The `Step.info` of steps that are being scored again, if it was given.
+        timeline: `None` if the rows are separate steps. Under `unroll`, it says that they are
+            `B` sequences of `T` steps; `scan` deals with both.
+    """
+
+    observation: Nest
+    state: Nest = ()
+    temperature: Nest = None
+    info: Nest = None
+    timeline: Timeline | None = None
+
+    @property
+    def size(self) -> int | tf.Tensor:
+        """`N`, as an int if it is known."""
+        return tensors.shape(tree.flatten(self.observation)[0])[0]
+
+    def scan(
+        self, step: Callable[[Nest, Nest], tuple[Nest, Nest]], inputs: Nest, state: Nest
+    ) -> tuple[Nest, Nest]:
+        """Carries a state through the rows, with the resets and the padding of `unroll`.
+
+        Args:
+            step: `step(inputs, state) -> (outputs, state)` for one step of each sequence.
+            inputs: Tensors `[N, ...]`.
+            state: All of `rows.state`, or a part of it.
+
+        Returns:
+            The outputs `[N, ...]`, and the state after the last step.
+        """
+        return timeline.scan(step, inputs, state, self.timeline)
+
+
+class Unpacked(NamedTuple):
+    """A checked call, with its batch axes flattened.
+
+    Attributes:
+        rows: What the policy or critic sees.
+        arguments: Every argument that was given, as rows, by name.
+        is_valid: bool `[N]`, false where an assertion refuses the row; `None` if none can.
+        batch_shape: The call's batch shape.
+    """
+
+    rows: Rows
+    arguments: dict[str, Nest]
+    is_valid: tf.Tensor | None
+    batch_shape: list[int | tf.Tensor]
+
+    def unflatten(self, nest: Nest) -> Nest:
+        """Rows `[N, ...]` as `[*batch_shape, ...]`."""
+        return tensors.rebatch(nest, 1, self.batch_shape)
+
+    def mark_invalid(self, values: tf.Tensor) -> tf.Tensor:
+        """Puts NaN in the invalid rows, for the runtimes that drop assertions."""
+        if self.is_valid is None or not values.dtype.is_floating:
+            return values
+        return tensors.select(self.is_valid, values, tf.constant(np.nan, values.dtype))
+
+    def noise(self, size: int) -> tf.Tensor | None:
+        """Standard normal noise `[N, size]`: from the call's seeds, or else fresh."""
+        if not size:
+            return None
+        if "seed" in self.arguments:
+            return seeds.normal(self.arguments["seed"], size)
+        return seeds.fresh_normal([self.rows.size, size])
+
+    def step(
+        self, pure_step: Callable[[Rows, tf.Tensor | None], Step], noise: tf.Tensor | None
+    ) -> Step:
+        """A policy's step, greedy in the rows that ask for it and NaN in the invalid ones."""
+        step = pure_step(self.rows, noise)
+        if "deterministic" in self.arguments:
+            step = tensors.select(self.arguments["deterministic"], pure_step(self.rows, None), step)
+        action, log_prob = tree.map_structure(self.mark_invalid, (step.action, step.log_prob))
+        return step._replace(action=action, log_prob=log_prob)
+
+
+def unpack(arguments: Arguments, call: Call) -> Unpacked:
+    """Flattens the batch axes, fills in and resets the state, and checks the observations."""
+    shape = batch_sizes(call)
+    given = {}
+    for name, leaves in call.leaves.items():
+        rank = call.batch_rank(name)
+        flat = tensors.rebatch(leaves, rank, [math.prod(shape[:rank])])
+        given[name] = arguments.working[name].unflatten(flat)
+    state = given.get("state")
+    if state is None:
+        size = math.prod(shape[: call.batch_rank("state")])
+        state = arguments.working["state"].map(lambda s: tf.zeros([size, *s.shape], s.dtype))
+    sequences = None
+    if call.sequence:
+        first, valid = (given.get(name) for name in ("first", "valid"))
+        first = tf.zeros(shape, tf.bool) if first is None else tf.reshape(first, shape)
+        sequences = Timeline(first, None if valid is None else tf.reshape(valid, shape))
+        if valid is not None:  # Padding may hold anything, so a valid row takes its place.
+            for name in given.keys() & {"observation", "action"}:
+                given[name] = tensors.select(valid, given[name], _one_row(arguments.spaces[name]))
+    elif "first" in given and "state" in given:
+        state = tensors.reset(given["first"], state)
+    temperature = given.get("temperature", given.get("temperatures"))
+    rows = Rows(given["observation"], state, temperature, given.get("info"), sequences)
+    is_valid = _check_values(arguments.spaces["observation"], rows.observation)
+    if temperature is not None and errors.may_drop_assertions():  # Else it is refused by now.
+        for leaf in tree.flatten(temperature):
+            positive = (leaf > 0) & (leaf < np.inf)
+            is_valid = positive if is_valid is None else is_valid & positive
+    return Unpacked(rows, given, is_valid, shape)
+
+
+def example_rows(observation: Space, state: Space = ()) -> Rows:
+    """One valid row in the initial state, to build weights and to learn shapes from."""
+    zeros = tensors.working_layout(Layout(state, "state")).zeros([1])
+    row = _one_row(Layout(observation, "observation"))
+    return Rows(row, tree.map_structure(tf.constant, zeros))
+
+
+def _one_row(layout: Layout) -> Nest:
+    return layout.map(
+        lambda spec, leaf: tf.constant(leaf.astype(tensors.working_dtype(spec))),
+        examples.example(layout, [1]),
+    )
+
+
+def _check_values(layout: Layout, observation: Nest) -> tf.Tensor | None:
+    """Asserts that floats are finite and categories in range; returns the rows that pass."""
+    is_valid = None
+    for leaf, spec, name in zip(
+        layout.flatten(observation), layout.specs, layout.names, strict=True
+    ):
+        if not spec.size or leaf.dtype == tf.bool or not (spec.is_continuous or spec.kind != "box"):
+            continue
+        axes = list(range(1, leaf.shape.rank))
+        if spec.is_continuous:
+            # Summing is much faster than reducing booleans, and the factor rules out overflow.
+            passes = tf.math.is_finite(tf.reduce_sum(leaf * 2.0**-32, axes) if axes else leaf)
+            expected = "finite numbers, got NaN or infinity"
+        else:
+            leaf = tf.cast(leaf, tf.int64)
+            passes = (leaf >= spec.low.astype(np.int64)) & (leaf <= spec.high.astype(np.int64))
+            passes = tf.reduce_all(passes, axes) if axes else passes
+            expected = f"values from {spec.low.min()} to {spec.high.max()}, within {spec}"
+        errors.require(passes, f"{name}: expected {expected}.")
+        is_valid = passes if is_valid is None else is_valid & passes
+    return is_valid

@@ -1,0 +1,57 @@
+"""How flat rows make up sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+import tree
+
+from tfpolicies._core import tensors
+from tfpolicies.specs import Nest
+
+
+class Timeline(NamedTuple):
+    """Says that `N` rows are `B` sequences of `T` steps.
+
+    Attributes:
+        first: bool `[B, T]`; the state is reset before these steps.
+        valid: bool `[B, T]` or `None`; the state stands still over the other steps.
+    """
+
+    first: tf.Tensor
+    valid: tf.Tensor | None
+
+
+def scan(
+    step: Callable[[Nest, Nest], tuple[Nest, Nest]],
+    inputs: Nest,
+    state: Nest,
+    timeline: Timeline | None,
+) -> tuple[Nest, Nest]:
+    """Runs `step(inputs, state) -> (outputs, state)` along time in one graph loop.
+
+    Inputs and outputs are flat rows `[N, ...]`, and the state is `[B, ...]`. Without a
+    timeline, each row is a sequence of one step.
+    """
+    if timeline is None:
+        return step(inputs, state)
+
+    def swap(leaf: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(leaf, [1, 0, *range(2, leaf.shape.rank)])
+
+    def advance(carried: tuple[Nest, Nest], now: dict[str, Nest]) -> tuple[Nest, Nest]:
+        before = carried[1]
+        outputs, after = step(now["inputs"], tensors.reset(now["first"], before))
+        return outputs, tensors.select(now["valid"], after, before) if "valid" in now else after
+
+    steps = {"inputs": tensors.rebatch(inputs, 1, tensors.shape(timeline.first))}
+    steps.update({name: flags for name, flags in timeline._asdict().items() if flags is not None})
+    steps = tree.map_structure(swap, steps)
+    example, _ = step(tree.map_structure(lambda leaf: leaf[0], steps["inputs"]), state)
+    start = tree.map_structure(tf.zeros_like, example), state
+    outputs, states = tf.scan(advance, steps, start)
+    rows = [tf.size(timeline.first) if None in timeline.first.shape else -1]
+    outputs = tensors.rebatch(tree.map_structure(swap, outputs), 2, rows)
+    return outputs, tree.map_structure(lambda leaf: leaf[-1], states)

@@ -1,0 +1,1 @@
+"""Seeds and special functions that give the same numbers in every runtime."""

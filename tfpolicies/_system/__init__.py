@@ -1,0 +1,1 @@
+"""Files, signals, imports, and the private names of other projects."""

@@ -1,0 +1,220 @@
+"""One way to step a single environment, a list of them, or a vector environment.
+
+Each resets finished episodes itself and reports every step's true successor. Each also
+keeps the seed and the actions that led to its present state. A checkpoint stores those
+and replays them, which restores an environment without pickling it.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import gymnasium
+import numpy as np
+
+from tfpolicies._core.layout import Layout, as_array
+from tfpolicies.environments import gym_api
+from tfpolicies.specs import Nest, Space, Spec
+
+Environments: TypeAlias = "gym_api.Env | Sequence[gym_api.Env] | gymnasium.vector.VectorEnv"
+
+# Longer histories would take too long to replay; their episodes restart on resume.
+_LONGEST_REPLAY = 20_000
+
+
+class Outcome(NamedTuple):
+    """What one step led to. `valid` is false for a step that only reset its environment."""
+
+    next_observation: Nest
+    reward: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+
+
+def stack(layout: Layout, values: Sequence[Nest]) -> Nest:
+    """Nests of arrays as one nest with a new first axis, in the specs' dtypes."""
+    if isinstance(layout.nest, Spec):
+        return as_array(values, layout.nest, layout.name)
+    columns = zip(*map(layout.flatten, values), strict=True)
+    return layout.unflatten(map(as_array, columns, layout.specs, layout.names))
+
+
+class Single:
+    """One environment, whose values have no batch axis. Each episode has a seed of its own.
+
+    Attributes:
+        observation: What to act on next.
+        first: Whether it starts an episode.
+    """
+
+    batch_shape: tuple[int, ...] = ()
+    observation: Nest
+    first: Any
+
+    def __init__(self, env: Any, observation_space: Space, action_space: Space) -> None:
+        self.observations = Layout(observation_space, "observation")
+        self.actions = Layout(action_space, "action")
+        self._env = env
+        # Each action, with a checksum of the observation that it answered.
+        self._history: list[tuple[Nest, int]] | None = []
+
+    def reset(self, seed: int) -> None:
+        self._seed, self._history = seed, []
+        self.observation, self.first = self._copy(gym_api.reset(self._env, seed)[0]), True
+
+    def step(self, action: Nest) -> Outcome:
+        self._remember(action)
+        action = gym_api.plain_action(self.actions, _copy(self.actions, action))
+        observation, reward, terminated, truncated, _ = gym_api.step(self._env, action)
+        self.observation, self.first = self._copy(observation), False
+        outcome = Outcome(self.observation, reward, terminated, truncated, True)
+        if terminated or truncated:
+            # A full-period congruential step: no two episodes share a seed.
+            self.reset((1103515245 * self._seed + 12345) % 2**31)
+        return outcome
+
+    def history(self) -> dict[str, Any] | None:
+        """What `replay` needs to get here again, if that is short enough."""
+        if self._history is None:
+            return None
+        actions = [action for action, _ in self._history]
+        return {
+            "seed": self._seed,
+            "actions": self.actions.flatten(stack(self.actions, actions)) if actions else [],
+            "checksums": [*(checksum for _, checksum in self._history), self._checksum()],
+        }
+
+    def replay(self, history: Any) -> bool:
+        """Stops at the first observation that differs: the next action might be illegal."""
+        if not isinstance(history, dict):
+            return False
+        self.reset(history["seed"])
+        for leaves, checksum in zip(zip(*history["actions"]), history["checksums"]):
+            if self._checksum() != checksum:
+                return False
+            self.step(self.actions.unflatten(leaves))
+        return self._checksum() == history["checksums"][-1]
+
+    def _checksum(self) -> int:
+        if isinstance(self.observation, np.ndarray):
+            return zlib.crc32(self.observation.tobytes())
+        leaves = self.observations.flatten(self.observation)
+        return zlib.crc32(b"".join([leaf.tobytes() for leaf in leaves]))
+
+    def _remember(self, action: Nest) -> None:
+        if self._history is not None:
+            self._history.append((action, self._checksum()))
+            if len(self._history) > _LONGEST_REPLAY:
+                self._history = None
+
+    def _copy(self, observation: Nest) -> Nest:
+        return _copy(self.observations, observation)
+
+
+class Vector(Single):
+    """A Gymnasium vector environment, in any autoreset mode."""
+
+    def __init__(self, env: gymnasium.vector.VectorEnv) -> None:
+        super().__init__(env, env.single_observation_space, env.single_action_space)
+        self.batch_shape = (env.num_envs,)
+        modes = gymnasium.vector.AutoresetMode
+        # Before Gymnasium 1.3, vector environments of one kind share their metadata.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = modes(mode or modes.NEXT_STEP)
+
+    def reset(self, seed: int) -> None:
+        self._seed, self._history = seed, []
+        self.observation = self._copy(self._env.reset(seed=seed)[0])
+        self.first = np.ones(self.batch_shape, bool)
+        self._resetting = np.zeros(self.batch_shape, bool)
+
+    def step(self, action: Nest) -> Outcome:
+        modes = gymnasium.vector.AutoresetMode
+        self._remember(action)
+        observed, reward, terminated, truncated, info = self._env.step(_copy(self.actions, action))
+        successor = observed = self._copy(observed)
+        ended, valid = np.logical_or(terminated, truncated), ~self._resetting
+        outcome = np.array(reward), np.array(terminated), np.array(truncated), valid
+        self.first = ended
+        if self._mode is modes.NEXT_STEP:
+            self.first, self._resetting = self._resetting, ended
+            # The next action is ignored there. A final observation may allow none at all.
+            observed = self._with_rows(observed, ended, self._rows(self.observation, ended))
+        elif ended.any() and self._mode is modes.SAME_STEP:
+            final = stack(self.observations, list(info["final_obs"][ended]))
+            successor = self._with_rows(observed, ended, final)
+        elif ended.any():
+            observed = self._copy(self._env.reset(options={"reset_mask": ended.copy()})[0])
+        self.observation = observed
+        return Outcome(successor, *outcome)
+
+    def _rows(self, observation: Nest, chosen: np.ndarray) -> Nest:
+        return self.observations.map(lambda _, leaf: leaf[chosen], observation)
+
+    def _with_rows(self, observation: Nest, chosen: np.ndarray, rows: Nest) -> Nest:
+        changed = self._copy(observation)
+        self.observations.map(lambda _, leaf, new: leaf.__setitem__(chosen, new), changed, rows)
+        return changed
+
+
+class Several:
+    """Single environments, stepped in turn in this process."""
+
+    def __init__(self, members: Sequence[Single]) -> None:
+        self._members, self.batch_shape = members, (len(members),)
+        self.observations, self.actions = members[0].observations, members[0].actions
+
+    @property
+    def observation(self) -> Nest:
+        return stack(self.observations, [each.observation for each in self._members])
+
+    @property
+    def first(self) -> np.ndarray:
+        return np.array([each.first for each in self._members])
+
+    def reset(self, seed: int) -> None:
+        seeds = np.random.default_rng(seed).integers(2**31, size=len(self._members))
+        for member, own in zip(self._members, seeds.tolist(), strict=True):
+            member.reset(own)
+
+    def step(self, action: Nest) -> Outcome:
+        rows = map(self.actions.unflatten, zip(*self.actions.flatten(action), strict=True))
+        successors, *rest = zip(*map(Single.step, self._members, rows), strict=True)
+        return Outcome(stack(self.observations, successors), *rest)
+
+    def history(self) -> list[Any] | None:
+        histories = [each.history() for each in self._members]
+        return None if None in histories else histories
+
+    def replay(self, history: Any) -> bool:
+        return isinstance(history, list) and all(map(Single.replay, self._members, history))
+
+
+def adapt(env: Environments) -> Single | Several:
+    """The adapter for an environment, a list of them, or a vector environment."""
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return Vector(env)
+    members: Sequence[Any] = env if isinstance(env, (list, tuple)) else [env]
+    for member in members or [None]:
+        if not all(hasattr(member, name) for name in ("step", "reset", "observation_space")):
+            raise TypeError(f"env: expected a Gymnasium or gym environment, got {member!r}.")
+        if hasattr(member, "num_envs"):
+            raise TypeError(f"env: expected Gymnasium's vector environments only, got {member!r}.")
+    if len(set(map(id, members))) < len(members):
+        raise ValueError("env: expected separate environments, got the same one twice.")
+    singles = [Single(each, each.observation_space, each.action_space) for each in members]
+    spaces = [(each.observations.nest, each.actions.nest) for each in singles]
+    for index, own in enumerate(spaces):
+        if own != spaces[0]:
+            raise ValueError(f"env/{index}: expected the spaces {spaces[0]}, got {own}.")
+    return singles[0] if len(singles) == 1 else Several(singles)
+
+
+def _copy(layout: Layout, value: Nest) -> Nest:
+    """Environments may reuse their buffers, and may change ours."""
+    if isinstance(layout.nest, Spec):
+        return np.array(value)
+    return layout.unflatten(map(np.array, layout.flatten(value)))

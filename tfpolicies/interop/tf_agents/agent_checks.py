@@ -1,0 +1,159 @@
+"""Refuses the pairs of policy and agent that would run, and learn the wrong thing."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow_probability as tfp
+from tf_agents import agents
+
+from tfpolicies import specs
+from tfpolicies._core.layout import Layout
+from tfpolicies.policies.policy import Policy, example_distribution, require_policy
+from tfpolicies.specs import Nest
+
+_DETERMINISTIC_AGENTS = (agents.Td3Agent, agents.DdpgAgent)
+_STOCHASTIC_AGENTS = (agents.SacAgent, agents.PPOAgent, agents.ReinforceAgent)
+
+
+class _Setup(NamedTuple):
+    """What matters about an agent, besides its class.
+
+    Attributes:
+        action_spec: The actions that it allows, if known.
+        single_steps: Whether it trains on single transitions, not on sequences.
+        normalizes: Whether it standardises observations itself.
+    """
+
+    action_spec: Nest
+    single_steps: bool
+    normalizes: bool
+
+
+def check_policy(policy: Policy) -> None:
+    """Refuses a policy that no agent can train."""
+    require_policy(policy, "policy")
+    kind = type(policy).__name__
+    if "latent" in policy.info_spec:
+        raise TypeError(
+            f"policy: agents have no way to hand a {kind} its stored latent, so they would "
+            "score actions under another one. Train it with tfpolicies.learners; as_tf_policy "
+            "can still act with it."
+        )
+    if policy.sub_policies:
+        raise TypeError(
+            f"policy: agents draw actions themselves, which would bypass a {kind}'s own step. "
+            "Train as_actor_network(policy.policy) with an off-policy agent, and collect with "
+            "as_tf_policy(policy, emit_info=False)."
+        )
+    if not policy.variables:
+        raise TypeError(
+            f"policy: expected weights to train, as an ActorPolicy has, got a {kind}; "
+            "as_tf_policy can act with it."
+        )
+    for variable in policy.trainable_variables:
+        if variable.constraint is not None:
+            raise ValueError(
+                f"policy: {variable.path} has a Keras 3 constraint, which the optimisers of "
+                "TF-Agents would ignore."
+            )
+
+
+def check_finished_agent(agent: agents.TFAgent, policy: Policy) -> None:
+    """Checks an agent by its public properties."""
+    normalizer = getattr(agent.collect_policy, "observation_normalizer", None)
+    setup = _Setup(agent.action_spec, agent.train_sequence_length == 2, normalizer is not None)
+    _check(agent, policy, setup)
+
+
+def check_constructing_agent(policy: Policy) -> None:
+    """As a courtesy, checks the agent whose constructor called the network, if one did.
+
+    An agent tells its network nothing about itself, so its arguments are read from the stack.
+    """
+    caller = inspect.currentframe()
+    for _ in range(2):  # Past this function and `create_variables`.
+        caller = caller and caller.f_back
+    if caller is None or caller.f_code.co_name != "__init__":
+        return
+    arguments = dict(caller.f_locals)
+    agent, critic = arguments.get("self"), arguments.get("critic_network")
+    if isinstance(agent, _DETERMINISTIC_AGENTS + _STOCHASTIC_AGENTS):
+        single_steps = critic is not None and not critic.state_spec
+        normalizes = bool(arguments.get("normalize_observations"))
+        _check(agent, policy, _Setup(arguments.get("action_spec"), single_steps, normalizes))
+
+
+def _check(agent: agents.TFAgent, policy: Policy, setup: _Setup) -> None:
+    reason = (
+        _head_fault(agent, policy)
+        or _bounds_fault(policy, setup)
+        or _memory_fault(agent, policy, setup)
+        or _normalizer_fault(policy, setup)
+    )
+    if reason:
+        raise ValueError(f"{type(agent).__name__} cannot train this policy: {reason}")
+    if setup.normalizes:
+        warnings.warn(
+            "With normalize_observations=True the statistics live in the agent, so the policy "
+            "acts correctly only through agent.policy, and not once it is saved or exported by "
+            "tfpolicies. To export it, pass normalize_observations=False.",
+            stacklevel=4,
+        )
+
+
+def _head_fault(agent: agents.TFAgent, policy: Policy) -> str | None:
+    names = Layout(policy.action_spec, "action").names
+    for leaf, name in zip(example_distribution(policy).leaves(), names, strict=True):
+        is_point = not leaf.noise_size
+        smooth = leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
+        if not leaf.spec.size:
+            continue
+        if isinstance(agent, _DETERMINISTIC_AGENTS) and not is_point:
+            return f"it needs head=heads.Deterministic(), but {name} is a {leaf.name}."
+        if isinstance(agent, _STOCHASTIC_AGENTS) and is_point:
+            return f"it needs a density, but {name} has a Deterministic head; use Td3Agent."
+        if isinstance(agent, agents.SacAgent) and not smooth:
+            return (
+                f"it differentiates through samples, which is wrong for {name}, a {leaf.name}. "
+                "Use a squashed Gaussian, Flow or Beta head, or a PPO agent."
+            )
+    return None
+
+
+def _bounds_fault(policy: Policy, setup: _Setup) -> str | None:
+    if setup.action_spec is None:
+        return None
+    action = Layout(policy.action_spec, "action")
+    allowed = action.flatten(specs.from_space(setup.action_spec, "action_spec"))
+    for ours, theirs, name in zip(action.specs, allowed, action.names, strict=True):
+        largest = np.finfo(np.float32).max  # TF-Agents' stand-in for infinity.
+        low, high = np.maximum(ours.low, -largest), np.minimum(ours.high, largest)
+        if ours.shape != theirs.shape or np.any(low < theirs.low) or np.any(high > theirs.high):
+            return f"{name} is {ours}, which does not fit the agent's {theirs}."
+    return None
+
+
+def _memory_fault(agent: agents.TFAgent, policy: Policy, setup: _Setup) -> str | None:
+    if isinstance(agent, agents.SacAgent) and policy.has_memory and setup.single_steps:
+        return (
+            "with a feed-forward critic it trains on single steps, so a recurrent actor would "
+            "never have a memory. Use a recurrent critic, such as CriticRnnNetwork."
+        )
+    return None
+
+
+def _normalizer_fault(policy: Policy, setup: _Setup) -> str | None:
+    if not setup.normalizes:
+        return None
+    layout = Layout(policy.observation_spec, "observation")
+    for spec, path, name in zip(layout.specs, layout.paths, layout.names, strict=True):
+        if path in policy.mask_paths or not spec.is_continuous:
+            return (
+                f"normalize_observations=True would standardise {name} too, which destroys "
+                "masks, categories and pixels. Pass normalize_observations=False."
+            )
+    return None

@@ -1,0 +1,102 @@
+"""Says why a learner and its parts cannot work together, before any training."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow_probability as tfp
+
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import compat
+from tfpolicies.learners.collector import Collector
+from tfpolicies.networks.normalizer import Normalizer
+from tfpolicies.policies.policy import Policy, example_distribution, require_density
+from tfpolicies.replay.pool import ReplayPool
+from tfpolicies.specs import Nest
+from tfpolicies.values.critics import Critic
+
+
+def require_parts(policy: Policy, env: object, collector: object, pool: object) -> None:
+    """Checks what a learner was given in place of its own collector and pool."""
+    if not (pool is None or isinstance(pool, ReplayPool)):
+        raise TypeError(f"pool: expected a tfpolicies.ReplayPool, got {type(pool).__name__}.")
+    if collector is None:
+        return
+    if not isinstance(collector, Collector):
+        raise TypeError(f"collector: expected a Collector, got {type(collector).__name__}.")
+    if env is not None:
+        raise ValueError("Expected either env or collector, which has its own environments.")
+    require_same_specs(collector, policy, "observation_spec", "action_spec")
+
+
+def require_same_specs(collector: Collector, policy: Policy, *names: str) -> None:
+    """The collector's policy must have these specs of the one that is trained."""
+    for name in names:
+        wanted, found = getattr(policy, name), getattr(collector.policy, name)
+        if wanted != found:
+            raise ValueError(f"collector: expected a policy with the {name} {wanted}, got {found}.")
+
+
+def require_fields(pool: ReplayPool, wanted: dict[str, Nest]) -> None:
+    """The pool must have these fields, in these shapes. It may have more."""
+    for name, nest in wanted.items():
+        found = pool.fields.get(name) if isinstance(pool.fields, dict) else None
+        if found is None or _shapes(found) != _shapes(nest):
+            raise ValueError(
+                f"pool: expected a field {name!r} shaped like {nest}, got {found}. "
+                "ReplayPool.for_transitions makes a pool that fits."
+            )
+
+
+def require_likelihood_ratios(policy: Policy, learner: str, kl_cost: float) -> None:
+    """Every part that trains must have a density, and must be what drew its values."""
+    if kl_cost and "kl" not in policy.info_spec:
+        raise ValueError("kl_cost: only a LatentPolicy has a KL to a prior.")
+    try:
+        policy.check_likelihood_ratios()
+    except ValueError as error:
+        raise ValueError(f"{learner} cannot train this policy: {error}") from None
+
+
+def require_soft_actor(policy: Policy) -> None:
+    """SAC scores single replayed steps, and differentiates through continuous samples."""
+    if policy.has_memory:
+        raise ValueError("SAC replays single steps, so the policy can have no memory; use PPO.")
+    try:
+        require_density(policy)
+    except ValueError as error:
+        raise ValueError(f"SAC cannot train this policy: {error}") from None
+    leaves = [leaf for leaf in example_distribution(policy).leaves() if leaf.spec.size]
+    if len({leaf.spec.is_continuous for leaf in leaves}) > 1:
+        raise ValueError("SAC needs actions that are all continuous or all discrete; use PPO.")
+    for leaf in leaves:
+        exact = leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
+        if leaf.spec.is_continuous and not exact:
+            raise ValueError(
+                f"SAC differentiates through samples, which is biased for a {leaf.name}; "
+                "use a squashed head, or PPO."
+            )
+
+
+def require_critic(critic: Critic, kind: type[Critic], policy: Policy) -> None:
+    """The critic must be of this kind, and observe what the policy does."""
+    if not isinstance(critic, kind):
+        raise TypeError(f"critic: expected a values.{kind.__name__}, got {type(critic).__name__}.")
+    if (observed := critic.observation_spec) != policy.observation_spec:
+        raise ValueError(
+            f"critic: expected it to observe {policy.observation_spec}, got {observed}."
+        )
+
+
+def normalizes(model: keras.Layer) -> bool:
+    """Whether any part of a policy or critic keeps running statistics."""
+    return any(isinstance(part, Normalizer) for part in compat.all_layers(model))
+
+
+def has_images(policy: Policy) -> bool:
+    """Whether it observes large grids, whose convolutions XLA runs slowly on a CPU."""
+    specs = Layout(policy.observation_spec, "observation").specs
+    return any(spec.kind == "box" and len(spec.shape) > 1 and spec.size > 256 for spec in specs)
+
+
+def _shapes(nest: Nest) -> Nest:
+    return Layout(nest, "field").map(lambda spec: spec.shape)

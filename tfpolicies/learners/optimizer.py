@@ -1,0 +1,137 @@
+"""A Keras optimizer, bound to its variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import keras
+import tensorflow as tf
+
+from tfpolicies._core import configs
+from tfpolicies._core.layers import tf_variables
+from tfpolicies.learners import replicas
+
+_Schedule = keras.optimizers.schedules.LearningRateSchedule
+OptimizerLike: TypeAlias = "keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule"
+
+
+class Optimizer:
+    """Minimises losses over a fixed list of variables. `Learner.make_optimizer` makes one.
+
+    It is built at once, so that a checkpoint can be restored into it before its first step.
+    Under a `tf.distribute` strategy, the replicas' gradients are summed.
+
+    Args:
+        optimizer: A Keras optimizer that has not been built.
+        variables: Keras 3 variables or `tf.Variable`s. One that is listed twice is trained once.
+
+    Attributes:
+        keras_optimizer: The Keras optimizer.
+    """
+
+    def __init__(
+        self, optimizer: keras.Optimizer, variables: Sequence[keras.Variable | tf.Variable]
+    ) -> None:
+        self.keras_optimizer = optimizer
+        self._trained = list({id(each): each for each in variables}.values())
+        scalars = [each for each in self._trained if not len(each.shape)]
+        if scalars and optimizer.weight_decay:  # A scalar, such as a temperature, is no weight.
+            optimizer.exclude_from_weight_decay(scalars)
+        optimizer.build(self._trained)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The step count and the moments. The learning rate is a setting, and is left out."""
+        rate = self.keras_optimizer.learning_rate
+        state = [each for each in self.keras_optimizer.variables if each is not rate]
+        # Checkpoints hold Adam's count, then all its means, then all its squares.
+        return sorted(state, key=lambda each: each.name.endswith("velocity"))
+
+    def minimize(
+        self, tape: tf.GradientTape, loss: tf.Tensor, max_norm: float | None = None
+    ) -> None:
+        """Takes one step down a scalar loss that `tape` recorded: `gradients`, then `apply`."""
+        self.apply(self.gradients(tape, loss), max_norm)
+
+    def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> list[tf.Tensor]:
+        """The loss's gradient for each variable; zeros for those that it does not use.
+
+        Raises:
+            ValueError: It uses none of them, so that nothing would be trained.
+        """
+        variables = tf_variables(self._trained)
+        found = tape.gradient(loss, variables)
+        if variables and all(gradient is None for gradient in found):
+            raise ValueError(
+                "loss: it has no gradient for any of the optimizer's variables. Compute it inside "
+                "the tape, and from the model that this optimizer was made for."
+            )
+        return [
+            tf.zeros(each.shape, each.dtype) if gradient is None else tf.convert_to_tensor(gradient)
+            for each, gradient in zip(variables, found, strict=True)
+        ]
+
+    def apply(self, gradients: Sequence[tf.Tensor], max_norm: float | None = None) -> None:
+        """Takes one step, after limiting the norm of all gradients together to `max_norm`."""
+        if not self._trained:
+            return
+        if max_norm is not None:
+            # The limit is on the replicas' sum. Keras sums again, so each passes on its part.
+            gradients, _ = tf.clip_by_global_norm(replicas.total(list(gradients)), max_norm)
+            if (count := tf.distribute.get_strategy().num_replicas_in_sync) > 1:
+                gradients = [each / count for each in gradients]
+        # A no-op, unless the optimizer expects scaled gradients, as for mixed precision.
+        scaled = list(map(self.keras_optimizer.scale_loss, gradients))
+        self.keras_optimizer.apply(scaled, self._trained)
+
+
+class OptimizerFactory:
+    """Makes a learner's optimizers from its `optimizer` argument.
+
+    Args:
+        given: That argument.
+        settings: The settings that the user passed with it.
+    """
+
+    def __init__(self, given: OptimizerLike | None, settings: Mapping[str, object]) -> None:
+        if not (given is None or isinstance(given, (keras.Optimizer, _Schedule))):
+            raise TypeError(
+                "optimizer: expected a Keras 3 optimizer or schedule (from `import keras`), "
+                f"got {type(given).__module__}.{type(given).__name__}."
+            )
+        for name in ("learning_rate", "decay_steps"):
+            if given is not None and settings.get(name) is not None:
+                raise ValueError(f"{name}: the optimizer has its own learning rate; set it there.")
+        self._given = given
+        # A variable, so that the rate can change without a new trace.
+        self._rate, self._last_rate = tf.Variable(0.0, trainable=False), 0.0
+
+    def make(self, variables: Sequence[keras.Variable | tf.Variable], epsilon: float) -> Optimizer:
+        """See `Learner.make_optimizer`."""
+        given = self._given
+        if given is None or isinstance(given, _Schedule):
+            rate = self._rate.read_value if given is None else given
+            return Optimizer(keras.optimizers.Adam(rate, epsilon=epsilon), variables)
+        if given.built:
+            given = _copy(given)
+        return Optimizer(given, variables)
+
+    def set_rate(self, rate: float) -> None:
+        """Sets the learning rate of the default optimizers."""
+        if rate != self._last_rate:
+            self._rate.assign(rate)
+            self._last_rate = rate
+
+
+def _copy(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """An unbuilt optimizer with the same config. The user's own schedule needs no registering."""
+    held = [each for each in vars(optimizer).values() if isinstance(each, _Schedule)]
+    try:
+        with keras.saving.custom_object_scope({type(each).__name__: type(each) for each in held}):
+            return type(optimizer).from_config(optimizer.get_config())
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            "optimizer: this learner needs a second one, and it cannot be rebuilt from its config. "
+            f"Give its schedule a get_config. The cause: {configs.reason(error)}"
+        ) from error

@@ -1,0 +1,1 @@
+"""SavedModel and LiteRT: writing them, and running them in this process."""

@@ -1,0 +1,185 @@
+"""A policy's methods on top of an export's signatures, wherever those run."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tfpolicies._core import layout
+from tfpolicies._core.arguments import as_batch_shape
+from tfpolicies._math import seeds
+from tfpolicies.runtimes import metadata
+from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Arrays, Interface, Part
+from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
+from tfpolicies.step import Step
+
+_Self = TypeVar("_Self", bound="Client")
+_FIRST = Spec((), bool, kind="binary")
+
+
+class Client(abc.ABC):
+    """Takes nests with any batch axes, and gives NumPy arrays in the spaces' own dtypes.
+
+    Attributes:
+        observation_spec: The observation space, as a nest of `Spec`s.
+        action_spec: The action space, likewise.
+        state_spec: What `Step.state` holds; `()` without memory.
+        info_spec: What `Step.info` holds after sampling.
+    """
+
+    def __init__(self, interface: Interface, signature_defs: metadata.SignatureDefs) -> None:
+        self._interface = interface
+        self._signatures = metadata.signatures(signature_defs)
+        self.observation_spec = interface.observation.nest
+        self.action_spec = interface.action.nest
+        self.state_spec = interface.state.nest
+        self.info_spec = interface.info.nest
+
+    def act(
+        self,
+        observations: Nest,
+        state: Nest = None,
+        *,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: float = 1.0,
+        deterministic: bool = False,
+    ) -> Step:
+        """One step, with the actions that the live policy gives for the same seed.
+
+        An export has no temperature input, so `temperature` must be 1. A deterministic step
+        has an empty `info`, and its log-prob is that of `log_probs`, from a second call.
+        """
+        interface = self._interface
+        inputs, batch = self._inputs(observations, state, first)
+        outputs = self._step(inputs, batch, seed, temperature, deterministic)
+        if deterministic:
+            taken = {name: outputs[name] for name in interface.action.rows}
+            outputs["log_prob"] = self._call(LOG_PROB, {**inputs, **taken}, batch)["log_prob"]
+        return Step(
+            _nest(interface.action, outputs, batch),
+            outputs["log_prob"].reshape(batch),
+            _nest(interface.state, outputs, batch),
+            {} if deterministic else _nest(interface.info, outputs, batch),
+        )
+
+    def actions(
+        self,
+        observations: Nest,
+        state: Nest = None,
+        *,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: float = 1.0,
+        deterministic: bool = False,
+    ) -> Nest:
+        """The action of `act`."""
+        inputs, batch = self._inputs(observations, state, first)
+        outputs = self._step(inputs, batch, seed, temperature, deterministic)
+        return _nest(self._interface.action, outputs, batch)
+
+    def actions_and_log_probs(
+        self, observations: Nest, state: Nest = None, **options: Any
+    ) -> tuple[Nest, Array]:
+        """The action and log-prob of `act`."""
+        step = self.act(observations, state, **options)
+        return step.action, step.log_prob
+
+    def log_probs(
+        self,
+        observations: Nest,
+        actions: Nest,
+        state: Nest = None,
+        *,
+        first: TensorLike | None = None,
+    ) -> Array:
+        """Scores actions as the live policy does when it is given no `info`."""
+        inputs, batch = self._inputs(observations, state, first)
+        inputs.update(_tensors(self._interface.action, actions, batch))
+        return self._call(LOG_PROB, inputs, batch)["log_prob"].reshape(batch)
+
+    def initial_state(self, batch_size: BatchSize = None) -> Nest:
+        """The state before the first step, for an int, a batch shape or, by default, no batch."""
+        return self._interface.state.zeros(as_batch_shape(batch_size))
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Frees what the policy holds. Leaving a `with` block does the same."""
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abc.abstractmethod
+    def _run(self, signature: str, inputs: Arrays) -> Arrays:
+        """Calls a signature on one or more rows."""
+
+    def _inputs(
+        self, observations: Nest, state: Nest, first: TensorLike | None
+    ) -> tuple[Arrays, tuple[int, ...]]:
+        interface = self._interface
+        leaves, batch = interface.observation.arrays(observations)
+        inputs = _as_rows(interface.observation, leaves)
+        state = interface.state.zeros(batch) if state is None else state
+        inputs.update(_tensors(interface.state, state, batch))
+        flags = layout.as_array(False if first is None else first, _FIRST, "first")
+        if flags.shape not in ((), batch):
+            raise ValueError(f"first: expected the batch shape {batch}, got {flags.shape}.")
+        if interface.has_state:
+            inputs["first"] = np.full(batch, flags).reshape(-1)
+        return inputs, batch
+
+    def _step(
+        self,
+        inputs: Arrays,
+        batch: tuple[int, ...],
+        seed: Seed,
+        temperature: float,
+        deterministic: bool,
+    ) -> Arrays:
+        if np.any(np.asarray(temperature) != 1):
+            raise ValueError(f"temperature: an export acts only at 1, got {temperature}.")
+        if np.ndim(deterministic):
+            raise ValueError("deterministic: an export takes one flag for the whole batch.")
+        if deterministic:
+            return self._call(GREEDY, inputs, batch)
+        row_seeds = seeds.row_seeds(seed, batch).reshape(-1, 2)
+        return self._call(SAMPLE, {**inputs, "seed": row_seeds}, batch)
+
+    def _call(self, signature: str, inputs: Arrays, batch: tuple[int, ...]) -> Arrays:
+        if math.prod(batch):
+            return self._run(signature, inputs)
+        # A server refuses a request that has no rows.
+        outputs = self._signatures[signature].outputs
+        return {name: np.zeros((0, *row.shape), row.dtype) for name, row in outputs.items()}
+
+
+def _tensors(part: Part, value: Nest, batch: tuple[int, ...]) -> Arrays:
+    leaves, own_batch = part.arrays(value)
+    if leaves and own_batch != batch:
+        raise ValueError(
+            f"{part.name}: expected batch shape {batch}, like the observation, got {own_batch}."
+        )
+    return _as_rows(part, leaves)
+
+
+def _as_rows(part: Part, leaves: list[Array]) -> Arrays:
+    return {
+        name: np.ascontiguousarray(leaf.reshape(-1, *row.shape), row.dtype)
+        for (name, leaf), row in zip(part.by_name(leaves).items(), part.rows.values())
+    }
+
+
+def _nest(part: Part, outputs: Arrays, batch: tuple[int, ...]) -> Nest:
+    def restore(spec: Spec, rows: Array | None) -> Array:
+        if rows is None:
+            return np.zeros(batch + spec.shape, spec.dtype)
+        # A copy, because the runtime may hand back the very buffer that it was fed.
+        return rows.reshape(batch + spec.shape).astype(spec.dtype)
+
+    return part.gather(outputs, restore)

@@ -1,0 +1,181 @@
+"""`CompiledPolicy` and `export_litert`. The contract suite runs every policy through both."""
+
+import pathlib
+import tempfile
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+from ai_edge_litert.interpreter import Interpreter
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tfpolicies
+from tfpolicies import ActorPolicy, CompiledPolicy, heads, networks
+from tfpolicies.runtimes import lowering
+
+_VECTOR = spaces.Box(-1, 1, (2,))
+_MASKED = {"joint angle": _VECTOR, "action_mask": {"tool": spaces.MultiBinary(3)}}
+_MIXED = {"move": _VECTOR, "tool": spaces.Discrete(3)}
+
+
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
+class _CallsPython(keras.layers.Layer):
+    def call(self, inputs):
+        return tf.ensure_shape(tf.numpy_function(np.sin, [inputs], tf.float32), inputs.shape)
+
+
+def _rows(*batch_shape):
+    return np.random.default_rng(0).uniform(-1, 1, (*batch_shape, 2))
+
+
+def _assert_same(got, wanted):
+    def check(array, tensor):
+        assert_allclose(array, np.asarray(tensor), 1e-5, 1e-5, strict=True)
+
+    tf.nest.map_structure(check, got, wanted)
+
+
+def _train(policy):
+    random = np.random.default_rng(0)
+    for weight in policy.trainable_weights:
+        weight.assign_add(random.normal(0, 0.1, weight.shape))
+    policy.update_normalizer(random.normal(size=(9, 2)))
+
+
+class CompiledTest(parameterized.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.policy = ActorPolicy(_VECTOR, _VECTOR, networks.Recurrent(4))
+        cls.compiled = CompiledPolicy(cls.policy, batch_size=2)
+
+    @parameterized.parameters([()], [(1,)], [(2,)], [(5,)], [(2, 3)])
+    def test_any_batch_shape(self, batch_shape):
+        rows = _rows(*batch_shape)
+        step = self.compiled.act(rows.tolist(), seed=3)
+        self.assertTrue(all(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(step)))
+        _assert_same(step, self.policy.act(rows, seed=3))
+
+    def test_options(self):
+        rows = _rows(3)
+        state = self.compiled.act(rows).state
+        for options in (
+            {"deterministic": True},
+            {"seed": 1, "temperature": [1, 2, 3], "first": [1, 0, 0]},
+        ):
+            _assert_same(
+                self.compiled.act(rows, state, **options), self.policy.act(rows, state, **options)
+            )
+
+    def test_seeds(self):
+        seeds = [7, 7, np.random.default_rng(0), np.random.default_rng(0), 8, None, None]
+        drawn = [self.compiled.actions(np.zeros((2, 2)), seed=seed) for seed in seeds]
+        assert_array_equal(drawn[0], drawn[1])
+        assert_array_equal(drawn[2], drawn[3])
+        self.assertLen(np.unique(drawn), 5 * 4)
+
+    def test_a_step_is_not_overwritten_by_the_next(self):
+        step = self.compiled.act(_rows(2))
+        kept = tf.nest.map_structure(np.copy, step)
+        self.compiled.act(-_rows(2))
+        _assert_same(step, kept)
+
+    @parameterized.parameters(
+        lambda: networks.MLP((2, 2)),
+        lambda: keras.Sequential(
+            [keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
+        ),
+    )
+    def test_it_is_a_snapshot_until_refreshed(self, torso):
+        policy = ActorPolicy(_VECTOR, _VECTOR, torso(), heads.Flow(couplings=1), normalize=True)
+        compiled, rows = CompiledPolicy(policy), _rows()
+        with mock.patch.object(lowering, "convert", wraps=lowering.convert) as convert:
+            for _ in range(3):
+                before = policy.act(rows, deterministic=True)
+                _train(policy)
+                _assert_same(compiled.act(rows, deterministic=True), before)
+                compiled.refresh()
+                _assert_same(
+                    compiled.act(rows, deterministic=True), policy.act(rows, deterministic=True)
+                )
+        self.assertEqual(convert.call_count, 2)
+        self.assertTrue(compiled.uses_litert)
+
+    @parameterized.parameters(
+        lambda: keras.Sequential([keras.layers.Dense(2), _CallsPython()]),
+        lambda: networks.MLP((2,), dtype="float64"),
+    )
+    def test_it_falls_back_and_says_why(self, torso):
+        policy, rows = ActorPolicy(_VECTOR, _VECTOR, torso()), _rows(3)
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            compiled = CompiledPolicy(policy)
+            before = policy.act(rows, seed=0)
+            _train(policy)
+            _assert_same(compiled.act(rows, seed=0), before)
+        self.assertFalse(compiled.uses_litert)
+        self.assertLen(logs.output, 1)
+        self.assertRegex(logs.output[0], r"falls back to tf.function.* LiteRT: .*\w")
+        compiled.refresh()
+        _assert_same(compiled.act(rows, seed=0), policy.act(rows, seed=0))
+        with self.assertRaisesRegex(ValueError, "expected finite"):
+            compiled.act([np.nan, 0], seed=0)
+
+    def test_bad_rows_get_a_nan_log_prob_and_an_action_in_range(self):
+        compiled = CompiledPolicy(ActorPolicy(_MASKED, _MIXED, networks.MLP((4,))), 4)
+        angles = [[np.nan, 0], [np.inf, 0], [0, 0], [3e38, 0]]
+        masks = [[1, 1, 1], [1, 1, 1], [0, 0, 0], [0, 1, 0]]
+        step = compiled.act({"joint angle": angles, "action_mask": {"tool": masks}})
+        assert_array_equal(np.isnan(step.log_prob), [True, True, True, False])
+        self.assertContainsSubset(step.action["tool"], range(3))
+
+    def test_bad_arguments(self):
+        with self.assertRaisesRegex(ValueError, r"observation: expected shape \(..., 2\)"):
+            self.compiled.act(np.zeros((2, 3)))
+        with self.assertRaisesRegex(ValueError, "state: expected batch shape"):
+            self.compiled.act(_rows(2), self.compiled.initial_state(3))
+        with self.assertRaisesRegex(ValueError, "batch_size: expected"):
+            CompiledPolicy(self.policy, 0)
+        with self.assertRaisesRegex(TypeError, "policy: expected"):
+            CompiledPolicy(self.compiled)
+
+
+class ExportLiteRtTest(absltest.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
+
+    def test_the_file_runs_on_built_in_ops_alone(self):
+        policy = ActorPolicy(_MASKED, _MIXED, networks.MLP((128, 128)))
+        with self.assertNoLogs("absl", "WARNING"):
+            tfpolicies.export_litert(policy, self.path)
+        interpreter = Interpreter(model_path=str(self.path))
+        self.assertCountEqual(interpreter.get_signature_list(), ["serving_default", "sample"])
+        self.assertNotIn(b"Flex", self.path.read_bytes())
+        self.assertLess(self.path.stat().st_size, 2 * 4 * policy.count_params())
+        angles, mask, seed = np.float32([[0.3, -1]]), np.int64([[0, 1, 1]]), np.int64([[5, 6]])
+        named = {"observation/joint.x20.angle": angles, "observation/action_mask/tool": mask}
+        reply = interpreter.get_signature_runner("sample")(**named, seed=seed)
+        step = policy.act({"joint angle": angles, "action_mask": {"tool": mask}}, seed=seed)
+        _assert_same(
+            [reply[name] for name in ("action/move", "action/tool", "log_prob")],
+            [step.action["move"], step.action["tool"], step.log_prob],
+        )
+
+    def test_nothing_is_written_for_a_policy_that_would_not_work(self):
+        with self.assertRaisesRegex(ValueError, "does not convert to LiteRT.*PyFunc"):
+            tfpolicies.export_litert(ActorPolicy(_VECTOR, _VECTOR, _CallsPython()), self.path)
+        diverged = ActorPolicy(_VECTOR, spaces.Discrete(2), networks.MLP((2,)))
+        diverged.torso.weights[0].assign(np.full((2, 2), np.nan))
+        with self.assertRaisesRegex(ValueError, "holds NaN"):
+            tfpolicies.export_litert(diverged, self.path)
+        self.assertEmpty(list(self.path.parent.iterdir()))
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,109 @@
+"""The tensors that an export takes and gives, worked out from the policy's specs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tfpolicies import specs
+from tfpolicies._core.layout import Layout
+from tfpolicies.runtimes import names
+from tfpolicies.specs import Nest, Spec
+
+FORMAT_VERSION = 1
+GREEDY, SAMPLE, LOG_PROB = "serving_default", "sample", "log_prob"
+PARTS = ("observation", "action", "state", "info")
+
+Arrays: TypeAlias = dict[str, npt.NDArray[Any]]
+
+# TF Serving's REST API has no way to write these, so they travel widened.
+_WIDER = {"float16": "float32", "uint16": "int32"}
+
+
+class Row(NamedTuple):
+    """A signature's tensor, less the batch axis."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Signature(NamedTuple):
+    """One function of an export."""
+
+    inputs: dict[str, Row]
+    outputs: dict[str, Row]
+
+
+class Part(Layout):
+    """A nest as named tensors. Leaves that hold no numbers get none: JSON loses their shape."""
+
+    def __init__(self, space: Any, name: str) -> None:
+        super().__init__(space, name)
+        self._tensor_names = names.tensor_names(name, self.paths)
+        self.rows = {
+            key: Row(spec.shape, np.dtype(_WIDER.get(spec.dtype.name, spec.dtype)))
+            for key, spec in zip(self._tensor_names, self.specs)
+            if spec.size
+        }
+
+    def by_name(self, leaves: list[Any]) -> dict[str, Any]:
+        """The leaves that travel, under their tensors' names."""
+        return {key: leaf for key, leaf in zip(self._tensor_names, leaves) if key in self.rows}
+
+    def gather(self, tensors: Mapping[str, Any], convert: Callable[[Spec, Any], Any]) -> Nest:
+        """The nest of `convert(spec, tensor)`, with `None` for a leaf that has no tensor."""
+        return self.unflatten(map(convert, self.specs, map(tensors.get, self._tensor_names)))
+
+
+class Interface:
+    """The specs of an exported policy, and the signatures that follow from them."""
+
+    def __init__(self, observation: Nest, action: Nest, state: Nest, info: Nest) -> None:
+        self.observation = Part(observation, "observation")
+        self.action = Part(action, "action")
+        self.state = Part(state, "state")
+        self.info = Part(info, "info")
+        for part in (self.observation, self.action):
+            if not part.rows:
+                raise ValueError(f"An export needs an {part.name} that holds at least one number.")
+        self.has_state = bool(self.state.rows)
+
+        first = {"first": Row((), np.dtype(bool))} if self.has_state else {}
+        given = {**self.observation.rows, **self.state.rows, **first}
+        acted = {**self.action.rows, **self.state.rows}
+        # A policy that works in float64 gives its log-prob in that instead.
+        score = {"log_prob": Row((), np.dtype(np.float32))}
+        self.signatures = {
+            GREEDY: Signature(given, acted),
+            SAMPLE: Signature(
+                {**given, "seed": Row((2,), np.dtype(np.int64))},
+                {**acted, **score, **self.info.rows},
+            ),
+            LOG_PROB: Signature({**given, **self.action.rows}, {**score, **self.state.rows}),
+        }
+
+    def to_json(self) -> str:
+        """The manifest: the format version and the specs."""
+        nests = {part: specs.to_json(getattr(self, part).nest) for part in PARTS}
+        return json.dumps({"format_version": FORMAT_VERSION, **nests}, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: str) -> Interface:
+        """Reads a manifest; `source` is what errors call the export."""
+        try:
+            data = json.loads(text)
+            version = data["format_version"]
+            if version == FORMAT_VERSION:
+                return cls(*(specs.from_json(data[part]) for part in PARTS))
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise ValueError(f"{source} is corrupt: cannot read its specs ({error!r}).") from None
+        if not isinstance(version, int) or version < FORMAT_VERSION:
+            raise ValueError(f"{source} is corrupt: its format version is {version!r}.")
+        raise ValueError(
+            f"{source} is from a newer tfpolicies: it has format version {version}, and this "
+            f"one reads up to {FORMAT_VERSION}. Upgrade tfpolicies."
+        )

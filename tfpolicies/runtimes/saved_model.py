@@ -1,0 +1,142 @@
+"""Exports a policy as a SavedModel that TF Serving takes as it is."""
+
+import contextlib
+import functools
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+from tensorflow.core.protobuf import saved_model_pb2
+
+from tfpolicies._core.graphs import Concrete
+from tfpolicies._core.layers import tf_variables
+from tfpolicies._system.files import PathLike
+from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes import checking, metadata, probes, session, signatures, versions, warmup
+from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, PARTS, SAMPLE, Arrays, Interface, Part
+from tfpolicies.specs import Nest
+
+
+def export(
+    policy: Policy, base_dir: PathLike, version: int | None = None, *, keep: int | None = None
+) -> str:
+    """Publishes the whole policy as a new version, which runs with TensorFlow alone.
+
+    The version appears by one rename, after it has been loaded into the server's runtime and
+    compared with `policy`. So it is safe to export into a directory that is being served.
+
+    Args:
+        policy: The policy. Its weights must not change during the call.
+        base_dir: The local directory that holds the versions; it is made if need be.
+        version: The number to publish. Default: one more than the highest there, from 1.
+        keep: If given, delete this library's versions but the highest `keep` and the new one.
+
+    Returns:
+        The version's directory.
+
+    Raises:
+        FileExistsError: `version` is taken.
+        ValueError: TF Serving could not run the policy, or its outputs are NaN.
+    """
+    if not all(hasattr(policy, name) for name in ("act", "variables", "info_spec")):
+        raise TypeError(f"policy: expected a tfpolicies.Policy, got {type(policy).__name__}.")
+    interface = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
+    write = functools.partial(_write, policy, interface)
+    with without_name_warnings():
+        return str(versions.publish(write, base_dir, version, keep))
+
+
+@contextlib.contextmanager
+def without_name_warnings() -> Iterator[None]:
+    """TensorFlow warns that it renames inputs such as `observation/goal`. Signatures keep them."""
+    logger = logging.get_absl_logger()
+    is_news = lambda record: "not a valid tf.function parameter name" not in str(record.msg)
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def _write(policy: Policy, interface: Interface, path: pathlib.Path) -> None:
+    functions = signatures.trace(policy, interface)
+    for function in functions.values():
+        checking.check_ops(function.graph.as_graph_def())
+    # Only plain variables: a module that tracks a Keras model does not load in the server.
+    module = tf.Module()
+    module.weights = _variables(policy, functions)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    try:
+        tf.saved_model.save(module, str(path), functions, options)
+    except tf.errors.OpError as error:  # How TensorFlow reports a full or failing disk.
+        raise OSError(f"Cannot write to {path.parent}: {session.reason(error)}") from error
+    _describe(path, interface)
+
+    model = session.SessionModel(path)
+    try:
+        checking.check(model, interface, path)
+        _compare(policy, model, interface)
+        arrays = probes.inputs(interface, 1)
+        arrays = {**model.run(SAMPLE, arrays), **arrays}
+        warmup.write(path, {name: probes.select(arrays, interface, name) for name in functions})
+    finally:
+        model.close()
+
+
+def _variables(policy: Policy, functions: dict[str, Concrete]) -> list[tf.Variable]:
+    """Each variable once, including any that a custom layer uses without telling Keras."""
+    listed = tf_variables(policy.variables)
+    used = [variable for function in functions.values() for variable in function.variables]
+    variables = list({id(variable): variable for variable in (*listed, *used)}.values())
+    for variable in variables:
+        if variable.dtype.is_floating and np.isnan(variable.numpy()).any():
+            raise ValueError(f"The policy's weight {variable.name} holds NaN; it has diverged.")
+    return variables
+
+
+def _describe(path: pathlib.Path, interface: Interface) -> None:
+    """Stores the specs: in an asset for local readers, and in the signatures for remote ones."""
+    manifest = path / versions.MANIFEST
+    manifest.parent.mkdir()
+    manifest.write_text(interface.to_json() + "\n", encoding="ascii")
+    graph = path / versions.GRAPH
+    saved = saved_model_pb2.SavedModel.FromString(graph.read_bytes())
+    metadata.attach(saved.meta_graphs[0].signature_def, interface)
+    graph.write_bytes(saved.SerializeToString(deterministic=True))
+    (path / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now out of date.
+
+
+def _compare(policy: Policy, model: session.SessionModel, interface: Interface) -> None:
+    """Takes a step from a fresh state and one from a used state, live and from the files."""
+    arrays = probes.inputs(interface, checking.BATCH_SIZE)
+    observations = probes.observations(interface, checking.BATCH_SIZE)
+    memory: dict[str, Any] = {}
+    for _ in range(2 if interface.has_state else 1):
+        if interface.has_state:
+            state = memory.get("state", interface.state.zeros([checking.BATCH_SIZE]))
+            memory = {"state": state, "first": arrays["first"]}
+        step = policy.act(observations, **memory, seed=arrays["seed"])
+        greedy = policy.act(observations, **memory, deterministic=True)
+        action, state = _arrays(interface.action, step.action), _arrays(interface.state, step.state)
+        info = _arrays(interface.info, step.info)
+        expected = {
+            SAMPLE: {**action, **state, **info, "log_prob": np.asarray(step.log_prob)},
+            GREEDY: _arrays(interface.action, greedy.action)
+            | _arrays(interface.state, greedy.state),
+            LOG_PROB: {
+                "log_prob": np.asarray(policy.log_probs(observations, step.action, **memory))
+            },
+        }
+        for signature, wanted in expected.items():
+            got = model.run(signature, {**arrays, **action})
+            checking.require_close(got, wanted, f"The export's {signature} differs from the policy")
+        arrays.update(state, first=np.arange(checking.BATCH_SIZE) == 0)
+        memory["state"] = step.state
+
+
+def _arrays(part: Part, value: Nest) -> Arrays:
+    leaves = part.by_name(part.flatten(value))
+    return {name: np.asarray(leaf).astype(part.rows[name].dtype) for name, leaf in leaves.items()}

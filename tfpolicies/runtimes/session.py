@@ -1,0 +1,108 @@
+"""Runs a SavedModel as TF Serving does: its graph in a Session, with no Python objects revived."""
+
+import contextlib
+import pathlib
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+from google.protobuf import message
+from tensorflow.core.protobuf import saved_model_pb2
+
+from tfpolicies._system import compat
+from tfpolicies.runtimes import versions
+from tfpolicies.runtimes.interface import Arrays
+from tfpolicies.specs import Array
+
+
+class SessionModel:
+    """One version, loaded. It may be called from several threads.
+
+    Attributes:
+        meta_graph: The `MetaGraphDef` tagged `serve`.
+    """
+
+    def __init__(self, path: pathlib.Path) -> None:
+        versions.require_whole(path)
+        self.meta_graph = _read_meta_graph(path)
+        self._functions: dict[str, tuple[list[str], list[str], Callable[..., Sequence[Array]]]] = {}
+        self._lock = threading.Lock()
+        try:
+            self._session = _restore(self.meta_graph, path)
+        except (tf.errors.OpError, ValueError, KeyError) as error:
+            raise ValueError(
+                f"The export {path} is corrupt, or needs a newer TensorFlow: {reason(error)}"
+            ) from error
+
+    def run(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
+        """Calls a signature with arrays of its exact dtypes. Raises the runtime's `OpError`."""
+        feeds, fetches, function = self._functions.get(signature) or self._prepare(signature)
+        return dict(zip(fetches, function(*[inputs[name] for name in feeds])))
+
+    def close(self) -> None:
+        """Frees the weights."""
+        self._functions.clear()
+        self._session.close()
+
+    def _prepare(
+        self, signature: str
+    ) -> tuple[list[str], list[str], Callable[..., Sequence[Array]]]:
+        with self._lock:
+            if signature not in self._functions:
+                found = self.meta_graph.signature_def[signature]
+                feeds, fetches = sorted(found.inputs), sorted(found.outputs)
+                function = compat.session_callable(
+                    self._session,
+                    [found.inputs[name].name for name in feeds],
+                    [found.outputs[name].name for name in fetches],
+                )
+                self._functions[signature] = feeds, fetches, function
+            return self._functions[signature]
+
+
+def reason(error: Exception | str) -> str:
+    """The runtime's own sentence, without the node names and stacks around it."""
+    text = str(getattr(error, "message", error))
+    if failed := re.search(r"assertion failed: \[(.*)\]", text):
+        return failed[1].replace("] [", " ")
+    lines = re.sub(r"\{\{.*?\}\}", "", text).splitlines()
+    wrapping = ("Graph execution error", "Detected at node", "Node: ", " ", "\t")
+    return next((line for line in lines if line and not line.startswith(wrapping)), text.strip())
+
+
+def _read_meta_graph(path: pathlib.Path) -> tf.compat.v1.MetaGraphDef:
+    try:
+        model = saved_model_pb2.SavedModel.FromString((path / versions.GRAPH).read_bytes())
+    except message.DecodeError:
+        raise ValueError(f"The export {path} is corrupt: cannot parse {versions.GRAPH}.") from None
+    for meta_graph in model.meta_graphs:
+        if set(meta_graph.meta_info_def.tags) == {"serve"}:
+            return meta_graph
+    raise ValueError(f"The export {path} is corrupt: {versions.GRAPH} has no graph tagged 'serve'.")
+
+
+def _restore(meta_graph: tf.compat.v1.MetaGraphDef, path: pathlib.Path) -> tf.compat.v1.Session:
+    graph = tf.Graph()
+    with graph.as_default():
+        tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
+    # -1 runs ops on the calling thread; handing small ones to a pool takes longer than they do.
+    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, allow_soft_placement=True)
+    session = tf.compat.v1.Session(graph=graph, config=config)
+    saver = meta_graph.saver_def
+    with _plain_path(path.absolute() / "variables") as weights:
+        session.run(saver.restore_op_name, {saver.filename_tensor_name: str(weights / "variables")})
+    return session
+
+
+@contextlib.contextmanager
+def _plain_path(directory: pathlib.Path) -> Iterator[pathlib.Path]:
+    """The restore op reads its path as a glob pattern, so it would miss `run[1]`."""
+    if not re.search(r"[\[\\]", directory.as_posix()):
+        yield directory
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = pathlib.Path(scratch, "variables")
+        link.symlink_to(directory, target_is_directory=True)
+        yield link

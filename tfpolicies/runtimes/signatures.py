@@ -1,0 +1,98 @@
+"""Traces a policy into the three functions of an export."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfpolicies._core import graphs
+from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Interface, Part, Row
+from tfpolicies.specs import Nest, Spec
+
+Tensors = dict[str, tf.Tensor]
+
+
+def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
+    """A graph for each signature. Each calls `act` or `log_probs`, and so the pure methods."""
+
+    def given(inputs: Tensors) -> tuple[Nest, dict[str, Any]]:
+        memory = {}
+        if interface.has_state:
+            memory = {"state": _nest(interface.state, inputs), "first": inputs["first"]}
+        return _nest(interface.observation, inputs), memory
+
+    def greedy(inputs: Tensors) -> Tensors:
+        observations, memory = given(inputs)
+        step = policy.act(observations, **memory, deterministic=True)
+        return {**_tensors(interface.action, step.action), **_tensors(interface.state, step.state)}
+
+    def sample(inputs: Tensors) -> Tensors:
+        observations, memory = given(inputs)
+        step = policy.act(observations, **memory, seed=inputs["seed"])
+        return {
+            **_tensors(interface.action, step.action),
+            "log_prob": _score(step.log_prob),
+            **_tensors(interface.state, step.state),
+            **_tensors(interface.info, step.info),
+        }
+
+    def log_prob(inputs: Tensors) -> Tensors:
+        observations, memory = given(inputs)
+        scores = policy.log_probs(observations, _nest(interface.action, inputs), **memory)
+        # Scoring draws nothing, so the state moves on as it does in a greedy step.
+        after = greedy(inputs) if interface.has_state else {}
+        return {"log_prob": _score(scores), **{name: after[name] for name in interface.state.rows}}
+
+    bodies = {GREEDY: greedy, SAMPLE: sample, LOG_PROB: log_prob}
+    return {
+        name: _concrete(body, interface.signatures[name].inputs) for name, body in bodies.items()
+    }
+
+
+def _concrete(body: Callable[[Tensors], Tensors], rows: dict[str, Row]) -> graphs.Concrete:
+    def signature(*tensors: tf.Tensor) -> Tensors:
+        return body(_checked(dict(zip(rows, tensors))))
+
+    return graphs.trace(
+        signature,
+        [tf.TensorSpec((None, *row.shape), row.dtype, name) for name, row in rows.items()],
+    )
+
+
+def _checked(inputs: Tensors) -> Tensors:
+    """A server feeds whatever shape it is sent, and a wrong one could broadcast unnoticed."""
+    shaped = {name: tf.ensure_shape(tensor, tensor.shape) for name, tensor in inputs.items()}
+    sizes = {name: tf.shape(tensor)[0] for name, tensor in shaped.items()}
+    leader, *others = sizes
+    checks = [
+        tf.raw_ops.Assert(
+            condition=tf.equal(sizes[name], sizes[leader]),
+            data=[f"{name}: expected as many rows as {leader}, got", sizes[name]],
+        )
+        for name in others
+    ]
+    with tf.control_dependencies(checks):
+        return {name: tf.identity(tensor) for name, tensor in shaped.items()}
+
+
+def _nest(part: Part, inputs: Tensors) -> Nest:
+    def leaf(spec: Spec, tensor: tf.Tensor | None) -> tf.Tensor:
+        if tensor is not None:
+            return tensor
+        batch_size = tf.shape(next(iter(inputs.values())))[0]
+        return tf.zeros([batch_size, *spec.shape], spec.dtype)
+
+    return part.gather(inputs, leaf)
+
+
+def _tensors(part: Part, value: Nest) -> Tensors:
+    return {
+        name: tf.ensure_shape(tf.cast(leaf, row.dtype), (None, *row.shape))
+        for (name, leaf), row in zip(part.by_name(part.flatten(value)).items(), part.rows.values())
+    }
+
+
+def _score(log_prob: tf.Tensor) -> tf.Tensor:
+    dtype = tf.float64 if log_prob.dtype == tf.float64 else tf.float32
+    return tf.ensure_shape(tf.cast(log_prob, dtype), (None,))
