@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import errors, tensors
-from tfpolicies._core.layout import Layout, compatible
+from tfpolicies._core.layout import Layout, Shape, compatible
+from tfpolicies._core.tensors import Leaf, Size
 from tfpolicies._math import seeds
 from tfpolicies.specs import BatchSize, Nest, Seed, Space, Spec, TensorLike
 
@@ -23,16 +24,16 @@ class Call(NamedTuple):
         sequence: Whether the batch shape is `[B, T]`, and the state's only `[B]`.
     """
 
-    leaves: dict[str, list[Any]]
+    leaves: dict[str, list[Leaf]]
     batch_shape: tuple[Any, ...]
     sequence: bool
 
     @property
-    def flat(self) -> list[Any]:
+    def flat(self) -> list[Leaf]:
         """All leaves, in order."""
         return [leaf for leaves in self.leaves.values() for leaf in leaves]
 
-    def with_flat(self, flat: list[Any]) -> Call:
+    def with_flat(self, flat: list[Leaf]) -> Call:
         """The same call on other leaves, whose batch sizes may differ."""
         rest = iter(flat)
         leaves = {name: [next(rest) for _ in old] for name, old in self.leaves.items()}
@@ -79,7 +80,7 @@ class Arguments:
         Args:
             observations: They set the batch shape.
             sequence: Whether the batch shape is `[B, T]` and the state's is `[B]`.
-            **given: Nest other argument in `working`.
+            **given: Any other argument in `working`.
         """
         observed, batch_shape = tensors.read(self.working["observation"], observations)
         if sequence and (len(batch_shape) != 2 or batch_shape[1] == 0):
@@ -117,7 +118,7 @@ class Arguments:
         )  # fmt: skip
         return call, greedy
 
-    def _read_batched(self, name: str, value: Nest, wanted: tuple[Any, ...]) -> list[Any]:
+    def _read_batched(self, name: str, value: Nest, wanted: Shape) -> list[Leaf]:
         leaves, found = tensors.read(self.working[name], value)
         if leaves and not compatible(found, wanted):
             raise ValueError(
@@ -129,7 +130,7 @@ class Arguments:
         nested = not isinstance(self.spaces["action"].nest, Spec)
         return nested and isinstance(temperature, (Mapping, tuple))
 
-    def _read_option(self, name: str, value: Nest, call: Call) -> list[Any]:
+    def _read_option(self, name: str, value: Nest, call: Call) -> list[Leaf]:
         """One value for the whole batch, or one for each row."""
         layout, leaves = self.working[name], []
         for part, spec, label in zip(
@@ -149,25 +150,25 @@ class Arguments:
         return leaves
 
 
-def as_batch_shape(batch_size: BatchSize) -> list[Any]:
-    """What `initial_state` takes, as a list of sizes."""
+def as_batch_shape(batch_size: BatchSize) -> list[Size]:
+    """A batch size as a shape: `[]` for `None`, `[n]` for a number, or the sizes given."""
     if isinstance(batch_size, (Sequence, tf.TensorShape)):
         return list(batch_size)
     return [] if batch_size is None else [batch_size]
 
 
-def batch_sizes(call: Call) -> list[Any]:
+def batch_sizes(call: Call) -> list[Size]:
     """The batch shape, with tensors for the sizes that are not yet known."""
     return tensors.shape(call.leaves["observation"][0])[: len(call.batch_shape)]
 
 
-def _row_seeds(seed: Seed, call: Call) -> Any:
+def _row_seeds(seed: Seed, call: Call) -> Leaf:
     if tf.executing_eagerly():
         return seeds.row_seeds(seed, call.batch_shape)
     return seeds.row_seed_tensor(seed, tf.cast(batch_sizes(call), tf.int32), call.batch_shape)
 
 
-def _require_positive(temperature: Any, name: str) -> None:
+def _require_positive(temperature: Leaf, name: str) -> None:
     message = f"{name}: expected positive, finite numbers; for 0, pass deterministic=True."
     positive = (temperature > 0) & (temperature < np.inf)
     if tf.is_tensor(positive):

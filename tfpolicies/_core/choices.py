@@ -1,4 +1,8 @@
-"""The choices of an integer spec, padded to a rectangle `[*spec.shape, K]`."""
+"""The choices of an integer spec, padded to a rectangle `[*spec.shape, K]`.
+
+`K` is the most choices that any element has. For `MultiDiscrete([2, 3])`, a network gives 5
+logits side by side ("all choices"). Padded to `[2, 3]`, one softmax serves both elements.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ _MOST_CHOICES = 2**16
 
 
 def counts(spec: Spec) -> Array:
-    """How many values each element can take."""
+    """How many values each element can take: `high - low + 1`, int64 of the spec's shape."""
     if spec.is_continuous:
         raise ValueError(f"expected a discrete space or an integer Box, got {spec}.")
     exact = np.asarray(spec.high.astype(object) - spec.low.astype(object) + 1, object)
@@ -22,7 +26,7 @@ def counts(spec: Spec) -> Array:
 
 
 def exists(spec: Spec) -> npt.NDArray[np.bool_]:
-    """Which places of the rectangle are real choices."""
+    """Bool `[*spec.shape, K]`: true for a real choice, false for padding."""
     sizes = counts(spec)
     return np.arange(sizes.max(initial=1)) < sizes[..., None]
 
@@ -36,7 +40,7 @@ def pad(packed: tf.Tensor, spec: Spec) -> tf.Tensor:
 
 
 def indices(value: tf.Tensor, spec: Spec) -> tf.Tensor:
-    """Values as int64 positions from zero."""
+    """`value - spec.low` as int64: each value's position along the `K` axis."""
     value = tf.cast(value, tf.int64)
     return value - spec.low.astype(np.int64) if spec.low.any() else value
 

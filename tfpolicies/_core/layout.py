@@ -14,7 +14,7 @@ from tfpolicies import specs
 from tfpolicies.specs import Array, Key, Nest, Path, Space, Spec
 
 Shape = tuple[int | None, ...]
-Builder = Callable[[Iterator[Any]], Nest]
+Builder = Callable[[Iterator[Nest]], Nest]
 
 
 class Layout:
@@ -46,11 +46,11 @@ class Layout:
         _collect(self.nest, value, (name or self.name,), found)
         return list(found.values())
 
-    def unflatten(self, leaves: Iterable[Any]) -> Nest:
+    def unflatten(self, leaves: Iterable[object]) -> Nest:
         """Puts `leaves` into plain dicts and tuples."""
         return self._build(iter(leaves))
 
-    def map(self, function: Callable[..., Any], *values: Nest) -> Nest:
+    def map(self, function: Callable[..., object], *values: Nest) -> Nest:
         """The nest of `function(spec, *leaves)`."""
         return self.unflatten(map(function, self.specs, *map(self.flatten, values)))
 
@@ -93,7 +93,7 @@ def compatible(first: Shape, second: Shape) -> bool:
     )
 
 
-def builder(template: Nest, for_leaf: Callable[[Any], Builder] = lambda _: next) -> Builder:
+def builder(template: Nest, for_leaf: Callable[[Nest], Builder] = lambda _: next) -> Builder:
     """A function that puts leaves from an iterator into the structure of `template`.
 
     It is `tree.unflatten_as` with the walk done once, ahead of time. That one takes longer than
@@ -148,8 +148,8 @@ def as_array(value: object, spec: Spec, name: str) -> Array:
     if array.dtype == spec.dtype:
         return array
     if array.dtype.kind not in "biuf":
-        came = type(value).__name__ if array.dtype == object else array.dtype
-        raise TypeError(f"{name}: expected {spec.dtype} numbers, got {came}.")
+        got = type(value).__name__ if array.dtype == object else array.dtype
+        raise TypeError(f"{name}: expected {spec.dtype} numbers, got {got}.")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(spec.dtype)
     if spec.is_continuous:
@@ -163,7 +163,7 @@ def as_array(value: object, spec: Spec, name: str) -> Array:
     return cast
 
 
-def _collect(nest: Nest, value: Nest, path: Path, found: dict[Path, Any]) -> None:
+def _collect(nest: Nest, value: Nest, path: Path, found: dict[Path, Nest]) -> None:
     """Puts the leaves of `value` into `found`, or says where it departs from the specs."""
     if isinstance(nest, Spec):
         if isinstance(value, Mapping):

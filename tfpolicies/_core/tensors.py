@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -12,11 +12,16 @@ import tree
 
 from tfpolicies._core import errors
 from tfpolicies._core.layout import Layout, as_array
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Array, Nest, Spec, TensorLike
+
+# The size of an axis: a scalar tensor where it is unknown while tracing.
+Size: TypeAlias = "int | tf.Tensor"
+# A checked value. Arrays stay arrays, which spares eager calls a conversion.
+Leaf: TypeAlias = "Array | tf.Tensor"
 
 
 def working_dtype(spec: Spec) -> np.dtype[Any]:
-    """The dtype that stands for the spec's inside a graph; LiteRT supports each."""
+    """The dtype that graphs compute in: float32, bool, uint8, int32 or int64, as LiteRT needs."""
     if spec.is_continuous:
         return np.dtype(np.float32)
     return spec.dtype if spec.dtype in (np.bool_, np.uint8, np.int32) else np.dtype(np.int64)
@@ -27,13 +32,13 @@ def working_layout(layout: Layout) -> Layout:
     return Layout(layout.map(lambda spec: Spec(spec.shape, working_dtype(spec))), layout.name)
 
 
-def read(layout: Layout, value: Nest) -> tuple[list[Any], tuple[Any, ...]]:
-    """`Layout.arrays`, except that tensors stay tensors, and so differentiable."""
+def read(layout: Layout, value: Nest) -> tuple[list[Leaf], tuple[Any, ...]]:
+    """The checked leaves `[*batch, *spec.shape]`, and `batch`. Tensors keep their gradients."""
     leaves = list(map(read_leaf, layout.flatten(value), layout.specs, layout.names))
     return leaves, layout.batch_shape([tuple(leaf.shape) for leaf in leaves])
 
 
-def read_leaf(value: Any, spec: Spec, name: str) -> Any:
+def read_leaf(value: TensorLike, spec: Spec, name: str) -> Leaf:
     """One array or tensor in the spec's dtype."""
     if isinstance(value, np.ndarray) or not _holds_tensor(value):
         return as_array(value, spec, name)
@@ -55,13 +60,13 @@ def read_leaf(value: Any, spec: Spec, name: str) -> Any:
     return cast
 
 
-def _holds_tensor(value: Any) -> bool:
+def _holds_tensor(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_holds_tensor, value))
     return tf.is_tensor(value) or isinstance(value, keras.Variable)
 
 
-def to_space(spec: Spec, value: Any) -> Any:
+def to_space(spec: Spec, value: Leaf) -> Leaf:
     """A working-dtype array or tensor in the spec's own dtype, still within bounds."""
     if value.dtype == spec.dtype:
         return value
@@ -76,16 +81,16 @@ def to_space(spec: Spec, value: Any) -> Any:
     return np.minimum(np.maximum(value, low), high).astype(spec.dtype, copy=False)
 
 
-def shape(tensor: Any) -> list[Any]:
+def shape(tensor: Leaf) -> list[Size]:
     """The sizes of the axes: ints where they are known, else scalar tensors."""
     known = list(tensor.shape)
     return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(known)]
 
 
-def rebatch(nest: Nest, rank: int, batch_shape: Sequence[Any]) -> Nest:
+def rebatch(nest: Nest, rank: int, batch_shape: Sequence[Size]) -> Nest:
     """Reshapes the first `rank` axes of every leaf to `batch_shape`."""
 
-    def reshape(leaf: Any) -> tf.Tensor:
+    def reshape(leaf: Leaf) -> tf.Tensor:
         if rank == len(batch_shape) == 1:
             return tf.convert_to_tensor(leaf)
         return tf.reshape(leaf, [*batch_shape, *leaf.shape[rank:]])

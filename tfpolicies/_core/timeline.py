@@ -1,4 +1,8 @@
-"""How flat rows make up sequences."""
+"""Runs a recurrent step over sequences that are stored as flat rows.
+
+Layers see `N = B * T` rows, with step `t` of sequence `b` in row `b * T + t`. Feed-forward
+layers thus need no time axis, and a recurrent one recovers it from a `Timeline`.
+"""
 
 from __future__ import annotations
 
@@ -33,12 +37,13 @@ def scan(
     """Runs `step(inputs, state) -> (outputs, state)` along time in one graph loop.
 
     Inputs and outputs are flat rows `[N, ...]`, and the state is `[B, ...]`. Without a
-    timeline, each row is a sequence of one step.
+    timeline, each row is a sequence of one step. Returns every step's outputs, and the state
+    after the last step.
     """
     if timeline is None:
         return step(inputs, state)
 
-    def swap(leaf: tf.Tensor) -> tf.Tensor:
+    def swap_batch_and_time(leaf: tf.Tensor) -> tf.Tensor:
         return tf.transpose(leaf, [1, 0, *range(2, leaf.shape.rank)])
 
     def advance(carried: tuple[Nest, Nest], now: dict[str, Nest]) -> tuple[Nest, Nest]:
@@ -48,10 +53,11 @@ def scan(
 
     steps = {"inputs": tensors.rebatch(inputs, 1, tensors.shape(timeline.first))}
     steps.update({name: flags for name, flags in timeline._asdict().items() if flags is not None})
-    steps = tree.map_structure(swap, steps)
+    steps = tree.map_structure(swap_batch_and_time, steps)
+    # tf.scan needs initial outputs of the right structure, which one extra step supplies.
     example, _ = step(tree.map_structure(lambda leaf: leaf[0], steps["inputs"]), state)
     start = tree.map_structure(tf.zeros_like, example), state
     outputs, states = tf.scan(advance, steps, start)
     rows = [tf.size(timeline.first) if None in timeline.first.shape else -1]
-    outputs = tensors.rebatch(tree.map_structure(swap, outputs), 2, rows)
+    outputs = tensors.rebatch(tree.map_structure(swap_batch_and_time, outputs), 2, rows)
     return outputs, tree.map_structure(lambda leaf: leaf[-1], states)

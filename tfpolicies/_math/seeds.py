@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 import tree
 
+from tfpolicies._core.layout import Shape
 from tfpolicies.specs import Seed
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -26,7 +26,12 @@ _COUNTER_STEP = 0x9E3779B9 - 2**32
 
 
 def row_seeds(seed: Seed, batch_shape: Sequence[int]) -> npt.NDArray[np.int64]:
-    """One seed for each row, int64 `[*batch_shape, 2]`, that acts as `seed` does."""
+    """Expands `seed` to one seed for each row, int64 `[*batch_shape, 2]`.
+
+    An int `s` means the pair `(s, 0)`, and a pair `(a, b)` gives row `i` the seed
+    `(a, b + i * _ROW_STEP)`. Seeds given for each row are kept, so a row's noise need not
+    depend on its place in a batch. `None` or a generator gives random seeds.
+    """
     shape = (*batch_shape, 2)
     if seed is None or isinstance(seed, np.random.Generator):
         return np.random.default_rng(seed).integers(-(2**63), 2**63, shape, np.int64)
@@ -38,7 +43,9 @@ def row_seeds(seed: Seed, batch_shape: Sequence[int]) -> npt.NDArray[np.int64]:
     return (rows + (array if array.ndim else np.append(array, 0))).reshape(shape)
 
 
-def row_seed_tensor(seed: Seed, batch_shape: Any, known_shape: Sequence[int | None]) -> tf.Tensor:
+def row_seed_tensor(
+    seed: Seed, batch_shape: tf.Tensor, known_shape: Sequence[int | None]
+) -> tf.Tensor:
     """`row_seeds` in a graph, where only `known_shape` is known of `batch_shape`."""
     if isinstance(seed, np.random.Generator):
         if not tf.executing_eagerly():
@@ -56,8 +63,8 @@ def row_seed_tensor(seed: Seed, batch_shape: Any, known_shape: Sequence[int | No
     return pair + tf.reshape(rows, batch_shape)[..., None] * tf.constant([0, _ROW_STEP], tf.int64)
 
 
-def normal(seeds: tf.Tensor, count: Any) -> tf.Tensor:
-    """Standard normal float32 noise `[N, count]` from int64 row seeds `[N, 2]`."""
+def normal(seeds: tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
+    """Standard normal float32 noise `[N, count]` from int64 row seeds `[N, 2]`, by Box-Muller."""
     words = tf.unstack(tf.reshape(tf.bitcast(seeds, tf.int32), [-1, 4, 1]), axis=1)
     # The low words are the key; the high words choose where the counter starts.
     counter = (words[1] * _COUNTER_STEP + tf.range((count + 1) // 2), words[3])
@@ -67,7 +74,7 @@ def normal(seeds: tf.Tensor, count: Any) -> tf.Tensor:
     return tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=1)[:, :count]
 
 
-def fresh_normal(shape: Any) -> tf.Tensor:
+def fresh_normal(shape: Sequence[int | tf.Tensor] | tf.Tensor) -> tf.Tensor:
     """Standard normal float32 noise that no global seed can make repeat."""
     # The raw op with its default seeds asks the operating system for entropy.
     return tf.raw_ops.RandomStandardNormal(shape=tf.cast(shape, tf.int32), dtype=tf.float32)
@@ -101,13 +108,13 @@ def _uniform(words: tf.Tensor) -> tf.Tensor:
     return (tf.cast(_shift_right(words, 9), tf.float32) + 0.5) * 2.0**-23
 
 
-def _as_array(seed: Seed, per_row: tuple[Any, ...]) -> npt.NDArray[np.int64]:
+def _as_array(seed: Seed, per_row: Shape) -> npt.NDArray[np.int64]:
     array = np.asarray(seed)
     _check(array.dtype.kind in "iu", array.dtype, array.shape, per_row)
     return array.astype(np.int64)
 
 
-def _check(is_integer: bool, dtype: Any, shape: tuple[Any, ...], per_row: tuple[Any, ...]) -> None:
+def _check(is_integer: bool, dtype: object, shape: Shape, per_row: Shape) -> None:
     if not is_integer:
         raise TypeError(f"seed: expected integers of at most 64 bits, got {dtype}.")
     if shape not in ((), (2,), per_row) and not tf.TensorShape(shape).is_compatible_with(per_row):

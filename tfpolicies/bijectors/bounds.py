@@ -11,6 +11,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._math import special
+from tfpolicies.specs import Array, TensorLike
 
 Branch = Callable[[], tf.Tensor]
 
@@ -39,7 +40,11 @@ class Bounds(tfp.bijectors.Bijector):
     """
 
     def __init__(
-        self, low: Any = -1.0, high: Any = 1.0, dtype: Any = tf.float32, name: str = "bounds"
+        self,
+        low: TensorLike = -1.0,
+        high: TensorLike = 1.0,
+        dtype: tf.DType = tf.float32,
+        name: str = "bounds",
     ) -> None:
         parameters = {"low": low, "high": high, "dtype": dtype, "name": name}
         dtype = tf.as_dtype(dtype)
@@ -71,7 +76,7 @@ class Bounds(tfp.bijectors.Bijector):
         super().__init__(forward_min_event_ndims=0, dtype=dtype, parameters=parameters, name=name)
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType) -> dict[str, Any]:
         return {}
 
     @classmethod
@@ -145,7 +150,7 @@ class Bounds(tfp.bijectors.Bijector):
         return self._by_kind(squashed, one_sided, lambda: loc, loc, self._edge)
 
     def _by_kind(
-        self, both: Branch, one: Branch, neither: Branch, like: tf.Tensor, fixed: Any = 0.0
+        self, both: Branch, one: Branch, neither: Branch, like: tf.Tensor, fixed: TensorLike = 0.0
     ) -> tf.Tensor:
         """Each dimension from its own branch; a branch that none needs is not built."""
         kinds = [(self._both, both), (self._one, one), (self._neither, neither)]
@@ -157,7 +162,7 @@ class Bounds(tfp.bijectors.Bijector):
         return result
 
 
-def constant_bound(bound: Any, name: str) -> npt.NDArray[np.float64]:
+def constant_bound(bound: object, name: str) -> npt.NDArray[np.float64]:
     """A bound's value, which must be known before any graph runs."""
     value = tf.get_static_value(bound) if tf.is_tensor(bound) else bound
     if value is None:
@@ -165,15 +170,13 @@ def constant_bound(bound: Any, name: str) -> npt.NDArray[np.float64]:
     return np.asarray(value, np.float64)
 
 
-def _compact(constants: npt.NDArray[Any], x: tf.Tensor) -> Any:
+def _compact(constants: Array, x: tf.Tensor) -> TensorLike:
     """One number where that gives the same: TensorFlow broadcasts a scalar several times faster."""
     same = x.shape[-1:] == constants.shape and np.all(constants == constants.flat[0])
     return constants.flat[0] if same else constants
 
 
-def _round_towards(
-    inwards: float, bound: npt.NDArray[Any], infinite: float, dtype: Any
-) -> npt.NDArray[Any]:
+def _round_towards(inwards: float, bound: Array, infinite: float, dtype: tf.DType) -> Array:
     bound = np.where(np.abs(bound) >= _INFINITE, infinite, bound)
     rounded = bound.astype(dtype)
     outside = rounded < bound if inwards > 0 else rounded > bound

@@ -82,7 +82,7 @@ class CouplingFlow(tfp.bijectors.Bijector):
         return size * (2 if spline_bins is None else 3 * spline_bins - 1)
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType) -> dict[str, Any]:
         return {"context": tfp.util.ParameterProperties(event_ndims=1)}
 
     def forward_and_log_det(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

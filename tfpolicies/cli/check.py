@@ -47,6 +47,6 @@ def run(options: flags.FlagValues, directory: str) -> None:
                 print(f"  {direction:<4}{key:<{width}}  {row.dtype.name:<8}[{shape}]")
 
     url = f"http://localhost:{shell.REST_PORT}"
-    naming = [f"--model-name={options.model_name}"] * options["model_name"].present
+    naming = [f"--model-name={options.model_name}"] if options["model_name"].present else []
     print(f"\nServe it:\n  {shell.serve_command(directory, *naming)}")
     print(f"Then ask for an action:\n  {shell.curl_command(url, options.model_name, interface)}")

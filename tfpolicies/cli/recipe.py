@@ -8,12 +8,19 @@ import os
 import pathlib
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tfpolicies
 from tfpolicies._system import files
 from tfpolicies.cli import presets
 from tfpolicies.cli.command import UserError
+
+if TYPE_CHECKING:
+    import gymnasium
+    import keras
+
+    from tfpolicies.learners import Learner
+    from tfpolicies.specs import Nest, Space
 
 FILE = "run.json"
 FORMAT_VERSION = 1
@@ -51,7 +58,7 @@ class Recipe:
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"{path} is damaged: {error}") from None
 
-    def build(self) -> Any:
+    def build(self) -> Learner:
         """The learner, with its policy and environments."""
         import keras
 
@@ -74,7 +81,7 @@ class Recipe:
         decay = {"decay_steps": self.options["steps"]} if self.options["decay"] else {}
         return {name: value for name, value in self.options.items() if name not in own} | decay
 
-    def _torso(self) -> Any:
+    def _torso(self) -> keras.Layer:
         import keras
 
         initializer = (
@@ -84,7 +91,7 @@ class Recipe:
         sizes = [sizes] if isinstance(sizes, int) else sizes
         return tfpolicies.networks.MLP(sizes, activation, kernel_initializer=initializer)
 
-    def _critic(self, policy: Any) -> Any:
+    def _critic(self, policy: tfpolicies.ActorPolicy) -> keras.Layer:
         from tfpolicies.learners import soft_values
 
         torso, normalize = self._torso(), self.options["normalize"]
@@ -92,7 +99,7 @@ class Recipe:
             return soft_values.for_policy(policy, None).default_critic(torso)
         return tfpolicies.values.StateValue(policy.observation_spec, torso, normalize=normalize)
 
-    def _heads(self, action_space: Any) -> Any:
+    def _heads(self, action_space: Space) -> Nest:
         """The chosen head on the leaves of its kind; on all, to be refused, if there are none."""
         from tfpolicies._core.layout import Layout
 
@@ -114,7 +121,7 @@ class Recipe:
         return layout.map(lambda spec: make() if spec.is_continuous == continuous else None)
 
 
-def make_env(env_id: str, **options: Any) -> Any:
+def make_env(env_id: str, **options: Any) -> gymnasium.Env:
     """The environment, with its action mask moved into the observation if it has one."""
     import gymnasium
 

@@ -107,7 +107,8 @@ def _run_server(
     interface: Interface,
 ) -> None:
     words = [program, f"--port={options.grpc_port}", f"--rest_api_port={options.rest_port}"]
-    words += ["--enable_batching=true"] * options.batching
+    if options.batching:
+        words.append("--enable_batching=true")
     with tempfile.TemporaryDirectory() as scratch:
         if base is not None:
             words += [f"--model_name={options.model_name}", f"--model_base_path={base}"]
@@ -159,6 +160,8 @@ def _docker_command(options: flags.FlagValues, source: pathlib.Path, pin: int | 
     words += ["--mount", mount.getvalue().removesuffix("\r\n")]
     # The image splits MODEL_NAME at spaces, so any other name goes in a flag, which wins.
     words += ["-e", "MODEL_NAME=policy", "tensorflow/serving"]
-    words += [f"--model_name={options.model_name}"] * (options.model_name != "policy")
-    words += ["--enable_batching=true"] * options.batching
+    if options.model_name != "policy":
+        words.append(f"--model_name={options.model_name}")
+    if options.batching:
+        words.append("--enable_batching=true")
     return shlex.join(words)

@@ -5,6 +5,8 @@ export/<version>/. Ctrl-C saves a checkpoint. With TF_CONFIG set, the workers th
 lists train one policy together, and only the first writes.
 """
 
+from __future__ import annotations
+
 import ast
 import contextlib
 import dataclasses
@@ -14,7 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -22,6 +24,11 @@ import tfpolicies
 from tfpolicies.cli import command, presets, recipe, shell
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.recipe import Recipe
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from tfpolicies.learners import Learner
 
 ARGUMENTS = ()
 _CHECKPOINT, _POLICY, _EXPORT = "checkpoint.zip", "policy.keras", "export"
@@ -116,7 +123,7 @@ def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
     return Recipe(options.env, algo, options.head, options.seed or 0, chosen)
 
 
-def _parse_override(text: str) -> tuple[str, Any]:
+def _parse_override(text: str) -> tuple[str, object]:
     name, equals, value = (part.strip() for part in text.partition("="))
     name = name.replace("-", "_")
     if not equals or name in ("steps", "num_envs"):
@@ -133,7 +140,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     return name, parsed
 
 
-def _strategy() -> tuple[Any, bool]:
+def _strategy() -> tuple[tf.distribute.Strategy | None, bool]:
     """The strategy that TF_CONFIG asks for, if any, and whether this process writes."""
     if not os.environ.get("TF_CONFIG"):
         return None, True
@@ -155,7 +162,9 @@ def _remove_partial_files(directory: pathlib.Path) -> None:
             path.unlink()
 
 
-def _learn(learner: Any, plan: Recipe, directory: pathlib.Path, checkpoint_seconds: float) -> None:
+def _learn(
+    learner: Learner, plan: Recipe, directory: pathlib.Path, checkpoint_seconds: float
+) -> None:
     import tensorflow as tf
 
     steps = max(plan.options["steps"] - learner.steps, 0)
@@ -176,7 +185,7 @@ def _learn(learner: Any, plan: Recipe, directory: pathlib.Path, checkpoint_secon
         raise UserError(f"Lost a worker: {error.message.splitlines()[0]} {resume}") from None
 
 
-def _publish(policy: Any, directory: pathlib.Path, episodes: int) -> None:
+def _publish(policy: tfpolicies.Policy, directory: pathlib.Path, episodes: int) -> None:
     with command.user_input():
         tfpolicies.save(policy, directory / _POLICY)
         # From the file: that tests it, and leaves any strategy behind.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +20,7 @@ def detach(distribution: Distribution) -> Distribution:
 
 
 @no_autograph
-def reshape(distribution: Distribution, batch_shape: Sequence[Any]) -> Distribution:
+def reshape(distribution: Distribution, batch_shape: Sequence[tensors.Size]) -> Distribution:
     """The same rows with another batch shape, in which one size may be -1."""
     old, new = distribution._batch_sizes(), list(batch_shape)
     open_axes = [axis for axis, size in enumerate(new) if not tf.is_tensor(size) and size < 0]
@@ -69,7 +68,9 @@ def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution
     first, *others = distributions
 
     def check_shared(event_rank: int | None, leaf: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
-        for each in rest if event_rank is None else ():
+        if event_rank is not None:  # It has batch axes, so it may differ.
+            return leaf
+        for each in rest:
             same = tf.equal(leaf, each) if leaf.shape == each.shape else tf.constant(False)
             errors.require(same, "concat: the flows have different weights.")
         return leaf

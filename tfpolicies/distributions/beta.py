@@ -12,7 +12,7 @@ from tfpolicies._core import tensors
 from tfpolicies._math import special
 from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
 from tfpolicies.distributions.distribution import Distribution, as_parameters, require_same_spec
-from tfpolicies.specs import Spec
+from tfpolicies.specs import Spec, TensorLike
 
 _ATTEMPTS = 3
 _BOOSTS = 4
@@ -37,10 +37,10 @@ class Beta(Bounded):
 
     def __init__(
         self,
-        alpha: Any,
-        beta: Any,
-        low: Any = -1.0,
-        high: Any = 1.0,
+        alpha: TensorLike,
+        beta: TensorLike,
+        low: TensorLike = -1.0,
+        high: TensorLike = 1.0,
         *,
         spec: Spec | None = None,
         record: tf.Tensor | None = None,
@@ -57,7 +57,7 @@ class Beta(Bounded):
         self.noise_size = 2 * _NOISE_PER_GAMMA * self.spec.size
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         ranks = {"alpha": 1, "beta": 1, "record": 2}
         return {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
 

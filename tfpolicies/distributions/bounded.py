@@ -178,7 +178,7 @@ def unflatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
     return tf.reshape(value, tf.cast([*tensors.shape(value)[:-1], *spec.shape], tf.int32))
 
 
-def broadcast_like(first: Any, second: Any) -> tf.TensorSpec:
+def broadcast_like(first: tf.Tensor, second: tf.Tensor) -> tf.TensorSpec:
     """The shape and dtype that two parameters broadcast to."""
     return tf.TensorSpec(tf.broadcast_static_shape(first.shape, second.shape), first.dtype)
 

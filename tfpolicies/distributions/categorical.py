@@ -16,7 +16,7 @@ from tfpolicies.distributions.distribution import (
     as_parameters,
     require_same_spec,
 )
-from tfpolicies.specs import Spec
+from tfpolicies.specs import Spec, TensorLike
 
 
 class Categorical(Distribution):
@@ -50,7 +50,7 @@ class Categorical(Distribution):
         spec = spec or Spec((), np.int64, 0, logits.shape[-1] - 1, "discrete")
         self._set_up(logits, mask, spec)
 
-    def _set_up(self, logits: Any, mask: Any, spec: Spec) -> None:
+    def _set_up(self, logits: tf.Tensor, mask: TensorLike | None, spec: Spec) -> None:
         self.logits = logits
         self.mask = None if mask is None else tf.cast(mask, tf.bool)
         super().__init__(spec, {"logits": logits, "mask": self.mask, "spec": spec}, False)
@@ -65,7 +65,7 @@ class Categorical(Distribution):
             raise ValueError("mask: a row allows no action; each needs at least one.")
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         per_category = tfp.util.ParameterProperties(event_ndims=lambda d: len(d.spec.shape) + 1)
         return {"logits": per_category, "mask": per_category}
 
@@ -140,7 +140,9 @@ class Bernoulli(Categorical):
         spec: Gives values their shape and dtype. Default: an int8 vector.
     """
 
-    def __init__(self, logits: Any, mask: Any = None, *, spec: Spec | None = None) -> None:
+    def __init__(
+        self, logits: TensorLike, mask: TensorLike | None = None, *, spec: Spec | None = None
+    ) -> None:
         (logits,) = as_parameters(logits)
         spec = spec or Spec(tuple(logits.shape[-1:]), np.int8, kind="binary")
         if choices.exists(spec).shape[-1] != 2 and spec.size:
@@ -148,7 +150,7 @@ class Bernoulli(Categorical):
         self._set_up(logits, mask, spec)
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         per_flag = tfp.util.ParameterProperties(event_ndims=lambda d: len(d.spec.shape))
         return {**super()._parameter_properties(dtype), "logits": per_flag}
 

@@ -16,7 +16,7 @@ from tfpolicies.distributions.distribution import (
     needs_broadcast,
     require_same_spec,
 )
-from tfpolicies.specs import Spec
+from tfpolicies.specs import Spec, TensorLike
 
 
 class Deterministic(Distribution):
@@ -29,7 +29,7 @@ class Deterministic(Distribution):
         spec: Gives values their shape and dtype. Default: an unbounded float vector.
     """
 
-    def __init__(self, loc: Any, *, spec: Spec | None = None) -> None:
+    def __init__(self, loc: TensorLike, *, spec: Spec | None = None) -> None:
         continuous = spec is None or spec.is_continuous
         self.loc = as_parameters(loc)[0] if continuous else tf.convert_to_tensor(loc)
         spec = spec or Spec(tuple(self.loc.shape[-1:]), self.loc.dtype.as_numpy_dtype)
@@ -38,7 +38,7 @@ class Deterministic(Distribution):
         super().__init__(spec, {"loc": self.loc, "spec": spec}, continuous)
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         return {"loc": tfp.util.ParameterProperties(event_ndims=1)}
 
     def draw(self, noise: tf.Tensor | None) -> Draw:

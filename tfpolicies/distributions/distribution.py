@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -17,15 +17,23 @@ from tfpolicies._core import tensors
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layout import Layout
 from tfpolicies._math import seeds
-from tfpolicies.specs import Nest, Seed
+from tfpolicies.specs import Nest, Seed, TensorLike
 
 tfd = tfp.distributions
 # Takes the number of axes after the batch axes (None: there are no batch axes), and tensors.
 ParameterFunction = Callable[..., tf.Tensor]
+_Index: TypeAlias = "TensorLike | slice | tuple[object, ...]"
 
 
 class Draw(NamedTuple):
-    """A value in its working dtype, its log-prob, and what `with_record` needs to rescore it."""
+    """A sample and its log-prob, computed in one pass.
+
+    Attributes:
+        value: `[..., *spec.shape]` for each leaf, in its working dtype, such as float32.
+        log_prob: `[...]`, summed over the value's elements.
+        record: What the value alone does not tell, such as the sample before squashing.
+            `Distribution.with_record` takes it, to score the value again later.
+    """
 
     value: Nest
     log_prob: tf.Tensor
@@ -74,19 +82,29 @@ class Distribution(tfp.distributions.Distribution):
         return np.zeros(self.noise_size, bool)
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
-        """The sample for standard normal `noise` `[..., noise_size]`; greedy for `None`."""
+        """Turns noise into a sample and its log-prob, with no randomness of its own.
+
+        `noise` is standard normal `[..., *batch_shape, noise_size]`; `None` means greedy.
+        """
         raise NotImplementedError(f"{type(self).__name__} must implement draw.")
 
     def score(self, value: Nest) -> tf.Tensor:
-        """`log_prob` of tensors whose structure and shapes are known to be right."""
+        """The log-prob `[...]` of tensors `[..., *spec.shape]`, summed over their elements.
+
+        `log_prob` checks and converts its argument, and then calls this, which does neither.
+        """
         raise NotImplementedError(f"{type(self).__name__} must implement score.")
 
     def with_record(self, record: Nest) -> Distribution:
-        """A copy that scores the value drawn with `record` exactly, even if it saturated."""
+        """A copy that scores the value drawn with `record`, a `Draw.record`, exactly.
+
+        In float32, `tanh` rounds every large sample to the bound, so the action alone no
+        longer gives its log-prob. Ratios such as PPO's need the sample before squashing.
+        """
         return self
 
     def standard(self) -> Distribution | None:
-        """N(0, I) through the same bounds, or the uniform; `None` for a point mass."""
+        """A fixed prior: N(0, I) through the same bounds, or uniform; a point mass has none."""
         return None
 
     def leaves(self) -> list[Distribution]:
@@ -103,23 +121,25 @@ class Distribution(tfp.distributions.Distribution):
 
     @no_autograph
     def sample_and_log_prob(
-        self, sample_shape: Any = (), seed: Seed = None
+        self, sample_shape: TensorLike = (), seed: Seed = None
     ) -> tuple[Nest, tf.Tensor]:
         """Samples `[*sample_shape, *batch_shape, ...]` and their exact log-probs."""
         draw = self.draw(self._noise(sample_shape, seed))
         return self._layout.map(tensors.to_space, draw.value), draw.log_prob
 
-    def sample(self, sample_shape: Any = (), seed: Seed = None, name: Any = None) -> Nest:
+    def sample(
+        self, sample_shape: TensorLike = (), seed: Seed = None, name: str | None = None
+    ) -> Nest:
         """Samples `[*sample_shape, *batch_shape, ...]`; the same seed gives the same ones."""
         return self.sample_and_log_prob(sample_shape, seed)[0]
 
     @no_autograph
-    def log_prob(self, value: Nest, name: Any = None) -> tf.Tensor:
+    def log_prob(self, value: Nest, name: str | None = None) -> tf.Tensor:
         """The log-density or log-mass: finite on the bounds, `-inf` outside the support."""
         leaves, _ = tensors.read(self._layout, value)
         return self.score(self._layout.unflatten(map(tf.convert_to_tensor, leaves)))
 
-    def prob(self, value: Nest, name: Any = None) -> tf.Tensor:
+    def prob(self, value: Nest, name: str | None = None) -> tf.Tensor:
         """`exp(log_prob(value))`."""
         return tf.exp(self.log_prob(value))
 
@@ -142,7 +162,7 @@ class Distribution(tfp.distributions.Distribution):
         """A distribution of the same kind with some arguments replaced."""
         return type(self)(**{**self.parameters, **changed})
 
-    def __getitem__(self, index: Any) -> Distribution:
+    def __getitem__(self, index: _Index) -> Distribution:
         """Indexes the batch axes with ints, slices, or one array of integers or booleans."""
         batch = self._batch_sizes()
         count = math.prod(batch)
@@ -151,7 +171,7 @@ class Distribution(tfp.distributions.Distribution):
             lambda leaf: tf.gather(tensors.rebatch(leaf, len(batch), [count]), rows), self
         )
 
-    def _noise(self, sample_shape: Any, seed: Seed) -> tf.Tensor:
+    def _noise(self, sample_shape: TensorLike, seed: Seed) -> tf.Tensor:
         known = tf.get_static_value(sample_shape)
         if known is None:
             samples = tf.unstack(tf.reshape(tf.cast(sample_shape, tf.int32), [-1]))
@@ -166,13 +186,13 @@ class Distribution(tfp.distributions.Distribution):
         noise = tf.reshape(noise, [math.prod(batch), count, self.noise_size])
         return tf.reshape(tf.transpose(noise, [1, 0, 2]), [*samples, *batch, self.noise_size])
 
-    def _batch_sizes(self) -> list[Any]:
+    def _batch_sizes(self) -> list[tensors.Size]:
         return [
             self.batch_shape_tensor()[axis] if size is None else size
             for axis, size in enumerate(self.batch_shape)
         ]
 
-    def _sample_and_log_prob(self, sample_shape: Any, seed: Seed) -> tuple[Nest, tf.Tensor]:
+    def _sample_and_log_prob(self, sample_shape: TensorLike, seed: Seed) -> tuple[Nest, tf.Tensor]:
         return self.sample_and_log_prob(sample_shape, seed)
 
     def _unnormalized_log_prob(self, value: Nest) -> tf.Tensor:
@@ -203,7 +223,7 @@ def map_rows(
     return first.map_parameters(apply, *others)
 
 
-def broadcast(distribution: Distribution, batch: Sequence[Any]) -> Distribution:
+def broadcast(distribution: Distribution, batch: Sequence[tensors.Size]) -> Distribution:
     """The same distribution, repeated to a larger batch shape."""
     return distribution.map_parameters(
         lambda rank, leaf: (
@@ -215,10 +235,10 @@ def broadcast(distribution: Distribution, batch: Sequence[Any]) -> Distribution:
 def needs_broadcast(shape: tf.TensorShape, full: tf.TensorShape) -> bool:
     """Whether `shape` lacks an axis of `full`, or has a 1 where `full` may have more."""
     pairs = zip(reversed(list(shape)), reversed(list(full)))
-    return shape.rank < full.rank or any(size == 1 != wanted for size, wanted in pairs)
+    return shape.rank < full.rank or any(size == 1 and wanted != 1 for size, wanted in pairs)
 
 
-def _broadcast(leaf: tf.Tensor, batch: Sequence[Any], event: Sequence[int]) -> tf.Tensor:
+def _broadcast(leaf: tf.Tensor, batch: Sequence[tensors.Size], event: Sequence[int]) -> tf.Tensor:
     return tf.broadcast_to(leaf, tf.cast([*batch, *event], tf.int32))
 
 
@@ -227,7 +247,7 @@ def _event_shape(leaf: tf.Tensor, event_rank: int) -> list[int]:
     return padded[len(padded) - event_rank :]
 
 
-def _index(rows: tf.Tensor, index: Any) -> Any:
+def _index(rows: tf.Tensor, index: _Index) -> TensorLike:
     if tf.executing_eagerly():  # NumPy says what is wrong with a bad index.
         return rows.numpy()[np.asarray(index) if tf.is_tensor(index) else index]
     if not (isinstance(index, (list, np.ndarray)) or tf.is_tensor(index)):
@@ -244,7 +264,7 @@ def set_untracked(distribution: Distribution, **attributes: object) -> None:
         object.__setattr__(distribution, name, value)
 
 
-def as_parameters(*values: Any) -> list[Any]:
+def as_parameters(*values: Any) -> list[tf.Tensor]:
     """Tensors of one float dtype. Variables stay variables, so later tapes see them."""
     values = tuple(each.value if isinstance(each, keras.Variable) else each for each in values)
     typed = [each for each in values if tf.is_tensor(each)] or values

@@ -22,7 +22,7 @@ from tfpolicies.distributions.distribution import (
     set_untracked,
 )
 from tfpolicies.distributions.squashed_normal import SquashedNormal
-from tfpolicies.specs import Spec
+from tfpolicies.specs import Spec, TensorLike
 
 
 class Flow(Bounded):
@@ -48,15 +48,15 @@ class Flow(Bounded):
 
     def __init__(
         self,
-        loc: Any,
-        scale: Any,
-        context: Any,
+        loc: TensorLike,
+        scale: TensorLike,
+        context: TensorLike,
         conditioners: Sequence[keras.Layer],
-        low: Any = -1.0,
-        high: Any = 1.0,
+        low: TensorLike = -1.0,
+        high: TensorLike = 1.0,
         *,
         spline_bins: int | None = None,
-        temperature: Any = 1.0,
+        temperature: TensorLike = 1.0,
         weights: Sequence[tf.Tensor] | None = None,
         spec: Spec | None = None,
         record: tf.Tensor | None = None,
@@ -95,7 +95,7 @@ class Flow(Bounded):
         )
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         ranks = {"loc": 1, "scale": 1, "context": 1, "temperature": 0, "weights": None, "record": 2}
         return {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
 
@@ -127,6 +127,6 @@ class Flow(Bounded):
         return -tf.reduce_mean(self.draw(self._fixed_noise()).log_prob, axis=0)
 
 
-def _call_with(snapshot: list[Any], model: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
+def _call_with(snapshot: list[tf.Tensor], model: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
     with keras.StatelessScope(state_mapping=snapshot):
         return model(inputs)

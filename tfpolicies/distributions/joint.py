@@ -53,7 +53,7 @@ class Joint(Distribution):
         set_untracked(self, record_spec=self._map(lambda leaf: leaf.record_spec))
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         return {"parts": tfp.util.BatchedComponentProperties()}
 
     @property
@@ -120,7 +120,7 @@ class Joint(Distribution):
             for leaf in self._leaves
         ]
 
-    def _map(self, function: Callable[..., Any], *lists: list[Any]) -> Nest:
+    def _map(self, function: Callable[..., Nest], *lists: list[Nest]) -> Nest:
         return self._layout.unflatten(map(function, self._leaves, *lists))
 
     def _entropy(self) -> tf.Tensor:

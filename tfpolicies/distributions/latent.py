@@ -53,7 +53,7 @@ class WithLatent(Distribution):
         super().__init__(action.spec, parameters, reparameterized)
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         return {"drawn": tfp.util.ParameterProperties()}
 
     @property

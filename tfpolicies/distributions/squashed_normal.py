@@ -17,7 +17,7 @@ from tfpolicies.distributions.distribution import (
     needs_broadcast,
     require_same_spec,
 )
-from tfpolicies.specs import Spec
+from tfpolicies.specs import Spec, TensorLike
 
 
 class BoundedNormal(Bounded):
@@ -27,10 +27,10 @@ class BoundedNormal(Bounded):
 
     def __init__(
         self,
-        loc: Any,
-        scale: Any,
-        low: Any = -1.0,
-        high: Any = 1.0,
+        loc: TensorLike,
+        scale: TensorLike,
+        low: TensorLike = -1.0,
+        high: TensorLike = 1.0,
         *,
         spec: Spec | None = None,
         record: tf.Tensor | None = None,
@@ -44,7 +44,7 @@ class BoundedNormal(Bounded):
         self.noise_size = self.spec.size
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
         ranks = {"loc": 1, "scale": 1, "record": 2}
         return {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
 

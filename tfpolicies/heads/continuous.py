@@ -17,7 +17,7 @@ ScaleSource = Literal["predicted", "global", "fixed"]
 
 
 def positive(raw: tf.Tensor, initial: float, minimum: float) -> tf.Tensor:
-    """`initial` where `raw` is zero, and above `minimum` with no clip to stop a gradient."""
+    """A softplus that is `initial` at 0 and tends to `minimum`; a clip would stop gradients."""
     return minimum + (initial - minimum) / special.LOG_2 * special.softplus(raw)
 
 
@@ -43,6 +43,7 @@ class ShiftAndScale(Head):
             self.raw_scale = self.add_weight((spec.size,), "zeros", name="raw_scale")
 
     def _shift_and_scale(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The shift `[N, size]`, and the scale: `[N, size]` if predicted, else `[size]`."""
         outputs, size = self.dense(features), self.spec.size
         if self.scale == "fixed":
             return outputs, tf.fill([size], self.init_scale)

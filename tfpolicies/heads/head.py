@@ -92,7 +92,7 @@ def require_masking(head: Head, feature_size: int, name: str) -> None:
 
 
 def _check_draw(example: Distribution, name: str) -> None:
-    """Otherwise these faults surface far from their cause, or broadcast quietly."""
+    """Checks `draw`'s type, record and shapes; a fault would surface late or broadcast quietly."""
     subject, draw = f"{name}: expected {type(example).__name__}.draw to", example.draw(None)
     if not isinstance(draw, Draw):
         raise TypeError(f"{subject} return a distributions.Draw, got {type(draw).__name__}.")

@@ -105,7 +105,7 @@ class ConvNet(Layer):
 
 
 def output_layer(units: int, features: int, gain: float = 0.01) -> keras.layers.Dense:
-    """A built linear layer whose outputs start near zero."""
+    """A built linear layer whose weights start with standard deviation `gain / sqrt(features)`."""
     initializer = keras.initializers.VarianceScaling(gain**2)
     layer = keras.layers.Dense(units, kernel_initializer=initializer, dtype="float32")
     layer.build((None, features))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import keras
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
+
+from tfpolicies.specs import Array
 
 _CLIP = 10.0
 _MIN_VARIANCE = 1e-8
@@ -26,7 +25,9 @@ class Normalizer(keras.Layer):
     def __init__(self, size: int) -> None:
         super().__init__(dtype="float32")
 
-        def statistic(name: str, start: str, dtype: str, shape: Any = (size,)) -> keras.Variable:
+        def statistic(
+            name: str, start: str, dtype: str, shape: tuple[int, ...] = (size,)
+        ) -> keras.Variable:
             return self.add_weight(shape, start, dtype, trainable=False, autocast=False, name=name)
 
         # float32 would lose small increments; graphs read only the rounded shift and gain.
@@ -40,7 +41,7 @@ class Normalizer(keras.Layer):
     def call(self, rows: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value((rows - self.shift) * self.gain, -_CLIP, _CLIP)
 
-    def update(self, rows: npt.NDArray[Any]) -> None:
+    def update(self, rows: Array) -> None:
         """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative."""
         if not len(rows):
             return

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfpolicies.optimize import vectors
-from tfpolicies.optimize.vectors import Closure, Vector
+from tfpolicies.optimize.vectors import Closure, Variable, Vector
+from tfpolicies.specs import TensorLike
 
 
 class StepResult(NamedTuple):
@@ -37,14 +38,15 @@ def check_options(max_kl: float, backtrack_steps: int, backtrack_ratio: float) -
 def line_search(
     surrogate: Closure,
     kl: Closure,
-    variables: Sequence[Any],
-    step: Sequence[Any],
+    variables: Sequence[Variable],
+    step: Sequence[TensorLike],
     max_kl: float = 0.01,
     backtrack_steps: int = 10,
     backtrack_ratio: float = 0.8,
 ) -> StepResult:
     """Adds the first of `step`, `ratio * step`, ... that improves within the KL limit.
 
+    A candidate is accepted if `surrogate()` rose, `kl() <= max_kl`, and both are finite.
     If none does, or a closure raises, the variables are restored bit for bit. The exception is
     an op that fails while a graph runs: TensorFlow then runs nothing more, rollback included.
 
@@ -62,30 +64,30 @@ def line_search(
     step = vectors.like(step, variables, "step")
     start = [tf.identity(variable) for variable in variables]
     before = vectors.as_float64(vectors.scalar(surrogate, "surrogate"))
-    length = vectors.dot(step, step)
-    usable = tf.math.is_finite(length) & (length > 0)
+    squared_norm = vectors.dot(step, step)
+    usable = tf.math.is_finite(squared_norm) & (squared_norm > 0)
 
     def assign(values: Vector) -> None:
         for variable, value in zip(variables, values):
             variable.assign(value)
 
-    def unfinished(count: Any, result: StepResult) -> Any:
+    def unfinished(count: tf.Tensor, result: StepResult) -> tf.Tensor:
         return usable & ~result.accepted & (count < tf.cast(backtrack_steps, tf.int32))
 
-    def attempt(count: Any, _: StepResult) -> tuple[Any, StepResult]:
+    def attempt(count: tf.Tensor, _: StepResult) -> tuple[tf.Tensor, StepResult]:
         fraction = vectors.as_float64(backtrack_ratio) ** tf.cast(count, tf.float64)
         candidate = vectors.add_scaled(start, fraction, step)
         try:
             assign(candidate)
-            gain = vectors.as_float64(vectors.scalar(surrogate, "surrogate")) - before
-            distance = vectors.as_float64(vectors.scalar(kl, "kl"))
+            improvement = vectors.as_float64(vectors.scalar(surrogate, "surrogate")) - before
+            new_kl = vectors.as_float64(vectors.scalar(kl, "kl"))
         finally:
             assign(start)
-        finite = tf.math.is_finite(gain) & tf.math.is_finite(distance)
-        accepted = finite & (gain > 0) & (distance <= vectors.as_float64(max_kl))
+        finite = tf.math.is_finite(improvement) & tf.math.is_finite(new_kl)
+        accepted = finite & (improvement > 0) & (new_kl <= vectors.as_float64(max_kl))
         assign([tf.where(accepted, new, old) for new, old in zip(candidate, start)])
         numbers = [
-            tf.where(accepted, tf.cast(x, tf.float32), 0) for x in (distance, gain, fraction)
+            tf.where(accepted, tf.cast(x, tf.float32), 0) for x in (new_kl, improvement, fraction)
         ]
         return count + 1, StepResult(accepted, *numbers)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+import tensorflow as tf
 
 from tfpolicies.optimize import vectors
-from tfpolicies.optimize.vectors import Closure, Vector
+from tfpolicies.optimize.vectors import Closure, Variable, Vector
+from tfpolicies.specs import TensorLike
 
 
 def fisher_vector_product(
-    kl: Closure, variables: Sequence[Any], vector: Sequence[Any], damping: float = 0.0
+    kl: Closure, variables: Sequence[Variable], vector: Sequence[TensorLike], damping: float = 0.0
 ) -> Vector:
     """`F v + damping * v`, where `F v = grad(v . grad kl())`.
 
@@ -28,9 +30,9 @@ def fisher_vector_product(
     variables = vectors.unwrap(variables)
     vector = vectors.like(vector, variables, "vector")
 
-    def slope() -> Any:
+    def directional_derivative() -> tf.Tensor:
         _, gradient = vectors.gradient(lambda: vectors.scalar(kl, "kl"), variables)
         return vectors.dot(gradient, vector)
 
-    _, product = vectors.gradient(slope, variables)
+    _, product = vectors.gradient(directional_derivative, variables)
     return vectors.add_scaled(product, damping, vector)

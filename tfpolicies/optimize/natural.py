@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tfpolicies.optimize import backtracking, fisher, krylov, vectors
-from tfpolicies.optimize.vectors import Closure, Vector
+from tfpolicies.optimize.vectors import Closure, Variable, Vector
 
 
 def natural_step(
     surrogate: Closure,
     kl: Closure,
-    variables: Sequence[Any],
+    variables: Sequence[Variable],
     max_kl: float = 0.01,
     damping: float = 0.1,
     cg_steps: int = 15,

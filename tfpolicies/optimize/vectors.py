@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import keras
 import tensorflow as tf
 
 from tfpolicies._system import checks
+from tfpolicies.specs import TensorLike
 
 Vector: TypeAlias = list[tf.Tensor]
+Variable: TypeAlias = "keras.Variable | tf.Variable"
+Scalar: TypeAlias = "float | tf.Tensor"
 Closure: TypeAlias = Callable[[], tf.Tensor]
 
 
-def unwrap(variables: Sequence[Any]) -> list[tf.Variable]:
+def unwrap(variables: Sequence[Variable]) -> list[tf.Variable]:
     """The `tf.Variable`s behind Keras 3 variables, which a tape cannot watch."""
     plain = [v if isinstance(v, tf.Variable) else getattr(v, "value", v) for v in variables]
     if not plain:
@@ -26,7 +30,7 @@ def unwrap(variables: Sequence[Any]) -> list[tf.Variable]:
     return plain
 
 
-def like(parts: Sequence[Any], variables: Sequence[tf.Variable], name: str) -> Vector:
+def like(parts: Sequence[TensorLike], variables: Sequence[tf.Variable], name: str) -> Vector:
     """`parts` as tensors of the variables' shapes and dtypes."""
     if len(parts) != len(variables):
         raise ValueError(f"{name}: expected {len(variables)} tensors, got {len(parts)}.")
@@ -62,17 +66,17 @@ def dot(first: Vector, second: Vector) -> tf.Tensor:
     return tf.add_n([tf.cast(tf.reduce_sum(a * b), tf.float64) for a, b in zip(first, second)])
 
 
-def add_scaled(base: Vector, factor: Any, direction: Vector) -> Vector:
+def add_scaled(base: Vector, factor: Scalar, direction: Vector) -> Vector:
     """`base + factor * direction`."""
     return [b + tf.cast(as_float64(factor), d.dtype) * d for b, d in zip(base, direction)]
 
 
-def as_float64(number: Any) -> tf.Tensor:
+def as_float64(number: Scalar) -> tf.Tensor:
     # tf.cast alone would round a Python float to float32 first.
     return tf.cast(tf.convert_to_tensor(number, dtype_hint=tf.float64), tf.float64)
 
 
-def check(name: str, value: Any, holds: Callable[[Any], bool], expected: str) -> None:
+def check(name: str, value: Scalar, holds: Callable[[float], bool], expected: str) -> None:
     """Checks an option that is a plain number. A tensor's value is not known while tracing."""
     if not tf.is_tensor(value) and not holds(value):
         raise ValueError(f"{name} must be {expected}, got {value}.")

@@ -85,7 +85,7 @@ def load(path: files.PathLike, max_bytes: int) -> Any:
         raise ValueError(f"{path} cannot be read as pickled arrays: {error}") from None
 
 
-def to_array(leaf: Any, name: str) -> Array:
+def to_array(leaf: object, name: str) -> Array:
     """The array that a leaf of `load`'s result stands for."""
     if not isinstance(leaf, _Array):
         raise ValueError(f"{name}: expected a pickled array, got {type(leaf).__name__}.")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tfpolicies._core.layout import Layout
@@ -63,7 +61,7 @@ def read(path: files.PathLike, layout: Layout, max_bytes: int) -> tuple[Nest, Ar
     return rows, links
 
 
-def _fit(value: Any, nest: Nest, name: str) -> Nest:
+def _fit(value: object, nest: Nest, name: str) -> Nest:
     if isinstance(nest, Spec):
         # softlearning wraps a lone observation in a dict and gives scalars the shape (1,).
         if isinstance(value, dict) and len(value) == 1:

@@ -4,7 +4,7 @@ import logging
 import pathlib
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
 import tensorflow as tf
@@ -19,7 +19,7 @@ Code = grpc.StatusCode
 class Refusal(Exception):
     """A request's failure, with the status that TF Serving would give it."""
 
-    def __init__(self, message: str, code: Any = Code.INVALID_ARGUMENT) -> None:
+    def __init__(self, message: str, code: grpc.StatusCode = Code.INVALID_ARGUMENT) -> None:
         super().__init__(message)
         self.code = code
 

@@ -3,13 +3,13 @@
 import concurrent.futures
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import grpc
-import numpy.typing as npt
 import tensorflow as tf
+from google.protobuf.message import Message
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
+from tfpolicies.specs import Array
 from tfpolicies.testing.stand_in_core import Core, Refusal, Servable
 
 _OPTIONS = [
@@ -48,7 +48,7 @@ class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    def Predict(self, request: Any, context: Any) -> Any:
+    def Predict(self, request: Message, context: grpc.ServicerContext) -> Message:
         reply = predict_pb2.PredictResponse()
         signature = request.model_spec.signature_name or "serving_default"
         with _aborting(context):
@@ -60,7 +60,7 @@ class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):
             _fill(reply.outputs[name], array)
         return reply
 
-    def GetModelMetadata(self, request: Any, context: Any) -> Any:
+    def GetModelMetadata(self, request: Message, context: grpc.ServicerContext) -> Message:
         reply = get_model_metadata_pb2.GetModelMetadataResponse()
         with _aborting(context):
             if set(request.metadata_field) != {"signature_def"}:
@@ -71,7 +71,7 @@ class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):
         )
         return reply
 
-    def _servable(self, request: Any, reply: Any) -> Servable:
+    def _servable(self, request: Message, reply: Message) -> Servable:
         if not request.HasField("model_spec"):
             raise Refusal("Missing ModelSpec")
         spec = request.model_spec
@@ -83,21 +83,21 @@ class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):
 
 
 @contextlib.contextmanager
-def _aborting(context: Any) -> Iterator[None]:
+def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
         context.abort(refusal.code, str(refusal)[:1024])  # The server cuts it there too.
 
 
-def _array(name: str, tensor: Any) -> npt.NDArray[Any]:
+def _array(name: str, tensor: Message) -> Array:
     try:
         return tf.make_ndarray(tensor)
     except (ValueError, TypeError, OverflowError):
         raise Refusal(f"tensor parsing error: {name}") from None
 
 
-def _fill(tensor: Any, array: npt.NDArray[Any]) -> None:
+def _fill(tensor: Message, array: Array) -> None:
     """As the server does by default: in the typed field, not in `tensor_content`."""
     tensor.dtype = tf.as_dtype(array.dtype).as_datatype_enum
     tensor.tensor_shape.CopyFrom(tf.TensorShape(array.shape).as_proto())

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from tfpolicies.runtimes.interface import GREEDY, Arrays, Signature
+from tfpolicies.specs import Array
 from tfpolicies.testing.stand_in_core import Code, Refusal
 
 # What a JSON integer is read as. The narrow types then wrap around, unchecked.
@@ -55,7 +55,7 @@ def reply(outputs: Arrays, in_rows: bool) -> dict[str, Any]:
     return {"outputs": columns}
 
 
-def _from_rows(instances: Any, names: list[str]) -> dict[str, Any]:
+def _from_rows(instances: object, names: list[str]) -> dict[str, Any]:
     if not isinstance(instances, list) or not instances:
         raise Refusal("Expecting 'instances' to be a list with at least one value")
     if not isinstance(instances[0], dict):
@@ -71,7 +71,7 @@ def _from_rows(instances: Any, names: list[str]) -> dict[str, Any]:
     return {name: [instance[name] for instance in instances] for name in names}
 
 
-def _from_columns(inputs: Any, names: list[str]) -> dict[str, Any]:
+def _from_columns(inputs: object, names: list[str]) -> dict[str, Any]:
     if not isinstance(inputs, dict):
         if len(names) > 1:
             raise Refusal("inputs is a plain value/list, but expecting an object")
@@ -82,7 +82,7 @@ def _from_columns(inputs: Any, names: list[str]) -> dict[str, Any]:
     return inputs
 
 
-def _array(name: str, value: Any, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+def _array(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     if dtype.name not in _CARRIED:
         raise Refusal(f"Conversion of JSON Value to type: {dtype}", Code.UNIMPLEMENTED)
     shape, cells = [], [value]
@@ -109,7 +109,7 @@ def _array(name: str, value: Any, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         raise Refusal(f"{name}: {error}") from None
 
 
-def _values(array: npt.NDArray[Any]) -> Any:
+def _values(array: Array) -> Any:
     if array.dtype.name not in _CARRIED:
         raise Refusal(f"Failed to write JSON value for tensor type: {array.dtype}")
     # A float32 is written with the few digits that identify it, not as the nearest double.

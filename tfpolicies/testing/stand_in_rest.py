@@ -58,7 +58,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self.core = core
         self.connections: set[socket.socket] = set()
 
-    def process_request(self, request: Any, client_address: Any) -> None:
+    def process_request(self, request: Any, client_address: tuple[str, int]) -> None:
         self.connections.add(request)
         super().process_request(request, client_address)
 
@@ -90,7 +90,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, format: str, *args: object) -> None:
         """Says nothing."""
 
     def _body(self) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +10,12 @@ import tree
 
 from tfpolicies._core import errors
 from tfpolicies.distributions.distribution import as_parameters
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, TensorLike
 
 
-def soft_value(q_values: Any, temperature: Any = 1.0, mask: Any = None) -> tf.Tensor:
+def soft_value(
+    q_values: TensorLike, temperature: TensorLike = 1.0, mask: TensorLike | None = None
+) -> tf.Tensor:
     """`temperature * logsumexp(q_values / temperature)` over the legal actions.
 
     Args:
@@ -31,7 +32,7 @@ def soft_value(q_values: Any, temperature: Any = 1.0, mask: Any = None) -> tf.Te
     return temperature * tf.reduce_logsumexp(tf.where(legal, scaled, impossible), axis=-1)
 
 
-def dueling(value: Any, advantages: Any, mask: Any = None) -> tf.Tensor:
+def dueling(value: TensorLike, advantages: TensorLike, mask: TensorLike | None = None) -> tf.Tensor:
     """`value + advantages - mean(advantages)`, the mean taken over the legal actions.
 
     Args:
@@ -67,19 +68,20 @@ def deterministic_policy_loss(
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(inputs)
         q_values = q_function(held)
-    slopes = tape.gradient(q_values, inputs)
-    if all(slope is None for slope in slopes):
+    gradients = tape.gradient(q_values, inputs)
+    if all(gradient is None for gradient in gradients):
         raise ValueError("q_function: its value does not depend on any continuous action.")
     loss = -tf.stop_gradient(q_values)
-    for (live, fixed), slope in zip(continuous, slopes, strict=True):
-        if slope is not None:
-            slope = slope if clip is None else tf.clip_by_value(slope, -clip, clip)
-            gain = tf.cast(tf.stop_gradient(slope) * (live - fixed), loss.dtype)
-            loss -= tf.reduce_sum(gain, axis=list(range(loss.shape.rank, gain.shape.rank)))
+    for (live, fixed), gradient in zip(continuous, gradients, strict=True):
+        if gradient is not None:
+            gradient = gradient if clip is None else tf.clip_by_value(gradient, -clip, clip)
+            # Zero in value; its gradient with respect to the action is dQ/da.
+            linear = tf.cast(tf.stop_gradient(gradient) * (live - fixed), loss.dtype)
+            loss -= tf.reduce_sum(linear, axis=list(range(loss.shape.rank, linear.shape.rank)))
     return loss
 
 
-def _legal(values: tf.Tensor, mask: Any) -> tf.Tensor:
+def _legal(values: tf.Tensor, mask: TensorLike | None) -> tf.Tensor:
     if mask is None:
         return tf.ones_like(values, tf.bool)
     legal = tf.cast(mask, tf.bool)

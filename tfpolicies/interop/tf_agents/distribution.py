@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies.distributions import Distribution
-from tfpolicies.specs import Seed
+from tfpolicies.specs import Seed, TensorLike
 
+AgentSeed: TypeAlias = "Seed | tfp.util.SeedStream"
 _MOMENT_SAMPLES = 128
 
 
-def as_seed(seed: Any) -> Seed:
+def as_seed(seed: AgentSeed) -> Seed:
     """One of our seeds for one of TF-Agents'.
 
     Its policies hand on 512-bit hashes, and its users expect `tf.random.set_seed` to govern
@@ -47,31 +48,33 @@ class LeafDistribution(tfp.distributions.Distribution):
             name=inner.name,
         )
         self.inner = inner
-        self._latest: tuple[Any, Any] = (None, None)
+        self._latest: tuple[tf.Tensor | None, tf.Tensor | None] = (None, None)
 
     @no_autograph
-    def sample(self, sample_shape: Any = (), seed: Any = None, name: Any = None) -> tf.Tensor:
+    def sample(
+        self, sample_shape: TensorLike = (), seed: AgentSeed = None, name: str | None = None
+    ) -> tf.Tensor:
         value, log_prob = self.inner.sample_and_log_prob(sample_shape, as_seed(seed))
         self._latest = tf.cast(value, self.dtype), log_prob
         return self._latest[0]
 
     @no_autograph
-    def log_prob(self, value: Any, name: Any = None) -> tf.Tensor:
+    def log_prob(self, value: TensorLike, name: str | None = None) -> tf.Tensor:
         return self._latest[1] if value is self._latest[0] else self.inner.log_prob(value)
 
-    def prob(self, value: Any, name: Any = None) -> tf.Tensor:
+    def prob(self, value: TensorLike, name: str | None = None) -> tf.Tensor:
         return tf.exp(self.log_prob(value))
 
     @no_autograph
-    def kl_divergence(self, other: Any, name: Any = None) -> tf.Tensor:
+    def kl_divergence(self, other: LeafDistribution, name: str | None = None) -> tf.Tensor:
         return self.inner.kl_divergence(getattr(other, "inner", other))
 
     @no_autograph
-    def entropy(self, name: Any = None) -> tf.Tensor:
+    def entropy(self, name: str | None = None) -> tf.Tensor:
         return self.inner.entropy()
 
     @no_autograph
-    def mode(self, name: Any = None) -> tf.Tensor:
+    def mode(self, name: str | None = None) -> tf.Tensor:
         return tf.cast(self.inner.mode(), self.dtype)
 
     # PPO's debug summaries ask every continuous distribution for these two.

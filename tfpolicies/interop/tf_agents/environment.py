@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from tf_agents.trajectories import TimeStep, time_step
 from tfpolicies._core.layout import Layout
 from tfpolicies.environments import gym_api
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Array, Nest
 
 
-def as_py_environment(env: Any, *, seed: int | None = None) -> PyEnvironment:
+def as_py_environment(env: gym_api.Env, *, seed: int | None = None) -> PyEnvironment:
     """One environment, whose `step` returns five values or four, as a `PyEnvironment`.
 
     A terminated episode ends with discount 0. A truncated one ends with discount 1, so that
@@ -46,7 +47,7 @@ class _Environment(PyEnvironment):
             tensor_spec.to_array_spec(as_tensor_spec(layout.nest, layout.name))
             for layout in (self._observation, self._action)
         )
-        self._info: Any = {}
+        self._info: Mapping[str, Any] = {}
 
     def observation_spec(self) -> Nest:
         return self._observation_spec
@@ -54,7 +55,7 @@ class _Environment(PyEnvironment):
     def action_spec(self) -> Nest:
         return self._action_spec
 
-    def get_info(self) -> Any:
+    def get_info(self) -> Mapping[str, Any]:
         return self._info
 
     def seed(self, seed: int) -> None:
@@ -92,7 +93,7 @@ class _Environment(PyEnvironment):
         return self._observation.unflatten(leaf.astype(spec.dtype) for leaf, spec in pairs)
 
 
-def _one_value(layout: Layout, value: Nest) -> list[Any]:
+def _one_value(layout: Layout, value: Nest) -> list[Array]:
     leaves, batch_shape = layout.arrays(value)
     if batch_shape:
         raise ValueError(f"{layout.name}: expected one value, got a batch of shape {batch_shape}.")

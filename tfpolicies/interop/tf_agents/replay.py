@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +12,7 @@ from tf_agents.trajectories import StepType, Trajectory
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layout import Layout
 from tfpolicies.replay.pool import ReplayPool
-from tfpolicies.specs import Nest, Spec, from_space
+from tfpolicies.specs import Array, Nest, Spec, TensorLike, from_space
 
 
 def replay_fields(trajectory_spec: Trajectory) -> dict[str, Nest]:
@@ -58,10 +57,10 @@ class ReplayObserver:
         self._waiting: Trajectory | None = None
 
     @no_autograph
-    def __call__(self, trajectory: Trajectory) -> Any:
+    def __call__(self, trajectory: Trajectory) -> np.bool_ | tf.Tensor:
         _require_trajectory(trajectory, "trajectory")
 
-        def write(*leaves: Any) -> np.bool_:
+        def write(*leaves: TensorLike) -> np.bool_:
             self._write(tree.unflatten_as(trajectory, list(map(np.array, leaves))))
             return np.True_
 
@@ -94,7 +93,7 @@ class ReplayObserver:
         acted = before.step_type != StepType.LAST
         kept = np.flatnonzero(acted & (follows | terminated))
 
-        def successor(old: Any, new: Any) -> Any:
+        def successor(old: Array, new: Array) -> Array:
             return np.where(follows.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
         log_probs, info = _split_info(before.policy_info)
@@ -116,7 +115,7 @@ class ReplayObserver:
             self._pool.end_episodes()
 
 
-def _split_info(info: Nest) -> tuple[list[Any], Nest]:
+def _split_info(info: Nest) -> tuple[list[Nest], Nest]:
     """The leaves of `log_probability`, and the rest of a policy info."""
     info = info._asdict() if hasattr(info, "_asdict") else info
     if not isinstance(info, Mapping):
@@ -125,6 +124,6 @@ def _split_info(info: Nest) -> tuple[list[Any], Nest]:
     return tree.flatten(info.get("log_probability", ())), rest
 
 
-def _require_trajectory(value: Any, name: str) -> None:
+def _require_trajectory(value: object, name: str) -> None:
     if not isinstance(value, Trajectory):
         raise TypeError(f"{name}: expected a TF-Agents Trajectory, got {type(value).__name__}.")

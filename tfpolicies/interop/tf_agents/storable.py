@@ -16,7 +16,8 @@ from tfpolicies._core import errors
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.distribution import map_rows, set_untracked
-from tfpolicies.interop.tf_agents.distribution import LeafDistribution
+from tfpolicies.interop.tf_agents.distribution import AgentSeed, LeafDistribution
+from tfpolicies.specs import TensorLike
 
 # Rounding in another batch size stays well below this change in a log-prob.
 _UNCHANGED = 1e-3
@@ -80,7 +81,9 @@ class StorableDistribution(LeafDistribution):
         return {"recipe": self._recipe, **self._stored}
 
     @no_autograph
-    def sample(self, sample_shape: Any = (), seed: Any = None, name: Any = None) -> tf.Tensor:
+    def sample(
+        self, sample_shape: TensorLike = (), seed: AgentSeed = None, name: str | None = None
+    ) -> tf.Tensor:
         plain = seed is None and isinstance(sample_shape, tuple) and not sample_shape
         if plain and self._promised is not None:
             action, self._promised = self._promised, None
@@ -88,7 +91,7 @@ class StorableDistribution(LeafDistribution):
         return super().sample(sample_shape, seed)
 
     @no_autograph
-    def log_prob(self, value: Any, name: Any = None) -> tf.Tensor:
+    def log_prob(self, value: TensorLike, name: str | None = None) -> tf.Tensor:
         if not self._weights_may_differ:
             return super().log_prob(value)
         action, log_prob = self._stored["action"], self._stored["log_prob"]
@@ -104,7 +107,7 @@ class StorableDistribution(LeafDistribution):
         return tf.where(same, log_prob, self.inner.log_prob(value))
 
     @no_autograph
-    def kl_divergence(self, other: Any, name: Any = None) -> tf.Tensor:
+    def kl_divergence(self, other: LeafDistribution, name: str | None = None) -> tf.Tensor:
         if not self._weights_may_differ:
             return super().kl_divergence(other)
         # r - 1 - log r at the stored draw: never negative, and its mean is the KL.

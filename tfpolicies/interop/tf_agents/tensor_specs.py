@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 import tree
 from tf_agents.specs import BoundedTensorSpec
 
 from tfpolicies._core.layout import Layout
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Nest, Space, Spec
 
 # TF-Agents builds its networks by sampling from their specs, and cannot sample these.
 _WIDER = {
@@ -22,7 +20,7 @@ _WIDER = {
 }
 
 
-def as_tensor_spec(space: Any, name: str = "value") -> Nest:
+def as_tensor_spec(space: Space, name: str = "value") -> Nest:
     """Any space or nest of specs as TF-Agents tensor specs, named by their paths.
 
     Dtypes that TF-Agents cannot sample are widened: int8 (MultiBinary), int16 and uint16
