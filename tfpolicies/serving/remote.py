@@ -1,5 +1,7 @@
 """A policy that runs in TF Serving."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import os

@@ -89,7 +89,9 @@ _GROUPS = {
         "other continuous heads": _other_continuous_heads,
         "discrete": _discrete_from_images,
         "uniform": lambda: tfpolicies.UniformPolicy(_MIXED_MASKED, _MIXED),
-        "constant": lambda: tfpolicies.ConstantPolicy(_MIXED_MASKED, _MIXED),
+        "wrapped constant": lambda: tfpolicies.PolicyWrapper(
+            tfpolicies.ConstantPolicy(_MIXED_MASKED, _MIXED)
+        ),
     },
     "stateful": {
         "options": _options,

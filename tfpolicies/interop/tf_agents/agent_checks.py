@@ -51,7 +51,7 @@ def check_policy(policy: Policy) -> None:
         )
     if not policy.variables:
         raise TypeError(
-            f"policy: expected weights to train, as an ActorPolicy has, got a {kind}; "
+            f"policy: expected an ActorPolicy, or another with weights to train, got a {kind}; "
             "as_tf_policy can act with it."
         )
     for variable in policy.trainable_variables:

@@ -1,5 +1,8 @@
 """Trains `as_actor_network` with the real agents."""
 
+import inspect
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -8,6 +11,7 @@ from gymnasium import spaces
 from scipy import stats
 from tf_agents import agents
 from tf_agents.agents.ppo import ppo_utils
+from tf_agents.agents.random.random_agent import RandomAgent
 from tf_agents.networks import Network
 from tf_agents.policies import PolicySaver
 from tf_agents.specs import BoundedTensorSpec, tensor_spec
@@ -340,6 +344,20 @@ class RefusalTest(parameterized.TestCase):
     def test_pairing(self, kind, build, options, reason):
         with self.assertRaisesRegex(ValueError, f"{kind.__name__} cannot train.*{reason}"):
             make(kind, build(), **options)
+        with mock.patch.object(inspect, "currentframe", lambda: None):
+            agent = make(kind, build(), **options)
+        with self.assertRaisesRegex(ValueError, f"{kind.__name__} cannot train.*{reason}"):
+            tf_agents.check_agent(agent)
+
+    def test_check_agent_passes_what_fits_and_needs_a_network_of_ours(self):
+        recurrent = actor(torso=networks.Recurrent(4))
+        tf_agents.check_agent(make(agents.SacAgent, recurrent, critic_state=tf.TensorSpec([1])))
+        tf_agents.check_agent(make(agents.PPOClipAgent, actor(None, MASKED, MIXED)))
+        agent = make(agents.Td3Agent, actor(heads.Deterministic()))
+        tf_agents.check_agent(agent)
+        with self.assertRaisesRegex(ValueError, "no network of as_actor_network"):
+            tf_agents.check_agent(RandomAgent(agent.time_step_spec, agent.action_spec))
+        self.assertRaisesRegex(TypeError, "expected a TF-Agents agent", tf_agents.check_agent, 1)
 
     def test_warns_that_the_agents_normaliser_is_not_exported(self):
         with self.assertWarnsRegex(UserWarning, "statistics live in the agent"):
