@@ -4,9 +4,11 @@ import ast
 import os
 import pathlib
 
+import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
+from absl import app
 from absl.testing import absltest, parameterized
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"  # The pin includes the TF-Agents adapters.
@@ -66,7 +68,8 @@ class ApiTest(parameterized.TestCase):
         ours = {
             name for p in sources for name in structure.defined_names(ast.parse(p.read_bytes()))
         }
-        theirs = {name for each in (keras.Layer, np, tf, pathlib.Path) for name in dir(each)}
+        others = keras.Layer, np, np.random, tf, gymnasium, gymnasium.Wrapper, app, pathlib, ROOT
+        theirs = {name for each in others for name in dir(each)}
         own = {*structure.defined_names(example), "_replace"}
         unpinned = used - words - own
         self.assertEmpty((unpinned & ours) - theirs)

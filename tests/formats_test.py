@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import pickle
 import tempfile
 
 import numpy as np
@@ -40,6 +41,19 @@ class FormatsTest(parameterized.TestCase):
         with serving.load_export(TESTDATA / release / "export") as exported:
             self.assert_recorded(samples.outputs(exported), release, "SAC")
         self.assertEqual(recipe.Recipe.read(TESTDATA / release).build().settings.gamma, 0.98)
+
+    @parameterized.parameters("one_preprocessor.keras", "preprocessors.keras", "critic.pickle")
+    def test_weights_that_are_stored_under_a_constructor_s_arguments(self, name):
+        path = TESTDATA / "release-0.1-more" / name
+        model = (
+            tfpolicies.load(path) if path.suffix == ".keras" else pickle.loads(path.read_bytes())
+        )
+        weights = np.concatenate([np.ravel(each) for each in model.get_weights()])
+        np.testing.assert_array_equal(weights, np.arange(len(weights)))  # As they were saved.
+
+    def test_a_pickled_pool(self):
+        pool = pickle.loads((TESTDATA / "release-0.1-more" / "pool.pickle").read_bytes())
+        self.assertEqual(pool.last_n_batch(4)["reward"].tolist(), [1, 2, 3])
 
     def test_export_signatures_are_pinned(self):
         lines = []

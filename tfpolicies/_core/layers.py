@@ -42,18 +42,28 @@ class Layer(compat.CheckpointsWeights, keras.Layer):
         saved_arguments(layer).update(given)
         return layer
 
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        # Part of the file format: Keras finds the layers among the arguments here, and stores
+        # their weights under this name and a count of the dicts and tuples before them.
+        return self._cache.get("arguments", dict)
+
     def get_config(self) -> dict[str, Any]:
         config = {name: configs.encode(value) for name, value in saved_arguments(self).items()}
         return {**config, "name": self.name, "trainable": self.trainable}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        return cls(**{name: configs.decode(value) for name, value in config.items()})
+        layer = cls(**{name: configs.decode(value) for name, value in config.items()})
+        # Back into the order in which they were saved, on which the weights' names depend.
+        for name in filter(layer._arguments.__contains__, config):
+            layer._arguments[name] = layer._arguments.pop(name)
+        return layer
 
 
 def saved_arguments(layer: Layer) -> dict[str, Any]:
     """The arguments that the layer's config will hold. A constructor may fill in defaults."""
-    return layer._cache.get("arguments", dict)
+    return layer._arguments
 
 
 def pass_on_freezing(layer: keras.Layer) -> None:

@@ -40,6 +40,9 @@ class Layout:
     def __reduce__(self) -> tuple[type, tuple[Nest, str]]:
         return type(self), (self.nest, self.name)  # The builder's closures cannot be pickled.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _build=builder(state["nest"]))  # As release 0.1 pickled it.
+
     def flatten(self, value: Nest, name: str | None = None) -> list[Any]:
         """The leaves of `value`, which may use any Mapping, and lists for tuples."""
         found: dict[Path, Any] = {}

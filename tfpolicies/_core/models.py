@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 class Model(layers.Layer):
     """A Keras layer whose inputs and state are described by specs."""
 
-    _arguments: Arguments | None = None
+    _checker: Arguments | None = None
 
     @property
     def observation_spec(self) -> Nest:
@@ -65,7 +65,7 @@ class Model(layers.Layer):
 
 def set_arguments(model: Model, checker: Arguments) -> None:
     """Gives the model its specs, and marks it as built. Its weights must exist by now."""
-    model._arguments = checker
+    model._checker = checker
     layers.pass_on_freezing(model)
     compat.ensure_checkpointed(model)
     model.built = True
@@ -73,11 +73,11 @@ def set_arguments(model: Model, checker: Arguments) -> None:
 
 def arguments(model: Model) -> Arguments:
     """What checks the model's calls against its specs."""
-    if model._arguments is None:
+    if model._checker is None:
         raise TypeError(
             f"{type(model).__name__} has no specs: its constructor must call set_specs."
         )
-    return model._arguments
+    return model._checker
 
 
 def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: Call) -> _T:

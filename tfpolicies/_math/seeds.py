@@ -15,7 +15,6 @@ import numpy.typing as npt
 import tensorflow as tf
 import tree
 
-from tfpolicies._core.layout import Shape
 from tfpolicies.specs import Seed
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -108,13 +107,15 @@ def _uniform(words: tf.Tensor) -> tf.Tensor:
     return (tf.cast(_shift_right(words, 9), tf.float32) + 0.5) * 2.0**-23
 
 
-def _as_array(seed: Seed, per_row: Shape) -> npt.NDArray[np.int64]:
+def _as_array(seed: Seed, per_row: tuple[int | None, ...]) -> npt.NDArray[np.int64]:
     array = np.asarray(seed)
     _check(array.dtype.kind in "iu", array.dtype, array.shape, per_row)
     return array.astype(np.int64)
 
 
-def _check(is_integer: bool, dtype: object, shape: Shape, per_row: Shape) -> None:
+def _check(
+    is_integer: bool, dtype: object, shape: tuple[int | None, ...], per_row: tuple[int | None, ...]
+) -> None:
     if not is_integer:
         raise TypeError(f"seed: expected integers of at most 64 bits, got {dtype}.")
     if shape not in ((), (2,), per_row) and not tf.TensorShape(shape).is_compatible_with(per_row):

@@ -63,7 +63,7 @@ def requires_xla(graph: tf.compat.v1.GraphDef) -> bool:
             f"Cannot tell XLA functions from others in TensorFlow {tf.__version__}, so an "
             "export cannot be checked. Upgrade tfpolicies."
         )
-    return not markers.isdisjoint(_true_attributes(graph))
+    return markers <= _true_attributes(graph)
 
 
 @functools.cache
@@ -109,6 +109,8 @@ def held_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers in this one's own attributes, lists and dicts."""
     leaves = []
     for value in vars(layer).values():
+        if isinstance(value, (set, frozenset)):  # dm-tree would warn of it.
+            continue
         try:
             leaves += tree.flatten(value)
         except TypeError:  # A dict whose keys cannot be sorted; Keras lists its layers elsewhere.

@@ -152,7 +152,7 @@ class TrainTest(parameterized.TestCase):
         for algo, task in presets._TASKS:
             plan = recipe.Recipe(task, algo, None, 0, presets.preset(algo, f"{task}-v1"))
             self.assertContainsSubset(presets._TASKS[algo, task].keys(), plan.options.keys())
-            self.assertIsInstance(kinds[algo].of(plan.settings()), kinds[algo])
+            self.assertIsInstance(kinds[algo](**plan.settings()), kinds[algo])
 
 
 if __name__ == "__main__":

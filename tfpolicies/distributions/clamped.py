@@ -12,6 +12,7 @@ from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     ParameterFunction,
+    as_parameters,
     require_same_kind,
 )
 from tfpolicies.specs import Nest, Spec, TensorLike
@@ -45,8 +46,8 @@ class Clamped(Distribution):
                 f"base: expected one floating-point array, got {base.spec}. For a nested action, "
                 "clamp some of its `parts` and make a new Joint."
             )
-        self.base, self.low, self.high = base, tf.cast(low, tf.float32), tf.cast(high, tf.float32)
-        self.proposal = None if proposal is None else tf.cast(proposal, tf.float32)
+        self.base, (self.low, self.high) = base, as_parameters(low, high)
+        self.proposal = None if proposal is None else as_parameters(proposal)[0]
         self.noise_size, self.record_spec = base.noise_size, base.record_spec
         parameters = dict(base=base, low=self.low, high=self.high, proposal=self.proposal)
         reparameterized = base.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
@@ -66,10 +67,10 @@ class Clamped(Distribution):
         return draw._replace(value=self._clamp(draw.value))
 
     def score(self, value: tf.Tensor) -> tf.Tensor:
-        value = tf.cast(value, tf.float32)
-        proposal = value
+        proposal = value = as_parameters(value)[0]
         if self.proposal is not None:
-            proposal = tf.where(self._same(self._clamp(self.proposal), value), self.proposal, value)
+            stored = tf.cast(self.proposal, value.dtype)
+            proposal = tf.where(self._same(self._clamp(stored), value), stored, value)
         inside = flatten_event(self._same(self._clamp(value), value), self.spec)
         return tf.where(tf.reduce_all(inside, axis=-1), self.base.score(proposal), -np.inf)
 

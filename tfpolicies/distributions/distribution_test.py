@@ -47,6 +47,7 @@ _KINDS = {
     "Bernoulli": ds.Bernoulli,
     "Beta": lambda x: ds.Beta(1 + tf.exp(x), 2),
     "Categorical": lambda x: ds.Categorical(x, mask=_MASK),
+    "Clamped": lambda x: ds.Clamped(ds.SquashedNormal(x, 0.7, _LOW, _HIGH), -9, 9 + tf.abs(x)),
     "ClippedNormal": lambda x: ds.ClippedNormal(0.2, tf.exp(x), _LOW, _HIGH),
     "Deterministic": ds.Deterministic,
     "Flow": lambda x: ds.Flow([0], [1, 0.5, 2], x, _conditioners(), _LOW, _HIGH, spline_bins=3),

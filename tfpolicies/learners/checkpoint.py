@@ -18,15 +18,16 @@ _INDEX, _POOL = "checkpoint.json", "pool"
 
 
 def write(path: files.PathLike, state: dict[str, Any]) -> None:
-    """Writes JSON data that may hold arrays and one pool, whole or not at all."""
+    """Writes JSON data that may hold arrays and pools, whole or not at all."""
     with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
         def store(value: object) -> dict[str, str]:
             if isinstance(value, ReplayPool):
+                name = f"{_POOL}-{len(archive.filelist)}" if _POOL in archive.namelist() else _POOL
                 with tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch.parent) as folder:
                     value.save(pathlib.Path(folder, _POOL))
-                    archive.write(pathlib.Path(folder, _POOL), _POOL)
-                return {"__pool__": _POOL}
+                    archive.write(pathlib.Path(folder, _POOL), name)
+                return {"__pool__": name}
             name = f"arrays/{len(archive.filelist)}.npy"
             with archive.open(name, "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)

@@ -28,6 +28,10 @@ def _policy(**options):
     return tfpolicies.ActorPolicy(_OBSERVED, _ACTION, networks.MLP((4,), "tanh"), **options)
 
 
+def _pool():
+    return tfpolicies.ReplayPool({"x": Spec()}, 128)
+
+
 def _sac(policy=None, env=None, **options):
     critic = values.ActionValue(_OBSERVED, _ACTION, networks.MLP((4,)))
     settings = dict(learning_starts=0, batch_size=4, xla=False)
@@ -49,6 +53,7 @@ class Imitation(learners.Learner):
         super().__init__(policy, **options)
         self.parts = {"optimizer": self.make_optimizer(policy.trainable_variables)}
         self.total, self.count = tf.Variable(0.0), 0
+        self.best, self.pools = tf.Variable(np.inf), [_pool(), _pool()]
         self.update = self.compile(self.fit)
 
     def fit(self, observations):
@@ -60,6 +65,7 @@ class Imitation(learners.Learner):
 
     def iterate(self):
         self.count += 1
+        self.pools[self.count % 4 == 0].add_samples({"x": [0]})
         rows = self.random.random((1 + self.count % 2, 1), np.float32)
         return {"loss": self.update(rows), "count": self.count}
 
@@ -95,6 +101,7 @@ class CustomLearnerTest(parameterized.TestCase):
         resumed.learn(50)
         np.testing.assert_equal(resumed.policy.get_weights(), whole.policy.get_weights())
         self.assertEqual((resumed.count, resumed.total.numpy()), (100, whole.total.numpy()))
+        self.assertEqual(list(map(len, resumed.pools)), [75, 25])
         with open(self.folder / "metrics.csv") as file:
             rows = list(csv.DictReader(file))
         self.assertEqual(
@@ -135,6 +142,19 @@ class CustomLearnerTest(parameterized.TestCase):
         with self.assertRaisesRegex(error, message):
             learners.PPO(_policy(), **options)
 
+    def test_ppo_refuses_a_collector_that_training_would_not_change(self):
+        with self.assertRaisesRegex(ValueError, "collector: PPO needs it to act with the weights"):
+            learners.PPO(_policy(), collector=learners.Collector(_policy(), _env()))
+
+    def test_every_copy_of_an_optimizer_keeps_its_exclusions(self):
+        optimizer = keras.optimizers.SGD(0.1, weight_decay=5.0)
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        learner = learners.Learner(_policy(), optimizer=optimizer)
+        for _ in range(2):
+            weights = [keras.Variable([1.0], name=name) for name in ("kernel", "bias")]
+            learner.make_optimizer(weights).apply([tf.zeros(1)] * 2)
+            np.testing.assert_allclose(weights, [[0.5], [1.0]])
+
     def test_ppo_steps_with_the_given_optimizer_and_schedule(self):
         schedule = keras.optimizers.schedules.PiecewiseConstantDecay([0], [0.1, 0.0])
         optimizer, policy = keras.optimizers.SGD(schedule), _policy()
@@ -172,16 +192,16 @@ class CustomLearnerTest(parameterized.TestCase):
         self.assertAlmostEqual(whole.temperature, 0.5)  # Weight decay leaves it alone.
 
     def test_sac_learns_from_a_pool_alone(self):
-        pool = tfpolicies.ReplayPool.for_transitions(_OBSERVED, _ACTION, 64)
+        pool = tfpolicies.ReplayPool.for_transitions(_OBSERVED, _ACTION, 300)
         rollout = learners.Collector(
             tfpolicies.UniformPolicy(_OBSERVED, _ACTION), _env(), 0
-        ).collect(60)
-        pool.add_rollout({**rollout, "reward": -np.square(rollout["action"] - 3).sum(-1)})
+        ).collect(300)
+        pool.add_rollout({**rollout, "reward": -np.abs(rollout["action"] - 3).sum(-1)})
         critic = values.ActionValue(_OBSERVED, _ACTION, networks.MLP((32,)))
         settings = dict(gamma=0.0, learning_rate=0.01, batch_size=32, temperature=0.1)
         learner = learners.SAC(_policy(normalize=True), pool=pool, critic=critic, **settings)
         action = learner.learn(400).policy.actions([1.0], deterministic=True)
-        np.testing.assert_allclose(action, 3, atol=0.5)
+        np.testing.assert_allclose(action, 3, atol=0.3)
         self.assertEqual(learner.steps, 400)
         with self.assertRaisesRegex(ValueError, "pool: expected a field 'action' shaped like"):
             _sac(pool=tfpolicies.ReplayPool.for_transitions(_OBSERVED, _OBSERVED, 1))

@@ -20,7 +20,7 @@ from tfpolicies._system.signals import deferred_interrupt
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import checkpoint, compatibility, tracking
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.logger import Logger, Row
+from tfpolicies.learners.logger import OWN_COLUMNS, Logger, Row
 from tfpolicies.learners.optimizer import Optimizer, OptimizerFactory, OptimizerLike
 from tfpolicies.learners.replicas import Replicas
 from tfpolicies.learners.settings import Settings, read
@@ -34,7 +34,7 @@ Metrics: TypeAlias = Mapping[str, TensorLike]
 _STEPS_BETWEEN_ROWS = 1000
 # The entries of a checkpoint that are not a subclass's own state.
 _RESERVED = frozenset(
-    "collector episodes format_version history learner pool random steps variables".split()
+    "collector episodes format_version history learner pool pools random steps variables".split()
 )
 _Self = TypeVar("_Self", bound="Learner")
 
@@ -53,7 +53,7 @@ class Learner:
         policy: The policy to train, in place.
         env: An environment, a list of them, or a Gymnasium vector environment. `None` with a
             `collector`, or to learn from stored data.
-        seed: Seeds the environments, the noise and `random`.
+        seed: Seeds `env`, the noise and `random`. A `collector` has a seed of its own.
         collector: In place of `env`, a `Collector` of your own, such as one that explores with a
             wrapper of the policy.
         pool: A replay pool, to be checkpointed with the rest.
@@ -142,8 +142,9 @@ class Learner:
     def compile(self, function: Callable[..., Any], *, xla: bool = False) -> Callable[..., Any]:
         """`function` as a graph: like `tf.function` without AutoGraph, but cheaper to call.
 
-        It takes positional nests of arrays, and is traced for each set of shapes and of other
-        values, such as Python booleans. Under a strategy it runs on every replica.
+        It takes positional nests of arrays and floats, and is traced for each set of shapes and
+        of other values, such as Python booleans. So draw from `random` outside it. Under a
+        strategy it runs on every replica.
 
         Args:
             function: An update, for example.
@@ -239,7 +240,8 @@ class Learner:
             "random": self.random.bit_generator.state,
             "collector": None if collector is None else collector._snapshot(),
             "variables": tracking.read(self.checkpoint_variables()),
-            **({} if self.pool is None else {"pool": self.pool}),
+            "pool": self.pool,
+            "pools": tracking.pools_by_attribute(self),
         }
         checkpoint.write(path, {**state, **own})
         self._own_checkpoints.add(pathlib.Path(path).resolve())
@@ -261,13 +263,15 @@ class Learner:
         else:  # The file holds only the chief's streams.
             self.random = np.random.default_rng([self._seed, self._replicas.worker, 0, self.steps])
         episodes_continue = self._restore_episodes(state)
-        if "pool" in state:
-            if self.pool is None:
-                self.pool = state["pool"]
-            else:  # In place, since the caller may hold this pool, or have subclassed it.
-                self.pool.__setstate__(state["pool"].__getstate__())
-            if self.pool is not None and not episodes_continue:
-                self.pool.end_episodes()
+        if self.pool is None:
+            self.pool = state.get("pool")
+        pools = {**tracking.pools_by_attribute(self), "pool": self.pool}
+        for name, stored in {**state.get("pools", {}), "pool": state.get("pool")}.items():
+            if (pool := pools.get(name)) is not None and stored is not None:
+                # In place, since the caller may hold this pool, or have subclassed it.
+                pool.__setstate__(stored.__getstate__())
+                if not episodes_continue:
+                    pool.end_episodes()
         self.set_state({key: state[key] for key in state.keys() - _RESERVED}, episodes_continue)
         self._own_checkpoints.add(pathlib.Path(path).resolve())
         return self
@@ -323,10 +327,10 @@ class Learner:
         row = {}
         for name, value in metrics.items():
             array = np.asarray(value)
-            if array.size != 1 or array.dtype.kind not in "biuf" or name in ("steps", "seconds"):
+            if array.size != 1 or array.dtype.kind not in "biuf" or name in OWN_COLUMNS:
                 raise ValueError(
                     "iterate: expected one number for each metric, under a name other than "
-                    f"'steps' and 'seconds'; got {name!r}, {array.dtype} of shape {array.shape}."
+                    f"{OWN_COLUMNS}; got {name!r}, {array.dtype} of shape {array.shape}."
                 )
             row[name] = float(array.item())
             if not np.isfinite(row[name]):

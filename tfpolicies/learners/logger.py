@@ -14,6 +14,7 @@ import tqdm
 from tfpolicies._system import files
 
 Row = dict[str, float]
+OWN_COLUMNS = ("steps", "seconds", "episodes", "return", "length")
 _SECONDS_BETWEEN_WRITES = 2.0
 
 
@@ -71,8 +72,9 @@ class Logger:
     def _write_table(self) -> None:
         if self._directory is None:
             return
-        names = ["steps", "seconds", "episodes", "return", "length"]
-        columns = list(dict.fromkeys([*names, *(name for row in self._history for name in row)]))
+        columns = list(
+            dict.fromkeys([*OWN_COLUMNS, *(name for row in self._history for name in row)])
+        )
         with (
             files.atomic_path(self._directory / "metrics.csv") as scratch,
             scratch.open("w", newline="") as file,

@@ -72,6 +72,10 @@ class OnPolicyLearner(Learner):
         if self.collector is None:
             raise ValueError(f"{name} learns from fresh rollouts: expected an env or a collector.")
         compatibility.require_same_specs(self.collector, policy, "state_spec", "info_spec")
+        if not {*map(id, policy.trainable_variables)} <= {
+            *map(id, self.collector.policy.variables)
+        }:
+            raise ValueError(f"collector: {name} needs it to act with the weights that it trains.")
         compatibility.require_likelihood_ratios(policy, name, self.settings.kl_cost)
         with self.seeded_weights():
             self.critic = _default_critic(policy) if critic is None else critic

@@ -35,9 +35,6 @@ class Optimizer:
     ) -> None:
         self.keras_optimizer = optimizer
         self._trained = list({id(each): each for each in variables}.values())
-        scalars = [each for each in self._trained if not len(each.shape)]
-        if scalars and optimizer.weight_decay:  # A scalar, such as a temperature, is no weight.
-            optimizer.exclude_from_weight_decay(scalars)
         optimizer.build(self._trained)
 
     @property
@@ -104,6 +101,7 @@ class OptimizerFactory:
             if given is not None and settings.get(name) is not None:
                 raise ValueError(f"{name}: the optimizer has its own learning rate; set it there.")
         self._given = given
+        self._attributes = {} if getattr(given, "built", True) else dict(vars(given))
         # A variable, so that the rate can change without a new trace.
         self._rate, self._last_rate = tf.Variable(0.0, trainable=False), 0.0
 
@@ -115,6 +113,9 @@ class OptimizerFactory:
             return Optimizer(keras.optimizers.Adam(rate, epsilon=epsilon), variables)
         if given.built:
             given = _copy(given)
+            # The config lacks what was set after the constructor, as by exclude_from_weight_decay.
+            for name in self._attributes.keys() - vars(given).keys():
+                setattr(given, name, self._attributes[name])
         return Optimizer(given, variables)
 
     def set_rate(self, rate: float) -> None:

@@ -47,7 +47,7 @@ class Replicas:
         traces: dict[Hashable, tuple[Nest, graphs.Concrete]] = {}
 
         def call(*arguments: Nest) -> Nest:
-            leaves = tree.flatten(arguments)
+            leaves = [np.float32(x) if type(x) is float else x for x in tree.flatten(arguments)]
             arrays = [leaf for leaf in leaves if _is_array(leaf)]
             key = tuple([(tuple(x.shape), x.dtype) if _is_array(x) else x for x in leaves])
             if key in traces:
@@ -55,13 +55,13 @@ class Replicas:
                 tree.assert_same_structure(structure, arguments, check_types=False)
                 return graphs.run(graph, arrays)
             try:
-                graph = _trace(body, arguments, xla)
+                graph = _trace(body, arguments, leaves, xla)
                 result = graphs.run(graph, arrays)
             except tf.errors.InvalidArgumentError as error:
                 if not xla:
                     raise
                 _logger.warning("Training without XLA: %s", error.message.splitlines()[0])
-                graph = _trace(body, arguments, xla=False)
+                graph = _trace(body, arguments, leaves, xla=False)
                 result = graphs.run(graph, arrays)
             traces[key] = tree.map_structure(lambda _: None, arguments), graph
             return result
@@ -103,9 +103,10 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, (np.ndarray, np.generic, tf.Tensor))
 
 
-def _trace(function: Callable[..., Any], example: Nest, xla: bool) -> graphs.Concrete:
-    """The graph for arrays of exactly the example's shapes; its other leaves are constants."""
-    leaves = tree.flatten(example)
+def _trace(
+    function: Callable[..., Any], example: Nest, leaves: list[Any], xla: bool
+) -> graphs.Concrete:
+    """The graph for the example's structure, with arrays of these shapes; the rest is constant."""
 
     def flat_function(*tensors: tf.Tensor) -> Nest:
         given = iter(tensors)

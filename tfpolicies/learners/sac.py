@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import Annotated, Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -17,7 +18,7 @@ from tfpolicies.learners import compatibility, replicas, soft_values
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
-from tfpolicies.learners.optimizer import OptimizerLike
+from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
 from tfpolicies.learners.settings import (
     NOT_NEGATIVE,
     Count,
@@ -84,7 +85,7 @@ class SAC(Learner):
             no `env` or `collector`, SAC learns from it alone, one round of updates a step.
         collector: In place of `env`; its policy may be a wrapper that explores.
         optimizer: A Keras optimizer or schedule; see `Learner`. The critics and the actor each
-            get their own.
+            get their own, and the temperature keeps Adam.
         **settings: Any of `SACSettings`.
 
     Attributes:
@@ -125,10 +126,15 @@ class SAC(Learner):
         models = [policy, *self.critics, *self.target_critics]
         self._normalizing = list(filter(compatibility.normalizes, models))
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
-        self._optimizers = (
+        # A user's optimizer may decay its weights, and the temperature is no weight.
+        temperature, apart = [self._log_temperature], isinstance(optimizer, keras.Optimizer)
+        self._optimizers = [
             self.make_optimizer([each for q in self.critics for each in q.trainable_variables]),
-            self.make_optimizer([*policy.trainable_variables, self._log_temperature]),
-        )
+            self.make_optimizer(policy.trainable_variables + ([] if apart else temperature)),
+        ]
+        if apart:
+            adam = keras.optimizers.Adam(self.settings.learning_rate)
+            self._optimizers.append(Optimizer(adam, temperature))
         small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
         self._update = self.compile(self._train_step, xla=small)
 
@@ -223,10 +229,12 @@ class SAC(Learner):
                 loss += self._log_temperature * tf.stop_gradient(mean(now.entropy_error))
 
         # Both gradients see the old weights, so that two cores can work on them at once.
-        critic_optimizer, actor_optimizer = self._optimizers
+        critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
         actor_gradients = actor_optimizer.gradients(actor_tape, loss)
         critic_optimizer.minimize(critic_tape, critic_loss)
         actor_optimizer.apply(actor_gradients)
+        for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
+            optimizer.apply([mean(now.entropy_error)])
         polyak_update(self.target_critics, self.critics, self.settings.tau)
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -12,34 +12,49 @@ import tensorflow as tf
 import tree
 
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._system.notices import warn_once
 from tfpolicies.learners.optimizer import Optimizer
+from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Array
 
-Groups = dict[str, list[keras.Variable | tf.Variable]]
+Variable: TypeAlias = "keras.Variable | tf.Variable"
+Groups = dict[str, list[Variable]]
+_SEEDS = " seeds"
 _logger = logging.getLogger(__name__)
 
 
 def variables_by_attribute(learner: object) -> Groups:
     """The variables under each attribute. A group's name has spaces for the underscores."""
     groups: Groups = {}
-    for attribute, value in vars(learner).items():
-        if attribute == "history":  # It is long, and holds only numbers.
-            continue
-        try:
-            held = [each for leaf in tree.flatten(value) for each in _variables_of(leaf)]
-        except TypeError:  # A dict whose keys cannot be sorted, and so have no stable order.
-            continue
-        if held:
-            groups.setdefault(attribute.strip("_").replace("_", " "), []).extend(held)
+    for attribute, leaves in _leaves_by_attribute(learner).items():
+        name = attribute.strip("_").replace("_", " ")
+        for leaf in leaves:
+            variables, seeds = _variables_of(leaf)
+            for group, found in ((name, variables), (name + _SEEDS, seeds)):
+                if found:
+                    groups.setdefault(group, []).extend(found)
     return groups
 
 
+def pools_by_attribute(learner: object) -> dict[str, ReplayPool]:
+    """The replay pools under each attribute, named by it and by their position in it."""
+    return {
+        f"{attribute}/{index}": leaf
+        for attribute, leaves in _leaves_by_attribute(learner).items()
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, ReplayPool) and attribute != "pool"
+    }
+
+
 def read(groups: Groups) -> dict[str, list[Array]]:
-    """The variables' values, which must be finite: a diverged run keeps its last checkpoint."""
+    """The variables' values. Weights must be finite: a diverged run keeps its last checkpoint."""
     arrays = {name: list(map(np.asarray, tf_variables(group))) for name, group in groups.items()}
-    for name, group in arrays.items():
-        if not all(np.isfinite(each).all() for each in group):
-            raise FloatingPointError(f"Not saved: a weight of the {name} is not finite.")
+    for name, group in groups.items():
+        for variable, array in zip(group, arrays[name], strict=True):
+            # A plain variable may well be infinite, as a best score so far is at the start.
+            is_weight = isinstance(variable, keras.Variable)
+            if np.isnan(array).any() or (is_weight and np.isinf(array).any()):
+                raise FloatingPointError(f"Not saved: a weight of the {name} is not finite.")
     return arrays
 
 
@@ -50,18 +65,34 @@ def assign(groups: Groups, stored: Mapping[str, Sequence[Array]], source: str) -
         if wanted != (found := [each.shape for each in arrays]):
             raise ValueError(f"{source} does not fit the {name}: expected {wanted}, got {found}.")
     for name, group in groups.items():
-        if name not in stored:
+        if name in stored:
+            for variable, value in zip(tf_variables(group), stored[name], strict=True):
+                variable.assign(value.astype(variable.dtype.as_numpy_dtype))
+        elif not name.endswith(_SEEDS):  # Release 0.1 neither stored nor advanced these.
             _logger.warning("%s holds nothing for the %s, whose values stay.", source, name)
-            continue
-        for variable, value in zip(tf_variables(group), stored[name], strict=True):
-            variable.assign(value.astype(variable.dtype.as_numpy_dtype))
 
 
-def _variables_of(leaf: Any) -> list[keras.Variable | tf.Variable]:
+def _leaves_by_attribute(learner: object) -> dict[str, list[Any]]:
+    found = {}
+    for attribute, value in vars(learner).items():
+        if attribute == "history" or isinstance(value, (set, frozenset)):
+            continue  # The history is long, and sets have no order to store by.
+        try:
+            found[attribute] = tree.flatten(value)
+        except TypeError:
+            warn_once(f"Checkpoints leave out {attribute}, since its keys cannot be sorted.")
+    return found
+
+
+def _variables_of(leaf: Any) -> tuple[list[Variable], list[Variable]]:
+    """The leaf's variables, and apart from them the seeds of its layers, such as dropout's."""
     if isinstance(leaf, (keras.Variable, tf.Variable)):
-        return [leaf]
+        return [leaf], []
     if isinstance(leaf, keras.Layer):
-        return list(leaf.weights)
+        weights = set(map(id, leaf.weights))
+        return leaf.weights, [each for each in leaf.variables if id(each) not in weights]
     if isinstance(leaf, (Optimizer, keras.Optimizer, tf.Module)):
-        return list(leaf.variables)
-    return []
+        return list(leaf.variables), []
+    if isinstance(leaf, (tf.random.Generator, keras.random.SeedGenerator)):
+        return [leaf.state], []
+    return [], []

@@ -86,6 +86,26 @@ class CustomPolicyTest(absltest.TestCase):
 
         with self.assertRaisesRegex(testing.ContractError, "(?s)'space'.*mode.*'rescoring'"):
             testing.check_policy(Halved(_actor()), only=["space", "rescoring"])
+        env = testing.CountingEnv(action_space=_ACTION)
+        with self.assertRaisesRegex(ValueError, "PPO cannot train.*every ratio would be wrong"):
+            learners.PPO(Halved(_actor(env.observation_space)), env)
+
+    def test_a_wrapper_may_have_layers_and_noise_of_its_own(self):
+        class Noting(tfpolicies.PolicyWrapper):
+            def __init__(self, policy, **kwargs):
+                super().__init__(policy, info_space={"note": Spec((1,))}, extra_noise=1, **kwargs)
+                self.dense = keras.layers.Dense(1)
+
+            def pure_step(self, rows, noise):
+                step, note = super().pure_step(rows, noise), self.dense(rows.observation)
+                note += 0.0 if noise is None else noise[:, -1:]
+                return step._replace(info={**step.info, "note": note})
+
+        policy = Noting(_actor())
+        self.assertLen(learners.clone(policy).weights, len(policy.policy.weights) + 2)
+        step = policy.pure_step(tfpolicies.Rows(tf.zeros([1, 3])), tf.constant([[0.0, 0, 7]]))
+        self.assertEqual((step.action.numpy().tolist(), step.info["note"]), ([[2, 2]], 7))
+        testing.check_policy(policy, custom_objects={"Noting": Noting}, only=["saving", "compiled"])
 
     def test_a_wrapped_policy_trains_with_ratios_of_one_and_shares_its_statistics(self):
         env = testing.CountingEnv(action_space=_ACTION)

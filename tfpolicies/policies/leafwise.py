@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfpolicies import distributions
 from tfpolicies._core import tensors
+from tfpolicies._core.layers import saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import Masks
 from tfpolicies._core.rows import Rows
@@ -33,6 +34,9 @@ class LeafwisePolicy(Policy):
         for layout in (self._observation, self._action):
             if not layout.specs:
                 raise ValueError(f"{layout.name}: expected at least one array, got an empty nest.")
+        saved_arguments(self).update(
+            observation_space=self._observation.nest, action_space=self._action.nest
+        )
         self.mask_key = mask_key
         self._masks = Masks(self._observation, self._action, mask_key)
 

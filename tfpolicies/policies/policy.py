@@ -295,6 +295,16 @@ class Policy(models.Model):
             "distribution method."
         )
 
+    def get_config(self) -> dict[str, Any]:
+        _build_layers(self)
+        return super().get_config()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        policy = super().from_config(config)
+        _build_layers(policy)
+        return policy
+
     def _act_for(
         self, fields: Sequence[str], observations: Nest, state: Nest, options: dict[str, Any]
     ) -> Step:
@@ -363,4 +373,11 @@ def require_policy(value: object, name: str) -> None:
     """Refuses anything but a policy whose constructor has declared its specs."""
     if not isinstance(value, Policy):
         raise TypeError(f"{name}: expected a tfpolicies.Policy, got {type(value).__name__}.")
-    models.arguments(value)
+    _build_layers(value)
+
+
+def _build_layers(policy: Policy) -> None:
+    """Builds the layers that were made after `set_specs`, as a wrapper's own are."""
+    specs = policy.observation_spec, policy.state_spec
+    if not all(layer.built for layer in compat.all_layers(policy)):
+        policy.pure_step(example_rows(*specs), None)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core.layers import register
-from tfpolicies._core.rows import Rows
+from tfpolicies._core.rows import Rows, example_rows
+from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.specs import Nest, Path, Space
@@ -28,6 +30,8 @@ class PolicyWrapper(Policy):
         state_space: Specs, by name, of the wrapper's own state. With any, the state is
             `{"policy": the wrapped policy's, **own}`, and `super()` leaves the own part as it was.
         info_space: Specs, by name, of the entries that the wrapper adds to `Step.info`.
+        extra_noise: How many columns of noise the wrapper takes for itself. They come last, and
+            `super()` leaves them out.
         **kwargs: For `keras.Layer`.
 
     Attributes:
@@ -40,10 +44,16 @@ class PolicyWrapper(Policy):
         *,
         state_space: Mapping[str, Space] | None = None,
         info_space: Mapping[str, Space] | None = None,
+        extra_noise: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require_policy(policy, "policy")
+        if type(self).forward is not Policy.forward:
+            raise TypeError(
+                f"{type(self).__name__}: a wrapper's forward is never called; override pure_step "
+                "and pure_distribution."
+            )
         state, info = dict(state_space or {}), dict(info_space or {})
         if taken := (state.keys() & {"policy"}) | (info.keys() & policy.info_spec.keys()):
             raise ValueError(
@@ -56,7 +66,9 @@ class PolicyWrapper(Policy):
             policy.action_spec,
             {"policy": policy.state_spec, **state} if state else policy.state_spec,
             info_space={**policy.info_spec, **info},
-            base_noise=policy.base_noise,
+            base_noise=np.pad(
+                policy.base_noise, (0, checks.integer(extra_noise, "extra_noise", 0))
+            ),
         )
 
     @property
@@ -68,12 +80,26 @@ class PolicyWrapper(Policy):
         return self._has_own_state or self.policy.has_memory
 
     def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
+        if noise is not None and (size := self.policy.noise_size) < self.noise_size:
+            noise = noise[:, :size] if size else None
         step = self.policy.pure_step(self._inner_rows(rows), noise)
         return step._replace(state=self._outer_state(rows, step.state))
 
     def pure_distribution(self, rows: Rows) -> tuple[Distribution, Nest]:
         distribution, state = self.policy.pure_distribution(self._inner_rows(rows))
         return distribution, self._outer_state(rows, state)
+
+    def check_likelihood_ratios(self) -> None:
+        super().check_likelihood_ratios()
+        rows = example_rows(self.observation_spec, self.state_spec)
+        for noise in np.random.default_rng(0).normal(0, 2, (4, 1, self.noise_size)):
+            step = self.pure_step(rows, tf.constant(noise, tf.float32) if noise.size else None)
+            distribution, _ = self.pure_distribution(rows._replace(info=step.info))
+            if not np.allclose(distribution.score(step.action), step.log_prob, 1e-3, 1e-3):
+                raise ValueError(
+                    f"{type(self).__name__}.pure_distribution does not score an action as "
+                    "pure_step did, so every ratio would be wrong. Override both alike."
+                )
 
     def _inner_rows(self, rows: Rows) -> Rows:
         return rows._replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,9 @@ from tfpolicies.replay.ring import Array
 from tfpolicies.specs import Nest, Space, Spec
 
 __all__ = ["ReplayPool"]
+
+# A pool that release 0.1 pickled names its layout's class under this module.
+sys.modules.setdefault("tfpolicies.layout", sys.modules[Layout.__module__])
 
 _END_FIELDS = ("terminated", "truncated", "terminals", "done")
 _FLAG = Spec((), np.bool_)

@@ -115,9 +115,9 @@ def _check_values(outputs: Arrays, interface: Interface, signature: str) -> None
             raise ValueError(f"{signature}: {name} does not have one row for each input row.")
         if np.isnan(array).any():
             raise ValueError(f"{signature}: {name} is NaN for a valid observation.")
-    for name, spec in interface.action.by_name(interface.action.specs).items():
-        if name in outputs and not np.isfinite(outputs[name]).all():
+        if name in interface.action.rows and np.isinf(array).any():
             raise ValueError(f"{signature}: {name} is infinite for a valid observation.")
+    for name, spec in interface.action.by_name(interface.action.specs).items():
         # An unsquashed Gaussian may leave its box, so only whole-numbered actions are held to it.
         if name in outputs and not spec.is_continuous and not spec.contains(outputs[name]):
             raise ValueError(f"{signature}: {name} is outside the action space {spec}.")

@@ -48,7 +48,9 @@ class Critic(models.Model):
             action_size,
         )  # fmt: skip
         self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
-        saved_arguments(self).update(torso=self._trunk.torso)
+        saved_arguments(self).update(observation_space=observation.nest, torso=self._trunk.torso)
+        if action.specs:
+            saved_arguments(self).update(action_space=action.nest)
         checker = Arguments(observation.nest, action.nest, self._trunk.state_spec, ())
         models.set_arguments(self, checker)
 

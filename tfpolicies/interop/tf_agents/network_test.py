@@ -1,6 +1,5 @@
 """Trains `as_actor_network` with the real agents."""
 
-import inspect
 from unittest import mock
 
 import keras
@@ -21,6 +20,7 @@ from tf_agents.utils import common, nest_utils
 import tfpolicies
 from tfpolicies import heads, networks
 from tfpolicies.interop import tf_agents
+from tfpolicies.interop.tf_agents import agent_checks
 
 BOX, ARM = spaces.Box(-1, 1, (3,)), spaces.Box(-2, 2, (2,))
 MASKED = spaces.Dict(x=BOX, action_mask=spaces.Dict(gear=spaces.MultiBinary(4)))
@@ -344,7 +344,9 @@ class RefusalTest(parameterized.TestCase):
     def test_pairing(self, kind, build, options, reason):
         with self.assertRaisesRegex(ValueError, f"{kind.__name__} cannot train.*{reason}"):
             make(kind, build(), **options)
-        with mock.patch.object(inspect, "currentframe", lambda: None):
+        if kind is agents.PPOClipAgent and "density" in reason:
+            return  # It cannot even be made, so there is nothing to check afterwards.
+        with mock.patch.object(agent_checks, "inspect", mock.Mock(currentframe=lambda: None)):
             agent = make(kind, build(), **options)
         with self.assertRaisesRegex(ValueError, f"{kind.__name__} cannot train.*{reason}"):
             tf_agents.check_agent(agent)
