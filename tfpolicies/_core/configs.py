@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
+import tree
 
 from tfpolicies import specs
+from tfpolicies._system import compat
+
+# Functions of TensorFlow that Keras has too, with the same name and the same result.
+_ACTIVATIONS = "elu gelu leaky_relu log_softmax relu relu6 selu sigmoid silu softmax softplus"
+_SAME_IN_KERAS = {
+    **dict.fromkeys(f"{_ACTIVATIONS} softsign swish tanh".split(), "keras.activations"),
+    **dict.fromkeys("abs cos exp log log1p negative sin sqrt square".split(), "keras.ops"),
+}
 
 
 def encode(value: object) -> Any:
@@ -48,10 +58,37 @@ def decode(value: Any) -> Any:
         return specs.from_json(value["spec"])
     if "array" in value:
         return np.array(value["array"], value["dtype"]).reshape(value["shape"])
-    found = keras.saving.deserialize_keras_object(value)
+    found = keras.saving.deserialize_keras_object(with_keras_functions(value))
     if isinstance(found, keras.Sequential) and not found.built and "build_config" in value:
         # Keras would build it later; by then, our example row would contradict its `Input`.
         found.build_from_config(value["build_config"])
+    return found
+
+
+def with_keras_functions(config: Any) -> Any:
+    """The config with Keras's function for each one like `tf.nn.relu`, which it cannot load."""
+
+    def replace(node: Any) -> Any:
+        if isinstance(node, dict) and node.get("class_name") == "function":
+            name, module = str(node.get("config")), str(node.get("module"))
+            if module.startswith("tensorflow.") and name in _SAME_IN_KERAS:
+                name = "silu" if name == "swish" else name  # Keras loads only this spelling.
+                return {**node, "module": _SAME_IN_KERAS[name], "config": name}
+        return None
+
+    return tree.traverse(replace, config)
+
+
+def own_objects(model: keras.Layer) -> dict[str, object]:
+    """By name, the classes and functions from outside Keras that the model's config may need."""
+    found: dict[str, object] = {}
+    for layer in compat.all_layers(model):
+        for each in (layer, *compat.attribute_leaves(layer)):
+            named = each if inspect.isfunction(each) else type(each)
+            library = str(named.__module__).partition(".")[0]
+            if (named is each or hasattr(each, "get_config")) and library != "keras":
+                if library != "tensorflow" or named.__name__ not in _SAME_IN_KERAS:
+                    found[named.__name__] = named
     return found
 
 

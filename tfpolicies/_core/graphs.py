@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfpolicies._core import errors
 from tfpolicies._core.arguments import Call
 from tfpolicies._core.layout import Builder, builder
-from tfpolicies._system import compat
+from tfpolicies._system import compat, forks
 from tfpolicies.specs import Nest, TensorLike
 
 Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
@@ -40,12 +40,14 @@ def trace(
     function: Callable[..., Nest], inputs: Sequence[tf.TensorSpec], jit_compile: bool = False
 ) -> Concrete:
     """The graph of a function of tensors."""
+    forks.use_tensorflow()
     traced = tf.function(function, autograph=False, jit_compile=jit_compile or None)
     return traced.get_concrete_function(*inputs)
 
 
 def run(concrete: Concrete, leaves: Sequence[TensorLike]) -> Nest:
     """Calls a graph on arrays or tensors that are known to fit it."""
+    forks.use_tensorflow()
     inputs = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in leaves]
     try:
         return compat.call_concrete(concrete, inputs)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import configs
+from tfpolicies._core import configs, training
 from tfpolicies._core.graphs import Cache
-from tfpolicies._system import compat
+from tfpolicies._system import compat, forks
 
 _LayerT = TypeVar("_LayerT", bound=keras.Layer)
 
@@ -29,6 +29,7 @@ class Layer(compat.CheckpointsWeights, keras.Layer):
     _cache: Cache
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        forks.use_tensorflow()
         layer = super().__new__(cls, *args, **kwargs)
         signature = inspect.signature(cls.__init__)
         given = dict(list(signature.bind_partial(layer, *args, **kwargs).arguments.items())[1:])
@@ -81,25 +82,37 @@ def clone(model: _LayerT, *, reinitialize: bool = False) -> _LayerT:
 
     Args:
         model: What to copy. Your own layers in it need not be registered with Keras.
-        reinitialize: Whether the copy's weights are drawn anew.
+        reinitialize: Whether the copy's trainable weights are drawn anew. Frozen ones, such as
+            a pretrained encoder's, are always copied.
 
     Raises:
         ValueError: A layer cannot be rebuilt from its config.
     """
-    classes = {type(layer).__name__: type(layer) for layer in compat.all_layers(model)}
     try:
-        with keras.saving.custom_object_scope(classes):
-            copy = type(model).from_config({**model.get_config(), "name": None})
-        if not copy.built and (build_config := model.get_build_config()):
-            copy.build_from_config(build_config)
-        if not reinitialize:
+        with keras.saving.custom_object_scope(configs.own_objects(model)):
+            # The config is made here from live objects, so it is safe, even with a Lambda in it.
+            config = configs.with_keras_functions(keras.saving.serialize_keras_object(model))
+            config["config"]["name"] = None
+            copy = keras.saving.deserialize_keras_object(config, safe_mode=False)
+        if reinitialize:
+            copy_frozen_weights(model, copy)
+        else:
             copy.set_weights(model.get_weights())
-    except (NotImplementedError, TypeError, ValueError) as error:
+    except (NameError, NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot copy this {type(model).__name__}, since it cannot be rebuilt from its Keras "
-            f"config. Give your own layers a get_config. The cause: {configs.reason(error)}"
+            "config. Give your own layers a get_config, and write a Lambda as a layer. The cause: "
+            f"{configs.reason(error)}"
         ) from error
     return copy
+
+
+def copy_frozen_weights(source: keras.Layer, copy: keras.Layer) -> None:
+    """Gives a copy the weights that training could never give it, where their shapes agree."""
+    if len(source.weights) == len(copy.weights):
+        for old, new in zip(source.weights, copy.weights, strict=True):
+            if not old.trainable and old.shape == new.shape:
+                new.assign(old)
 
 
 def tf_variables(variables: Sequence[keras.Variable | tf.Variable]) -> list[tf.Variable]:
@@ -117,7 +130,7 @@ def require_layer(value: object, name: str) -> None:
 
 
 def call(layer: keras.Layer, *inputs: tf.Tensor | Sequence[tf.Tensor] | Mapping) -> Any:
-    """Calls a user's layer in inference mode, so that a step stays a pure function."""
+    """Calls a user's layer: in inference mode, unless this is a training pass that says so."""
     # A private class's layers have names that TensorFlow allows only inside another scope.
     with tf.name_scope("layer"):
-        return layer(*inputs, training=False)
+        return layer(*inputs, training=training.is_training())

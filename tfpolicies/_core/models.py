@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import graphs, layers
+from tfpolicies._core import foreign, graphs, layers, training
 from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
 from tfpolicies._core.rows import Unpacked, unpack
-from tfpolicies._system import compat
+from tfpolicies._system import compat, forks
 from tfpolicies.specs import BatchSize, Nest
 
 _T = TypeVar("_T")
@@ -21,6 +21,7 @@ class Model(layers.Layer):
     """A Keras layer whose inputs and state are described by specs."""
 
     _checker: Arguments | None = None
+    _foreign: Sequence[foreign.ForeignWeights] = ()
 
     @property
     def observation_spec(self) -> Nest:
@@ -43,6 +44,7 @@ class Model(layers.Layer):
         Args:
             batch_size: An int, a batch shape, or `None` for one unbatched observation.
         """
+        forks.use_tensorflow()
         layout, batch_shape = arguments(self).spaces["state"], as_batch_shape(batch_size)
         return layout.map(lambda spec: tf.zeros([*batch_shape, *spec.shape], spec.dtype))
 
@@ -66,9 +68,16 @@ class Model(layers.Layer):
 def set_arguments(model: Model, checker: Arguments) -> None:
     """Gives the model its specs, and marks it as built. Its weights must exist by now."""
     model._checker = checker
+    list_weights(model)
     layers.pass_on_freezing(model)
-    compat.ensure_checkpointed(model)
     model.built = True
+
+
+def list_weights(model: Model) -> None:
+    """Makes sure that every variable that the model holds is trained and saved."""
+    if unlisted := foreign.unlisted_variables(model):
+        model._foreign = [*model._foreign, foreign.ForeignWeights(unlisted)]
+    compat.ensure_checkpointed(model)
 
 
 def arguments(model: Model) -> Arguments:
@@ -89,7 +98,7 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
     def inline(call: Call) -> _T:
         return function(unpack(arguments(model), call))
 
-    if not graphs.should_trace():
+    if not graphs.should_trace() or training.in_pass():  # A stored graph would add no losses.
         return inline(call)
     key = (key, len(call.batch_shape), *call.leaves)
     return model._cache.get(key, lambda: graphs.Graph(inline, call))(call)
@@ -98,7 +107,9 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
 def _freezable(model: Model, in_keras_order: bool = True) -> list[keras.Layer | keras.Variable]:
     """The layers, and then the weights, whose `trainable` decides what is learned."""
     parts = compat.all_layers(model, in_keras_order=in_keras_order)
-    parts = [layer for layer in parts if layer.weights]
+    parts = [
+        layer for layer in parts if layer.weights and type(layer) is not foreign.ForeignWeights
+    ]
     return parts + [weight for layer in parts for weight in compat.own_trainable_weights(layer)]
 
 

@@ -15,7 +15,7 @@ from tfpolicies._core.arguments import Arguments, Call, batch_sizes
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.timeline import Timeline
 from tfpolicies._math import seeds
-from tfpolicies.specs import Nest, Space
+from tfpolicies.specs import Nest, Space, Spec
 from tfpolicies.step import Step
 
 
@@ -130,6 +130,9 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
     temperature = given.get("temperature", given.get("temperatures"))
     rows = Rows(given["observation"], state, temperature, given.get("info"), sequences)
     is_valid = _check_values(arguments.spaces["observation"], rows.observation)
+    rows = rows._replace(
+        observation=arguments.spaces["observation"].map(_in_range, rows.observation)
+    )
     if temperature is not None and errors.may_drop_assertions():  # Else it is refused by now.
         for leaf in tree.flatten(temperature):
             positive = (leaf > 0) & (leaf < np.inf)
@@ -149,6 +152,14 @@ def _one_row(layout: Layout) -> Nest:
         lambda spec, leaf: tf.constant(leaf.astype(tensors.working_dtype(spec))),
         examples.example(layout, [1]),
     )
+
+
+def _in_range(spec: Spec, leaf: tf.Tensor) -> tf.Tensor:
+    """Clips a category. Its row is refused anyway, but a lookup out of range would crash first."""
+    if spec.kind != "discrete" or not spec.size or leaf.dtype == tf.bool:
+        return leaf
+    low, high = spec.low.astype(np.int64), spec.high.astype(np.int64)
+    return tf.cast(tf.minimum(tf.maximum(tf.cast(leaf, tf.int64), low), high), leaf.dtype)
 
 
 def _check_values(layout: Layout, observation: Nest) -> tf.Tensor | None:

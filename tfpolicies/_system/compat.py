@@ -107,6 +107,12 @@ def all_layers(layer: keras.Layer, *, in_keras_order: bool = False) -> list[kera
 
 def held_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers in this one's own attributes, lists and dicts."""
+    layers = (leaf for leaf in attribute_leaves(layer) if isinstance(leaf, keras.Layer))
+    return list({id(each): each for each in layers}.values())
+
+
+def attribute_leaves(layer: keras.Layer) -> list[Any]:
+    """Whatever the layer holds in its attributes, and in the lists and dicts among them."""
     leaves = []
     for value in vars(layer).values():
         if isinstance(value, (set, frozenset)):  # dm-tree would warn of it.
@@ -115,7 +121,7 @@ def held_layers(layer: keras.Layer) -> list[keras.Layer]:
             leaves += tree.flatten(value)
         except TypeError:  # A dict whose keys cannot be sorted; Keras lists its layers elsewhere.
             continue
-    return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, keras.Layer)}.values())
+    return leaves
 
 
 def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:

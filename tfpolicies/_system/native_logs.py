@@ -3,24 +3,21 @@
 import contextlib
 import os
 import tempfile
-import threading
 from collections.abc import Iterator
 from typing import IO
-
-_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def held() -> Iterator[IO[bytes]]:
-    """Diverts descriptor 2, for the whole process, into the file that it yields."""
+    """Diverts descriptor 2 into the file that it yields.
+
+    That takes the output of every thread, so it is for the command alone, never the library.
+    """
     with tempfile.TemporaryFile() as file:
-        # Two threads at once would each put back the other's file.
-        diverting = _lock.acquire(blocking=False)
-        with contextlib.ExitStack() as undo:
-            if diverting:
-                undo.callback(_lock.release)
-                original = os.dup(2)
-                undo.callback(os.close, original)
-                undo.callback(os.dup2, original, 2)
-                os.dup2(file.fileno(), 2)
+        original = os.dup(2)
+        try:
+            os.dup2(file.fileno(), 2)
             yield file
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -95,7 +95,7 @@ class Beta(Bounded):
 
     def _mean(self) -> tf.Tensor:
         mean = self.bounds.forward(0.5 * tf.math.log(self.alpha / self.beta))
-        return tf.cast(self._unflatten(mean), self.dtype)
+        return tf.cast(self._unflatten_event(mean), self.dtype)
 
 
 @tfp.distributions.RegisterKL(Beta, Beta)

@@ -55,13 +55,13 @@ class Bounded(Distribution):
             anchor = tf.broadcast_to(anchor, tf.shape(offset))
         value = self._to_bounds(point)
         return Draw(
-            self._unflatten(value),
+            self._unflatten_event(value),
             log_density - self._log_det(point),
             tf.stop_gradient(tf.stack([anchor, offset], axis=-2)),
         )
 
     def score(self, value: tf.Tensor) -> tf.Tensor:
-        value = self._flatten(value)
+        value = self._flatten_event(value)
         # The identity keeps TFP's cache from answering in place of the inverse.
         anchor, offset = self._recall(value, self.bounds.inverse(tf.identity(value)))
         log_prob = self._score_unbounded(anchor, offset) - self._log_det(anchor + offset)
@@ -114,11 +114,11 @@ class Bounded(Distribution):
             per_dimension = tf.where(self.bounds.free, per_dimension, tf.zeros_like(per_dimension))
         return tf.reduce_sum(per_dimension, axis=-1)
 
-    def _flatten(self, value: tf.Tensor) -> tf.Tensor:
+    def _flatten_event(self, value: tf.Tensor) -> tf.Tensor:
         value = tf.cast(value, self.bounds.dtype)
         return flatten_event(value, self.spec)
 
-    def _unflatten(self, value: tf.Tensor) -> tf.Tensor:
+    def _unflatten_event(self, value: tf.Tensor) -> tf.Tensor:
         return unflatten_event(value, self.spec)
 
     def _fixed_noise(self, batch_rank: int | None = None) -> tf.Tensor:

@@ -91,6 +91,9 @@ class Categorical(Distribution):
             pairs = tf.reshape(noise, [*tensors.shape(noise)[:-1], self._exists.size, 2])
             gumbel = -tf.math.log(special.exponential(tf.cast(pairs, log_probs.dtype)))
             ranking += tf.reshape(gumbel, [*tensors.shape(noise)[:-1], *self._exists.shape])
+        if self.mask is not None:  # Even NaN logits must rank above every illegal choice.
+            lowest = _masked(ranking) / 2
+            ranking = tf.where(ranking > lowest, ranking, lowest)
         index = tf.argmax(tf.where(legal, ranking, _masked(ranking)), axis=-1)
         # Runtimes disagree on the argmax of NaN; the action must stay in range.
         index = tf.minimum(index, self._exists.sum(axis=-1) - 1)

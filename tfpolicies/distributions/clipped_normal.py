@@ -38,10 +38,10 @@ class ClippedNormal(BoundedNormal):
         anchor, offset, _ = self._draw_unbounded(noise)
         value = self._to_bounds(anchor + offset)
         record = tf.stop_gradient(tf.stack([anchor + tf.zeros_like(offset), offset], axis=-2))
-        return Draw(self._unflatten(value), self._score_flat(value, noise), record)
+        return Draw(self._unflatten_event(value), self._score_flat(value, noise), record)
 
     def score(self, value: tf.Tensor) -> tf.Tensor:
-        value = self._flatten(value)
+        value = self._flatten_event(value)
         anchor, offset = self._recall(value, value)
         noise = ((anchor - self.loc) + offset) / self.scale
         return self._within_support(value, self._score_flat(value, noise))

@@ -80,6 +80,10 @@ class ConformanceTest(parameterized.TestCase):
         self.assertSameElements(_KINDS, classes)
 
     @_each_kind
+    def test_it_is_a_working_tf_module(self, make):
+        self.assertEqual(make(_inputs(2)).trainable_variables, ())
+
+    @_each_kind
     def test_shapes_dtypes_and_rescoring(self, make):
         for batch, dtype in {
             (): tf.float32,

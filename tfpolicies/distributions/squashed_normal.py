@@ -103,7 +103,7 @@ class SquashedNormal(BoundedNormal):
 
     def _mean(self) -> tf.Tensor:
         mean = self.bounds.expected_value(*self._broadcast())
-        return tf.cast(self._unflatten(mean), self.dtype)
+        return tf.cast(self._unflatten_event(mean), self.dtype)
 
 
 @tfp.distributions.RegisterKL(SquashedNormal, SquashedNormal)

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies._core import choices
-from tfpolicies._core.layers import Layer, clone, pass_on_freezing
+from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
 from tfpolicies.specs import Spec
 
@@ -54,6 +54,7 @@ class Head(Layer):
 
 def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     """`head`, or a copy if it is in use, set up for the action leaf called `name`."""
+    original = head
     if head.built:
         head = clone(head, reinitialize=True)
     head.spec = spec
@@ -70,6 +71,8 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
         )
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
+    if head is not original:
+        copy_frozen_weights(original, head)
     pass_on_freezing(head)
     head.built = True
     return head

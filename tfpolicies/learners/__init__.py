@@ -1,6 +1,7 @@
 """Small learners, and the parts to write your own from."""
 
 from tfpolicies._core.layers import clone
+from tfpolicies._core.training import training_pass
 from tfpolicies.environments.mask_wrapper import ActionMaskWrapper
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.evaluation import evaluate
@@ -26,4 +27,5 @@ __all__ = [
     "evaluate",
     "generalized_advantages",
     "polyak_update",
+    "training_pass",
 ]

@@ -12,8 +12,9 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions, networks, values
+from tfpolicies._core.training import training_pass
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, formulas, replicas, scaling
+from tfpolicies.learners import compatibility, formulas, layer_warnings, replicas, scaling
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
 from tfpolicies.learners.settings import Count, Fraction, Settings, Weight
@@ -33,7 +34,7 @@ class OnPolicySettings(Settings):
         batch_size: The steps in a minibatch, on each worker.
         epochs: The passes over each rollout.
         gae_lambda: The decay of generalised advantage estimation.
-        sequence_length: How far gradients flow back in time; it divides `rollout_steps`.
+        sequence_length: How far gradients flow back in time. A last, shorter sequence is padded.
             Default: up to 16 with memory, else 1.
         kl_cost: The weight of a latent policy's KL to its prior.
         normalize_advantages: Whether to standardise advantages in each minibatch.
@@ -83,13 +84,15 @@ class OnPolicyLearner(Learner):
         self._normalizing = list(filter(compatibility.normalizes, (policy, self.critic)))
         settings, num_envs = self.settings, self.collector.num_envs
         has_memory = policy.state_spec != () or self.critic.state_spec != ()
-        longest = max(n for n in range(1, 17) if settings.rollout_steps % n == 0)
-        self._sequence_length = settings.sequence_length or (longest if has_memory else 1)
-        if settings.rollout_steps % self._sequence_length:
-            raise ValueError(
-                f"sequence_length: expected a divisor of rollout_steps, {settings.rollout_steps}, "
-                f"got {self._sequence_length}."
-            )
+        default_length = _sequence_length(settings.rollout_steps) if has_memory else 1
+        self._sequence_length = min(
+            settings.sequence_length or default_length, settings.rollout_steps
+        )
+        layer_warnings.warn_of_inference_mode(policy, name)
+        layer_warnings.warn_of_cells(policy, self.critic)
+        # Training mode in a layer that it shares would change the policy under the ratios.
+        shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
+        self._critic_is_apart = not shares_layers
         self._critic_state = [each.numpy() for each in self.critic.initial_state(num_envs)]
         self._reward_scale = scaling.RewardScale(settings.gamma, num_envs)
         self._xla = not compatibility.has_images(policy) if settings.xla is None else settings.xla
@@ -134,6 +137,11 @@ class OnPolicyLearner(Learner):
         kept = ("observation", "state", "first", "action", "log_prob", "info", "valid")
         batch = {name: rollout[name] for name in kept}
         batch.update(advantage=advantages, target=advantages + predicted, critic_state=before)
+        steps = self.settings.rollout_steps
+        if padding := -steps % self._sequence_length:  # Copies of the last step, with no weight.
+            times = np.arange(steps + padding)
+            batch = tree.map_structure(lambda x: tf.gather(x, np.minimum(times, steps - 1)), batch)
+            batch["valid"] &= times[:, None] < steps
         batch = tree.map_structure(self._as_sequences, batch)
         if self._sequence_length > 1:
             for name in ("state", "critic_state"):
@@ -207,13 +215,15 @@ class OnPolicyLearner(Learner):
             return self.policy.unroll(*given, **options)[0]
         return self.policy.distribution(*given, **options)
 
-    def _value_loss(self, batch: Batch) -> tf.Tensor:
+    def _value_loss(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """The critic's mean squared error, and the losses that its layers add."""
         given = batch["observation"], batch["critic_state"]
-        if self._sequence_length > 1:
-            predicted, _ = self.critic.unroll(*given, first=batch["first"])
-        else:
-            predicted = self.critic(*given, first=batch["first"])
-        return mean(batch, tf.square(predicted - batch["target"]))
+        with training_pass(*[self.critic] if self._critic_is_apart else []) as losses:
+            if self._sequence_length > 1:
+                predicted, _ = self.critic.unroll(*given, first=batch["first"])
+            else:
+                predicted = self.critic(*given, first=batch["first"])
+        return mean(batch, tf.square(predicted - batch["target"])), replicas.part_of(losses)
 
     def get_state(self) -> dict[str, Any]:
         scale = self._reward_scale
@@ -228,6 +238,11 @@ class OnPolicyLearner(Learner):
 def mean(batch: Batch, per_step: tf.Tensor) -> tf.Tensor:
     """This replica's part of the mean over the valid steps."""
     return tf.reduce_sum(batch["weight"] * per_step)
+
+
+def _sequence_length(rollout_steps: int) -> int:
+    """The longest from 8 to 16 that needs no padding, or else 16."""
+    return max((n for n in range(8, 17) if rollout_steps % n == 0), default=16)
 
 
 def _default_critic(policy: Policy) -> values.StateValue:

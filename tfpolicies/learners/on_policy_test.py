@@ -187,7 +187,7 @@ class LearningTest(parameterized.TestCase):
         ("mode='sample'", lambda: latent(mode="mean"), {}),
         ("no weights", lambda: tfpolicies.UniformPolicy(OBSERVED, BOX), {}),
         ("only a LatentPolicy", actor, {"kl_cost": 0.1}),
-        ("divisor of rollout_steps", actor, {"sequence_length": 7}),
+        ("sequence_length: expected a positive", actor, {"sequence_length": 0}),
         ("gamma: expected a number from 0 to 1", actor, {"gamma": 1.5}),
         ("epochs: expected a whole number", actor, {"epochs": 1.5}),
         ("Did you mean learning_rate", actor, {"learningrate": 1}),

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import configs
+from tfpolicies._core import configs, training
 from tfpolicies._core.layers import tf_variables
 from tfpolicies.learners import replicas
 
@@ -20,7 +20,8 @@ class Optimizer:
     """Minimises losses over a fixed list of variables. `Learner.make_optimizer` makes one.
 
     It is built at once, so that a checkpoint can be restored into it before its first step.
-    Under a `tf.distribute` strategy, the replicas' gradients are summed.
+    It applies the variables' Keras regularisers and constraints. Under a `tf.distribute`
+    strategy, the replicas' gradients are summed.
 
     Args:
         optimizer: A Keras optimizer that has not been built.
@@ -34,7 +35,7 @@ class Optimizer:
         self, optimizer: keras.Optimizer, variables: Sequence[keras.Variable | tf.Variable]
     ) -> None:
         self.keras_optimizer = optimizer
-        self._trained = list({id(each): each for each in variables}.values())
+        self._trained = list(dict(zip(map(id, tf_variables(variables)), variables)).values())
         optimizer.build(self._trained)
 
     @property
@@ -52,7 +53,7 @@ class Optimizer:
         self.apply(self.gradients(tape, loss), max_norm)
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> list[tf.Tensor]:
-        """The loss's gradient for each variable; zeros for those that it does not use.
+        """For each variable, the gradient of the loss plus the regularisers.
 
         Raises:
             ValueError: It uses none of them, so that nothing would be trained.
@@ -64,10 +65,16 @@ class Optimizer:
                 "loss: it has no gradient for any of the optimizer's variables. Compute it inside "
                 "the tape, and from the model that this optimizer was made for."
             )
-        return [
+        with tf.GradientTape() as penalty_tape:
+            penalty = training.weight_penalty(self._trained)
+        gradients = [
             tf.zeros(each.shape, each.dtype) if gradient is None else tf.convert_to_tensor(gradient)
             for each, gradient in zip(variables, found, strict=True)
         ]
+        if penalty is None:
+            return gradients
+        extra = penalty_tape.gradient(penalty, variables, unconnected_gradients="zero")
+        return [own + more / replicas.count() for own, more in zip(gradients, extra, strict=True)]
 
     def apply(self, gradients: Sequence[tf.Tensor], max_norm: float | None = None) -> None:
         """Takes one step, after limiting the norm of all gradients together to `max_norm`."""
@@ -75,8 +82,10 @@ class Optimizer:
             return
         if max_norm is not None:
             # The limit is on the replicas' sum. Keras sums again, so each passes on its part.
-            gradients, _ = tf.clip_by_global_norm(replicas.total(list(gradients)), max_norm)
-            if (count := tf.distribute.get_strategy().num_replicas_in_sync) > 1:
+            summed = replicas.total(list(gradients))
+            norm = tf.linalg.global_norm([tf.cast(each, tf.float32) for each in summed])
+            gradients, _ = tf.clip_by_global_norm(summed, max_norm, norm)
+            if (count := replicas.count()) > 1:
                 gradients = [each / count for each in gradients]
         # A no-op, unless the optimizer expects scaled gradients, as for mixed precision.
         scaled = list(map(self.keras_optimizer.scale_loss, gradients))

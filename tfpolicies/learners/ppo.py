@@ -8,7 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfpolicies import values
+from tfpolicies._core.training import training_pass
 from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners import replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import clipped_objective
 from tfpolicies.learners.on_policy import Batch, Metrics, OnPolicyLearner, OnPolicySettings, mean
@@ -80,7 +82,9 @@ class PPO(OnPolicyLearner):
     def _train_step(self, minibatch: Batch) -> Metrics:
         settings = self.settings
         with tf.GradientTape() as tape:
-            distribution = self._distribution(minibatch)
+            with training_pass() as losses:
+                distribution = self._distribution(minibatch)
+            value_loss, critic_losses = self._value_loss(minibatch)
             log_prob = distribution.log_prob(minibatch["action"])
             # Beyond the limit the ratio would overflow, and is far outside the clip anyway.
             log_ratio = tf.minimum(log_prob - minibatch["log_prob"], 20.0)
@@ -90,11 +94,12 @@ class PPO(OnPolicyLearner):
             entropy = distribution.entropy() if settings.entropy_cost else -minibatch["log_prob"]
             metrics = {
                 "policy_loss": -mean(minibatch, objective),
-                "value_loss": self._value_loss(minibatch),
+                "value_loss": value_loss,
                 "entropy": mean(minibatch, entropy),
             }
             loss = metrics["policy_loss"] + settings.value_cost * metrics["value_loss"]
             loss -= settings.entropy_cost * metrics["entropy"]
+            loss += replicas.part_of(losses) + critic_losses
             if "latent_kl" in self._metric_names:
                 metrics["latent_kl"] = mean(minibatch, distribution.prior_kl())
                 loss += settings.kl_cost * metrics["latent_kl"]

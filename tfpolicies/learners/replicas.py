@@ -92,6 +92,16 @@ class Replicas:
         return tree.map_structure(gather, rows)
 
 
+def count() -> int:
+    """Inside `Replicas.compile`: the number of replicas on all workers."""
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def part_of(losses: list[tf.Tensor]) -> tf.Tensor | float:
+    """This replica's part of the layers' own losses, which every replica computes."""
+    return sum(tf.cast(each, tf.float32) for each in losses) / count()
+
+
 def total(values: Nest) -> Nest:
     """Inside `Replicas.compile`: the sum over all replicas."""
     if not tf.distribute.has_strategy():

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies import values
-from tfpolicies._core import tensors
+from tfpolicies._core import tensors, training
 from tfpolicies._core.layers import clone
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import compatibility, replicas, soft_values
@@ -216,25 +216,34 @@ class SAC(Learner):
         target = batch["reward"] + batch["discount"] * (
             following.q + temperature * following.entropy
         )
-        with tf.GradientTape() as critic_tape:
-            td_errors = [
-                actions.q(each, observation, batch["action"]) - target for each in self.critics
-            ]
-            critic_loss = 0.5 * mean(tf.square(td_errors[0]) + tf.square(td_errors[1]))
-
         with tf.GradientTape() as actor_tape:
-            now = actions.value(self.critics, observation, batch["noise"])
-            loss = actor_loss = -mean(now.q + temperature * now.entropy)
+            with training.training_pass(self.policy) as losses:
+                now = actions.value(list(map(_judging, self.critics)), observation, batch["noise"])
+            actor_loss = -mean(now.q + temperature * now.entropy)
+            loss = actor_loss + replicas.part_of(losses)
             if self.settings.learn_temperature:
                 loss += self._log_temperature * tf.stop_gradient(mean(now.entropy_error))
+
+        with tf.GradientTape() as critic_tape:
+            with training.training_pass(*self.critics) as losses:
+                td_errors = [
+                    actions.q(q, observation, batch["action"]) - target for q in self.critics
+                ]
+            critic_loss = 0.5 * mean(tf.square(td_errors[0]) + tf.square(td_errors[1]))
+            critic_total = critic_loss + replicas.part_of(losses)
 
         # Both gradients see the old weights, so that two cores can work on them at once.
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
         actor_gradients = actor_optimizer.gradients(actor_tape, loss)
-        critic_optimizer.minimize(critic_tape, critic_loss)
+        critic_optimizer.minimize(critic_tape, critic_total)
         actor_optimizer.apply(actor_gradients)
         for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
             optimizer.apply([mean(now.entropy_error)])
         polyak_update(self.target_critics, self.critics, self.settings.tau)
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)
+
+
+def _judging(critic: Critic) -> Any:
+    """The critic as the actor's loss calls it: in inference mode, and adding no losses."""
+    return training.inference()(critic)

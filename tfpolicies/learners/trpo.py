@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import tensorflow as tf
 
 from tfpolicies import distributions, optimize, values
+from tfpolicies._core import training
 from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners import layer_warnings, replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.on_policy import Batch, Metrics, OnPolicyLearner, OnPolicySettings, mean
 from tfpolicies.learners.optimizer import OptimizerLike
@@ -79,6 +81,7 @@ class TRPO(OnPolicyLearner):
             raise ValueError(
                 "critic: training weights that it shares would leave the trust region."
             )
+        layer_warnings.warn_of_constraints(policy, "TRPO")
         self._optimizer = self.make_optimizer(self.critic.trainable_variables, epsilon=1e-5)
         # XLA cannot take second derivatives through a loop over time.
         self._improve = self._replicas.compile(
@@ -93,12 +96,14 @@ class TRPO(OnPolicyLearner):
         reference = distributions.detach(self._distribution(batch))
 
         def surrogate() -> tf.Tensor:
-            distribution = self._distribution(batch)
+            with training.training_pass() as losses:
+                distribution = self._distribution(batch)
             ratio = tf.exp(distribution.log_prob(batch["action"]) - batch["log_prob"])
             objective = mean(batch, ratio * batch["advantage"])
             if settings.kl_cost:
                 objective -= settings.kl_cost * mean(batch, distribution.prior_kl())
-            return objective
+            penalty = training.weight_penalty(self.policy.trainable_variables)
+            return objective - replicas.part_of(losses if penalty is None else [*losses, penalty])
 
         result = optimize.natural_step(
             surrogate,
@@ -114,6 +119,7 @@ class TRPO(OnPolicyLearner):
 
     def _train_step(self, minibatch: Batch) -> Metrics:
         with tf.GradientTape() as tape:
-            loss = self._value_loss(minibatch)
+            value_loss, layer_losses = self._value_loss(minibatch)
+            loss = value_loss + layer_losses
         self._optimizer.minimize(tape, loss)
-        return {"value_loss": loss}
+        return {"value_loss": value_loss}

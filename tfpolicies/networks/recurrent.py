@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import layers, timeline
+from tfpolicies._core import layers, timeline, training
 from tfpolicies.specs import Nest, Spec
 
 _CELLS = {"gru": keras.layers.GRUCell, "lstm": keras.layers.LSTMCell}
@@ -69,7 +69,8 @@ class Recurrent(layers.Layer):
         """The outputs for rows `[N, F]`, and the state after them."""
         if self.before is not None:
             features = tf.cast(layers.call(self.before, features), tf.float32)
-        features, state = timeline.scan(self._step, features, state, steps)
+        with training.inference():  # Neither a loss nor a new seed could leave the loop.
+            features, state = timeline.scan(self._step, features, state, steps)
         return features if self.after is None else layers.call(self.after, features), state
 
     def _step(self, features: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:

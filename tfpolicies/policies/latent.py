@@ -18,7 +18,13 @@ from tfpolicies._core.rows import Rows
 from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks import Prior
-from tfpolicies.policies.policy import Policy, example_distribution, record_info, require_policy
+from tfpolicies.policies.policy import (
+    OWN_ACTS,
+    Policy,
+    example_distribution,
+    record_info,
+    require_policy,
+)
 from tfpolicies.specs import Nest, Path, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -240,6 +246,9 @@ class LatentPolicy(Policy):
 
     def _observed(self, rows: Rows) -> Nest:
         return rows.observation["observation"] if self.mode == "given" else rows.observation
+
+
+OWN_ACTS.append(LatentPolicy.act)
 
 
 def _check_parts(

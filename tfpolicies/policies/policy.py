@@ -11,11 +11,12 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import errors, models, tensors
+from tfpolicies._core import errors, examples, models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked, example_rows
 from tfpolicies._system import compat
+from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.distribution import map_rows
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
@@ -60,6 +61,11 @@ class Policy(models.Model):
             base_noise: With `info_space`, the `base_noise` property: a flag for each column.
         """
         spaces = observation_space, action_space, state_space
+        for part in filter(overrides_act, self.sub_policies):
+            warn_once(
+                f"A {type(self).__name__} runs the pure_step of the {type(part).__name__} inside "
+                "it, and never its own act. Move any change of the step to pure_step."
+            )
         if info_space is None:
             models.set_arguments(self, Arguments(*spaces, {}))  # `forward` may read the specs.
             example, _ = self.pure_distribution(example_rows(observation_space, state_space))
@@ -155,6 +161,15 @@ class Policy(models.Model):
             part.check_likelihood_ratios()
         if not self.sub_policies:
             require_density(self)
+        if overrides_act(self):
+            observations = examples.example(models.arguments(self).spaces["observation"], [16])
+            step = self.act(observations, seed=0)
+            scores = self.log_probs(observations, step.action, info=step.info)
+            if not np.allclose(scores, step.log_prob, 1e-3, 1e-3):
+                raise ValueError(
+                    f"{type(self).__name__}.act changes the action and not its log-prob, so every "
+                    "ratio would be wrong. Write that change as a PolicyWrapper."
+                )
 
     def update_normalizer(self, observations: Nest) -> None:
         """Adds observations to the statistics that `normalize=True` keeps, if there are any.
@@ -308,8 +323,13 @@ class Policy(models.Model):
     def _act_for(
         self, fields: Sequence[str], observations: Nest, state: Nest, options: dict[str, Any]
     ) -> Step:
-        """`act`, computing only `fields` unless a subclass has options of its own."""
-        if options.keys() <= {"first", "seed", "temperature", "deterministic"}:
+        """`act`, computing only `fields` unless a subclass has its own `act`."""
+        if not overrides_act(self) and options.keys() <= {
+            "first",
+            "seed",
+            "temperature",
+            "deterministic",
+        }:
             return self._act(fields, observations, state, **options)
         return self.act(observations, state, **options)
 
@@ -348,6 +368,15 @@ class Policy(models.Model):
         return distribution, models.arguments(self).spaces["state"].map(tensors.to_space, state)
 
 
+# The `act` methods of this library.
+OWN_ACTS: list[object] = [Policy.act]
+
+
+def overrides_act(policy: Policy) -> bool:
+    """Whether the policy's `act` is a user's, which may do more than run `pure_step`."""
+    return getattr(policy.act, "__func__", None) not in OWN_ACTS
+
+
 def record_info(record: Nest) -> dict[str, Nest]:
     """The `info`, or its spec, that carries a distribution's record."""
     return {"unsquashed": record} if tree.flatten(record) else {}
@@ -377,7 +406,8 @@ def require_policy(value: object, name: str) -> None:
 
 
 def _build_layers(policy: Policy) -> None:
-    """Builds the layers that were made after `set_specs`, as a wrapper's own are."""
+    """Builds and lists what was made after `set_specs`, as a wrapper's own layers are."""
     specs = policy.observation_spec, policy.state_spec
     if not all(layer.built for layer in compat.all_layers(policy)):
         policy.pure_step(example_rows(*specs), None)
+    models.list_weights(policy)

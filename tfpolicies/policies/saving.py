@@ -16,7 +16,8 @@ import keras
 
 from tfpolicies._core import configs
 from tfpolicies._system import files
-from tfpolicies.policies import allowlist
+from tfpolicies._system.notices import warn_once
+from tfpolicies.policies import allowlist, limits
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.values.critics import Critic
 
@@ -51,7 +52,9 @@ def save(policy: Policy | Critic, path: files.PathLike) -> None:
     with files.atomic_path(path) as scratch:
         keras.saving.save_model(policy, scratch)
         with zipfile.ZipFile(scratch, "a") as archive:
-            allowlist.refuse_code(json.loads(archive.read(_CONFIG)), "The policy")
+            config = configs.with_keras_functions(json.loads(archive.read(_CONFIG)))
+            allowlist.refuse_code(config, "The policy")
+            _warn_of_library_functions(policy, config)
             archive.writestr(_MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
 
 
@@ -75,9 +78,11 @@ def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = Non
         copy = shutil.copyfile(path, pathlib.Path(scratch, "policy.keras"))
         config = _read_config(copy, str(path))
         allowlist.refuse_code(config, str(path))
-        allowlist.refuse_unknown(config, known, str(path))
+        allowlist.refuse_unknown(configs.with_keras_functions(config), known, str(path))
         try:
-            with keras.saving.custom_object_scope(known):
+            available = limits.stored_bytes(copy)
+            limits.check_config(config, available)
+            with keras.saving.custom_object_scope(known), limits.variables_within(available):
                 policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
         except _DAMAGE as error:
             raise ValueError(
@@ -87,6 +92,19 @@ def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = Non
     if not isinstance(policy, (Policy, Critic)):
         raise ValueError(f"{path} is not a policy file: it holds a {type(policy).__name__}.")
     return policy
+
+
+def _warn_of_library_functions(policy: keras.Layer, config: Any) -> None:
+    """Users know to pass their own classes to `load`, but not a function of TensorFlow's."""
+    known = set(keras.saving.get_custom_objects()) | {
+        name
+        for name, each in configs.own_objects(policy).items()
+        if not each.__module__.startswith("tensorflow.")
+    }
+    try:
+        allowlist.refuse_unknown(config, known, "To load again, this policy")
+    except ValueError as error:
+        warn_once(str(error))
 
 
 def _read_config(path: pathlib.Path, name: str) -> Any:

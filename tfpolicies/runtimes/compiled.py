@@ -4,59 +4,78 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import errors, graphs, tensors
+from tfpolicies._core import graphs, tensors
 from tfpolicies._core.arguments import Call, as_batch_shape
+from tfpolicies._core.foreign import ForeignWeight
+from tfpolicies._core.layers import tf_variables
 from tfpolicies._core.layout import Builder, Layout, builder
-from tfpolicies._system import checks, compat
+from tfpolicies._system import checks, compat, forks
 from tfpolicies._system.notices import warn_once
-from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.policies.policy import Policy, overrides_act, require_policy
 from tfpolicies.runtimes import lowering
+from tfpolicies.runtimes.program import Arrays, Program
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
-Arrays = Sequence[np.ndarray]
 _logger = logging.getLogger(__name__)
 
 
 class CompiledPolicy:
-    """A snapshot of a policy that acts with NumPy in and out. Not thread-safe.
+    """A snapshot of a policy that acts with NumPy in and out.
 
-    LiteRT has no assertions: a non-finite observation, or a mask that allows nothing, gives
-    a NaN log-prob. If the policy does not convert, this logs why and uses `tf.function`.
+    Threads may share it, and take turns. A forked child may use it for the kinds of call that
+    were made before the fork, and draws its own noise.
+
+    LiteRT has no assertions: a non-finite or out-of-range observation, or a mask that allows
+    nothing, gives a NaN log-prob. If the policy does not convert, this logs why and uses
+    `tf.function`.
 
     Args:
         policy: The policy.
         batch_size: The number of rows to compile for. Other batches run in padded chunks.
+        random: What calls with no seed draw their noise from. That is the fastest way to act
+            repeatably, but unlike a seed it gives other actions than the other runtimes do.
 
     Attributes:
         uses_litert: False if it has fallen back to `tf.function`.
     """
 
-    def __init__(self, policy: Policy, batch_size: int = 1) -> None:
+    def __init__(
+        self, policy: Policy, batch_size: int = 1, *, random: np.random.Generator | None = None
+    ) -> None:
         require_policy(policy, "policy")
-        batch_size = checks.integer(batch_size, "batch_size")
-        self.policy, self.batch_size, self.uses_litert = policy, batch_size, True
+        if not (random is None or isinstance(random, np.random.Generator)):
+            raise TypeError(f"random: expected a NumPy Generator, got {type(random).__name__}.")
+        self.policy, self.batch_size = policy, checks.integer(batch_size, "batch_size")
         self.observation_spec, self.action_spec = policy.observation_spec, policy.action_spec
         self.state_spec, self.info_spec = policy.state_spec, policy.info_spec
         self._arguments = lowering.arguments_of(policy)
         self._spaces = self._arguments.spaces
-        variables = [each.value for each in lowering.float_weights(policy)]
+        self._builders = [_builder(self._spaces[name]) for name in ("action", "state", "info")]
+        self._random, self._lock = random, forks.Lock()
+        self._takes_noise = not overrides_act(policy)
+        self._all_floats = all(spec.is_continuous for spec in self._spaces["action"].specs)
+        self._programs: dict[Hashable, Program] = {}
+        self._checked: dict[Hashable, Program] = {}
+        self._refreshed = False
+
+        weights = lowering.float_weights(policy)
+        variables = tf_variables(weights)
         self._reader = graphs.trace(lambda: [_swap(tf.convert_to_tensor(v)) for v in variables], [])
         self._weights = self._read_weights()
-        self._refreshed = False
-        self._programs: dict[Any, _Program] = {}
-        self._checked: dict[Any, _Program] = {}
-        self._random = np.random.default_rng()
-        self._noise_size = policy.noise_size
-        self._builders = [_builder(self._spaces[name]) for name in ("action", "state", "info")]
-        example = self._spaces["observation"].zeros([batch_size])
-        self._program(self._arguments.read(example), greedy=False)
+        # A tf.Module reads its variables itself, so they cannot be fed to LiteRT.
+        self._foreign = [
+            (w.value, tf.Variable(w.value)) for w in weights if isinstance(w, ForeignWeight)
+        ]
+        self.uses_litert = True
+        example = self._spaces["observation"].zeros([self.batch_size])
+        self._program(self._arguments.read(example, seed=None if self._takes_noise else 0), False)
 
     def act(
         self,
@@ -68,36 +87,37 @@ class CompiledPolicy:
         temperature: Nest = 1.0,
         deterministic: TensorLike = False,
     ) -> Step:
-        """As `Policy.act`. Of the repeatable seeds, a NumPy `Generator` is the fastest."""
-        random = self._random
-        if isinstance(seed, np.random.Generator):
-            random, seed = seed, None
+        """As `Policy.act`. With no seed it is fastest, since a seed is hashed in the graph."""
+        random = self._random or forks.fresh_random()
+        if seed is None and not self._takes_noise:
+            seed = random
         # Whether a lone array is valid depends on its shape and dtype, so one check will do.
         kind = None
-        no_options = state is None and first is None and seed is None
-        if no_options and type(observations) is np.ndarray and type(deterministic) is bool:
-            if type(temperature) is float and temperature == 1:
-                kind = observations.shape, observations.dtype, deterministic
-        if kind in self._checked:
-            outputs = iter(self._checked[kind]([observations], random))
-        else:
-            call, greedy = self._arguments.read_act(
-                observations, state, first, seed, temperature, deterministic
-            )
-            if math.prod(call.batch_shape) == self.batch_size:
-                program = self._program(call, greedy)
-                outputs = iter(program(call.flat, random))
-                if kind is not None and call.flat[0] is observations:
-                    self._checked[kind] = program
+        if state is None and first is None and type(observations) is np.ndarray:
+            if type(deterministic) is bool and type(temperature) is float and temperature == 1:
+                if seed is None or deterministic:
+                    kind = observations.shape, observations.dtype, deterministic
+        with self._lock.current:
+            if kind in self._checked:
+                outputs = iter(self._checked[kind]([observations], random))
             else:
-                outputs = iter(self._in_chunks(call, greedy, random))
+                call, greedy = self._arguments.read_act(
+                    observations, state, first, seed, temperature, deterministic
+                )
+                if math.prod(call.batch_shape) == self.batch_size:
+                    program = self._program(call, greedy)
+                    outputs = iter(program(call.flat, random))
+                    if kind is not None and call.flat[0] is observations:
+                        self._checked[kind] = program
+                else:
+                    outputs = iter(self._in_chunks(call, greedy, random))
         action, state, info = self._builders
         return Step(action(outputs), next(outputs), state(outputs), info(outputs))
 
     def actions(self, observations: Nest, state: Nest = None, **options: Any) -> Nest:
-        """`act(...).action`. With no log-prob to carry a NaN, a bad row raises an error here."""
+        """`act(...).action`. A bad row gets NaN, or, if actions are discrete, raises an error."""
         step = self.act(observations, state, **options)
-        if math.isnan(step.log_prob.sum() if step.log_prob.ndim else step.log_prob):
+        if not self._all_floats and math.isnan(sum(step.log_prob.flat)):
             self.policy.act(observations, state)  # The live policy names the leaf that is wrong.
             raise FloatingPointError("The policy's log-prob is NaN: its weights have diverged.")
         return step.action
@@ -114,34 +134,50 @@ class CompiledPolicy:
 
     def refresh(self) -> None:
         """Takes the policy's current weights. Only the first call leads to a new conversion."""
-        self._weights = self._read_weights()
-        if not self._refreshed:
-            # Constant weights run fastest, but from now on they are inputs.
-            self._programs, self._checked, self._refreshed = {}, {}, True
-        for program in self._programs.values():
-            program.feed(self._weights)
+        with self._lock.current:
+            self._weights = self._read_weights()
+            for variable, snapshot in self._foreign:
+                snapshot.assign(variable)
+            if not self._refreshed:
+                # Constant weights run fastest, but from now on they are inputs.
+                self._programs, self._checked, self._refreshed = {}, {}, True
+            for program in self._programs.values():
+                program.feed(self._weights)
 
     def _read_weights(self) -> list[np.ndarray]:
         return [each.numpy() for each in graphs.run(self._reader, []) or ()]
 
-    def _program(self, call: Call, greedy: bool) -> _Program:
+    def _program(self, call: Call, greedy: bool) -> Program:
         key = (greedy, call.batch_shape, *call.leaves)
         program = self._programs.get(key)
         if program is None:
-            draws = self._noise_size and not greedy and "seed" not in call.leaves
-            noise = np.zeros((self.batch_size, self._noise_size if draws else 0), np.float32)
-            program = _Program(self._function(call, greedy), call.flat, noise, self._weights)
-            if self.uses_litert:
-                try:
-                    program.lower(constant_weights=not self._refreshed)
-                except lowering.ConversionError as error:
-                    _logger.warning("CompiledPolicy falls back to tf.function. %s", error)
-                    self.uses_litert = False
-                except compat.LiteRtMissing as error:
-                    warn_once(f"Policies act through tf.function, which is slower. {error}")
-                    self.uses_litert = False
+            draws = not greedy and "seed" not in call.leaves
+            noise = np.zeros((self.batch_size, self.policy.noise_size if draws else 0), np.float32)
+            program = Program(self._function(call, greedy), call.flat, noise, self._weights)
+            self._choose_runtime(program)
             self._programs[key] = program
         return program
+
+    def _choose_runtime(self, program: Program) -> None:
+        """Lowers the program to LiteRT, or else says why not and gives it a TensorFlow graph."""
+        snapshots = {id(variable.handle): copy for variable, copy in self._foreign}
+        reads_foreign = bool(snapshots) and program.trace(snapshots)
+        if self.uses_litert and reads_foreign:
+            warn_once(
+                "CompiledPolicy falls back to tf.function, since the policy reads the variables "
+                "of a tf.Module or a Keras 2 layer. Use Keras 3 layers for LiteRT's speed."
+            )
+        elif self.uses_litert:
+            try:
+                program.lower(constant_weights=not self._refreshed)
+                return
+            except lowering.ConversionError as error:
+                _logger.warning("CompiledPolicy falls back to tf.function. %s", error)
+            except compat.LiteRtMissing as error:
+                warn_once(f"Policies act through tf.function, which is slower. {error}")
+        self.uses_litert = False
+        if not snapshots:
+            program.trace({})
 
     def _function(self, example: Call, greedy: bool) -> Callable[..., list[tf.Tensor]]:
         def function(
@@ -150,7 +186,7 @@ class CompiledPolicy:
             weights = [_swap(each) for each in weights]
             noise = noise if noise.shape[1] else None
             step = lowering.step_with_weights(
-                self.policy, weights, example.with_flat(leaves), greedy, noise
+                self.policy, weights, example.with_flat(list(leaves)), greedy, noise
             )
             action, state, info = (
                 self._spaces[name].flatten(getattr(step, name))
@@ -164,7 +200,9 @@ class CompiledPolicy:
         size, rank = math.prod(call.batch_shape), len(call.batch_shape)
         leaves = [np.reshape(leaf, (size, *leaf.shape[rank:])) for leaf in call.flat]
         if not size:
-            raise ValueError(f"observation: expected at least one row, got {call.batch_shape}.")
+            specs = [*self._spaces["action"].specs, Spec()]
+            specs += self._spaces["state"].specs + self._spaces["info"].specs
+            return [np.zeros(call.batch_shape + s.shape, tensors.working_dtype(s)) for s in specs]
         results = []
         for start in range(0, size, self.batch_size):
             rows = np.minimum(np.arange(start, start + self.batch_size), size - 1)
@@ -172,80 +210,6 @@ class CompiledPolicy:
             results.append(self._program(chunk, greedy)(chunk.flat, random))
         joined = [np.concatenate(parts)[:size] for parts in zip(*results, strict=True)]
         return [each.reshape(call.batch_shape + each.shape[1:]) for each in joined]
-
-
-class _Program:
-    """One kind of call: `function(leaves, noise, weights)` at fixed shapes."""
-
-    def __init__(
-        self, function: Callable[..., Any], leaves: Arrays, noise: np.ndarray, weights: Arrays
-    ) -> None:
-        self._function, self._leaves, self._noise = function, list(map(np.asarray, leaves)), noise
-        self._graph = tf.function(function, autograph=False)
-        self._interpreter: lowering.Interpreter | None = None
-        self._weights = weights
-
-    def lower(self, constant_weights: bool) -> None:
-        """Moves to LiteRT, which takes no empty tensors: those become constants."""
-        count = len(self._leaves)
-        arrays = [*self._leaves, self._noise, *self._weights]
-        fed = range(count + 1 if constant_weights else len(arrays))
-        names = {index: f"x{index}" for index in fed if arrays[index].size}
-        empty: dict[int, np.ndarray] = {}
-
-        def function(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-            given = dict(zip(names, inputs, strict=True))
-            every = [given.get(index, array) for index, array in enumerate(arrays)]
-            outputs = self._function(every[:count], every[count], every[count + 1 :])
-            for index, output in enumerate(outputs):
-                if output.shape.num_elements() == 0:
-                    empty[index] = np.zeros(output.shape, output.dtype.as_numpy_dtype)
-            return {f"y{i:05}": output for i, output in enumerate(outputs) if i not in empty}
-
-        specs = [lowering.spec_of(arrays[index], name) for index, name in names.items()]
-        _, self._interpreter = lowering.convert({"step": (function, specs)})
-        inputs, outputs = _slots(self._interpreter)
-        slots = [inputs.get(f"x{index}") for index in range(len(arrays))]
-        self._input_slots, self._weight_slots = slots[: count + 1], slots[count + 1 :]
-        self._output_slots = [slot for _, slot in sorted(outputs.items())]
-        self._empty = empty
-        self.feed(self._weights)
-
-    def feed(self, weights: Arrays) -> None:
-        self._weights = weights
-        if self._interpreter is not None:
-            for slot, weight in zip(self._weight_slots, weights, strict=True):
-                if slot is not None:
-                    self._interpreter.set_tensor(slot, weight)
-
-    def __call__(self, leaves: list[Any], random: np.random.Generator) -> Arrays:
-        random.standard_normal(dtype=np.float32, out=self._noise)
-        interpreter = self._interpreter
-        if interpreter is None:
-            return self._fall_back(leaves)
-        leaves.append(self._noise)
-        for slot, array in zip(self._input_slots, leaves, strict=True):
-            if slot is not None:
-                interpreter.set_tensor(slot, array)
-        interpreter.invoke()
-        outputs = list(map(interpreter.get_tensor, self._output_slots))
-        for index, array in self._empty.items():
-            outputs.insert(index, array)
-        return outputs
-
-    def _fall_back(self, leaves: list[Any]) -> Arrays:
-        try:
-            outputs = self._graph(leaves, self._noise, self._weights)
-        except tf.errors.InvalidArgumentError as error:
-            raise errors.as_value_error(error) from None
-        return [output.numpy() for output in outputs]
-
-
-def _slots(interpreter: lowering.Interpreter) -> tuple[dict[str, int], dict[str, int]]:
-    """The tensor index of each named input, and of each named output."""
-    runner = interpreter.get_signature_runner()
-    inputs, outputs = runner.get_input_details(), runner.get_output_details()
-    return {k: v["index"] for k, v in inputs.items()}, {k: v["index"] for k, v in outputs.items()}
 
 
 def _swap(weight: tf.Tensor) -> tf.Tensor:

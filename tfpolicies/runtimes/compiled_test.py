@@ -1,5 +1,7 @@
 """`CompiledPolicy` and `export_litert`. The contract suite runs every policy through both."""
 
+import concurrent.futures
+import os
 import pathlib
 import tempfile
 from unittest import mock
@@ -133,6 +135,82 @@ class CompiledTest(parameterized.TestCase):
         step = compiled.act({"joint angle": angles, "action_mask": {"tool": masks}})
         assert_array_equal(np.isnan(step.log_prob), [True, True, True, False])
         self.assertContainsSubset(step.action["tool"], range(3))
+
+    def test_a_generator_gives_the_live_policy_s_actions_and_random_repeats(self):
+        steps = [
+            x.act(_rows(2), seed=np.random.default_rng(0)) for x in (self.compiled, self.policy)
+        ]
+        _assert_same(*steps)
+        random = np.random.default_rng(0)
+        compiled, start = CompiledPolicy(self.policy, random=random), random.bit_generator.state
+        first = compiled.actions(_rows())
+        random.bit_generator.state = start
+        assert_array_equal(compiled.actions(_rows()), first)
+
+    def test_batch_shapes_and_empty_batches_are_as_in_the_live_policy(self):
+        _assert_same(self.compiled.initial_state((2, 3)), self.policy.initial_state((2, 3)))
+        for shape in ((0,), (2, 0)):
+            _assert_same(self.compiled.act(_rows(*shape)), self.policy.act(_rows(*shape)))
+
+    def test_threads_get_their_own_actions_also_during_refresh(self):
+        compiled = CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR, networks.MLP((64,))))
+        rows = np.float32(_rows(8))
+        wanted = compiled.policy.actions(rows, deterministic=True).numpy()
+
+        def play(index):
+            for count in range(500):
+                assert_allclose(
+                    compiled.actions(rows[index], deterministic=True), wanted[index], 1e-3
+                )
+                if index == 0 and count % 100 == 99:
+                    compiled.refresh()
+
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            list(threads.map(play, range(8)))
+
+    def test_another_thread_s_stderr_is_left_alone(self):
+        with mock.patch.object(os, "dup2", side_effect=AssertionError("It was redirected.")):
+            self.assertTrue(CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR)).uses_litert)
+
+    def test_a_subclass_s_own_act_holds_in_every_runtime(self):
+        class Fixed(ActorPolicy):
+            def act(self, *arguments, **options):
+                step = super().act(*arguments, **options)
+                return step._replace(action=tf.ones_like(step.action) * 0.234)
+
+        policy, row = Fixed(_VECTOR, _VECTOR, networks.MLP((2,))), np.float32(_rows(1))
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
+        tfpolicies.export_litert(policy, path)
+        greedy = Interpreter(str(path)).get_signature_runner("serving_default")
+        compiled = CompiledPolicy(policy)
+        actions = [x.actions(row) for x in (policy, compiled)] + [greedy(observation=row)["action"]]
+        assert_allclose(actions, 0.234, 1e-6)
+        self.assertNotEqual(compiled.act(row).log_prob, compiled.act(row).log_prob)
+        self.assertRaisesRegex(ValueError, "every ratio", policy.check_likelihood_ratios)
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            tfpolicies.SmoothedPolicy(policy)
+        self.assertIn("never its own act", logs.output[0])
+
+    def test_a_bad_row_is_never_forbidden_and_never_silent(self):
+        observed = {"x": _VECTOR, "room": spaces.Discrete(3), "action_mask": spaces.MultiBinary(3)}
+        embedding = {"room": keras.layers.Embedding(3, 2)}
+        policy = ActorPolicy(
+            observed, spaces.Discrete(3), networks.MLP(()), preprocessors=embedding
+        )
+        for weight in policy.weights:
+            weight.assign(np.random.default_rng(0).normal(size=weight.shape))
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
+        tfpolicies.export_litert(policy, path)
+        interpreter, compiled = Interpreter(str(path)), CompiledPolicy(policy)
+        greedy = interpreter.get_signature_runner("serving_default")
+        for x, room, leaf in ((np.nan, 0, "x"), (0, 7, "room"), (0, -1, "room")):
+            row = {"x": np.float32([[x, 0]]), "room": np.int64([room])}
+            row["action_mask"] = np.int64([[0, 1, 1]])
+            reply = greedy(**{f"observation/{name}": value for name, value in row.items()})
+            step = compiled.act(row, deterministic=True)
+            self.assertContainsSubset([reply["action"][0], step.action[0]], [1, 2])
+            self.assertTrue(np.isnan([reply["log_prob"], step.log_prob]).all())
+            self.assertRaisesRegex(ValueError, f"observation/{leaf}", compiled.actions, row)
 
     def test_bad_arguments(self):
         with self.assertRaisesRegex(ValueError, r"observation: expected shape \(..., 2\)"):

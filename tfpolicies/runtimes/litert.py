@@ -22,6 +22,9 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
     The file has the `serving_default` and `sample` signatures of `export`, for exactly
     `batch_size` rows. Floats are float32; integers other than uint8 and int32 are int64.
 
+    LiteRT cannot refuse a bad row, which gets NaN in its floats. So that there is a float to
+    look at, `serving_default` also returns `log_prob` if any action is discrete.
+
     Raises:
         ValueError: The policy uses an operation that LiteRT does not have built in, or a
             weight is NaN.
@@ -81,7 +84,8 @@ def _call(arguments: Arguments, interface: Interface, named: dict[str, tf.Tensor
 
 
 def _named(interface: Interface, step: Step, greedy: bool) -> dict[str, tf.Tensor]:
-    outputs = {} if greedy else {"log_prob": step.log_prob}
+    all_floats = all(spec.is_continuous for spec in interface.action.specs)
+    outputs = {} if greedy and all_floats else {"log_prob": step.log_prob}
     for name in ("action", "state") if greedy else ("action", "state", "info"):
         part = getattr(interface, name)
         outputs.update(part.by_name(part.flatten(getattr(step, name))))

@@ -12,9 +12,9 @@ from tfpolicies._core import graphs
 from tfpolicies._core.arguments import Arguments, Call
 from tfpolicies._core.rows import unpack
 from tfpolicies._math import special
-from tfpolicies._system import compat, native_logs
+from tfpolicies._system import compat
 from tfpolicies.networks.normalizer import is_bookkeeping
-from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.policy import Policy, overrides_act
 from tfpolicies.specs import Array, TensorLike
 from tfpolicies.step import Step
 
@@ -50,10 +50,35 @@ def step_with_weights(
     Unless it is greedy or has `noise`, it takes its noise from the call's seeds.
     """
     with keras.StatelessScope(state_mapping=list(zip(float_weights(policy), weights, strict=True))):
+        if overrides_act(policy):
+            return _users_act(policy, call, greedy)
         given = unpack(arguments_of(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
         return given.unflatten(given.step(policy.pure_step, noise))
+
+
+def _users_act(policy: Policy, call: Call, greedy: bool) -> Step:
+    """The step of a subclass's own `act`, which takes seeds and no noise."""
+    working = arguments_of(policy).working
+    given = {name: working[name].unflatten(leaves) for name, leaves in call.leaves.items()}
+    if "temperatures" in given:
+        given["temperature"] = given.pop("temperatures")
+    if greedy:
+        given["deterministic"] = True
+    try:
+        step = policy.act(given.pop("observation"), **given)
+    except (AttributeError, NotImplementedError, TypeError) as error:
+        raise TypeError(
+            f"{type(policy).__name__}.act cannot be traced, so only the live policy can run it. "
+            f"Write it with TensorFlow operations. The cause: {error}"
+        ) from error
+    return step._replace(
+        **{
+            name: working[name].map(lambda spec, x: tf.cast(x, spec.dtype), getattr(step, name))
+            for name in ("action", "state", "info")
+        }
+    )
 
 
 def convert(signatures: Mapping[str, Signature]) -> tuple[bytes, Interpreter]:
@@ -66,19 +91,33 @@ def convert(signatures: Mapping[str, Signature]) -> tuple[bytes, Interpreter]:
     converter_type, interpreter_type = compat.litert_converter(), compat.litert_interpreter()
     with special.tracing_for_litert():
         functions = list(_traced(signatures))
+    holder = tf.Module()  # Of the variables that Keras cannot swap for constants.
+    holder.used = [variable for function in functions for variable in function.variables]
     try:
-        converter = converter_type.from_concrete_functions(functions, tf.Module())
+        converter = converter_type.from_concrete_functions(functions, holder)
         converter.canonicalizing_inf_as_min_max_float = False  # -inf marks what is illegal.
-        with native_logs.held():  # A dozen lines if it succeeds, and pages if it fails.
-            model = converter.convert()
-            # More threads only add waiting at the small batch sizes that LiteRT is for.
-            interpreter = interpreter_type(model_content=model, num_threads=1)
-            interpreter.allocate_tensors()
+        model = converter.convert()
+        # More threads only add waiting at the small batch sizes that LiteRT is for.
+        interpreter = interpreter_type(model_content=model, num_threads=1)
+        interpreter.allocate_tensors()
     except Exception as error:  # The converter's own class of errors is private.
         lines = [line for line in str(error).splitlines() if "error:" in line] or [str(error)]
         reason = lines[0].rpartition("error:")[2].strip()
-        raise ConversionError(f"The policy does not convert to LiteRT: {reason}") from error
+        raise ConversionError(
+            f"The policy does not convert to LiteRT: {reason}{_dtype_hint()}"
+        ) from error
     return model, interpreter
+
+
+def _dtype_hint() -> str:
+    name = keras.config.dtype_policy().name
+    if name == keras.config.floatx() == "float32":
+        return ""
+    return (
+        f". LiteRT needs float32, and Keras's process-wide dtype policy is {name!r}: call "
+        "keras.config.set_dtype_policy('float32') before you make the policy, or give its layers "
+        "dtype='float32'."
+    )
 
 
 def _traced(signatures: Mapping[str, Signature]) -> Iterator[graphs.Concrete]:

@@ -18,7 +18,7 @@ from tfpolicies._system import compat
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.specs import Nest, Space, Spec
-from tfpolicies.testing import contract_density, contract_live, contract_runtimes
+from tfpolicies.testing import contract_density, contract_live, contract_runtimes, contract_sharing
 from tfpolicies.testing.contract_episode import ContractError, Episode
 
 __all__ = ["ContractError", "check_head", "check_policy"]
@@ -36,9 +36,14 @@ _CHECKS: dict[str, Callable[[Episode], None]] = {
     "traced": contract_runtimes.check_traced,
     "xla": contract_runtimes.check_xla,
     "compiled": contract_runtimes.check_compiled,
+    "threads": contract_sharing.check_threads,
+    "training": contract_sharing.check_training,
+    "bad_rows": contract_sharing.check_bad_rows,
+    "forks": contract_sharing.check_forks,
     "litert": contract_runtimes.check_litert,
     "export": contract_runtimes.write_export,
 }
+_NEED_COMPILED = ("threads", "training", "bad_rows", "forks")
 # How a policy that breaks a promise fails. Anything else is a bug, and keeps its traceback.
 _FAILURES = (
     ContractError,
@@ -61,14 +66,15 @@ def check_policy(
     """Runs the contract, and leaves the policy's weights as they were.
 
     The checks are `shapes`, `space`, `seeds`, `rescoring`, `state`, `saturation`, `density`,
-    `saving`, `eager`, `traced`, `xla`, `compiled`, `litert` and `export`.
+    `saving`, `eager`, `traced`, `xla`, `compiled`, `threads`, `training`, `bad_rows`, `forks`,
+    `litert` and `export`.
 
     Args:
         policy: A policy, or several by name, which share one process for their exports.
         observations: A batch of real observations to draw from. Default: random ones.
         custom_objects: As for `tfpolicies.load`.
         only: The checks to run. Default: all.
-        skip: The checks to leave out.
+        skip: The checks to leave out. With `compiled` go the four after it, which need it.
 
     Raises:
         ContractError: Lists each check that failed, with its cause.
@@ -134,6 +140,7 @@ def _choose(only: Collection[str] | None, skip: Collection[str]) -> list[str]:
     for argument, names in (("only", only), ("skip", skip)):
         if isinstance(names, str) or not set(names) <= set(_CHECKS):
             raise ValueError(f"{argument}: expected a list of {list(_CHECKS)}, got {names!r}.")
+    skip = [*skip, *_NEED_COMPILED] if "compiled" in skip else skip
     chosen = [check for check in _CHECKS if check in only and check not in skip]
     if not chosen:
         raise ValueError("only and skip leave no check to run.")

@@ -32,7 +32,7 @@ class Moment(NamedTuple):
 
     observation: Nest
     first: np.ndarray
-    seed: np.ndarray
+    seed: Any  # One pair for each row, or a generator.
     greedy: Any  # One flag for all rows.
 
 
@@ -80,6 +80,11 @@ class Episode:
             steps.append(to_numpy(act(self.policy, moment, state)))
             state = steps[-1].state
         return steps
+
+    @functools.cached_property
+    def compiled(self) -> CompiledPolicy:
+        """The policy compiled for `ROWS` rows. The checks share it, since converting is slow."""
+        return CompiledPolicy(self.policy, ROWS)
 
     @property
     def states(self) -> list[Nest]:

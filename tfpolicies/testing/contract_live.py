@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import keras
 import numpy as np
 import tensorflow as tf
 import tree
@@ -178,34 +179,49 @@ def _expect_finite_gradients(episode: Episode, observations: Nest) -> None:
             )
 
 
-@contextlib.contextmanager
-def _huge_biases(policy: Policy) -> Iterator[None]:
+def shaken(policy: Policy) -> contextlib.AbstractContextManager[None]:
+    """A context in which the trainable weights have moved, as training would move them."""
+    random, weights = np.random.default_rng(0), policy.trainable_weights
+    return _assigned(weights, [w.numpy() + random.normal(0, 0.05, w.shape) for w in weights])
+
+
+def _huge_biases(policy: Policy) -> contextlib.AbstractContextManager[None]:
     biases = [weight for weight in policy.trainable_weights if len(weight.shape) == 1]
-    before = [bias.numpy() for bias in biases]
     random = np.random.default_rng(0)
+    return _assigned(biases, [random.choice([-20.0, 20.0], bias.shape) for bias in biases])
+
+
+@contextlib.contextmanager
+def _assigned(weights: list[keras.Variable], values: list[np.ndarray]) -> Iterator[None]:
+    before = [weight.numpy() for weight in weights]
     try:
-        for bias in biases:
-            bias.assign(random.choice([-20.0, 20.0], bias.shape))
+        for weight, value in zip(weights, values, strict=True):
+            weight.assign(value)
         yield
     finally:
-        for bias, value in zip(biases, before, strict=True):
-            bias.assign(value)
+        for weight, value in zip(weights, before, strict=True):
+            weight.assign(value)
 
 
 def _expect_valid(episode: Episode, observations: Nest, step: Step, subject: str) -> None:
     layout = episode.interface.action
     expect(np.isfinite(step.log_prob), f"{subject}, log_prob is not finite.")
-    leaves, allowed = layout.flatten(step.action), _legal_choices(episode, observations)
+    leaves, allowed = layout.flatten(step.action), legal_choices(episode, observations)
     for leaf, mask, spec, name in zip(leaves, allowed, layout.specs, layout.names, strict=True):
         expect(np.isfinite(leaf), f"{subject}, {name} is not finite.")
-        expect(spec.contains(leaf), f"{subject}, {name} is outside {spec}.")
-        if mask is not None:
-            index = np.asarray(choices.indices(leaf, spec))[..., None]
-            legal = np.take_along_axis(np.asarray(mask), index, axis=-1)
-            expect(legal, f"{subject}, {name} is one that the mask forbids.")
+        expect_legal(leaf, mask, spec, f"{subject}, {name}")
 
 
-def _legal_choices(episode: Episode, observations: Nest) -> list[tf.Tensor | None]:
+def expect_legal(action: np.ndarray, mask: tf.Tensor | None, spec: Spec, subject: str) -> None:
+    """Fails unless one leaf's actions are inside its space and allowed by its mask."""
+    expect(spec.contains(action), f"{subject} is outside {spec}.")
+    if mask is not None:
+        index = np.asarray(choices.indices(action, spec))[..., None]
+        legal = np.take_along_axis(np.asarray(mask), index, axis=-1)
+        expect(legal, f"{subject} is one that the mask forbids.")
+
+
+def legal_choices(episode: Episode, observations: Nest) -> list[tf.Tensor | None]:
     """Each action leaf's mask, read from the observation where the policy says that it is."""
     observation, action = episode.interface.observation, episode.interface.action
     leaves, restricts = observation.flatten(observations), episode.policy.mask_paths

@@ -7,14 +7,13 @@ import json
 import pathlib
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfpolicies._system import compat
 from tfpolicies.policies import saving
-from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays
 from tfpolicies.runtimes.litert import export_litert
 from tfpolicies.runtimes.saved_model import export
@@ -78,14 +77,21 @@ def check_xla(episode: Episode) -> None:
 
 def check_compiled(episode: Episode) -> None:
     """In `CompiledPolicy`, which must not fall back."""
-    compiled = CompiledPolicy(episode.policy, ROWS)
+    compiled = episode.compiled
     _play(episode, functools.partial(act, compiled))
     # With no seed the noise comes from NumPy, by another path.
     observations = episode.moments[0].observation
-    step = compiled.act(observations, seed=np.random.default_rng(0))
+    step = compiled.act(observations)
     with eagerly():
         scores = episode.policy.log_probs(observations, step.action, info=step.info)
-    expect_close(step.log_prob, scores, 1e-4, "With a NumPy Generator as the seed, log_prob")
+    expect_close(step.log_prob, scores, 1e-4, "With no seed, log_prob")
+    got, wanted = (
+        episode.named(
+            act(each, episode.moments[0]._replace(seed=np.random.default_rng(0)), episode.states[0])
+        )
+        for each in (compiled, episode.policy)
+    )
+    expect_same_step(got, wanted, "With a NumPy Generator as the seed")
     expect(compiled.uses_litert, "CompiledPolicy fell back to tf.function; its log line says why.")
 
 
@@ -100,7 +106,10 @@ def check_litert(episode: Episode) -> None:
         inputs = runner.get_input_details()
         return runner(**{name: arrays[name].astype(inputs[name]["dtype"]) for name in inputs})
 
-    _compare(episode, contract_session.play(call, *_requests(episode)))
+    # Where an action is discrete, the greedy signature has a log-prob too, to mark bad rows.
+    discrete = not all(spec.is_continuous for spec in episode.interface.action.specs)
+    replies = contract_session.play(call, *_requests(episode))
+    _compare(episode, replies, {"log_prob"} if discrete else ())
 
 
 def write_export(episode: Episode) -> None:
@@ -152,9 +161,9 @@ def _requests(episode: Episode) -> tuple[list[str], list[Arrays]]:
     return [GREEDY if moment.greedy else SAMPLE for moment in episode.moments], requests
 
 
-def _compare(episode: Episode, replies: list[Arrays]) -> None:
+def _compare(episode: Episode, replies: list[Arrays], extra: Collection[str] = ()) -> None:
     signatures, _ = _requests(episode)
     for time, (signature, reply) in enumerate(zip(signatures, replies, strict=True)):
-        wanted = sorted(episode.interface.signatures[signature].outputs)
+        wanted = sorted({*episode.interface.signatures[signature].outputs, *extra})
         expect(sorted(reply) == wanted, f"{signature} returns {sorted(reply)}, expected {wanted}.")
         expect_same_step(reply, episode.named(episode.steps[time]), f"At step {time}")

@@ -1,0 +1,82 @@
+"""The parts of Keras layers that only training uses: losses, dropout and batch statistics."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+
+import keras
+import tensorflow as tf
+
+# None outside a training pass; inside one, the `training` argument for users' layers.
+_mode: contextvars.ContextVar[bool | None] = contextvars.ContextVar("mode", default=None)
+
+
+@contextlib.contextmanager
+def training_pass(*training: keras.Layer) -> Iterator[list[tf.Tensor]]:
+    """A context for the forward pass of a loss, which yields the losses that the layers add.
+
+    Those are the activity regularisers and `add_loss` calls; add `sum(losses)` to your loss.
+    Weight regularisers and constraints need nothing, since `Optimizer` applies them.
+
+    Args:
+        *training: The policies or critics that the block calls, if they are to run in training
+            mode: with dropout on, and batch normalisation using and updating its statistics.
+            That makes a row's result random, so give none where likelihood ratios are taken.
+    """
+    with _in_mode(bool(training)) as scope:
+        yield scope.losses
+    for variable in _changed(scope, training):
+        variable.assign(scope.get_current_value(variable))
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """Suspends a training pass: layers run in inference mode, and their losses are dropped."""
+    with contextlib.nullcontext() if _mode.get() is None else _in_mode(False):
+        yield
+
+
+def in_pass() -> bool:
+    """Whether the caller is inside `training_pass`."""
+    return _mode.get() is not None
+
+
+def is_training() -> bool:
+    """The `training` argument for a user's layer."""
+    return bool(_mode.get())
+
+
+def weight_penalty(variables: Sequence[keras.Variable | tf.Variable]) -> tf.Tensor | None:
+    """The sum of the variables' regularisers; `None` if they have none."""
+    penalties = [
+        tf.cast(each.regularizer(each.value), tf.float32)
+        for each in variables
+        if getattr(each, "regularizer", None) is not None
+    ]
+    return tf.add_n(penalties) if penalties else None
+
+
+@contextlib.contextmanager
+def dry_run(model: keras.Layer) -> Iterator[list[keras.Variable]]:
+    """A pass in training mode that changes nothing. Afterwards, the list has what it would have."""
+    changed: list[keras.Variable] = []
+    with _in_mode(True) as scope:
+        yield changed
+    changed += _changed(scope, [model])
+
+
+@contextlib.contextmanager
+def _in_mode(training: bool) -> Iterator[keras.StatelessScope]:
+    token = _mode.set(training)
+    try:
+        with keras.StatelessScope(collect_losses=True) as scope:
+            yield scope
+    finally:
+        _mode.reset(token)
+
+
+def _changed(scope: keras.StatelessScope, models: Sequence[keras.Layer]) -> list[keras.Variable]:
+    variables = {id(each): each for model in models for each in model.variables}
+    return [each for each in variables.values() if scope.get_current_value(each) is not None]

@@ -1,0 +1,136 @@
+"""Regularisers, constraints, frozen parts and training mode, in every learner."""
+
+import gymnasium
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+
+import tfpolicies
+from tfpolicies import learners, networks, testing, values
+from tfpolicies._system import notices
+
+_OBSERVED, _ACTION = spaces.Box(0, np.inf, (1,)), spaces.Box(0, 4, (2,))
+_KINDS = (learners.PPO, learners.TRPO, learners.SAC)
+
+
+def _learner(kind, torso=None, critic_torso=None, offset=0.0, critic_options=None, **settings):
+    env = testing.CountingEnv(action_space=_ACTION)
+    env = gymnasium.wrappers.TransformObservation(env, lambda x: x + offset, _OBSERVED)
+    policy = tfpolicies.ActorPolicy(_OBSERVED, _ACTION, torso or networks.MLP((2,), "tanh"))
+    options = {"torso": critic_torso or networks.MLP((2,)), **(critic_options or {})}
+    if kind is learners.SAC:
+        critic = values.ActionValue(_OBSERVED, _ACTION, **options)
+        settings = {"learning_starts": 0, **settings}
+    else:
+        critic = values.StateValue(_OBSERVED, **options)
+        settings = {"rollout_steps": 8, "epochs": 4, **settings}
+    return kind(policy, env, critic=critic, batch_size=8, learning_rate=0.02, xla=False, **settings)
+
+
+def _dense(start, **options):
+    return keras.layers.Dense(4, kernel_initializer=keras.initializers.Constant(start), **options)
+
+
+class _Doubling(keras.layers.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape[-1:], "ones")
+
+    def call(self, inputs):
+        return 2 * self.gain * inputs
+
+
+def _wave(inputs):
+    return tf.sin(inputs)
+
+
+class KerasFeaturesTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        keras.utils.set_random_seed(0)
+        notices.warn_once.cache_clear()
+
+    @parameterized.product(kind=_KINDS, option=("kernel_regularizer", "activity_regularizer"))
+    def test_a_strong_regulariser_shrinks_the_actor_and_the_critic(self, kind, option):
+        torsos = [_dense(2.0, **{option: keras.regularizers.L2(1000)}) for _ in range(2)]
+        learner = _learner(kind, *torsos).learn(16)
+        torsos += [learner.critics[1]] if kind is learners.SAC else []
+        for torso in torsos:
+            self.assertLess(np.max(torso.weights[0][:1]), 1.9)
+
+    @parameterized.parameters(*_KINDS)
+    def test_a_constraint_is_applied_or_named(self, kind):
+        torsos = [_dense(-1.0, kernel_constraint="non_neg") for _ in range(2)]
+        if kind is learners.TRPO:
+            with self.assertLogs("tfpolicies", "WARNING") as logs:
+                _learner(kind, *torsos).learn(8)
+            self.assertIn("TRPO cannot apply the constraint", logs.output[0])
+            del torsos[0]
+        else:
+            _learner(kind, *torsos).learn(8)
+        for torso in torsos:
+            self.assertGreaterEqual(np.min(torso.kernel), 0)
+
+    def test_every_copy_of_a_critic_keeps_its_frozen_encoder_and_its_own_code(self):
+        encoder = keras.layers.Dense(2, trainable=False)
+        encoder.build((None, 1))
+        encoder.kernel.assign(np.full((1, 2), 7.0))
+        parts = [_Doubling(), keras.layers.Dense(2, _wave), keras.layers.Lambda(lambda x: x * 0.5)]
+        learner = _learner(
+            learners.SAC, None, keras.Sequential(parts), critic_options={"preprocessors": encoder}
+        ).learn(4)
+        critics = [*learner.critics, *learner.target_critics]
+        for critic in critics:
+            np.testing.assert_array_equal(critic.non_trainable_weights[0], 7)
+        self.assertLen({float(critic([1.0], [1.0, 1.0])) for critic in critics}, 4)
+
+    @parameterized.parameters(*_KINDS)
+    def test_batch_statistics_are_learned_where_the_loss_allows(self, kind):
+        actor, critic = (keras.layers.BatchNormalization(momentum=0.1) for _ in range(2))
+        if kind is learners.SAC:
+            learner = _learner(kind, actor, critic, offset=1000.0).learn(8)
+            target = learner.target_critics[0].non_trainable_weights[0]
+            np.testing.assert_allclose([actor.moving_mean[0], target[0]], 1001, atol=2)
+        else:
+            with self.assertLogs("tfpolicies", "WARNING") as logs:
+                _learner(kind, actor, critic, offset=1000.0).learn(16)
+            self.assertLen(logs.output, 1)
+            self.assertIn("the policy's BatchNormalization in inference mode", logs.output[0])
+            self.assertEqual(actor.moving_mean[0], 0)
+        np.testing.assert_allclose(critic.moving_mean[0], 1001, atol=2)
+
+    def test_dropout_drops_in_a_training_pass_alone_and_anew_each_time(self):
+        critic = values.StateValue(spaces.Box(0, 1, (64,)), keras.layers.Dropout(0.5))
+        row = np.ones(64, "f")
+
+        @tf.function
+        def in_training():
+            with learners.training_pass(critic):
+                return critic(row)
+
+        results = [float(each) for each in (critic(row), in_training(), in_training(), critic(row))]
+        self.assertEqual(results[0], results[3])
+        self.assertLen(set(results), 3)
+
+    def test_dropout_in_a_cell_is_named(self):
+        torso = networks.Recurrent(cell=keras.layers.GRUCell(2, dropout=0.5))
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            _learner(learners.PPO, None, torso).learn(8)
+        self.assertRegex(logs.output[0], "cells always run in inference mode.*dropout")
+
+    def test_a_rollout_that_no_length_divides_is_padded_into_sequences(self):
+        env = testing.MemoryEnv(delay=2)
+        policy = tfpolicies.ActorPolicy(
+            env.observation_space, env.action_space, networks.Recurrent(8)
+        )
+        settings = dict(rollout_steps=257, batch_size=512, epochs=1, xla=False)
+        learner = learners.PPO(policy, env, **settings)
+        unrolled, unroll = [], policy.unroll
+        policy.unroll = lambda x, *a, **k: unrolled.append(tuple(x.shape[:2])) or unroll(x, *a, **k)
+        self.assertLess(learner.learn(257).history[-1]["kl"], 1e-6)
+        self.assertEqual(unrolled[0], (17, 16))
+
+
+if __name__ == "__main__":
+    absltest.main()

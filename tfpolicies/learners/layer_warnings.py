@@ -1,0 +1,50 @@
+"""Says which features of a user's Keras layers a learner cannot apply."""
+
+from __future__ import annotations
+
+import keras
+
+from tfpolicies._core import training
+from tfpolicies._system import compat
+from tfpolicies._system.notices import warn_once
+from tfpolicies.networks import Recurrent
+from tfpolicies.policies.policy import Policy, example_distribution
+
+
+def warn_of_inference_mode(policy: Policy, learner: str) -> None:
+    """Warns of layers that would act otherwise in training mode, which ratios rule out."""
+    with training.dry_run(policy) as changed:
+        example_distribution(policy)
+    changing = set(map(id, changed))
+    layers = [each for each in compat.all_layers(policy) if not compat.held_layers(each)]
+    kinds = {type(each).__name__ for each in layers if changing & set(map(id, each.variables))}
+    if changed:
+        warn_once(
+            f"{learner} runs the policy's {' and '.join(sorted(kinds)) or 'layers'} in inference "
+            "mode, since its ratios need the very function that acted: dropout is off, and batch "
+            "statistics stay as they are. Use normalize=True or LayerNormalization."
+        )
+
+
+def warn_of_cells(*models: keras.Layer) -> None:
+    """Warns of recurrent cells with dropout or an activity regulariser."""
+    layers = [layer for model in models for layer in compat.all_layers(model)]
+    cells = [cell for layer in layers if isinstance(layer, Recurrent) for cell in layer.cells]
+    for layer in (each for cell in cells for each in compat.all_layers(cell)):
+        options = ("dropout", "recurrent_dropout", "activity_regularizer")
+        found = [name for name in options if getattr(layer, name, None)]
+        if found or isinstance(layer, (keras.layers.BatchNormalization, keras.layers.Dropout)):
+            warn_once(
+                f"Recurrent cells always run in inference mode, so {layer.name}'s "
+                f"{' and '.join(found) or 'training mode'} has no effect. Put such layers in "
+                "Recurrent's `before` or `after`."
+            )
+
+
+def warn_of_constraints(policy: Policy, learner: str) -> None:
+    """Warns of weight constraints, for a learner that has no optimizer to apply them."""
+    if constrained := [each for each in policy.trainable_variables if each.constraint is not None]:
+        warn_once(
+            f"{learner} cannot apply the constraint on {constrained[0].path}: it would undo the "
+            "trust region's step. PPO and SAC apply constraints."
+        )

@@ -1,0 +1,103 @@
+"""One kind of call to a compiled policy, in LiteRT or else as a TensorFlow graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies._core import graphs
+from tfpolicies.runtimes import lowering
+
+Arrays = Sequence[np.ndarray]
+
+
+class Program:
+    """One kind of call: `function(leaves, noise, weights)` at fixed shapes. Not thread-safe."""
+
+    def __init__(
+        self, function: Callable[..., Any], leaves: Arrays, noise: np.ndarray, weights: Arrays
+    ) -> None:
+        self._function, self._leaves, self._noise = function, list(map(np.asarray, leaves)), noise
+        self._graph: graphs.Concrete | None = None
+        self._interpreter: lowering.Interpreter | None = None
+        self._weights = weights
+
+    def lower(self, constant_weights: bool) -> None:
+        """Moves to LiteRT, which takes no empty tensors: those become constants."""
+        count = len(self._leaves)
+        arrays = [*self._leaves, self._noise, *self._weights]
+        fed = range(count + 1 if constant_weights else len(arrays))
+        names = {index: f"x{index}" for index in fed if arrays[index].size}
+        empty: dict[int, np.ndarray] = {}
+
+        def function(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            given = dict(zip(names, inputs, strict=True))
+            every = [given.get(index, array) for index, array in enumerate(arrays)]
+            outputs = self._function(every[:count], every[count], every[count + 1 :])
+            for index, output in enumerate(outputs):
+                if output.shape.num_elements() == 0:
+                    empty[index] = np.zeros(output.shape, output.dtype.as_numpy_dtype)
+            return {f"y{i:05}": output for i, output in enumerate(outputs) if i not in empty}
+
+        specs = [lowering.spec_of(arrays[index], name) for index, name in names.items()]
+        _, self._interpreter = lowering.convert({"step": (function, specs)})
+        inputs, outputs = _slots(self._interpreter)
+        slots = [inputs.get(f"x{index}") for index in range(len(arrays))]
+        self._input_slots, self._weight_slots = slots[: count + 1], slots[count + 1 :]
+        self._output_slots = [slot for _, slot in sorted(outputs.items())]
+        self._empty = empty
+        self.feed(self._weights)
+
+    def trace(self, snapshots: Mapping[int, tf.Variable]) -> bool:
+        """Uses a TensorFlow graph, in which copies stand in for the variables that it reads itself.
+
+        Args:
+            snapshots: Each copy, by the `id` of the handle of the variable that it stands for.
+
+        Returns:
+            Whether the graph reads any of them.
+        """
+        count = len(self._leaves)
+        specs = list(map(lowering.spec_of, (*self._leaves, self._noise, *self._weights)))
+        graph = graphs.trace(lambda *x: self._function(x[:count], x[count], x[count + 1 :]), specs)
+        reads_any = any(id(each) in snapshots for each in graph.captured_inputs)
+        graph.set_external_captures(
+            [snapshots[id(x)].handle if id(x) in snapshots else x for x in graph.captured_inputs]
+        )
+        self._graph = graph
+        return reads_any
+
+    def feed(self, weights: Arrays) -> None:
+        """Acts with these weights from now on."""
+        self._weights = weights
+        if self._interpreter is not None:
+            for slot, weight in zip(self._weight_slots, weights, strict=True):
+                if slot is not None:
+                    self._interpreter.set_tensor(slot, weight)
+
+    def __call__(self, leaves: list[Any], random: np.random.Generator) -> Arrays:
+        """The outputs; any noise that the function takes is drawn from `random`."""
+        random.standard_normal(dtype=np.float32, out=self._noise)
+        interpreter = self._interpreter
+        if interpreter is None:
+            tensors = graphs.run(self._graph, [*leaves, self._noise, *self._weights])
+            return [each.numpy() for each in tensors]
+        leaves.append(self._noise)
+        for slot, array in zip(self._input_slots, leaves, strict=True):
+            if slot is not None:
+                interpreter.set_tensor(slot, array)
+        interpreter.invoke()
+        outputs = list(map(interpreter.get_tensor, self._output_slots))
+        for index, array in self._empty.items():
+            outputs.insert(index, array)
+        return outputs
+
+
+def _slots(interpreter: lowering.Interpreter) -> tuple[dict[str, int], dict[str, int]]:
+    """The tensor index of each named input, and of each named output."""
+    runner = interpreter.get_signature_runner()
+    inputs, outputs = runner.get_input_details(), runner.get_output_details()
+    return {k: v["index"] for k, v in inputs.items()}, {k: v["index"] for k, v in outputs.items()}
