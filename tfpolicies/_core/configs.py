@@ -73,7 +73,7 @@ def with_keras_functions(config: Any) -> Any:
             name, module = str(node.get("config")), str(node.get("module"))
             if module.startswith("tensorflow.") and name in _SAME_IN_KERAS:
                 name = "silu" if name == "swish" else name  # Keras loads only this spelling.
-                return {**node, "module": _SAME_IN_KERAS[name], "config": name}
+                return dict(node, module=_SAME_IN_KERAS[name], config=name, registered_name=name)
         return None
 
     return tree.traverse(replace, config)
