@@ -196,7 +196,7 @@ def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
 def to_json(nest: Nest) -> Any:
     """A nest of specs as strict JSON data; `from_json` reverses it."""
     if isinstance(nest, Mapping):
-        return {"dict": [[key, to_json(part)] for key, part in nest.items()]}
+        return {"dict": [[_key_to_json(key), to_json(part)] for key, part in nest.items()]}
     if isinstance(nest, tuple):
         return {"tuple": [to_json(part) for part in nest]}
     return {
@@ -211,10 +211,25 @@ def to_json(nest: Nest) -> Any:
 def from_json(data: Any) -> Nest:
     """The nest of specs that `to_json` described."""
     if "dict" in data:
-        return {key: from_json(part) for key, part in data["dict"]}
+        return {_key_from_json(key): from_json(part) for key, part in data["dict"]}
     if "tuple" in data:
         return tuple(from_json(part) for part in data["tuple"])
     return Spec(tuple(data["shape"]), data["dtype"], data["low"], data["high"], data["kind"])
+
+
+def _key_to_json(key: object) -> Any:
+    if isinstance(key, tuple):
+        return list(map(_key_to_json, key))
+    plain = key.item() if isinstance(key, np.generic) else key
+    if plain is None or isinstance(plain, (str, int, float)):
+        return plain
+    raise TypeError(
+        f"The key {key!r} cannot be stored: expected text, a number or a tuple of them."
+    )
+
+
+def _key_from_json(data: Any) -> Any:
+    return tuple(map(_key_from_json, data)) if isinstance(data, list) else data
 
 
 def _bound_to_json(bound: Array) -> Any:

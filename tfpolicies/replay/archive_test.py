@@ -1,4 +1,5 @@
 import json
+import os
 import pathlib
 import pickle
 import struct
@@ -53,6 +54,28 @@ class ArchiveTest(parameterized.TestCase):
             _add(p, count, count + 2).random_sequence_batch(50, 4, 0) for p in (pool, loaded)
         ]
         assert_equal(*batches)
+
+    @parameterized.parameters([[("arm", 0), ("arm", 1)]], [[((1, 2), ())]], [list(np.arange(2))])
+    def test_keys_that_json_lacks_come_back(self, keys):
+        pool = ReplayPool({"x": dict.fromkeys(keys, Spec())}, 4)
+        pool.add_samples({"x": {key: [float(i)] for i, key in enumerate(keys)}})
+        pool.save(self.path)
+        loaded = ReplayPool.load(self.path)
+        self.assertEqual(loaded.fields, pool.fields)
+        assert_equal(_contents(loaded), _contents(pool))
+
+    def test_a_key_that_could_not_come_back_is_refused_on_saving(self):
+        with self.assertRaisesRegex(TypeError, "The key b'x' cannot be stored"):
+            ReplayPool({b"x": Spec()}, 4).save(self.path)
+        self.assertEmpty(os.listdir(self.directory))
+
+    def test_a_tilde_is_home(self):
+        self.enter_context(mock.patch.dict(os.environ, HOME=str(self.directory)))
+        _add(ReplayPool(_FIELDS, 10), 0, 3).save("~/pool")
+        self.assertTrue(self.path.exists())
+        pool = ReplayPool.load("~/pool")
+        pool.load_experience("~/pool")
+        self.assertLen(pool, 6)
 
     def test_reads_version_1(self):
         self.path.write_bytes(_by_hand())

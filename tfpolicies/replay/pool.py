@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tfpolicies._core.layout import Layout
-from tfpolicies._system import checks
+from tfpolicies._system import checks, files
 from tfpolicies._system.files import PathLike
 from tfpolicies.replay import archive, inputs, ring, sampling, softlearning
 from tfpolicies.replay.inputs import Seed
@@ -286,12 +286,16 @@ class ReplayPool:
         self._write(path, len(self))
 
     def save_latest_experience(self, path: PathLike) -> None:
-        """Writes only the stored rows that are new since the last save of either kind."""
+        """Writes only the stored rows that are new since the last save of either kind.
+
+        A learner's checkpoint is no such save.
+        """
         self._write(path, min(self._ring.written - self._saved[1], len(self)))
 
     @classmethod
     def load(cls, path: PathLike) -> ReplayPool:
         """The pool that `save` wrote: the same seed gives the same batch, and episodes go on."""
+        path = files.expand(path)
         header, layout, links, leaves = archive.read(path)
         if header.rows < min(header.written, header.capacity):
             raise ValueError(f"{path} holds only part of a pool; read it with load_experience.")
@@ -311,6 +315,7 @@ class ReplayPool:
         Episodes that span consecutive files of one pool are joined when the files are read in
         order. `add_samples` never goes on with an episode that was read here.
         """
+        path = files.expand(path)
         if softlearning.is_gzip(path):
             # Room for a full pool in wider dtypes, and for fields that this pool leaves out.
             rows, links = softlearning.read(path, self._layout, 8 * self.nbytes + 2**28)

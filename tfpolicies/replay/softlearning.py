@@ -47,8 +47,11 @@ def read(path: files.PathLike, layout: Layout, max_bytes: int) -> tuple[Nest, Ar
         index = column(_FORWARDS, Spec()).astype(np.int64)
         if index.shape != terminals.shape:
             raise ValueError(f"{path}: expected {_FORWARDS} {terminals.shape}, got {index.shape}.")
-        links[1:] &= np.diff(index) == 1
-        links[:1] = np.where(index[:1] == 0, FIRST, LOST)
+        # Only `add_path` counts steps. Rows from `add_samples` keep the field's default.
+        counts_on = (np.diff(index) == 1) & (index[1:] > 0)
+        uncounted = (index <= 0) & ~np.append(counts_on, False)[: len(index)]
+        links[1:] &= counts_on | (uncounted[:-1] & uncounted[1:])
+        links[:1] = np.where(index[:1] <= 0, FIRST, LOST)
 
     rows = {}
     for name, nest in layout.nest.items():

@@ -60,6 +60,17 @@ class SoftlearningTest(parameterized.TestCase):
         }
         assert_equal(self.pool.last_n_batch(8, episode_indices=True), expected)
 
+    @parameterized.parameters(
+        ([0, 0, 0, 0, 0], [0, 1, 0, 1, 2], [0, 0, 0, 0, 1]),
+        ([-1, -1, -1, -1, -1], [0, 1, 0, 1, 2], [0, 0, 0, 0, 1]),
+        ([0, 0, 0, 0, 1], [0, 1, 0, 0, 1], [0, 0, 1, 0, 1]),  # A counted path follows.
+    )
+    def test_uncounted_rows_take_their_episodes_from_terminals(self, given, forwards, truncated):
+        self.path.write_bytes(_zipped(episode_index_forwards=np.array(given)[:, None]))
+        self.pool.load_experience(self.path)
+        rows = self.pool.last_n_batch(8, episode_indices=True)
+        assert_equal([rows["episode_index_forwards"], rows["truncated"]], [forwards, truncated])
+
     def test_reads_a_file_without_rows(self):
         empty = {
             key: np.zeros((0, 1)) for key in ("rewards", "terminals", "episode_index_forwards")
