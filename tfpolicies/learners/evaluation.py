@@ -30,6 +30,7 @@ def evaluate(
     deterministic: bool = True,
     max_steps: int = 10_000,
     on_step: Callable[[int], None] | None = None,
+    max_cut: int | None = None,
 ) -> npt.NDArray[np.float64]:
     """The return of each episode. It changes neither weights nor normaliser statistics.
 
@@ -41,12 +42,14 @@ def evaluate(
         deterministic: Whether to act greedily.
         max_steps: Ends an episode that the environment does not, with a warning.
         on_step: Called with the episode's number before each step, for example to render.
+        max_cut: Stops once `max_steps` has ended this many episodes, and so returns fewer.
     """
     episodes = checks.integer(episodes, "episodes")
+    max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
     actor: Actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
     actions = Layout(actor.action_spec, "action")
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
-    returns, unfinished = np.zeros(episodes), episodes
+    returns, cut = np.zeros(episodes), 0
     for episode in range(episodes):
         observation, state = gym_api.reset(env, seed + episode)[0], None
         for _ in range(max_steps):
@@ -57,10 +60,18 @@ def evaluate(
             observation, reward, terminated, truncated, _ = gym_api.step(env, action)
             returns[episode] += reward
             if terminated or truncated:
-                unfinished -= 1
                 break
-    if unfinished:
-        _logger.warning("%d of %d episodes were cut at %d steps.", unfinished, episodes, max_steps)
+        else:
+            cut += 1
+            if cut == 1 and episode + 1 < episodes:  # Said at once, as the rest may take minutes.
+                _logger.warning(
+                    "Episode %d did not end, and was cut at %d steps.", episode + 1, max_steps
+                )
+            if cut == max_cut:
+                returns = returns[: episode + 1]
+                break
+    if cut:
+        _logger.warning("%d of %d episodes were cut at %d steps.", cut, len(returns), max_steps)
     return returns
 
 

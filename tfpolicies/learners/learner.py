@@ -1,13 +1,10 @@
-"""The loop that every learner runs: iterate, log, checkpoint."""
+"""The base of every learner: its parts, its state and its checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
-import pathlib
+import math
 import random
-import threading
-import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -16,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._system import checks, files
-from tfpolicies._system.signals import deferred_interrupt
+from tfpolicies._system.notices import warn_once
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import checkpoint, compatibility, tracking
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.logger import OWN_COLUMNS, Logger, Row
+from tfpolicies.learners.logger import Row
+from tfpolicies.learners.loop import Loop
 from tfpolicies.learners.optimizer import Optimizer, OptimizerFactory, OptimizerLike
 from tfpolicies.learners.replicas import Replicas
 from tfpolicies.learners.settings import Settings, read
@@ -28,14 +26,11 @@ from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest, TensorLike
 
-CHECKPOINT = "checkpoint.zip"
 Metrics: TypeAlias = Mapping[str, TensorLike]
 
-_STEPS_BETWEEN_ROWS = 1000
 # The entries of a checkpoint that are not a subclass's own state.
-_RESERVED = frozenset(
-    "collector episodes format_version history learner pool pools random steps variables".split()
-)
+_REQUIRED = frozenset("collector episodes history learner random steps variables".split())
+_RESERVED = _REQUIRED | {"format_version", "pool", "pools"}
 _Self = TypeVar("_Self", bound="Learner")
 
 
@@ -100,7 +95,7 @@ class Learner:
         self.random = np.random.default_rng([seed, self._replicas.worker, 0])
         if env is not None:
             self.collector = Collector(policy, env, [seed, self._replicas.worker, 1])
-        self._own_checkpoints: set[pathlib.Path] = set()
+        self._own_checkpoints = checkpoint.OwnCheckpoints()
         self._set_steps(0)
 
     def iterate(self) -> Metrics:
@@ -199,32 +194,26 @@ class Learner:
         Args:
             steps: How many environment steps; without an environment, how many iterations.
             directory: Where to keep `metrics.csv`, `curve.png`, `tensorboard/` and
-                `checkpoint.zip`. Ctrl-C then saves before it raises.
+                `checkpoint.zip`. Ctrl-C, SIGTERM and an environment that raises then save first.
             progress: Whether to show a progress bar.
             checkpoint_seconds: The time between checkpoints; one is also written at the end.
 
         Raises:
             FloatingPointError: A loss, reward or observation is not finite. The last
                 checkpoint is left as it was.
-            FileExistsError: `directory` holds a checkpoint that this learner did not start from.
+            FileExistsError: `directory` holds a checkpoint that this learner did not start from,
+                or another run is using it.
+            SystemExit: SIGTERM or SIGHUP came, and the program has no handler for it.
         """
         steps = checks.integer(steps, "steps", least=0)
+        span, decay_steps = range(self.steps, self.steps + steps), self.settings.decay_steps
+        if span and decay_steps and span.stop > decay_steps:
+            warn_once(f"decay_steps is {decay_steps:,}: from that step on, the learning rate is 0.")
+        if math.isnan(checkpoint_seconds):
+            warn_once("checkpoint_seconds is NaN, so no checkpoint is written before the end.")
         chief = self._replicas.worker == 0
-        folder = pathlib.Path(directory) if directory is not None and chief else None
-        path = None if folder is None else (folder / CHECKPOINT).resolve()
-        if path is not None and path.exists() and path not in self._own_checkpoints:
-            raise FileExistsError(f"{folder} holds a run; restore its {CHECKPOINT} to go on.")
-        span = range(self.steps, self.steps + steps)
-        self._require_workers_agree(span)
-        logger = Logger(self.history, folder, span, progress and chief)
-        with contextlib.closing(logger), deferred_interrupt() as interrupted:
-            try:
-                self._loop(span.stop, logger, interrupted, path, checkpoint_seconds)
-            finally:
-                # Ctrl-C also ends environments in other processes, in mid-rollout.
-                cut_short = self.collector is not None and self.collector._collecting
-                if path is not None and interrupted.is_set() and cut_short:
-                    self.save(path)
+        folder = files.expand(directory) if directory is not None and chief else None
+        Loop(self, span, folder, checkpoint_seconds).run(progress and chief)
         return self
 
     def save(self, path: files.PathLike) -> None:
@@ -244,7 +233,7 @@ class Learner:
             "pools": tracking.pools_by_attribute(self),
         }
         checkpoint.write(path, {**state, **own})
-        self._own_checkpoints.add(pathlib.Path(path).resolve())
+        self._own_checkpoints.add(files.expand(path))
 
     def restore(self: _Self, path: files.PathLike) -> _Self:
         """Goes on from a checkpoint of a learner that was built in the same way.
@@ -252,7 +241,10 @@ class Learner:
         Episodes in progress are replayed from their seeds, so training continues bit for
         bit. Where that does not bring an environment back, its episode restarts.
         """
-        state = checkpoint.read(path)
+        path = files.expand(path)
+        seen, state = checkpoint.stamp(path), checkpoint.read(path)
+        if missing := _REQUIRED - state.keys():
+            raise ValueError(f"{path} is not a checkpoint, or is damaged: it lacks {min(missing)}.")
         if state["learner"] != type(self).__name__:
             raise ValueError(f"{path} is from {state['learner']}, not {type(self).__name__}.")
         tracking.assign(self.checkpoint_variables(), state["variables"], str(path))
@@ -273,7 +265,7 @@ class Learner:
                 if not episodes_continue:
                     pool.end_episodes()
         self.set_state({key: state[key] for key in state.keys() - _RESERVED}, episodes_continue)
-        self._own_checkpoints.add(pathlib.Path(path).resolve())
+        self._own_checkpoints.add(path, seen)
         return self
 
     def _restore_episodes(self, state: Mapping[str, Any]) -> bool:
@@ -286,68 +278,7 @@ class Learner:
         self.collector._restart([self._seed, self._replicas.worker, 1, self.steps])
         return False
 
-    def _loop(
-        self,
-        goal: int,
-        logger: Logger,
-        interrupted: threading.Event,
-        path: pathlib.Path | None,
-        checkpoint_seconds: float,
-    ) -> None:
-        logged = self.history[-1]["steps"] if self.history else 0
-        due = time.monotonic() + checkpoint_seconds
-        while self.steps < goal:
-            if self._replicas.gather(np.array([interrupted.is_set()])).any():
-                interrupted.set()
-                break
-            before, metrics = self.steps, self.iterate()
-            if self.steps == before:
-                self._set_steps(before + 1)
-            row = self._as_numbers(metrics)
-            logger.advance(self.steps)
-            if self.steps - logged >= _STEPS_BETWEEN_ROWS or self.steps >= goal:
-                episodes = [] if self.collector is None else self.collector.episodes
-                logger.record(self.steps, episodes, row)
-                episodes.clear()
-                logged = self.steps
-            if path is not None and time.monotonic() >= due:
-                self.save(path)
-                due = time.monotonic() + checkpoint_seconds
-        if path is not None:
-            self.save(path)
-
     def _set_steps(self, steps: int) -> None:
         self.steps = steps
         done = steps / (self.settings.decay_steps or np.inf)
         self._optimizer_factory.set_rate(self.settings.learning_rate * max(1.0 - done, 0.0))
-
-    def _as_numbers(self, metrics: Metrics) -> Row:
-        if not isinstance(metrics, Mapping):
-            raise TypeError(f"iterate: expected it to return a dict of metrics, got {metrics!r}.")
-        row = {}
-        for name, value in metrics.items():
-            array = np.asarray(value)
-            if array.size != 1 or array.dtype.kind not in "biuf" or name in OWN_COLUMNS:
-                raise ValueError(
-                    "iterate: expected one number for each metric, under a name other than "
-                    f"{OWN_COLUMNS}; got {name!r}, {array.dtype} of shape {array.shape}."
-                )
-            row[name] = float(array.item())
-            if not np.isfinite(row[name]):
-                raise FloatingPointError(
-                    f"Training diverged by step {self.steps}: {name} is {row[name]}. "
-                    "Try a lower learning rate, or smaller rewards."
-                )
-        return row
-
-    def _require_workers_agree(self, span: range) -> None:
-        """Summing the gradients of different weights would train nonsense, silently."""
-        if self._replicas.workers > 1:
-            weights = b"".join(each.tobytes() for each in self.policy.get_weights())
-            num_envs = 0 if self.collector is None else self.collector.num_envs
-            mark = zlib.crc32(weights + repr((span, self.settings, num_envs)).encode())
-            if len(set(self._replicas.gather(np.array([mark])))) > 1:
-                raise ValueError(
-                    "The workers differ in their steps, settings or weights. Give all the same "
-                    "options, and let all read the same checkpoint."
-                )

@@ -2,42 +2,35 @@
 
 from __future__ import annotations
 
-import csv
+import contextlib
 import pathlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 import tqdm
 
 from tfpolicies._system import files
+from tfpolicies.learners.table import Table
 
 Row = dict[str, float]
 OWN_COLUMNS = ("steps", "seconds", "episodes", "return", "length")
-_SECONDS_BETWEEN_WRITES = 2.0
 
 
 class Logger:
-    """Appends rows to `history` during one call of `learn`.
-
-    The table is rewritten whole from the history, which checkpoints hold. So a kill
-    leaves no torn line, and a resumed run no rows from after its checkpoint.
-    """
+    """Appends rows to `history`, and to the files, during one call of `learn`."""
 
     def __init__(
         self, history: list[Row], directory: pathlib.Path | None, span: range, progress: bool
     ) -> None:
-        self._history, self._directory = history, directory
-        self._written = time.monotonic()
-        self._started = self._written - (history[-1]["seconds"] if history else 0.0)
+        self._history = history
+        self._started = time.monotonic() - (history[-1]["seconds"] if history else 0.0)
+        self._files = None if directory is None else _Files(directory, history)
         self._bar = tqdm.tqdm(
             initial=span.start, total=span.stop, unit=" steps", disable=not progress,
             mininterval=0.5, dynamic_ncols=True,
         )  # fmt: skip
-        self._events = None
-        if directory is not None:
-            self._events = tf.summary.create_file_writer(str(directory / "tensorboard"))
 
     def advance(self, steps: int) -> None:
         """Moves the progress bar to `steps`."""
@@ -54,38 +47,46 @@ class Logger:
             row["return"], row["length"] = np.mean(episodes, axis=0).tolist()
             self._bar.set_postfix_str(f"return {row['return']:.1f}", refresh=False)
         self._history.append({**row, **metrics})
-        if self._events is not None:
-            with self._events.as_default(steps):
-                for name in self._history[-1].keys() - {"steps", "seconds"}:
-                    tf.summary.scalar(name, self._history[-1][name])
-            if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
-                self._write_table()
+        if self._files is not None:
+            self._files.update()
 
     def close(self) -> None:
         """Ends the bar and brings the files up to date."""
         self._bar.close()
-        if self._directory is not None and self._events is not None:
-            self._write_table()
-            self._events.close()
-            _plot(self._history, self._directory / "curve.png")
+        if self._files is not None:
+            self._files.close()
 
-    def _write_table(self) -> None:
-        if self._directory is None:
-            return
-        columns = list(
-            dict.fromkeys([*OWN_COLUMNS, *(name for row in self._history for name in row)])
-        )
-        with (
-            files.atomic_path(self._directory / "metrics.csv") as scratch,
-            scratch.open("w", newline="") as file,
-        ):
-            writer = csv.DictWriter(file, columns)
-            writer.writeheader()
-            for row in self._history:
-                writer.writerow(
-                    {k: v if isinstance(v, int) else f"{v:.6g}" for k, v in row.items()}
-                )
-        self._written = time.monotonic()
+
+class _Files:
+    """The table, the events and the plot in a run's directory."""
+
+    def __init__(self, directory: pathlib.Path, history: list[Row]) -> None:
+        self._directory, self._history = directory, history
+        self._table = Table(directory / "metrics.csv", history, OWN_COLUMNS)
+        with self._writing_events() as folder:
+            self._events = tf.summary.create_file_writer(folder)
+
+    def update(self) -> None:
+        self._table.update()
+        row = self._history[-1]
+        with self._writing_events(), self._events.as_default(row["steps"]):
+            for name in row.keys() - {"steps", "seconds"}:
+                tf.summary.scalar(name, row[name])
+
+    def close(self) -> None:
+        with self._writing_events():
+            self._events.close()
+        self._table.update()
+        _plot(self._history, self._directory / "curve.png")
+
+    @contextlib.contextmanager
+    def _writing_events(self) -> Iterator[str]:
+        """TensorFlow reports a full disk with an error of its own."""
+        folder = str(self._directory / "tensorboard")
+        try:
+            yield folder
+        except tf.errors.OpError as error:
+            raise OSError(f"Cannot write to {folder}: {error.message}") from error
 
 
 def _plot(history: Sequence[Row], path: pathlib.Path) -> None:

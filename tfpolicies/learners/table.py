@@ -1,0 +1,60 @@
+"""The history as `metrics.csv`."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+
+from tfpolicies._system import files
+
+Rows = Sequence[Mapping[str, float]]
+
+
+class Table:
+    """A CSV file that follows a growing list of rows, at the cost of the new ones only.
+
+    It is rewritten whole at the start, which drops what a killed run logged after its checkpoint,
+    and when a column is new.
+    """
+
+    def __init__(self, path: pathlib.Path, rows: Rows, first_columns: Sequence[str]) -> None:
+        self._path, self._rows, self._columns = path, rows, dict.fromkeys(first_columns)
+        self._rewrite()
+
+    def update(self) -> None:
+        """Writes the rows that were added since the last call."""
+        new = self._rows[self._count :]
+        untouched = self._path.is_file() and self._path.stat().st_size == self._size
+        if untouched and all(row.keys() <= self._columns.keys() for row in new):
+            self._append(self._lines(new))
+        else:
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        self._columns.update((name, None) for row in self._rows for name in row)
+        data = self._lines(self._rows, header=True)
+        with files.atomic_path(self._path) as scratch:
+            scratch.write_bytes(data)
+        self._count, self._size = len(self._rows), len(data)
+
+    def _append(self, data: bytes) -> None:
+        with files.named_errors(self._path):
+            try:
+                with self._path.open("ab") as file:
+                    file.write(data)  # In one call, so that a kill falls between lines.
+            except OSError:
+                os.truncate(self._path, self._size)  # A full disk may have taken half a line.
+                raise
+        self._count, self._size = len(self._rows), self._size + len(data)
+
+    def _lines(self, rows: Rows, header: bool = False) -> bytes:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(self._columns))
+        if header:
+            writer.writeheader()
+        for row in rows:
+            writer.writerow({k: v if isinstance(v, int) else f"{v:.6g}" for k, v in row.items()})
+        return text.getvalue().encode()
