@@ -13,6 +13,8 @@ It imports TensorFlow, and anything else that is slow, inside `run`, so that `--
 import contextlib
 from collections.abc import Iterator
 
+from tfpolicies._system import origins
+
 
 class UserError(Exception):
     """A failure that the user can mend. It is shown without a traceback, as is an `OSError`."""
@@ -20,8 +22,13 @@ class UserError(Exception):
 
 @contextlib.contextmanager
 def user_input() -> Iterator[None]:
-    """Marks a block in which a `ValueError` or `TypeError` is about what the user gave."""
+    """Marks a block in which a `ValueError` or `TypeError` is about what the user gave.
+
+    One from an environment's own code passes: its author needs the traceback.
+    """
     try:
         yield
     except (ValueError, TypeError) as error:
+        if origins.in_environment(error):
+            raise
         raise UserError(str(error)) from error

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import math
 import os
 import sys
 import textwrap
@@ -12,7 +13,8 @@ from types import ModuleType
 from absl import flags
 
 import tfpolicies
-from tfpolicies.cli import quiet
+from tfpolicies._system import files, origins
+from tfpolicies.cli import quiet, spellings
 from tfpolicies.cli.command import UserError
 
 COMMANDS = {
@@ -37,16 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 130
+    except SystemExit as stop:  # After SIGTERM, once the checkpoint is written.
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
 
 
 def _run_and_report(words: list[str]) -> int:
     try:
         _dispatch(words)
         sys.stdout.flush()
-    except BrokenPipeError:  # As in `tfpolicies check DIR | head`; Python flushes again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (UserError, OSError) as error:
+        if isinstance(error, OSError) and origins.in_environment(error):
+            raise
+        # As in `tfpolicies check DIR | head`; Python flushes again on exit.
+        if isinstance(error, BrokenPipeError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         print(f"tfpolicies: {_one_line(error)}", file=sys.stderr)
         return 2 if isinstance(error, _UsageError) else 1
     return 0
@@ -83,7 +92,7 @@ def _parse(
     """Sets `options` and returns the positional arguments."""
     see = f"See `tfpolicies {name} --help`."
     try:
-        arguments = options([name, *_with_underscores(words, options)])[1:]
+        arguments = options([name, *_respelled(words, options)])[1:]
     except flags.UnrecognizedFlagError as error:
         flag = _spelled(error.flagname)
         hint = _suggestion(flag, map(_spelled, options))
@@ -94,11 +103,12 @@ def _parse(
         raise _UsageError(f"Missing {' and '.join(expected[len(arguments) :])}. {see}")
     if len(arguments) > len(expected):
         raise _UsageError(f"Unexpected argument {arguments[len(expected)]!r}. {see}")
-    return arguments
+    # Every argument is a path, and a shell leaves a quoted `~` alone.
+    return [str(files.expand(each)) if each.startswith("~") else each for each in arguments]
 
 
-def _with_underscores(words: list[str], options: flags.FlagValues) -> list[str]:
-    """Respells flag names the way absl knows them, and leaves their values alone."""
+def _respelled(words: list[str], options: flags.FlagValues) -> list[str]:
+    """Respells flags' names, numbers and choices the way absl knows them."""
     respelled: list[str] = []
     remaining = iter(words)
     for word in remaining:
@@ -115,8 +125,28 @@ def _with_underscores(words: list[str], options: flags.FlagValues) -> list[str]:
             following = next(remaining, None)
             if following is not None:
                 equals, value = "=", following
+        if name in options and equals:
+            try:
+                value = _plain_value(options[name].parser, value)
+            except ValueError as error:
+                raise flags.IllegalFlagValueError(f"{_spelled(name)}: {error}") from None
         respelled.append(f"--{name}{equals}{value}")
     return respelled
+
+
+def _plain_value(parser: object, text: str) -> str:
+    if isinstance(parser, flags.IntegerParser):
+        return str(spellings.whole(text))
+    if isinstance(parser, flags.EnumParser):
+        return spellings.choice(text, tuple(parser.enum_values))
+    if isinstance(parser, flags.FloatParser):
+        # These are times: `inf` is never, and `1m` is no million. NaN would pass any bound.
+        if text.strip().lower() in ("inf", "+inf", "infinity"):
+            return str(math.inf)
+        if text.strip().lower().endswith("m"):
+            raise ValueError(f"expected a number without a unit, got {text!r}")
+        return str(spellings.number(text))
+    return text
 
 
 def _spelled(flag_name: str) -> str:

@@ -51,7 +51,23 @@ class DispatchTest(parameterized.TestCase):
         options, directory = self.command.run.call_args.args
         self.assertEqual((directory, options.num_envs, options.out, options.stand_in), expected)
 
+    @parameterized.parameters("1e5", "100k", "100K", "0.1M", "100,000", "100_000", "100 000")
+    def test_whole_numbers_are_taken_as_people_write_them(self, text):
+        self.assertEqual(main.main(["toy", "d", "--num-envs", text]), 0)
+        self.assertEqual(self.command.run.call_args.args[0].num_envs, 100_000)
+
+    def test_a_quoted_tilde_is_home(self):
+        with mock.patch.dict(os.environ, HOME="/home/someone"):
+            self.assertEqual(main.main(["toy", "~/d"]), 0)
+        self.assertEqual(self.command.run.call_args.args[1], "/home/someone/d")
+
     @parameterized.parameters(
+        ("toy d --num-envs=1.5", "--num-envs: expected a whole number"),
+        ("toy d --num-envs=100.000", "'100.000'"),
+        ("toy d --num-envs=1,5", "'1,5'"),
+        ("train --checkpoint-seconds nan", "--checkpoint-seconds: expected a number"),
+        ("train --checkpoint-seconds 5m", "without a unit"),
+        ("train --algo dqn", "expected one of sac, ppo, trpo"),
         ("sevre", "Unknown command 'sevre'. Did you mean serve?"),
         ("toy", "Missing DIR"),
         ("toy a b", "Unexpected argument 'b'"),

@@ -16,6 +16,7 @@ _ALGORITHMS: dict[str, Preset] = {
     "trpo": {**_ON_POLICY, "init_scale": 0.6},
 }
 ALGORITHMS = tuple(_ALGORITHMS)
+HEADS = ("gaussian", "beta", "flow", "spline", "categorical", "bernoulli")
 
 # fmt: off
 _TASKS: dict[tuple[str, str], Preset] = {

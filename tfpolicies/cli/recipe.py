@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib
 import json
 import os
 import pathlib
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import presets
+from tfpolicies.cli import presets, run_file
 from tfpolicies.cli.command import UserError
 
 if TYPE_CHECKING:
@@ -21,10 +23,6 @@ if TYPE_CHECKING:
 
     from tfpolicies.learners import Learner
     from tfpolicies.specs import Nest, Space
-
-FILE = "run.json"
-FORMAT_VERSION = 1
-HEADS = ("gaussian", "beta", "flow", "spline", "categorical", "bernoulli")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,32 +36,24 @@ class Recipe:
     options: presets.Preset
 
     def write(self, directory: pathlib.Path) -> None:
-        data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        with files.atomic_path(directory / FILE) as scratch:
+        data = {"format_version": run_file.FORMAT_VERSION, **dataclasses.asdict(self)}
+        with files.atomic_path(directory / run_file.FILE) as scratch:
             scratch.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, directory: pathlib.Path) -> Recipe:
-        path = directory / FILE
-        if not path.is_file():
-            raise UserError(f"{directory} is not a run of `tfpolicies train`: it has no {FILE}.")
-        try:
-            data = dict(json.loads(path.read_bytes()))
-            version = data.pop("format_version")
-            if version > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has the newer format version {version}; upgrade tfpolicies."
-                )
-            return cls(**data)
-        except (ValueError, TypeError, KeyError) as error:
-            raise UserError(f"{path} is damaged: {error}") from None
+        return cls(**run_file.read(directory))
 
-    def build(self) -> Learner:
-        """The learner, with its policy and environments."""
+    def build(self, closing: contextlib.ExitStack | None = None) -> Learner:
+        """The learner, with its policy and its environments, which `closing` will close."""
         import keras
 
         keras.utils.set_random_seed(self.seed)
-        options, envs = self.options, [make_env(self.env) for _ in range(self.options["num_envs"])]
+        options, envs = self.options, []
+        for _ in range(options["num_envs"]):
+            envs.append(make_env(self.env))
+            if closing is not None:
+                closing.callback(envs[-1].close)
         observations, actions = envs[0].observation_space, envs[0].action_space
         policy = tfpolicies.ActorPolicy(
             observations,
@@ -72,8 +62,11 @@ class Recipe:
             self._heads(actions),
             normalize=options["normalize"],
         )
-        learner = getattr(tfpolicies.learners, self.algo.upper())
+        learner = self.learner_type()
         return learner(policy, envs, self.seed, critic=self._critic(policy), **self.settings())
+
+    def learner_type(self) -> Any:
+        return getattr(tfpolicies.learners, self.algo.upper())
 
     def settings(self) -> dict[str, Any]:
         """The options that go to the learner."""
@@ -88,7 +81,6 @@ class Recipe:
             "glorot_uniform" if self.algo == "sac" else keras.initializers.Orthogonal(2**0.5)
         )
         sizes, activation = self.options["hidden_sizes"], self.options["activation"]
-        sizes = [sizes] if isinstance(sizes, int) else sizes
         return tfpolicies.networks.MLP(sizes, activation, kernel_initializer=initializer)
 
     def _critic(self, policy: tfpolicies.ActorPolicy) -> keras.Layer:
@@ -133,9 +125,28 @@ def make_env(env_id: str, **options: Any) -> gymnasium.Env:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # An outdated version warns, and then raises the same.
-            env = gymnasium.make(env_id, **options)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise UserError(f"Cannot make the environment {env_id}: {error}") from None
-    specs.from_space(env.observation_space, "observation")
-    specs.from_space(env.action_space, "action")
-    return ActionMaskWrapper(env) if offers_mask(env) else env
+            env = _make(env_id, options)
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        hint = ""
+        if isinstance(error, gymnasium.error.UnregisteredEnv) and ":" not in env_id:
+            module = "ale_py" if env_id.startswith("ALE/") else "my_module"
+            hint = f" If a package registers it, install that and name it: {module}:{env_id}."
+        raise UserError(f"Cannot make the environment {env_id}: {error}{hint}") from None
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(env.close)
+        specs.from_space(env.observation_space, "observation")
+        specs.from_space(env.action_space, "action")
+        env = ActionMaskWrapper(env) if offers_mask(env) else env
+        on_failure.pop_all()
+    return env
+
+
+def _make(env_id: str, options: dict[str, Any]) -> gymnasium.Env:
+    import gymnasium
+
+    with contextlib.suppress(gymnasium.error.UnregisteredEnv):
+        return gymnasium.make(env_id, **options)
+    # Atari's ids, with `ALE/` or without, exist only once their package has been imported.
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("ale_py")
+    return gymnasium.make(env_id, **options)

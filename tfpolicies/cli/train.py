@@ -1,13 +1,12 @@
 """Trains a policy on a Gymnasium environment, exports it, and scores the export.
 
 DIR receives metrics.csv, curve.png, tensorboard/, checkpoint.zip, policy.keras and
-export/<version>/. Ctrl-C saves a checkpoint. With TF_CONFIG set, the workers that it
-lists train one policy together, and only the first writes.
+export/<version>/. Ctrl-C and SIGTERM save a checkpoint. With TF_CONFIG set, the workers
+that it lists train one policy together, and only the first writes.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import dataclasses
 import os
@@ -21,7 +20,8 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 import tfpolicies
-from tfpolicies.cli import command, presets, recipe, shell
+from tfpolicies._system import files, locks, origins
+from tfpolicies.cli import command, overrides, presets, recipe, run_file, shell
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.recipe import Recipe
 
@@ -32,8 +32,7 @@ if TYPE_CHECKING:
 
 ARGUMENTS = ()
 _CHECKPOINT, _POLICY, _EXPORT = "checkpoint.zip", "policy.keras", "export"
-_RUN_FILES = (recipe.FILE, _CHECKPOINT, _POLICY, _EXPORT, "metrics.csv", "curve.png")
-_WORDS = {"true": True, "false": False, "none": None}
+_RUN_FILES = (run_file.FILE, _CHECKPOINT, _POLICY, _EXPORT, "metrics.csv", "curve.png")
 _FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
 
 
@@ -43,13 +42,15 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_string("out", None, "The run's directory, DIR.", **into)
     algo = "Default: sac if all actions are continuous, else ppo."
     flags.DEFINE_enum("algo", None, presets.ALGORITHMS, algo, **into)
-    flags.DEFINE_enum("head", None, recipe.HEADS, "Default: what fits each action.", **into)
+    flags.DEFINE_enum("head", None, presets.HEADS, "Default: what fits each action.", **into)
     steps = "Environment steps in all. Default: the task's preset, else 100,000."
     flags.DEFINE_integer("steps", None, steps, lower_bound=1, **into)
     num_envs = "Environments on each worker. Default: the task's preset, else 1."
     flags.DEFINE_integer("num_envs", None, num_envs, lower_bound=1, **into)
     seed = "Seeds everything. Default: 0."
-    flags.DEFINE_integer("seed", None, seed, lower_bound=0, upper_bound=2**32 - 1, **into)
+    flags.DEFINE_integer(
+        "seed", None, seed, lower_bound=0, upper_bound=run_file.LARGEST_SEED, **into
+    )
     override = (
         "NAME=VALUE; may be repeated. NAME is a setting of the learner, such as learning_rate, "
         "or hidden_sizes (as in 64,64), activation, normalize, init_scale or decay."
@@ -65,33 +66,46 @@ def define_flags(options: flags.FlagValues) -> None:
 def run(options: flags.FlagValues) -> None:
     if not options.out:
         raise UserError("--out is required: the directory for the run.")
-    directory = pathlib.Path(options.out)
-    _require_usable(directory, options.resume)
-    with command.user_input():
-        plan = _recipe(options, directory)
-        strategy, chief = _strategy()
-        with strategy.scope() if strategy else contextlib.nullcontext():
-            learner = plan.build()
-        if (directory / _CHECKPOINT).exists():
-            learner.restore(directory / _CHECKPOINT)
-    if chief:
-        _remove_partial_files(directory)
-        options_used = {**dataclasses.asdict(learner.settings), **plan.options}
-        dataclasses.replace(plan, options=options_used).write(directory)
-        start = f", from step {learner.steps:,}" if learner.steps else ""
-        print(f"{plan.algo.upper()} on {plan.env} for {plan.options['steps']:,} steps{start}")
-        sys.stdout.flush()
-    _learn(learner, plan, directory, options.checkpoint_seconds)
-    if chief:
-        _publish(learner.policy, directory, options.episodes)
+    directory = files.expand(options.out)
+    _require_writable(directory)
+    _require_nothing_to_lose(directory, options.resume)
+    strategy, chief = _strategy()
+    with locks.exclusive(directory, lend=True) if chief else contextlib.nullcontext():
+        if chief:  # Again, since another run may have ended before we held the directory.
+            _require_nothing_to_lose(directory, options.resume)
+        # Closed before the scoring makes its own, which is all that some simulators allow.
+        with contextlib.ExitStack() as environments:
+            with command.user_input():
+                plan = _recipe(options, directory)
+                with strategy.scope() if strategy else contextlib.nullcontext():
+                    learner = plan.build(environments)
+                if (directory / _CHECKPOINT).exists():
+                    learner.restore(directory / _CHECKPOINT)
+            if chief:
+                _begin(learner, plan, directory)
+            _learn(learner, plan, directory, options.checkpoint_seconds)
+        if chief:
+            _publish(learner.policy, directory, options.episodes)
 
 
-def _require_usable(directory: pathlib.Path, resume: bool) -> None:
+def _require_nothing_to_lose(directory: pathlib.Path, resume: bool) -> None:
+    found = [name for name in _RUN_FILES if (directory / name).exists()]
+    if not found:
+        return
+    if not resume:
+        raise UserError(f"{directory} holds a run. Pass --resume, or choose another --out.")
+    run_file.read_env(directory)
+    # A run that was killed before its first checkpoint has neither, and starts again.
+    trained = [name for name in (_POLICY, _EXPORT) if name in found]
+    if trained and _CHECKPOINT not in found:
+        raise UserError(
+            f"Cannot resume: {directory} has no {_CHECKPOINT}, and starting again would replace "
+            f"its trained {trained[0]}. Put the checkpoint back, or choose another --out."
+        )
+
+
+def _require_writable(directory: pathlib.Path) -> None:
     """Checked before the wait for TensorFlow, and without making anything."""
-    if any((directory / name).exists() for name in _RUN_FILES):
-        if not resume:
-            raise UserError(f"{directory} holds a run. Pass --resume, or choose another --out.")
-        Recipe.read(directory)
     nearest = next(path for path in (directory, *directory.absolute().parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -100,10 +114,11 @@ def _require_usable(directory: pathlib.Path, resume: bool) -> None:
 
 
 def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
-    changes = dict(map(_parse_override, options["set"].value or ()))
+    changes = overrides.parse(options["set"].value or ())
     changes.update({n: options[n].value for n in ("steps", "num_envs") if options[n].value})
-    if (directory / recipe.FILE).exists():
+    if (directory / run_file.FILE).exists():
         stored = Recipe.read(directory)
+        _check_stored_settings(stored, changes, directory)
         before = {**stored.options, **vars(stored)}
         given = {n: options[n].value for n in ("env", "algo", "head", "seed") if options[n].present}
         for name, value in {**given, **changes}.items():
@@ -111,7 +126,7 @@ def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
                 raise UserError(
                     f"Cannot resume with {name} {value}: the run has {before.get(name)}."
                 )
-        return dataclasses.replace(stored, options={**stored.options, **changes})
+        return dataclasses.replace(stored, options=overrides.apply(stored.options, changes))
     if not options.env:
         raise UserError("--env is required: a Gymnasium id, such as Pendulum-v1.")
     from tfpolicies._core.layout import Layout
@@ -119,25 +134,19 @@ def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
     with contextlib.closing(recipe.make_env(options.env)) as env:
         continuous = all(spec.is_continuous for spec in Layout(env.action_space, "action").specs)
     algo = options.algo or ("sac" if continuous else "ppo")
-    chosen = {**presets.preset(algo, options.env), **changes}
+    chosen = overrides.apply(presets.preset(algo, options.env), changes)
     return Recipe(options.env, algo, options.head, options.seed or 0, chosen)
 
 
-def _parse_override(text: str) -> tuple[str, object]:
-    name, equals, value = (part.strip() for part in text.partition("="))
-    name = name.replace("-", "_")
-    if not equals or name in ("steps", "num_envs"):
-        raise UserError(f"--set takes NAME=VALUE for a setting with no flag, got {text!r}.")
-    if name == "activation":
-        return name, value
-    spelled = f"[{value.strip('[]()').rstrip(',')}]" if name == "hidden_sizes" else value.lower()
-    try:
-        parsed = _WORDS[spelled] if spelled in _WORDS else ast.literal_eval(spelled)
-    except (SyntaxError, ValueError):
-        raise UserError(f"--set {name}: expected a number, true or false, got {value!r}.") from None
-    if name in ("normalize", "decay") and not isinstance(parsed, bool):
-        raise UserError(f"--set {name}: expected true or false, got {value!r}.")
-    return name, parsed
+def _check_stored_settings(
+    stored: Recipe, changes: presets.Preset, directory: pathlib.Path
+) -> None:
+    """The learner would refuse a bad one too, but without saying which file it is in."""
+    from tfpolicies.learners import settings
+
+    kept = {name: value for name, value in stored.settings().items() if name not in changes}
+    with run_file.blamed(directory):
+        settings.read(stored.learner_type().settings_type, kept)
 
 
 def _strategy() -> tuple[tf.distribute.Strategy | None, bool]:
@@ -153,9 +162,20 @@ def _strategy() -> tuple[tf.distribute.Strategy | None, bool]:
     return strategy, strategy.extended.should_checkpoint
 
 
+def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
+    _remove_partial_files(directory)
+    options_used = {**dataclasses.asdict(learner.settings), **plan.options}
+    dataclasses.replace(plan, options=options_used).write(directory)
+    start = f", from step {learner.steps:,}" if learner.steps else ""
+    if not learner.steps and (directory / "metrics.csv").exists():
+        start = ", from the start: there is no checkpoint to go on from"
+    print(f"{plan.algo.upper()} on {plan.env} for {plan.options['steps']:,} steps{start}")
+    sys.stdout.flush()
+
+
 def _remove_partial_files(directory: pathlib.Path) -> None:
     """What a killed run was writing."""
-    for path in directory.glob(".partial-*"):
+    for path in directory.glob(f"{files.PARTIAL}*"):
         if path.is_dir():
             shutil.rmtree(path)
         else:
@@ -174,22 +194,27 @@ def _learn(
             learner.learn(
                 steps, directory=directory, progress=True, checkpoint_seconds=checkpoint_seconds
             )
-    except FloatingPointError as error:
-        raise UserError(f"{error} {resume}") from None
-    except KeyboardInterrupt:
-        print(f"Stopped at step {learner.steps:,}. {resume}", file=sys.stderr)
+    except BaseException as error:
+        if isinstance(error, (KeyboardInterrupt, SystemExit)) or origins.in_environment(error):
+            print(f"Stopped at step {learner.steps:,}. {resume}", file=sys.stderr)
+        elif isinstance(error, FloatingPointError):
+            raise UserError(f"{error} {resume}") from None
+        elif isinstance(error, tf.errors.OpError) and os.environ.get("TF_CONFIG"):
+            raise UserError(f"Lost a worker: {error.message.splitlines()[0]} {resume}") from None
         raise
-    except tf.errors.OpError as error:
-        if not os.environ.get("TF_CONFIG"):
-            raise
-        raise UserError(f"Lost a worker: {error.message.splitlines()[0]} {resume}") from None
 
 
 def _publish(policy: tfpolicies.Policy, directory: pathlib.Path, episodes: int) -> None:
-    with command.user_input():
+    import tensorflow as tf
+
+    with command.user_input(), files.named_errors(directory / _EXPORT):
         tfpolicies.save(policy, directory / _POLICY)
         # From the file: that tests it, and leaves any strategy behind.
-        exported = tfpolicies.export(tfpolicies.load(directory / _POLICY), directory / _EXPORT)
+        loaded = tfpolicies.load(directory / _POLICY)
+        try:
+            exported = tfpolicies.export(loaded, directory / _EXPORT)
+        except tf.errors.ResourceExhaustedError as error:  # TensorFlow's word for a full disk.
+            raise UserError(f"Cannot write {directory / _EXPORT}: {error.message}") from None
     print(f"Saved {directory / _POLICY} and exported {exported}", flush=True)
     if episodes:
         words = ["evaluate", f"--episodes={episodes}", "--", str(directory)]

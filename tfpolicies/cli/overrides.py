@@ -1,0 +1,81 @@
+"""A run's options as `--set` and `run.json` give them, and how new ones replace old."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tfpolicies._system.notices import warn_once
+from tfpolicies.cli import spellings
+from tfpolicies.cli.command import UserError
+from tfpolicies.cli.presets import Preset
+
+
+def _activation(value: object) -> str | None:
+    import keras
+
+    if spellings.is_none(value):
+        return None
+    # A registered one may come from the environment's module, which is imported later.
+    if isinstance(value, str) and ">" in value:
+        return value
+    helpers = ("get", "serialize", "deserialize")
+    own = (name for name in dir(keras.activations) if name[0] != "_" and name not in helpers)
+    try:
+        return spellings.choice(value, tuple(own))
+    except ValueError:
+        if isinstance(value, str) and value in keras.saving.get_custom_objects():
+            return value
+        raise
+
+
+# The learner checks the rest, which are its settings.
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("steps", "num_envs"), functools.partial(spellings.whole, least=1)),
+    **dict.fromkeys(("normalize", "decay"), spellings.truth),
+    "hidden_sizes": spellings.sizes,
+    "activation": _activation,
+    "init_scale": spellings.number,
+}
+
+
+def read(name: str, value: object) -> tuple[str, Any]:
+    """An option's name and value in their plain forms. A `ValueError` starts with the name."""
+    name = name.strip().lower().replace("-", "_")
+    try:
+        return name, _READERS.get(name, spellings.scalar)(value)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}.") from None
+
+
+def parse(assignments: Iterable[str]) -> Preset:
+    """The options in the values of `--set`."""
+    changes = {}
+    for text in assignments:
+        name, equals, value = text.partition("=")
+        try:
+            name, parsed = read(name, value.strip()) if equals else ("", None)
+        except ValueError as error:
+            raise UserError(f"--set {error}") from None
+        if name in ("", "steps", "num_envs"):
+            raise UserError(f"--set takes NAME=VALUE for a setting with no flag, got {text!r}.")
+        changes[name] = parsed
+    return changes
+
+
+def apply(options: Preset, changes: Preset) -> Preset:
+    """`options` after `changes`. `decay` and `decay_steps` set one thing: each ends the other."""
+    merged = {**options, **changes}
+    if changes.get("decay_steps") is not None:
+        if changes.get("decay"):
+            warn_once("Both decay and decay_steps are set; decay_steps applies.")
+        merged["decay"] = False
+    elif "decay" in changes or "decay_steps" in changes:
+        merged.update(decay=changes.get("decay", False), decay_steps=None)
+    elif merged["decay"]:
+        # Release 0.1 also stored the length of the run here.
+        if (unused := merged.get("decay_steps")) not in (None, options["steps"]):
+            warn_once(f"decay is true, so decay_steps {unused} is dropped. Set it with --set.")
+        merged["decay_steps"] = None
+    return merged
