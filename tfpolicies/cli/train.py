@@ -205,16 +205,10 @@ def _learn(
 
 
 def _publish(policy: tfpolicies.Policy, directory: pathlib.Path, episodes: int) -> None:
-    import tensorflow as tf
-
     with command.user_input(), files.named_errors(directory / _EXPORT):
         tfpolicies.save(policy, directory / _POLICY)
         # From the file: that tests it, and leaves any strategy behind.
-        loaded = tfpolicies.load(directory / _POLICY)
-        try:
-            exported = tfpolicies.export(loaded, directory / _EXPORT)
-        except tf.errors.ResourceExhaustedError as error:  # TensorFlow's word for a full disk.
-            raise UserError(f"Cannot write {directory / _EXPORT}: {error.message}") from None
+        exported = tfpolicies.export(tfpolicies.load(directory / _POLICY), directory / _EXPORT)
     print(f"Saved {directory / _POLICY} and exported {exported}", flush=True)
     if episodes:
         words = ["evaluate", f"--episodes={episodes}", "--", str(directory)]
