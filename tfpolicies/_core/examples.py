@@ -9,6 +9,8 @@ import numpy as np
 from tfpolicies._core.layout import Layout
 from tfpolicies.specs import Array, Nest, Spec
 
+_WIDEST = 1e12  # Bounds further apart than this only stand for "unbounded".
+
 
 def example(
     layout: Layout,
@@ -41,6 +43,26 @@ def example(
             odd = np.arange(spec.shape[-1]) % 2 == 1
             varied[odd & (random.random(shape) < 0.5)] = 0
         return varied
+
+    return layout.map(values)
+
+
+def spread(layout: Layout, batch_size: int, random: np.random.Generator) -> Nest:
+    """Two or more rows within the bounds: the lowest, the highest, and others between them.
+
+    Unlike `example`, every number that can vary does, so a mask may allow nothing.
+    """
+
+    def values(spec: Spec) -> Array:
+        low, high = spec.low.astype(np.float64), spec.high.astype(np.float64)
+        centre = np.clip(0.0, low, high)
+        reach = np.where(high / 2 - low / 2 <= _WIDEST / 2, np.inf, np.maximum(1.0, abs(centre)))
+        low, high = np.maximum(low, centre - reach), np.minimum(high, centre + reach)
+        shares = random.random((batch_size, *spec.shape))
+        shares[0], shares[1] = 0, 1
+        rows = low + shares * (high - low)
+        rows = rows if spec.is_continuous else np.round(rows)
+        return np.clip(rows.astype(spec.dtype), spec.low, spec.high)
 
     return layout.map(values)
 

@@ -35,6 +35,7 @@ def run(options: flags.FlagValues, directory: str) -> None:
 
         model = session.SessionModel(path)
         checking.check(model, interface, path)
+    versions.warn_if_pattern(path.absolute())
     print(f"{path} passes:\n{_PASSED}")
 
     found = metadata.signatures(model.meta_graph.signature_def)

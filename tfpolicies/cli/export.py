@@ -4,7 +4,7 @@ The version appears only after it has been loaded and compared with the policy, 
 one that a server is watching. An existing version is never overwritten.
 """
 
-import pathlib
+import os
 
 from absl import flags
 
@@ -29,12 +29,26 @@ def define_flags(options: flags.FlagValues) -> None:
         lower_bound=1,
         flag_values=options,
     )
+    flags.DEFINE_bool(
+        "mark_bad_rows",
+        False,
+        "Add the output `valid`, which is false for a bad row, so that it cannot fail its batch.",
+        flag_values=options,
+    )
 
 
 def run(options: flags.FlagValues, policy_file: str, directory: str) -> None:
-    if not pathlib.Path(policy_file).exists():  # Said before the wait for TensorFlow.
+    if not os.path.exists(policy_file):
+        policy_file = os.path.expanduser(policy_file)
+    if not os.path.exists(policy_file):  # Said before the wait for TensorFlow.
         raise command.UserError(f"The policy file {policy_file} is missing.")
     with command.user_input():
         policy = tfpolicies.load(policy_file)
-        path = tfpolicies.export(policy, directory, options.version, keep=options.keep)
+        path = tfpolicies.export(
+            policy,
+            directory,
+            options.version,
+            keep=options.keep,
+            mark_bad_rows=options.mark_bad_rows,
+        )
     print(f"Exported to {path}\nServe it with:\n  {shell.serve_command(directory)}")

@@ -8,8 +8,7 @@ PATH, it prints the Docker command that does the same, and fails.
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
+import os
 import pathlib
 import shlex
 import shutil
@@ -23,14 +22,12 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from tfpolicies.cli import command, shell
+from tfpolicies.cli import command, serve_process, shell
 
 if TYPE_CHECKING:
     from tfpolicies.runtimes.interface import Interface
 
 ARGUMENTS = ("DIR",)
-
-_SERVER = "tensorflow_model_server"
 
 
 def define_flags(options: flags.FlagValues) -> None:
@@ -55,7 +52,7 @@ def define_flags(options: flags.FlagValues) -> None:
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
-    from tfpolicies.runtimes import versions
+    from tfpolicies.runtimes import checksums, versions
 
     if not options.stand_in and 0 in (options.rest_port, options.grpc_port):
         raise command.UserError("Port 0 works only with --stand-in.")
@@ -63,34 +60,63 @@ def run(options: flags.FlagValues, directory: str) -> None:
         raise command.UserError("--rest-port and --grpc-port must differ.")
     with command.user_input():
         versions.require_model_name(options.model_name)
-        interface = versions.read_manifest(versions.find(directory))
-        base, pin = versions.base_and_pin(pathlib.Path(directory))
+        path = versions.find(directory)
+        interface = versions.read_manifest(path)
+        checksums.verify(path)
+        base, pin = versions.base_and_pin(directory)
+    version = "" if pin is None else os.path.basename(os.path.abspath(path))  # It may be "007".
     if options.stand_in:
-        _run_stand_in(options, directory, interface)
-    elif program := shutil.which(_SERVER):
-        _run_server(options, program, directory, base if pin is None else None, interface)
+        with _scratch_and_base(base) as (_, base):
+            _run_stand_in(options, base / version, interface)
+    elif program := shutil.which(serve_process.PROGRAM):
+        serve_process.require_free_ports(options)
+        with _scratch_and_base(base) as (scratch, base):
+            words = [program, *serve_process.arguments(options, base, version, scratch)]
+            _run_server(options, words, interface)
     else:
-        source = base if pin is None else pathlib.Path(directory).absolute()
+        docker = serve_process.docker_command(options, base / version, pin)
         given = [
             f"--{name.replace('_', '-')}={options[name].value}"
-            for name in ("model_name", "rest_port", "grpc_port")
+            for name in ("model_name", "rest_port", "grpc_port", "batching")
             if options[name].present
         ]
         print(
-            f"Run TF Serving with Docker:\n  {_docker_command(options, source, pin)}\n"
+            f"Run TF Serving with Docker:\n  {docker}\n"
             "Or try a request against a test double, which needs no Docker:\n"
             f"  {shell.serve_command(directory, *given, '--stand-in')}",
             flush=True,
         )
-        raise command.UserError(f"{_SERVER} is not on PATH; use Docker or --stand-in, as above.")
+        raise command.UserError(
+            f"{serve_process.PROGRAM} is not on PATH; use Docker or --stand-in, as above."
+        )
 
 
-def _run_stand_in(options: flags.FlagValues, directory: str, interface: Interface) -> None:
+@contextlib.contextmanager
+def _scratch_and_base(base: pathlib.Path) -> Iterator[tuple[pathlib.Path, pathlib.Path]]:
+    """A temporary directory, and a path to `base` from which a server can load weights."""
+    from tfpolicies.runtimes import versions
+
+    with tempfile.TemporaryDirectory() as name:
+        scratch = pathlib.Path(name)
+        if versions.reads_as_pattern(base):
+            if versions.reads_as_pattern(scratch):
+                raise command.UserError(f"TF Serving cannot load from {base}: remove its [ or \\.")
+            (scratch / "model").symlink_to(base, target_is_directory=True)
+            base = scratch / "model"
+        yield scratch, base
+
+
+def _run_stand_in(options: flags.FlagValues, directory: pathlib.Path, interface: Interface) -> None:
     from tfpolicies.testing.stand_in import StandInServer
 
     with command.user_input():
         server = StandInServer(
-            directory, options.model_name, rest_port=options.rest_port, grpc_port=options.grpc_port
+            directory,
+            options.model_name,
+            rest_port=options.rest_port,
+            grpc_port=options.grpc_port,
+            batching=options.batching,
+            max_batch_size=serve_process.MAX_BATCH_SIZE,
         )
     with server, _until_stopped():
         print("This is a stand-in on loopback: it is not TF Serving, and not for production.")
@@ -99,36 +125,19 @@ def _run_stand_in(options: flags.FlagValues, directory: str, interface: Interfac
             time.sleep(1)  # Short, since a signal that reaches another thread does not wake it.
 
 
-def _run_server(
-    options: flags.FlagValues,
-    program: str,
-    directory: str,
-    base: pathlib.Path | None,
-    interface: Interface,
-) -> None:
-    words = [program, f"--port={options.grpc_port}", f"--rest_api_port={options.rest_port}"]
-    if options.batching:
-        words.append("--enable_batching=true")
-    with tempfile.TemporaryDirectory() as scratch:
-        if base is not None:
-            words += [f"--model_name={options.model_name}", f"--model_base_path={base}"]
-        else:  # Only a config file can pin a version.
-            from tfpolicies.serving.server_config import model_config
-
-            config = pathlib.Path(scratch, "models.config")
-            config.write_text(model_config({options.model_name: directory}), encoding="utf-8")
-            words.append(f"--model_config_file={config}")
-        print(f"Starting {shlex.join(words)}")
-        urls = f"http://localhost:{options.rest_port}", f"grpc://localhost:{options.grpc_port}"
-        _announce(options.model_name, *urls, interface)
-        with _until_stopped(), subprocess.Popen(words, stderr=sys.stderr) as server:
-            try:
-                status = server.wait()
-            finally:
-                server.terminate()
-                server.wait()
-            if status:
-                raise command.UserError(f"{_SERVER} stopped with status {status}.")
+def _run_server(options: flags.FlagValues, words: list[str], interface: Interface) -> None:
+    print(f"Starting {shlex.join(words)}", flush=True)
+    urls = f"http://localhost:{options.rest_port}", f"grpc://localhost:{options.grpc_port}"
+    with _until_stopped(), subprocess.Popen(words, stderr=sys.stderr) as server:
+        try:
+            if serve_process.wait_until_it_answers(server, options):
+                _announce(options.model_name, *urls, interface)
+            status = server.wait()
+        finally:
+            server.terminate()
+            server.wait()
+        if status:
+            raise command.UserError(f"{serve_process.PROGRAM} stopped with status {status}.")
 
 
 def _announce(model_name: str, rest_url: str, grpc_url: str, interface: Interface) -> None:
@@ -148,20 +157,3 @@ def _until_stopped() -> Iterator[None]:
             yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _docker_command(options: flags.FlagValues, source: pathlib.Path, pin: int | None) -> str:
-    target = "/models/policy" if pin is None else f"/models/policy/{pin}"
-    mount = io.StringIO()  # Docker reads --mount as CSV; -v cannot take a path with a colon.
-    csv.writer(mount).writerow(["type=bind", f"source={source}", f"target={target}", "readonly"])
-    words = ["docker", "run", "--rm"]
-    words += ["-p", f"127.0.0.1:{options.rest_port}:8501"]
-    words += ["-p", f"127.0.0.1:{options.grpc_port}:8500"]
-    words += ["--mount", mount.getvalue().removesuffix("\r\n")]
-    # The image splits MODEL_NAME at spaces, so any other name goes in a flag, which wins.
-    words += ["-e", "MODEL_NAME=policy", "tensorflow/serving"]
-    if options.model_name != "policy":
-        words.append(f"--model_name={options.model_name}")
-    if options.batching:
-        words.append("--enable_batching=true")
-    return shlex.join(words)

@@ -7,9 +7,11 @@ import io
 import json
 import os
 import pathlib
+import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,7 +23,7 @@ from absl.testing import absltest
 from gymnasium import spaces
 
 import tfpolicies
-from tfpolicies import networks
+from tfpolicies import networks, serving
 from tfpolicies.cli import main, shell
 
 
@@ -45,6 +47,36 @@ def _start(*words, **environment):
         stderr=subprocess.PIPE,
         text=True,
     )
+
+
+def _free_ports():
+    """Two port numbers, and the flags of `serve` that choose them."""
+    with socket.socket() as rest, socket.socket() as grpc:
+        ports = [free.bind(("127.0.0.1", 0)) or free.getsockname()[1] for free in (rest, grpc)]
+    return *ports, (f"--rest-port={ports[0]}", f"--grpc-port={ports[1]}")
+
+
+# Says that the model is loading, then that it is available; then stops, and reports on itself.
+_SLOW_SERVER = """
+import http.server, json, os, pathlib, sys
+
+flags = dict(word.split("=", 1) for word in sys.argv[2:])
+states = ["LOADING", "LOADING", "AVAILABLE"]
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"model_version_status": [{"state": states.pop(0)}]}).encode())
+
+base = flags["--model_base_path"]
+seen = [base, os.listdir(base), pathlib.Path(flags["--batching_parameters_file"]).read_text()]
+server = http.server.HTTPServer(("127.0.0.1", int(flags["--rest_api_port"])), Handler)
+while states:
+    pathlib.Path(sys.argv[1]).write_text(json.dumps([len(states), *seen]))
+    server.handle_request()
+server.handle_request()
+"""
 
 
 class CommandsTest(absltest.TestCase):
@@ -119,20 +151,102 @@ class CommandsTest(absltest.TestCase):
                 ["type=bind", f"source={source}", f"target={target}", "readonly"],
             )
 
+    def assert_splits_large_requests(self, text):
+        self.assertEqual(
+            dict(re.findall(r"(\w+) { value: (\w+) }\n", text)),
+            {
+                "max_batch_size": "100000",
+                "enable_large_batch_splitting": "true",
+                "max_execution_batch_size": "1000",
+                "max_enqueued_batches": "1000",
+            },
+        )
+
+    def test_the_docker_command_can_be_stopped_and_takes_large_requests(self):
+        self.enter_context(mock.patch.dict(os.environ, PATH=str(self.root)))
+        self.enter_context(mock.patch.object(tempfile, "tempdir", str(self.root)))
+        words = _command(_run("serve", self.base, "--batching")[1], "docker run")
+        self.assertContainsSubsequence(
+            words, ["-it", "127.0.0.1:8501:8501", "127.0.0.1:8500:8500", "tensorflow/serving"]
+        )
+        _, source, target, _ = next(csv.reader([words[words.index("-e") - 1]]))
+        self.assertEqual(words[-1], target.replace("target=", "--batching_parameters_file="))
+        self.assert_splits_large_requests(pathlib.Path(source.removeprefix("source=")).read_text())
+
+    def test_serve_refuses_a_port_that_another_server_would_share(self):
+        self.enter_context(mock.patch.dict(os.environ, PATH=self.fake_server("exit 0")))
+        first = self.enter_context(socket.create_server(("127.0.0.1", 0), reuse_port=True))
+        port = first.getsockname()[1]
+        for flag in ("--rest-port", "--grpc-port"):
+            status, out, err = _run("serve", self.base, *_free_ports()[2], f"{flag}={port}")
+            self.assertEqual((status, out), (1, ""))
+            self.assertRegex(err, f"port {port}.*{flag}")
+
+    def test_serve_announces_a_model_once_it_answers_and_links_a_path_with_brackets(self):
+        base, report = shutil.copytree(self.base, self.root / "run[1]"), self.root / "report.json"
+        program = shlex.join([sys.executable, "-c", _SLOW_SERVER, str(report)])
+        path = self.fake_server(f'exec {program} "$@"')
+        with _start("serve", str(base), "--batching", *_free_ports()[2], PATH=path) as process:
+            try:
+                next(line for line in process.stdout if line.startswith("Serving"))
+                states_left, given, versions, batching = json.loads(report.read_text())
+            finally:
+                process.terminate()
+        self.assertEqual((states_left, versions), (1, ["4"]))
+        self.assertNotIn("[", given)
+        self.assert_splits_large_requests(batching)
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            serving.model_config({"p": base})
+        self.assertIn("as a pattern", logs.output[0])
+
+    def test_a_tilde_is_the_home_directory(self):
+        self.enter_context(mock.patch.dict(os.environ, HOME=str(self.root), PATH=str(self.root)))
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.enter_context(tempfile.TemporaryDirectory()))
+        self.assertEqual(_run("export", "~/policy.keras", "~/home", "--mark-bad-rows")[0], 0)
+        self.assertEqual((os.listdir(), os.listdir(self.root / "home")), ([], ["1"]))
+        self.assertRegex(_run("check", "~/home")[1], r"valid +bool +\[batch\]")
+        self.assertIn(f"source={self.root}/home/1,", _run("serve", "~/home/1")[1])
+        self.assertIn(f'"{self.root}/home"', serving.model_config({"p": "~/home"}))
+        with serving.load_export("~/home") as exported:
+            self.assertEqual(exported.directory, str(self.root / "home/1"))
+        shutil.copytree(self.base, "~/literal")  # Where release 0.1 wrote it.
+        self.assertEqual(_run("check", "~/literal")[0], 0)
+
+    def test_one_flipped_bit_is_refused(self):
+        self.enter_context(mock.patch.dict(os.environ, PATH=str(self.root)))
+        for number, (name, marker) in enumerate(
+            (("saved_model.pb", np.float32(2).tobytes()), ("assets.extra/tfpolicies.json", b"9"))
+        ):
+            base = shutil.copytree(self.base, self.root / f"flipped{number}")
+            data = bytearray((base / "4" / name).read_bytes())
+            data[data.index(marker)] ^= 1
+            (base / "4" / name).write_bytes(data)
+            message = f"corrupt: {name} does not match its checksum"
+            for word in ("check", "serve"):
+                self.assertIn(message, _run(word, base)[2])
+            self.assertRaisesRegex(ValueError, message, serving.load_export, base)
+
     def test_serve_starts_the_server_and_reports_its_failure(self):
         path = self.fake_server('printf "%s\\n" "$@" >&2; exit 3')
-        with _start("serve", str(self.base), "--batching", "--model-name=p", PATH=path) as process:
-            *flags, last = process.communicate()[1].splitlines()
+        rest, grpc, ports = _free_ports()
+        words = "serve", str(self.base), "--batching", "--model-name=p", *ports
+        with _start(*words, PATH=path) as process:
+            out, err = process.communicate()
+        *flags, last = err.splitlines()
+        self.assertNotIn("Serving 'p'", out)
         self.assertEqual(process.returncode, 1)
         self.assertIn("status 3", last)
-        expected = ["--port=8500", "--rest_api_port=8501", "--enable_batching=true"]
+        expected = [f"--port={grpc}", f"--rest_api_port={rest}", "--enable_batching=true"]
+        self.assertStartsWith(flags[-2], "--batching_parameters_file=")
+        expected += [flags[-2], "--grpc_channel_arguments=grpc.so_reuseport=0"]
         self.assertCountEqual(
             flags, [*expected, "--model_name=p", f"--model_base_path={self.base}"]
         )
 
     def test_serve_pins_a_version_and_stops_the_server_when_told_to(self):
         path = self.fake_server('cat "${3#*=}" >&2; echo "pid $$"; exec sleep 600')
-        with _start("serve", str(self.base / "4"), PATH=path) as process:
+        with _start("serve", str(self.base / "4"), *_free_ports()[2], PATH=path) as process:
             pid = int(next(line for line in process.stdout if line.startswith("pid ")).split()[1])
             process.terminate()
             self.assertIn("versions: 4", process.communicate()[1])

@@ -1,5 +1,6 @@
 """Tests a version against what TF Serving needs and what clients are promised."""
 
+import contextlib
 import pathlib
 import re
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Arrays, Inte
 
 BATCH_SIZE = 5
 
+_MIXES_ROWS = "In {}, a row's result depends on its batch or on earlier calls"
 _STATEFUL_RANDOM = re.compile(
     r"Random(?!Dataset)|Multinomial|(Parameterized)?TruncatedNormal|Rng|NonDeterministicInts"
     r"|Stateful(Random|StandardNormal|TruncatedNormal|Uniform)"
@@ -25,6 +27,7 @@ def check(model: session.SessionModel, interface: Interface, path: pathlib.Path)
     _check_signatures(model.meta_graph.signature_def, interface)
     try:
         _check_behaviour(model, interface)
+        _check_rows_apart(model, interface)
         replay_warmup(model, path)
     except tf.errors.OpError as error:
         raise ValueError(f"The export fails on valid input: {session.reason(error)}") from error
@@ -43,6 +46,11 @@ def check_ops(graph_def: tf.compat.v1.GraphDef) -> None:
         raise ValueError(
             f"The policy calls Python ({found}), which TF Serving cannot do. Replace "
             "tf.py_function and tf.numpy_function with TensorFlow ops."
+        )
+    if found := _matching(ops, "Cudnn"):
+        raise ValueError(
+            f"The policy uses {found}, which a server without a GPU cannot run. Make its LSTM "
+            "and GRU layers with use_cudnn=False."
         )
     if found := _matching(ops, _STATEFUL_RANDOM):
         raise ValueError(
@@ -103,10 +111,51 @@ def _check_behaviour(model: session.SessionModel, interface: Interface) -> None:
             require_close(
                 model.run(signature, {name: array[rows] for name, array in inputs.items()}),
                 {name: array[rows] for name, array in outputs.items()},
-                f"In {signature}, a row's result depends on its batch or on earlier calls",
+                _MIXES_ROWS.format(signature),
             )
         if signature == SAMPLE:  # Go on from this step, so that the state is not all zeros.
             arrays.update(outputs, first=np.arange(BATCH_SIZE) == 0)
+
+
+def _check_rows_apart(model: session.SessionModel, interface: Interface) -> None:
+    """Looks for mixing among rows that differ as widely as the space allows.
+
+    Such rows need not make sense to the policy, so only a dependence between them counts.
+    """
+    arrays = _widest_accepted(model, interface)
+    for signature in (SAMPLE, GREEDY, LOG_PROB):
+        inputs = probes.select(arrays, interface, signature)
+        try:
+            outputs = model.run(signature, inputs)
+            # Among copies of itself, not alone: batches of one size are rounded alike.
+            apart = [
+                model.run(signature, {name: a[[row] * BATCH_SIZE] for name, a in inputs.items()})
+                for row in range(BATCH_SIZE)
+            ]
+        except tf.errors.InvalidArgumentError:
+            return
+        for name, array in outputs.items():
+            own = np.stack([each[name][row] for row, each in enumerate(apart)])
+            require_close(
+                {name: np.nan_to_num(own)},
+                {name: np.nan_to_num(array)},
+                _MIXES_ROWS.format(signature),
+            )
+        if signature == SAMPLE:
+            arrays.update(outputs, first=np.arange(BATCH_SIZE) == 0)
+
+
+def _widest_accepted(model: session.SessionModel, interface: Interface) -> Arrays:
+    """The inputs of `sample`, spread out but for any leaf that the export then refuses.
+
+    That may be a mask that the manifest does not list, and that now allows nothing.
+    """
+    arrays = probes.inputs(interface, BATCH_SIZE)
+    for name, spread in probes.spread(interface, BATCH_SIZE).items():
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            model.run(SAMPLE, {**arrays, name: spread})
+            arrays[name] = spread
+    return arrays
 
 
 def _check_values(outputs: Arrays, interface: Interface, signature: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from tfpolicies._core import layout
 from tfpolicies._core.arguments import as_batch_shape
 from tfpolicies._math import seeds
 from tfpolicies.runtimes import metadata
-from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Arrays, Interface, Part
+from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, VALID, Arrays, Interface, Part
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -22,6 +23,8 @@ _FIRST = Spec((), bool, kind="binary")
 
 class Client(abc.ABC):
     """Takes nests with any batch axes, and gives NumPy arrays in the spaces' own dtypes.
+
+    A result with no axes is a NumPy scalar, which an environment can use as a key.
 
     Attributes:
         observation_spec: The observation space, as a nest of `Spec`s.
@@ -55,13 +58,10 @@ class Client(abc.ABC):
         """
         interface = self._interface
         inputs, batch = self._inputs(observations, state, first)
-        outputs = self._step(inputs, batch, seed, temperature, deterministic)
-        if deterministic:
-            taken = {name: outputs[name] for name in interface.action.rows}
-            outputs["log_prob"] = self._call(LOG_PROB, {**inputs, **taken}, batch)["log_prob"]
+        outputs = self._step(inputs, batch, seed, temperature, deterministic, scored=True)
         return Step(
             _nest(interface.action, outputs, batch),
-            outputs["log_prob"].reshape(batch),
+            outputs["log_prob"].reshape(batch)[()],
             _nest(interface.state, outputs, batch),
             {} if deterministic else _nest(interface.info, outputs, batch),
         )
@@ -78,7 +78,7 @@ class Client(abc.ABC):
     ) -> Nest:
         """The action of `act`."""
         inputs, batch = self._inputs(observations, state, first)
-        outputs = self._step(inputs, batch, seed, temperature, deterministic)
+        outputs = self._step(inputs, batch, seed, temperature, deterministic, scored=False)
         return _nest(self._interface.action, outputs, batch)
 
     def actions_and_log_probs(
@@ -99,7 +99,7 @@ class Client(abc.ABC):
         """Scores actions as the live policy does when it is given no `info`."""
         inputs, batch = self._inputs(observations, state, first)
         inputs.update(_tensors(self._interface.action, actions, batch))
-        return self._call(LOG_PROB, inputs, batch)["log_prob"].reshape(batch)
+        return self._call([LOG_PROB], inputs, batch)["log_prob"].reshape(batch)[()]
 
     def initial_state(self, batch_size: BatchSize = None) -> Nest:
         """The state before the first step, for an int, a batch shape or, by default, no batch."""
@@ -116,8 +116,18 @@ class Client(abc.ABC):
         self.close()
 
     @abc.abstractmethod
-    def _run(self, signature: str, inputs: Arrays) -> Arrays:
-        """Calls a signature on one or more rows."""
+    def _run(self, signatures: Sequence[str], inputs: Arrays) -> Arrays:
+        """Calls signatures on one or more rows, through `_in_turn`, all on one version."""
+
+    def _in_turn(
+        self, call: Callable[[str, Arrays], Arrays], signatures: Sequence[str], inputs: Arrays
+    ) -> Arrays:
+        """The outputs of all the signatures. A later one scores the action of an earlier one."""
+        outputs: Arrays = {}
+        for signature in signatures:
+            taken = {name: outputs[name] for name in self._interface.action.rows if outputs}
+            outputs = {**call(signature, {**inputs, **taken}), **outputs}
+        return outputs
 
     def _inputs(
         self, observations: Nest, state: Nest, first: TensorLike | None
@@ -141,22 +151,30 @@ class Client(abc.ABC):
         seed: Seed,
         temperature: float,
         deterministic: bool,
+        scored: bool,
     ) -> Arrays:
         if np.any(np.asarray(temperature) != 1):
             raise ValueError(f"temperature: an export acts only at 1, got {temperature}.")
         if np.ndim(deterministic):
             raise ValueError("deterministic: an export takes one flag for the whole batch.")
         if deterministic:
-            return self._call(GREEDY, inputs, batch)
+            return self._call([GREEDY, LOG_PROB] if scored else [GREEDY], inputs, batch)
         row_seeds = seeds.row_seeds(seed, batch).reshape(-1, 2)
-        return self._call(SAMPLE, {**inputs, "seed": row_seeds}, batch)
+        return self._call([SAMPLE], {**inputs, "seed": row_seeds}, batch)
 
-    def _call(self, signature: str, inputs: Arrays, batch: tuple[int, ...]) -> Arrays:
-        if math.prod(batch):
-            return self._run(signature, inputs)
-        # A server refuses a request that has no rows.
-        outputs = self._signatures[signature].outputs
-        return {name: np.zeros((0, *row.shape), row.dtype) for name, row in outputs.items()}
+    def _call(self, signatures: Sequence[str], inputs: Arrays, batch: tuple[int, ...]) -> Arrays:
+        if not math.prod(batch):  # A server that batches never answers a request with no rows.
+            return {
+                name: np.zeros((0, *row.shape), row.dtype)
+                for signature in signatures
+                for name, row in self._signatures[signature].outputs.items()
+            }
+        outputs = self._run(signatures, inputs)
+        if VALID in outputs and not outputs[VALID].all():
+            self._interface.require_valid(inputs)  # It names the leaf.
+            row = outputs[VALID].argmin()
+            raise ValueError(f"observation: the export marks row {row} as not valid.")
+        return outputs
 
 
 def _tensors(part: Part, value: Nest, batch: tuple[int, ...]) -> Arrays:
@@ -180,6 +198,6 @@ def _nest(part: Part, outputs: Arrays, batch: tuple[int, ...]) -> Nest:
         if rows is None:
             return np.zeros(batch + spec.shape, spec.dtype)
         # A copy, because the runtime may hand back the very buffer that it was fed.
-        return rows.reshape(batch + spec.shape).astype(spec.dtype)
+        return rows.reshape(batch + spec.shape).astype(spec.dtype)[()]
 
     return part.gather(outputs, restore)

@@ -1,6 +1,7 @@
 """An export directory as a local policy."""
 
 import pathlib
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -48,10 +49,10 @@ class ExportedPolicy(client.Client):
         self._closed = True
         self._model.close()
 
-    def _run(self, signature: str, inputs: Arrays) -> Arrays:
+    def _run(self, signatures: Sequence[str], inputs: Arrays) -> Arrays:
         if self._closed:
             raise ValueError("The policy is closed.")
         try:
-            return self._model.run(signature, inputs)
+            return self._in_turn(self._model.run, signatures, inputs)
         except tf.errors.InvalidArgumentError as error:
             raise ValueError(session.reason(error)) from None

@@ -12,11 +12,13 @@ import numpy.typing as npt
 from tfpolicies import specs
 from tfpolicies._core.layout import Layout
 from tfpolicies.runtimes import names
+from tfpolicies.runtimes.rules import Rules
 from tfpolicies.specs import Nest, Spec
 
 FORMAT_VERSION = 1
 GREEDY, SAMPLE, LOG_PROB = "serving_default", "sample", "log_prob"
 PARTS = ("observation", "action", "state", "info")
+VALID = "valid"  # The output that an export has if it marks bad rows.
 
 Arrays: TypeAlias = dict[str, npt.NDArray[Any]]
 
@@ -49,6 +51,7 @@ class Part(Layout):
             for key, spec in zip(self._tensor_names, self.specs)
             if spec.size
         }
+        self.tensor_specs: dict[str, Spec] = self.by_name(self.specs)
 
     def by_name(self, leaves: list[Any]) -> dict[str, Any]:
         """The leaves that travel, under their tensors' names."""
@@ -60,9 +63,16 @@ class Part(Layout):
 
 
 class Interface:
-    """The specs of an exported policy, and the signatures that follow from them."""
+    """The specs of an exported policy, and the signatures that follow from them.
 
-    def __init__(self, observation: Nest, action: Nest, state: Nest, info: Nest) -> None:
+    Attributes:
+        rules: What the export requires of an observation's values.
+        marks_bad_rows: Whether it marks a row that breaks them, and does not fail.
+    """
+
+    def __init__(
+        self, observation: Nest, action: Nest, state: Nest, info: Nest, marks_bad_rows: bool = False
+    ) -> None:
         self.observation = Part(observation, "observation")
         self.action = Part(action, "action")
         self.state = Part(state, "state")
@@ -71,6 +81,8 @@ class Interface:
             if not part.rows:
                 raise ValueError(f"An export needs an {part.name} that holds at least one number.")
         self.has_state = bool(self.state.rows)
+        self.rules = Rules.usual(self.observation.tensor_specs)
+        self.marks_bad_rows = marks_bad_rows
 
         first = {"first": Row((), np.dtype(bool))} if self.has_state else {}
         given = {**self.observation.rows, **self.state.rows, **first}
@@ -85,11 +97,22 @@ class Interface:
             ),
             LOG_PROB: Signature({**given, **self.action.rows}, {**score, **self.state.rows}),
         }
+        if marks_bad_rows:
+            for signature in self.signatures.values():
+                signature.outputs[VALID] = Row((), np.dtype(bool))
+
+    def require_valid(self, inputs: Arrays) -> None:
+        """Raises `ValueError` if a row of a signature's inputs breaks the rules."""
+        part = self.observation
+        self.rules.require(inputs, part.tensor_specs, part.by_name(part.names))
 
     def to_json(self) -> str:
-        """The manifest: the format version and the specs."""
+        """The manifest: the format version, the specs and the rules."""
         nests = {part: specs.to_json(getattr(self, part).nest) for part in PARTS}
-        return json.dumps({"format_version": FORMAT_VERSION, **nests}, separators=(",", ":"))
+        # Readers ignore the keys that they do not know, so adding one needs no new version.
+        added = {"rules": self.rules.to_json(), "marks_bad_rows": self.marks_bad_rows}
+        manifest = {"format_version": FORMAT_VERSION, **nests, **added}
+        return json.dumps(manifest, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str | bytes, source: str) -> Interface:
@@ -98,7 +121,11 @@ class Interface:
             data = json.loads(text)
             version = data["format_version"]
             if version == FORMAT_VERSION:
-                return cls(*(specs.from_json(data[part]) for part in PARTS))
+                observation, action, state, info = (specs.from_json(data[part]) for part in PARTS)
+                found = cls(observation, action, state, info, bool(data.get("marks_bad_rows")))
+                if "rules" in data:
+                    found.rules = Rules.from_json(data["rules"], found.observation.tensor_specs)
+                return found
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise ValueError(f"{source} is corrupt: cannot read its specs ({error!r}).") from None
         if not isinstance(version, int) or version < FORMAT_VERSION:

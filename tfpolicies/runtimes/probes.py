@@ -29,6 +29,23 @@ def inputs(interface: Interface, batch_size: int) -> Arrays:
     }
 
 
+def spread(interface: Interface, batch_size: int) -> Arrays:
+    """The observation's tensors, with rows that are far apart. Known masks allow something."""
+    part = interface.observation
+    leaves = part.flatten(examples.spread(part, batch_size, np.random.default_rng(0)))
+    arrays = {
+        name: leaf.astype(part.rows[name].dtype) for name, leaf in part.by_name(leaves).items()
+    }
+    for mask in interface.rules.masks:
+        flat = np.concatenate([arrays[name].reshape(batch_size, -1) for name in mask.tensors], 1)
+        rows, elements = np.nonzero(mask.empty(arrays))
+        flat[rows, np.take(mask.starts, elements)] = 1
+        for name in mask.tensors:
+            own, flat = np.split(flat, [part.tensor_specs[name].size], 1)
+            arrays[name] = own.reshape(arrays[name].shape).astype(arrays[name].dtype)
+    return arrays
+
+
 def select(arrays: Arrays, interface: Interface, signature: str) -> Arrays:
     """Those of `arrays` that a signature takes."""
     return {name: arrays[name] for name in interface.signatures[signature].inputs}

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl import logging
@@ -13,15 +15,31 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from tfpolicies._core.graphs import Concrete
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._system import compat
 from tfpolicies._system.files import PathLike
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes import checking, metadata, probes, session, signatures, versions, warmup
+from tfpolicies.runtimes import (
+    checking,
+    checksums,
+    metadata,
+    probes,
+    refusals,
+    session,
+    signatures,
+    versions,
+    warmup,
+)
 from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, PARTS, SAMPLE, Arrays, Interface, Part
 from tfpolicies.specs import Nest
 
 
 def export(
-    policy: Policy, base_dir: PathLike, version: int | None = None, *, keep: int | None = None
+    policy: Policy,
+    base_dir: PathLike,
+    version: int | None = None,
+    *,
+    keep: int | None = None,
+    mark_bad_rows: bool = False,
 ) -> str:
     """Publishes the whole policy as a new version, which runs with TensorFlow alone.
 
@@ -33,6 +51,9 @@ def export(
         base_dir: The local directory that holds the versions; it is made if need be.
         version: The number to publish. Default: one more than the highest there, from 1.
         keep: If given, delete this library's versions but the highest `keep` and the new one.
+        mark_bad_rows: Give each signature the bool output `valid`, which is false for a row
+            with a bad observation. By default such a row fails its batch, which on a server
+            that batches holds other clients' rows too.
 
     Returns:
         The version's directory.
@@ -43,9 +64,12 @@ def export(
     """
     if not all(hasattr(policy, name) for name in ("act", "variables", "info_spec")):
         raise TypeError(f"policy: expected a tfpolicies.Policy, got {type(policy).__name__}.")
-    interface = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
+    if not isinstance(mark_bad_rows, (bool, np.bool_)):
+        raise TypeError(f"mark_bad_rows: expected True or False, got {mark_bad_rows!r}.")
+    observation, action, state, info = (getattr(policy, f"{part}_spec") for part in PARTS)
+    interface = Interface(observation, action, state, info, bool(mark_bad_rows))
     write = functools.partial(_write, policy, interface)
-    with without_name_warnings():
+    with without_name_warnings(), _without_cudnn(policy):
         return str(versions.publish(write, base_dir, version, keep))
 
 
@@ -61,13 +85,29 @@ def without_name_warnings() -> Iterator[None]:
         logger.removeFilter(is_news)
 
 
+@contextlib.contextmanager
+def _without_cudnn(policy: Policy) -> Iterator[None]:
+    """Where it sees a GPU, Keras traces an LSTM or a GRU into an op that no CPU can run."""
+    layers = compat.all_layers(policy) if isinstance(policy, keras.Layer) else []
+    settings = [(layer, layer.use_cudnn) for layer in layers if getattr(layer, "use_cudnn", False)]
+    try:
+        for layer, _ in settings:
+            layer.use_cudnn = False
+        yield
+    finally:
+        for layer, setting in settings:
+            layer.use_cudnn = setting
+
+
 def _write(policy: Policy, interface: Interface, path: pathlib.Path) -> None:
+    interface.rules = refusals.find_rules(policy, interface)
     functions = signatures.trace(policy, interface)
     for function in functions.values():
         checking.check_ops(function.graph.as_graph_def())
     # Only plain variables: a module that tracks a Keras model does not load in the server.
     module = tf.Module()
     module.weights = _variables(policy, functions)
+    module.tables = _tables(functions)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     try:
         tf.saved_model.save(module, str(path), functions, options)
@@ -97,6 +137,20 @@ def _variables(policy: Policy, functions: dict[str, Concrete]) -> list[tf.Variab
     return variables
 
 
+def _tables(functions: dict[str, Concrete]) -> list[object]:
+    """The lookup tables, and other resources but variables, that the graphs read."""
+    wanted = set()
+    for function in functions.values():
+        handles = {id(each) for each in function.captured_inputs if each.dtype == tf.resource}
+        wanted |= handles - {id(variable.handle) for variable in function.variables}
+    if not wanted:
+        return []
+    # A handle does not lead to its table, which a closure may hold as well as a layer.
+    resource = tf.saved_model.experimental.TrackableResource
+    existing = [each for each in gc.get_objects() if resource in type(each).__mro__]
+    return [each for each in existing if id(each.resource_handle) in wanted]
+
+
 def _describe(path: pathlib.Path, interface: Interface) -> None:
     """Stores the specs: in an asset for local readers, and in the signatures for remote ones."""
     manifest = path / versions.MANIFEST
@@ -107,6 +161,7 @@ def _describe(path: pathlib.Path, interface: Interface) -> None:
     metadata.attach(saved.meta_graphs[0].signature_def, interface)
     graph.write_bytes(saved.SerializeToString(deterministic=True))
     (path / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now out of date.
+    checksums.record(path)
 
 
 def _compare(policy: Policy, model: session.SessionModel, interface: Interface) -> None:

@@ -12,13 +12,17 @@ from google.protobuf import message
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfpolicies._system import compat
-from tfpolicies.runtimes import versions
+from tfpolicies.runtimes import checksums, forks, versions
 from tfpolicies.runtimes.interface import Arrays
 from tfpolicies.specs import Array
 
+_INIT_SIGNATURE = "__saved_model_init_op"
+# A second thread pool, which TensorFlow starts on first use. A forked child has lost the first.
+_ON_SPARE_POOL = tf.compat.v1.RunOptions(experimental={"use_run_handler_pool": True})
+
 
 class SessionModel:
-    """One version, loaded. It may be called from several threads.
+    """One version, loaded. It may be called from several threads, and in a forked child.
 
     Attributes:
         meta_graph: The `MetaGraphDef` tagged `serve`.
@@ -26,6 +30,7 @@ class SessionModel:
 
     def __init__(self, path: pathlib.Path) -> None:
         versions.require_whole(path)
+        checksums.verify(path)
         self.meta_graph = _read_meta_graph(path)
         self._functions: dict[str, tuple[list[str], list[str], Callable[..., Sequence[Array]]]] = {}
         self._lock = threading.Lock()
@@ -38,8 +43,18 @@ class SessionModel:
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
         """Calls a signature with arrays of its exact dtypes. Raises the runtime's `OpError`."""
-        feeds, fetches, function = self._functions.get(signature) or self._prepare(signature)
-        return dict(zip(fetches, function(*[inputs[name] for name in feeds])))
+        forked, thread = forks.needs_spare_pool(), threading.get_ident()
+        forks.session_users.add(thread)
+        try:
+            if forked:
+                found = self.meta_graph.signature_def[signature]
+                wanted = {name: info.name for name, info in found.outputs.items()}
+                given = {info.name: inputs[name] for name, info in found.inputs.items()}
+                return dict(self._session.run(wanted, given, _ON_SPARE_POOL))
+            feeds, fetches, function = self._functions.get(signature) or self._prepare(signature)
+            return dict(zip(fetches, function(*[inputs[name] for name in feeds])))
+        finally:
+            forks.session_users.discard(thread)
 
     def close(self) -> None:
         """Frees the weights."""
@@ -84,6 +99,7 @@ def _read_meta_graph(path: pathlib.Path) -> tf.compat.v1.MetaGraphDef:
 
 
 def _restore(meta_graph: tf.compat.v1.MetaGraphDef, path: pathlib.Path) -> tf.compat.v1.Session:
+    options = _ON_SPARE_POOL if forks.needs_spare_pool() else None
     graph = tf.Graph()
     with graph.as_default():
         tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
@@ -92,14 +108,22 @@ def _restore(meta_graph: tf.compat.v1.MetaGraphDef, path: pathlib.Path) -> tf.co
     session = tf.compat.v1.Session(graph=graph, config=config)
     saver = meta_graph.saver_def
     with _plain_path(path.absolute() / "variables") as weights:
-        session.run(saver.restore_op_name, {saver.filename_tensor_name: str(weights / "variables")})
+        prefix = {saver.filename_tensor_name: str(weights / "variables")}
+        session.run(saver.restore_op_name, prefix, options)
+    if _INIT_SIGNATURE in meta_graph.signature_def:  # It fills lookup tables.
+        assets = {
+            asset.tensor_info.name: str(path.absolute() / "assets" / asset.filename)
+            for asset in meta_graph.asset_file_def
+        }
+        initializer = meta_graph.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE]
+        session.run(graph.as_graph_element(initializer.name), assets, options)
     return session
 
 
 @contextlib.contextmanager
 def _plain_path(directory: pathlib.Path) -> Iterator[pathlib.Path]:
     """The restore op reads its path as a glob pattern, so it would miss `run[1]`."""
-    if not re.search(r"[\[\\]", directory.as_posix()):
+    if not versions.reads_as_pattern(directory):
         yield directory
         return
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,10 +7,12 @@ import tensorflow as tf
 
 from tfpolicies._core import graphs
 from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes import marking
 from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Interface, Part, Row
 from tfpolicies.specs import Nest, Spec
 
 Tensors = dict[str, tf.Tensor]
+Body = Callable[[Tensors], Tensors]
 
 
 def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
@@ -44,13 +46,15 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
         after = greedy(inputs) if interface.has_state else {}
         return {"log_prob": _score(scores), **{name: after[name] for name in interface.state.rows}}
 
-    bodies = {GREEDY: greedy, SAMPLE: sample, LOG_PROB: log_prob}
+    bodies: dict[str, Body] = {GREEDY: greedy, SAMPLE: sample, LOG_PROB: log_prob}
+    if interface.marks_bad_rows:
+        bodies = {name: marking.marked(body, interface) for name, body in bodies.items()}
     return {
         name: _concrete(body, interface.signatures[name].inputs) for name, body in bodies.items()
     }
 
 
-def _concrete(body: Callable[[Tensors], Tensors], rows: dict[str, Row]) -> graphs.Concrete:
+def _concrete(body: Body, rows: dict[str, Row]) -> graphs.Concrete:
     def signature(*tensors: tf.Tensor) -> Tensors:
         return body(_checked(dict(zip(rows, tensors))))
 

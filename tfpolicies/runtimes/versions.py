@@ -16,6 +16,7 @@ from collections.abc import Callable
 
 from tfpolicies._system import checks
 from tfpolicies._system.files import PathLike
+from tfpolicies._system.notices import warn_once
 from tfpolicies.runtimes.interface import Interface
 
 GRAPH = "saved_model.pb"
@@ -24,6 +25,27 @@ WARMUP = "assets.extra/tf_serving_warmup_requests"
 
 _SCRATCH = ".partial-export-"
 _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
+
+
+def local_path(directory: PathLike) -> pathlib.Path:
+    """A path to read, with `~` as the home directory unless only a folder named `~` has it."""
+    expanded = os.path.expanduser(directory)
+    only_literal = os.path.exists(directory) and not os.path.exists(expanded)
+    return pathlib.Path(directory if only_literal else expanded)
+
+
+def reads_as_pattern(path: PathLike) -> bool:
+    """Whether TensorFlow, which takes the weights' path for a glob pattern, would miss them."""
+    return bool(re.search(r"[\[\\]", pathlib.Path(path).as_posix()))
+
+
+def warn_if_pattern(base: pathlib.Path) -> None:
+    """Warns of a directory that works here and that a server could not load."""
+    if reads_as_pattern(base):
+        warn_once(
+            f"TF Serving cannot load weights from {base}: it reads a path with [ or \\ as a "
+            "pattern. Give it a link to the directory, as `tfpolicies serve` does, or rename it."
+        )
 
 
 def number(path: pathlib.Path) -> int | None:
@@ -44,7 +66,7 @@ def is_version(path: pathlib.Path) -> bool:
 
 def find(directory: PathLike) -> pathlib.Path:
     """The version directory itself, or the newest version in a base directory."""
-    path = pathlib.Path(directory)
+    path = local_path(directory)
     if not path.exists():
         raise FileNotFoundError(f"The export {path} is missing: there is no such directory.")
     if not path.is_dir():
@@ -59,9 +81,9 @@ def find(directory: PathLike) -> pathlib.Path:
     )
 
 
-def base_and_pin(directory: pathlib.Path) -> tuple[pathlib.Path, int | None]:
+def base_and_pin(directory: PathLike) -> tuple[pathlib.Path, int | None]:
     """The absolute base directory for a server, and the version if `directory` is just one."""
-    path = pathlib.Path(os.path.abspath(directory))
+    path = pathlib.Path(os.path.abspath(local_path(directory)))
     if not is_version(path):
         return path, None
     if number(path) is None:
@@ -136,7 +158,7 @@ def _base(base_dir: PathLike) -> pathlib.Path:
     text = os.fspath(base_dir)
     if not text or re.match(r"\w\w+://", text):
         raise ValueError(f"base_dir: expected a local directory, got {text!r}.")
-    base = pathlib.Path(text)
+    base = pathlib.Path(os.path.expanduser(text))
     if base.is_file():
         raise NotADirectoryError(f"{base} is a file; expected a directory for versions.")
     if (base / GRAPH).exists():

@@ -13,15 +13,17 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
+from tfpolicies.runtimes import forks
 from tfpolicies.runtimes.interface import Arrays
 from tfpolicies.runtimes.metadata import SignatureDefs
-from tfpolicies.serving.transport import Endpoint
+from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply
 
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: ValueError,
     grpc.StatusCode.FAILED_PRECONDITION: ValueError,
     grpc.StatusCode.OUT_OF_RANGE: ValueError,
-    grpc.StatusCode.NOT_FOUND: ValueError,
+    grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Busy,
     grpc.StatusCode.UNAUTHENTICATED: PermissionError,
     grpc.StatusCode.PERMISSION_DENIED: PermissionError,
     grpc.StatusCode.UNAVAILABLE: ConnectionError,
@@ -42,6 +44,7 @@ class GrpcTransport:
     """A `Transport` over one channel."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        forks.require_own_grpc()
         url, model_name, version, headers, ca_file = endpoint
         self._metadata = [(name.lower(), value) for name, value in headers.items()]
         if url.scheme == "grpcs":
@@ -50,6 +53,7 @@ class GrpcTransport:
             self._channel = grpc.secure_channel(url.netloc, credentials, _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(url.netloc, _OPTIONS)
+        forks.grpc_users.add(self)
         self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
         self._model = model_pb2.ModelSpec(name=model_name)
         if version is not None:
@@ -64,19 +68,33 @@ class GrpcTransport:
         reply.metadata["signature_def"].Unpack(found)
         return dict(found.signature_def)
 
-    def predict(self, signature: str, inputs: Arrays, timeout: float) -> Arrays:
+    def version_to_pin(self, timeout: float) -> int | None:
+        return None
+
+    def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
         request = predict_pb2.PredictRequest(model_spec=self._model)
         request.model_spec.signature_name = signature
+        if version is not None:
+            request.model_spec.version.value = version
         for name, array in inputs.items():
             request.inputs[name].CopyFrom(tf.make_tensor_proto(array))
         reply = self._call(self._stub.Predict, request, timeout)
-        return {name: tf.make_ndarray(tensor) for name, tensor in reply.outputs.items()}
+        if reply.model_spec.HasField("version"):
+            version = reply.model_spec.version.value
+        return Reply({name: tf.make_ndarray(each) for name, each in reply.outputs.items()}, version)
+
+    def after_fork(self) -> None:
+        forks.require_own_grpc()
 
     def close(self) -> None:
+        forks.grpc_users.discard(self)
         self._channel.close()
 
     def _call(self, method: grpc.UnaryUnaryMultiCallable, request: Message, timeout: float) -> Any:
         try:
             return method(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
-            raise _ERRORS.get(error.code(), RuntimeError)(error.details()) from None
+            kind = _ERRORS.get(error.code(), RuntimeError)
+            if kind is Busy and "larger than max" in error.details():  # Waiting does not help.
+                kind = RuntimeError
+            raise kind(error.details()) from None

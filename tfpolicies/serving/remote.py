@@ -7,19 +7,23 @@ import numbers
 import os
 import random
 import re
-import ssl
+import sys
 import time
-import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
+
+import numpy as np
 
 from tfpolicies._system import checks
 from tfpolicies._system.files import PathLike
+from tfpolicies._system.notices import warn_once
 from tfpolicies.runtimes import client, metadata, session, versions
 from tfpolicies.runtimes.interface import Arrays
+from tfpolicies.serving import endpoints
 from tfpolicies.serving.grpc_transport import GrpcTransport
 from tfpolicies.serving.rest_transport import RestTransport
-from tfpolicies.serving.transport import Endpoint, Transport
+from tfpolicies.serving.throttle import Throttle
+from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply, Transport
 
 _T = TypeVar("_T")
 _TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {
@@ -30,13 +34,16 @@ _TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {
 }
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _JITTER = random.SystemRandom()  # Leaves the user's seeded generator alone.
+_PINNING_ATTEMPTS = 5
+_ROW_LIMIT = re.compile(r"larger than maximum input batch size ([1-9][0-9]*)")
 
 
 class RemotePolicy(client.Client):
     """Calls an export on a server, with the methods and the actions of the local policy.
 
     The specs come from the server's metadata, which is read once, here. The server holds no
-    state: pass `Step.state` back in as usual. A policy may be shared between threads.
+    state: pass `Step.state` back in as usual. A policy may be shared between threads, and
+    over REST between forked processes.
 
     Every call can raise `ValueError` (the server rejected the request, or has no such model),
     `PermissionError`, `ConnectionError`, `TimeoutError` or `RuntimeError`. Each has the
@@ -47,8 +54,8 @@ class RemotePolicy(client.Client):
         model_name: The model's name on the server.
         version: The version to call. Default: the newest that the server has at each call.
         timeout: The seconds that one request may take, retries included.
-        retries: How many more times to try while the server is unavailable. A retry carries
-            the same seeds, so it cannot change the action.
+        retries: How many more times to try while the server is unavailable or busy. A retry
+            carries the same seeds, so it cannot change the action.
         headers: Sent with every request, as HTTP headers or as gRPC metadata.
         token: Sent as `Authorization: Bearer <token>`, for a gateway in front of the server.
         ca_file: For TLS, a PEM file of the authorities to trust, in place of the system's.
@@ -66,7 +73,7 @@ class RemotePolicy(client.Client):
         token: str | None = None,
         ca_file: PathLike | None = None,
     ) -> None:
-        address = _address(url)
+        address = endpoints.address(url)
         versions.require_model_name(model_name)
         version = None if version is None else checks.integer(version, "version", least=0)
         retries = checks.integer(retries, "retries", least=0)
@@ -77,9 +84,16 @@ class RemotePolicy(client.Client):
         self._timeout = float(timeout)
         self._retries = retries
         self._source = f"Model {model_name!r} at {url}"
+        self._version = version
         self._closed = False
+        self._process, self._throttle = os.getpid(), Throttle()
+        self._most_rows = sys.maxsize  # Until the server names a limit.
         endpoint = Endpoint(
-            address, model_name, version, _headers(headers, token), _ca_file(ca_file, address)
+            address,
+            model_name,
+            version,
+            endpoints.headers(headers, token),
+            endpoints.ca_file(ca_file, address),
         )
         self._transport = _TRANSPORTS[address.scheme](endpoint)
         try:
@@ -92,22 +106,80 @@ class RemotePolicy(client.Client):
     def close(self) -> None:
         """Drops the connections to the server."""
         self._closed = True
-        self._transport.close()
+        if self._process == os.getpid():  # Otherwise they are the parent's.
+            self._transport.close()
 
-    def _run(self, signature: str, inputs: Arrays) -> Arrays:
+    def _run(self, signatures: Sequence[str], inputs: Arrays) -> Arrays:
         if self._closed:
             raise ValueError("The policy is closed.")
-        outputs = self._with_retries(lambda left: self._transport.predict(signature, inputs, left))
+        if self._process != os.getpid():
+            self._transport.after_fork()
+            self._process, self._throttle = os.getpid(), Throttle()
+        try:  # Before it is sent, because a bad row would fail other clients' rows too.
+            self._interface.require_valid(inputs)
+        except ValueError as error:
+            raise ValueError(f"{self._source}: {error}") from None
+        size = len(next(iter(inputs.values())))
+        while True:
+            most = min(size, self._most_rows)
+            try:
+                if len(signatures) == 1 and size == most:
+                    return self._predict(signatures[0], inputs, self._version).outputs
+                parts = [
+                    {name: array[start : start + most] for name, array in inputs.items()}
+                    for start in range(0, size, most)
+                ]
+                return self._on_one_version(signatures, parts)
+            except ValueError as error:
+                limit = _ROW_LIMIT.search(str(error))
+                if not limit or int(limit[1]) >= most:
+                    raise
+                self._most_rows = int(limit[1])
+
+    def _on_one_version(self, signatures: Sequence[str], parts: list[Arrays]) -> Arrays:
+        """Makes several requests. If their version is unloaded meanwhile, it starts again."""
+        version, gone = self._version, set()
+
+        def pinned(signature: str, inputs: Arrays) -> Arrays:
+            nonlocal version
+            outputs, version = self._predict(signature, inputs, version)
+            return outputs
+
+        def joined(call: Callable[[str, Arrays], Arrays]) -> Arrays:
+            results = [self._in_turn(call, signatures, part) for part in parts]
+            return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+
+        if version is not None:
+            return joined(pinned)
+        for _ in range(_PINNING_ATTEMPTS):
+            version = self._with_retries(self._transport.version_to_pin)
+            try:
+                return joined(pinned)
+            except (NotFound, PermissionError):
+                gone.add(version)
+        if len(gone) > 1:
+            raise RuntimeError(f"{self._source} changes versions too fast for one step; pin one.")
+        outputs = joined(lambda signature, inputs: self._predict(signature, inputs, None).outputs)
+        warn_once(
+            f"{self._source} refuses requests that name a version, as some gateways do. A step "
+            "that takes several requests may mix two versions while one is being published."
+        )
+        return outputs
+
+    def _predict(self, signature: str, inputs: Arrays, version: int | None) -> Reply:
+        reply = self._with_retries(
+            lambda left: self._transport.predict(signature, inputs, version, left)
+        )
         batch_size = len(next(iter(inputs.values())))
         rows = self._signatures[signature].outputs
         expected = {name: (batch_size, *row.shape) for name, row in rows.items()}
-        got = {name: array.shape for name, array in outputs.items()}
+        got = {name: array.shape for name, array in reply.outputs.items()}
         if got != expected:
             raise RuntimeError(
                 f"{self._source}: expected the outputs {expected}, got {got}. If its new "
                 "version has other specs, make a new RemotePolicy, or pin the version."
             )
-        return outputs
+        return reply
 
     def _with_retries(self, attempt: Callable[[float], _T]) -> _T:
         deadline = time.monotonic() + self._timeout
@@ -115,11 +187,12 @@ class RemotePolicy(client.Client):
         while True:
             attempts += 1
             try:
-                return attempt(deadline - time.monotonic())
+                with self._throttle.turn(deadline):
+                    return attempt(deadline - time.monotonic())
             except ConnectionError as error:
                 wait = pause * _JITTER.uniform(1, 1.5)  # So that clients do not return as one.
                 if attempts > self._retries or time.monotonic() + wait >= deadline:
-                    raise ConnectionError(
+                    raise (Busy if isinstance(error, Busy) else ConnectionError)(
                         f"{self._source} is unavailable (attempts: {attempts}): {error}"
                     ) from None
             except TimeoutError as error:
@@ -127,73 +200,9 @@ class RemotePolicy(client.Client):
                     f"{self._source} did not answer within {self._timeout:g} s: {error}"
                 ) from None
             except ValueError as error:
-                raise ValueError(f"{self._source}: {session.reason(error)}") from None
+                kind = NotFound if isinstance(error, NotFound) else ValueError
+                raise kind(f"{self._source}: {session.reason(error)}") from None
             except (PermissionError, RuntimeError) as error:
                 raise type(error)(f"{self._source}: {error}") from None
             time.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def _headers(given: Mapping[str, str] | None, token: str | None) -> dict[str, str]:
-    """The headers to send. Errors never quote a value, which may be a secret."""
-    if not (given is None or isinstance(given, Mapping)):
-        raise TypeError(f"headers: expected a mapping of strings, got {type(given).__name__}.")
-    headers = dict(given or {})
-    for name, value in headers.items():
-        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_.-]+", name)):
-            raise ValueError(f"headers: expected names of letters, digits and _.-, got {name!r}.")
-        _require_header_value(value, f"headers/{name}")
-    if token is not None:
-        if "authorization" in map(str.lower, headers):
-            raise ValueError("Expected either a token or an Authorization header, got both.")
-        _require_header_value(token, "token")
-        headers["Authorization"] = f"Bearer {token}"
-    return headers
-
-
-def _require_header_value(value: object, name: str) -> None:
-    if not (isinstance(value, str) and value and value.isascii() and value.isprintable()):
-        raise ValueError(f"{name}: expected a string of printable ASCII, with no line break.")
-
-
-def _ca_file(path: PathLike | None, address: urllib.parse.SplitResult) -> str | None:
-    if path is None:
-        return None
-    if address.scheme not in ("https", "grpcs"):
-        raise ValueError(f"ca_file: it needs an https or grpcs URL, got {address.scheme}.")
-    file = os.path.abspath(os.path.expanduser(path))
-    try:
-        ssl.create_default_context(cafile=file)  # Otherwise it would look like a server's fault.
-    except ssl.SSLError:
-        raise ValueError(f"ca_file: expected PEM certificates in {path}.") from None
-    except OSError as error:
-        raise type(error)(f"ca_file: cannot read {path}: {error.strerror}.") from None
-    return file
-
-
-def _address(url: str) -> urllib.parse.SplitResult:
-    if not isinstance(url, str):
-        raise TypeError(f"url: expected a string, got {url!r}.")
-    try:
-        address = urllib.parse.urlsplit(url)
-        port = address.port
-    except ValueError as error:
-        raise ValueError(f"url: cannot read {url!r}: {error}.") from None
-    if address.username is not None:
-        raise ValueError("url: a user name and password are not supported; pass token or headers.")
-    over_grpc = address.scheme.startswith("grpc")
-    if (
-        address.scheme not in _TRANSPORTS
-        or not address.hostname
-        or address.query
-        or address.fragment
-        or any(character.isspace() for character in url)
-        or (over_grpc and (port is None or address.path.strip("/")))
-    ):
-        raise ValueError(
-            f"url: expected one like 'http://localhost:8501' or 'grpc://localhost:8500', "
-            f"got {url!r}."
-        )
-    if "/v1/models" in address.path:
-        raise ValueError(f"url: expected the server's address, without /v1/models, got {url!r}.")
-    return address

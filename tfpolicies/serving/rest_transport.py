@@ -10,16 +10,17 @@ import urllib3
 from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2
 
-from tfpolicies.runtimes import metadata
+from tfpolicies.runtimes import forks, metadata
 from tfpolicies.runtimes.interface import Arrays, Signature
-from tfpolicies.serving.transport import Endpoint
+from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply
 
 # 502 is how a proxy says that the server behind it is down.
 _ERRORS = {
     400: ValueError,
     401: PermissionError,
     403: PermissionError,
-    404: ValueError,
+    404: NotFound,
+    429: Busy,
     502: ConnectionError,
     503: ConnectionError,
     504: TimeoutError,
@@ -36,18 +37,13 @@ class RestTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         url, name = endpoint.url, urllib.parse.quote(endpoint.model_name, safe="")
         self._route = f"{url.path.rstrip('/')}/v1/models/{name}"
-        if endpoint.version is not None:
-            self._route += f"/versions/{endpoint.version}"
+        self._endpoint = endpoint
         self._headers = {"Content-Type": "application/json", **endpoint.headers}
-        trust = {"ca_certs": endpoint.ca_file} if url.scheme == "https" else {}
-        # With no retries of its own, urllib3 also follows no redirect, which could leak a token.
-        self._pool = urllib3.connection_from_url(
-            f"{url.scheme}://{url.netloc}", maxsize=_IDLE_CONNECTIONS, retries=False, **trust
-        )
+        self._pool = _new_pool(endpoint)
         self._signatures: dict[str, Signature] = {}
 
     def signature_defs(self, timeout: float) -> metadata.SignatureDefs:
-        reply = self._request(f"{self._route}/metadata", None, timeout)
+        reply = self._request(f"{self._at(self._endpoint.version)}/metadata", None, timeout)
         found = get_model_metadata_pb2.SignatureDefMap()
         try:
             json_format.ParseDict(
@@ -58,21 +54,36 @@ class RestTransport:
         self._signatures = metadata.signatures(found.signature_def)
         return dict(found.signature_def)
 
-    def predict(self, signature: str, inputs: Arrays, timeout: float) -> Arrays:
+    def version_to_pin(self, timeout: float) -> int | None:
+        reply = self._request(f"{self._route}/metadata", None, timeout)
+        try:
+            return int(reply["model_spec"]["version"])
+        except (KeyError, TypeError, ValueError):  # A gateway has left it out.
+            return None
+
+    def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
         columns = {name: array.tolist() for name, array in inputs.items()}
         body = json.dumps({"signature_name": signature, "inputs": columns}, separators=(",", ":"))
-        reply = self._request(f"{self._route}:predict", body.encode(), timeout)
+        reply = self._request(f"{self._at(version)}:predict", body.encode(), timeout)
         rows = self._signatures[signature].outputs
         try:
             outputs = reply["outputs"]
             if not isinstance(outputs, dict):  # A lone output loses its name.
                 outputs = {next(iter(rows)): outputs}
-            return {name: np.array(outputs[name], rows[name].dtype) for name in outputs}
+            arrays = {name: np.array(outputs[name], rows[name].dtype) for name in outputs}
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise RuntimeError(f"The reply does not fit {signature}: {error!r}") from None
+        return Reply(arrays, version)
+
+    def after_fork(self) -> None:
+        forks.abandon(self._pool)
+        self._pool = _new_pool(self._endpoint)
 
     def close(self) -> None:
         self._pool.close()
+
+    def _at(self, version: int | None) -> str:
+        return self._route if version is None else f"{self._route}/versions/{version}"
 
     def _request(self, route: str, body: bytes | None, timeout: float) -> Any:
         status, payload = self._exchange(route, body, time.monotonic() + timeout)
@@ -120,6 +131,15 @@ class RestTransport:
             raise
         finally:
             response.release_conn()
+
+
+def _new_pool(endpoint: Endpoint) -> urllib3.HTTPConnectionPool:
+    url = endpoint.url
+    trust = {"ca_certs": endpoint.ca_file} if url.scheme == "https" else {}
+    # With no retries of its own, urllib3 also follows no redirect, which could leak a token.
+    return urllib3.connection_from_url(
+        f"{url.scheme}://{url.netloc}", maxsize=_IDLE_CONNECTIONS, retries=False, **trust
+    )
 
 
 def _seconds_until(deadline: float) -> float:

@@ -1,7 +1,6 @@
 """Writes the file that TF Serving takes as `--model_config_file`."""
 
 import os
-import pathlib
 import re
 from collections.abc import Mapping
 
@@ -31,7 +30,8 @@ def model_config(models: Mapping[str, PathLike], *, all_versions: bool = False) 
         config = server.model_config_list.config.add(name=name, model_platform="tensorflow")
         config.base_path = os.fspath(directory)
         if not re.match(r"\w\w+://", config.base_path):  # The server can read cloud storage.
-            base, pinned = versions.base_and_pin(pathlib.Path(directory))
+            base, pinned = versions.base_and_pin(directory)
+            versions.warn_if_pattern(base)
             config.base_path = str(base)
             if pinned is not None:
                 config.model_version_policy.specific.versions.append(pinned)

@@ -17,6 +17,21 @@ class Endpoint(NamedTuple):
     ca_file: str | None
 
 
+class Reply(NamedTuple):
+    """A signature's outputs, and the version that gave them, if that is known."""
+
+    outputs: Arrays
+    version: int | None
+
+
+class Busy(ConnectionError, RuntimeError):
+    """The server has no thread free, or a gateway limits the rate. Callers catch either base."""
+
+
+class NotFound(ValueError):
+    """The server has no such model or version."""
+
+
 class Transport(Protocol):
     """One attempt at a call to one model, given up after `timeout` seconds.
 
@@ -28,8 +43,14 @@ class Transport(Protocol):
     def signature_defs(self, timeout: float) -> SignatureDefs:
         """The model's `SignatureDef`s."""
 
-    def predict(self, signature: str, inputs: Arrays, timeout: float) -> Arrays:
-        """The signature's outputs. `signature_defs` must have been called."""
+    def version_to_pin(self, timeout: float) -> int | None:
+        """The newest version, for several calls to share; `None` if the first reply names it."""
+
+    def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
+        """Calls that version, or the newest. `signature_defs` must have been called."""
+
+    def after_fork(self) -> None:
+        """Gives a forked child its own connections, or raises `RuntimeError`."""
 
     def close(self) -> None:
         """Drops the connections."""

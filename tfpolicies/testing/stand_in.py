@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
 from tfpolicies._system import checks
 from tfpolicies._system.files import PathLike
 from tfpolicies.runtimes import versions
-from tfpolicies.testing import stand_in_core, stand_in_grpc, stand_in_rest
+from tfpolicies.testing import stand_in_batching, stand_in_core, stand_in_grpc, stand_in_rest
 
 _LOOPBACK = "127.0.0.1"
 
@@ -16,8 +17,8 @@ class StandInServer:
     """Serves an export on loopback, for tests. It is not TF Serving, and not for production.
 
     It runs the export in a Session behind the official gRPC `Predict` and `GetModelMetadata`
-    methods and the REST predict, metadata and status routes. It rejects what TF Serving, with
-    batching enabled, rejects. It looks for new versions at each request, where TF Serving polls.
+    methods and the REST predict, metadata and status routes. It rejects the inputs that TF
+    Serving rejects. It looks for new versions at each request, where TF Serving polls.
 
         with StandInServer(base_dir) as server:
             policy = tfpolicies.RemotePolicy(server.rest_url, "policy")
@@ -28,6 +29,11 @@ class StandInServer:
         rest_port: The port for REST. Default: any free one.
         grpc_port: The port for gRPC. Default: any free one.
         all_versions: Serve every version. By default, as in TF Serving, only the newest.
+        batching: As `--enable_batching`: concurrent requests run as one batch, and one bad row
+            fails them all.
+        max_batch_size: With `batching`, the most rows in a request. The default is TF Serving's.
+        grpc_threads: Further concurrent gRPC calls are refused with `RESOURCE_EXHAUSTED`.
+            Default: four for each core, as in TF Serving.
 
     Attributes:
         rest_url: Such as `http://127.0.0.1:8501`.
@@ -42,14 +48,23 @@ class StandInServer:
         rest_port: int = 0,
         grpc_port: int = 0,
         all_versions: bool = False,
+        batching: bool = False,
+        max_batch_size: int = 1000,
+        grpc_threads: int | None = None,
     ) -> None:
         versions.require_model_name(model_name)
         for name, port in (("rest_port", rest_port), ("grpc_port", grpc_port)):
             checks.integer(port, name, least=0, most=65535)
-        core = stand_in_core.Core(directory, model_name, all_versions)
+        max_batch_size = checks.integer(max_batch_size, "max_batch_size")
+        threads = 4 * (os.cpu_count() or 1) if grpc_threads is None else grpc_threads
+        threads = checks.integer(threads, "grpc_threads")
+        batcher = stand_in_batching.Batcher(max_batch_size) if batching else None
+        core = stand_in_core.Core(directory, model_name, all_versions, batcher)
         with contextlib.ExitStack() as stack:
             rest_port = stack.enter_context(stand_in_rest.serving(core, _LOOPBACK, rest_port))
-            grpc_port = stack.enter_context(stand_in_grpc.serving(core, _LOOPBACK, grpc_port))
+            grpc_port = stack.enter_context(
+                stand_in_grpc.serving(core, _LOOPBACK, grpc_port, threads)
+            )
             self._running = stack.pop_all()
         self.rest_url = f"http://{_LOOPBACK}:{rest_port}"
         self.grpc_url = f"grpc://{_LOOPBACK}:{grpc_port}"

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfpolicies._system.files import PathLike
 from tfpolicies.runtimes import checking, metadata, session, versions
 from tfpolicies.runtimes.interface import GREEDY, Arrays, Signature
+from tfpolicies.testing.stand_in_batching import Batcher, merge
 
 Code = grpc.StatusCode
 
@@ -30,6 +31,7 @@ class Servable(NamedTuple):
     version: int
     model: session.SessionModel
     signatures: dict[str, Signature]
+    batcher: Batcher | None
 
     def predict(self, name: str, inputs: Arrays, output_filter: Sequence[str] = ()) -> Arrays:
         """Checks a request as the server does, and runs it. Shapes are left to the graph."""
@@ -42,6 +44,16 @@ class Servable(NamedTuple):
             raise Refusal("duplicate output tensor alias")
         if unknown := set(output_filter) - set(signature.outputs):
             raise Refusal(f"output tensor alias not found in signature: {min(unknown)}")
+        if self.batcher is None:
+            outputs = self._run(name, inputs)
+        else:
+            _check_size(len(next(iter(inputs.values()))), self.batcher.max_batch_size)
+            outputs = self.batcher.run(
+                (self.version, name), inputs, lambda requests: self._run(name, _merged(requests))
+            )
+        return {alias: outputs[alias] for alias in output_filter or outputs}
+
+    def _run(self, name: str, inputs: Arrays) -> Arrays:
         try:
             outputs = self.model.run(name, inputs)
         except tf.errors.OpError as error:
@@ -53,21 +65,25 @@ class Servable(NamedTuple):
                 "A batched output's 0th dimension does not match the inputs'",
                 Code.FAILED_PRECONDITION,
             )
-        return {alias: outputs[alias] for alias in output_filter or outputs}
+        return outputs
 
 
 class Core:
     """The versions of one model that are being served."""
 
-    def __init__(self, directory: PathLike, model_name: str, all_versions: bool) -> None:
+    def __init__(
+        self, directory: PathLike, model_name: str, all_versions: bool, batcher: Batcher | None
+    ) -> None:
         newest = versions.find(directory)
-        self._base, self._pin = versions.base_and_pin(pathlib.Path(directory))
+        self._base, self._pin = versions.base_and_pin(directory)
+        versions.warn_if_pattern(self._base)
+        self._batcher = batcher
         self._name, self._all_versions = model_name, all_versions
         self._lock = threading.Lock()
         self._failed: set[int] = set()
         # Loaded here, so that a broken export raises instead of being logged.
         version = max(self._wanted())
-        self._loaded = {version: _load(version, newest)}
+        self._loaded = {version: _load(version, newest, batcher)}
 
     def available(self, name: str) -> list[int]:
         """The versions that would answer now."""
@@ -101,7 +117,7 @@ class Core:
             loaded = {key: value for key, value in self._loaded.items() if key in wanted}
             for version in set(wanted) - set(loaded) - self._failed:
                 try:
-                    loaded[version] = _load(version, wanted[version])
+                    loaded[version] = _load(version, wanted[version], self._batcher)
                 except (ValueError, OSError) as error:
                     self._failed.add(version)
                     logging.getLogger(__name__).warning("Version %d failed: %s", version, error)
@@ -110,14 +126,31 @@ class Core:
             return self._loaded
 
 
-def _load(version: int, path: pathlib.Path) -> Servable:
+def _load(version: int, path: pathlib.Path, batcher: Batcher | None) -> Servable:
     model = session.SessionModel(path)
     checking.check_ops(model.meta_graph.graph_def)
     try:
         checking.replay_warmup(model, path)
     except tf.errors.OpError as error:
         raise ValueError(f"A warm-up request of {path} fails: {session.reason(error)}") from error
-    return Servable(version, model, metadata.signatures(model.meta_graph.signature_def))
+    return Servable(version, model, metadata.signatures(model.meta_graph.signature_def), batcher)
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise Refusal(f"Task size {size} is larger than maximum input batch size {most}")
+    if not size:
+        raise Refusal("The request has no rows: TF Serving would hang, and fail the next one.")
+
+
+def _merged(requests: list[Arrays]) -> Arrays:
+    try:
+        return merge(requests)
+    except ValueError:
+        raise Refusal(
+            "Tensors from different tasks have different shapes and padding is turned off.",
+            Code.FAILED_PRECONDITION,
+        ) from None
 
 
 def _check_inputs(inputs: Arrays, signature: Signature) -> None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from google.protobuf.message import Message
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
+from tfpolicies.runtimes import forks
 from tfpolicies.specs import Array
 from tfpolicies.testing.stand_in_core import Core, Refusal, Servable
 
@@ -28,20 +29,23 @@ _FIELDS = {
 
 
 @contextlib.contextmanager
-def serving(core: Core, host: str, port: int) -> Iterator[int]:
-    """Serves until the block ends, and yields the port."""
-    with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        server = grpc.server(threads, options=_OPTIONS)
+def serving(core: Core, host: str, port: int, threads: int) -> Iterator[int]:
+    """Serves until the block ends, and yields the port. Calls beyond `threads` are refused."""
+    forks.require_own_grpc()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        server = grpc.server(pool, options=_OPTIONS, maximum_concurrent_rpcs=threads)
         prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(_Service(core), server)
         try:
             port = server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise OSError(f"Cannot serve gRPC on {host}:{port}: the port is not free.") from None
         server.start()
+        forks.grpc_users.add(server)
         try:
             yield port
         finally:
             server.stop(grace=1).wait()
+            forks.grpc_users.discard(server)
 
 
 class _Service(prediction_service_pb2_grpc.PredictionServiceServicer):

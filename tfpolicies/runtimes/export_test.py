@@ -1,0 +1,143 @@
+"""Exports of the layers and spaces that people bring."""
+
+import os
+import pathlib
+import tempfile
+import types
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+
+import tfpolicies
+from tfpolicies import networks, serving, testing
+
+_BOX = spaces.Box(-1, 1, (2,))
+
+
+def _load_and_run(version, signature, **inputs):
+    """Through TensorFlow's own loader, in a Session."""
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        found = tf.compat.v1.saved_model.load(session, ["serve"], version).signature_def[signature]
+        feeds = {info.name: inputs[name] for name, info in found.inputs.items()}
+        return session.run({name: info.name for name, info in found.outputs.items()}, feeds)
+
+
+class _Mixer(keras.layers.Layer):
+    def call(self, x):
+        return 100 * (x - tf.reduce_mean(x, 0))
+
+
+class ExportTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.base = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def test_lookup_tables(self):
+        (self.base / "ids.txt").write_text("500\n7\n")
+        preprocessors = {
+            key: keras.Sequential(
+                [keras.layers.IntegerLookup(vocabulary=vocabulary), keras.layers.Embedding(3, 4)]
+            )
+            for key, vocabulary in (("listed", [7, 500]), ("filed", str(self.base / "ids.txt")))
+        }
+        space = {key: spaces.Discrete(1000) for key in preprocessors}
+        policy = tfpolicies.ActorPolicy(
+            space, _BOX, networks.MLP((8,)), preprocessors=preprocessors
+        )
+        policy.set_weights(
+            [np.cos(np.arange(w.size)).reshape(w.shape) for w in policy.get_weights()]
+        )
+        observations = {key: np.array([7, 500, 3]) for key in space}
+        expected = policy.actions(observations, deterministic=True)
+        self.assertLen(np.unique(expected, axis=0), 3)
+        version = tfpolicies.export(policy, self.base / "export")
+        (self.base / "ids.txt").unlink()
+        named = {f"observation/{key}": value for key, value in observations.items()}
+        server = self.enter_context(testing.StandInServer(version))
+        remote = self.enter_context(tfpolicies.RemotePolicy(server.rest_url, "policy"))
+        for actions in (
+            _load_and_run(version, "serving_default", **named)["action"],
+            serving.load_export(version).actions(observations, deterministic=True),
+            remote.actions(observations, deterministic=True),
+        ):
+            np.testing.assert_allclose(actions, expected, atol=1e-6)
+
+    def test_an_lstm_gets_a_cpu_graph_where_a_gpu_is_visible(self):
+        lstm = keras.layers.LSTM(3)
+        torso = keras.Sequential([keras.layers.Reshape((2, 1)), lstm])
+        policy = tfpolicies.ActorPolicy(_BOX, _BOX, torso)
+        devices = tf.config.list_logical_devices
+        with_gpu = lambda kind=None: ["a GPU"] if kind == "GPU" else devices(kind)
+        with mock.patch.object(tf.config, "list_logical_devices", with_gpu):
+            traced = tf.function(lstm).get_concrete_function(tf.TensorSpec([None, 2, 1]))
+            self.assertIn("CudnnRNNV3", str(traced.graph.as_graph_def()))
+            version = tfpolicies.export(policy, self.base)
+        self.assertNotIn(b"Cudnn", pathlib.Path(version, "saved_model.pb").read_bytes())
+        self.assertEqual(lstm.use_cudnn, "auto")
+        # Where the export cannot reach the layer, it says what to do.
+        score = lambda x, *_: traced(x[..., None])[:, 0] if tf.is_tensor(x) else x[:, 0]
+        hidden = types.SimpleNamespace(
+            observation_spec=_BOX, action_spec=_BOX, state_spec=(), info_spec={}, variables=[],
+            log_probs=score, act=lambda x, **_: tfpolicies.Step(x, score(x), (), {}),
+        )  # fmt: skip
+        self.assertRaisesRegex(ValueError, "use_cudnn=False", tfpolicies.export, hidden, self.base)
+
+    @parameterized.parameters(
+        (spaces.Box(0, 1, (3,)),),
+        (spaces.Box(10, 20, (3,)),),
+        (spaces.Box(-9, 0, (3,), np.int64),),
+        (spaces.MultiBinary(3),),
+        (spaces.Discrete(2),),
+    )
+    def test_a_torso_that_mixes_rows_is_refused(self, space):
+        policy = tfpolicies.ActorPolicy(space, _BOX, _Mixer())
+        with self.assertRaisesRegex(ValueError, "depends on its batch"):
+            tfpolicies.export(policy, self.base)
+        self.assertEmpty(os.listdir(self.base))
+
+    def test_an_unbatched_discrete_action_is_a_scalar(self):
+        policy = tfpolicies.ActorPolicy(spaces.Discrete(16), spaces.Discrete(4), networks.MLP((4,)))
+        version = tfpolicies.export(policy, self.base)
+        server = self.enter_context(testing.StandInServer(version))
+        remotes = [
+            tfpolicies.RemotePolicy(url, "policy") for url in (server.rest_url, server.grpc_url)
+        ]
+        for client in map(self.enter_context, (serving.load_export(version), *remotes)):
+            step = client.act(0, deterministic=True)
+            self.assertIn(client.actions(0), {0, 1, 2, 3})
+            self.assertIsInstance(step.action, np.int64)
+            self.assertIsInstance(step.log_prob, np.float32)
+            self.assertIsInstance(client.log_probs(0, 1), np.float32)
+
+    def test_bad_rows_can_be_marked(self):
+        space = {"x": _BOX, "room": spaces.Discrete(4), "action_mask": spaces.MultiBinary(5)}
+        policy = tfpolicies.ActorPolicy(space, spaces.MultiDiscrete([2, 3]), networks.Recurrent(4))
+        version = tfpolicies.export(policy, self.base, mark_bad_rows=True)
+        good = {"x": [0.5, 0], "room": 1, "action_mask": [0, 1, 0, 0, 1]}
+        changes = {}, {"x": [np.nan, 0]}, {"room": 4}, {"action_mask": [1, 1, 0, 0, 0]}
+        rows = [{**good, **change} for change in changes]
+        exported = serving.load_export(version)
+        inputs = {f"observation/{key}": [row[key] for row in rows] for key in good}
+        inputs.update(
+            seed=[[3, 0]] * 4,
+            first=[False] * 4,
+        )
+        inputs["state/0"] = states = np.full((4, 4), 0.25)
+        inputs["action"] = [[1, 2], [1, 2], [-1, 9], [1, 2]]
+        live = policy.act(good, (states[0],), seed=3)
+        for signature in ("serving_default", "log_prob", "sample"):
+            outputs = _load_and_run(version, signature, **inputs)
+            self.assertEqual(outputs["valid"].tolist(), [True, False, False, False])
+            np.testing.assert_allclose(outputs["state/0"], [*live.state, *states[1:]], 1e-5)
+        np.testing.assert_allclose(outputs["log_prob"], [live.log_prob, *[np.nan] * 3], atol=1e-6)
+        self.assertEqual(outputs["action"][:3].tolist(), [[1, 2]] * 3)  # All that the mask allows.
+        for row, name in zip(rows[1:], ("x", "room", "action_mask")):
+            self.assertRaisesRegex(ValueError, f"observation/{name}", exported.actions, row)
+
+
+if __name__ == "__main__":
+    absltest.main()

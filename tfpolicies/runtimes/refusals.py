@@ -1,0 +1,93 @@
+"""Finds which observations a policy refuses, by trying them.
+
+The specs and `mask_paths` only suggest: a wrapper may repair an empty mask, for one.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies._core import choices, models, rows
+from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes import probes
+from tfpolicies.runtimes.interface import Arrays, Interface
+from tfpolicies.runtimes.rules import Mask, Rules
+from tfpolicies.specs import Array, Path, Spec
+
+
+def find_rules(policy: Policy, interface: Interface) -> Rules:
+    """The rules that the policy holds its observations to."""
+    part = interface.observation
+    valid = part.by_name(part.flatten(probes.observations(interface, 1)))
+
+    def refuses(changes: Arrays) -> bool:
+        return _refuses(policy, interface, {**valid, **changes})
+
+    values = [
+        name
+        for name in Rules.usual(part.tensor_specs).values
+        if (bad := _bad_row(part.tensor_specs[name])) is not None and refuses({name: bad})
+    ]
+    masks = [
+        mask
+        for mask in _possible_masks(policy, interface)
+        if refuses({name: np.zeros_like(valid[name]) for name in mask.tensors})
+    ]
+    return Rules(values, masks)
+
+
+def _refuses(policy: Policy, interface: Interface, leaves: Arrays) -> bool:
+    observation = interface.observation.gather(
+        leaves, lambda spec, leaf: np.zeros((1, *spec.shape), spec.dtype) if leaf is None else leaf
+    )
+    memory = {"state": interface.state.zeros([1]), "first": np.ones(1, bool)}
+    try:
+        if isinstance(policy, Policy) and type(policy).act is Policy.act:
+            # Op by op, because TensorFlow logs each assertion that fails in a graph.
+            arguments = models.arguments(policy)
+            policy.pure_step(rows.unpack(arguments, arguments.read(observation)).rows, None)
+        else:
+            policy.act(observation, **(memory if interface.has_state else {}), deterministic=True)
+    except (ValueError, tf.errors.InvalidArgumentError):
+        return True
+    return False
+
+
+def _bad_row(spec: Spec) -> Array | None:
+    """A row that the spec rules out, if its dtype can hold one."""
+    if spec.is_continuous:
+        return np.full((1, *spec.shape), np.nan, spec.dtype)
+    limits = np.iinfo(spec.dtype)
+    if spec.high.min() < limits.max:
+        return np.full((1, *spec.shape), spec.high.min() + 1, spec.dtype)
+    if spec.low.max() > limits.min:
+        return np.full((1, *spec.shape), spec.low.max() - 1, spec.dtype)
+    return None
+
+
+def _possible_masks(policy: Policy, interface: Interface) -> Iterator[Mask]:
+    part = interface.observation
+    actions = dict(zip(interface.action.paths, interface.action.specs))
+    restricted = getattr(policy, "mask_paths", {})
+    by_action: dict[Path, list[str]] = {}
+    for name, path in part.by_name(part.paths).items():
+        if restricted.get(path) in actions:
+            by_action.setdefault(restricted[path], []).append(name)
+        elif path in restricted:  # It masks something else, such as a latent.
+            spec = part.tensor_specs[name]
+            width = spec.shape[-1] if spec.shape else 1
+            starts = np.arange(0, spec.size, width)
+            yield Mask([name], starts.tolist(), (starts + width).tolist())
+    for path, names in by_action.items():
+        if actions[path].is_continuous:
+            continue
+        counts = choices.counts(actions[path]).reshape(-1)
+        size = sum(part.tensor_specs[name].size for name in names)
+        if size == counts.sum():
+            starts = counts.cumsum() - counts
+        elif size == counts.size * counts.max():  # Padded to a rectangle.
+            starts = np.arange(counts.size) * counts.max()
+        else:  # One flag for each element, which can always be left unset.
+            continue
+        yield Mask(names, starts.tolist(), (starts + counts).tolist())
