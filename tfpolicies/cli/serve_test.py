@@ -165,7 +165,10 @@ class CommandsTest(absltest.TestCase):
     def test_the_docker_command_can_be_stopped_and_takes_large_requests(self):
         self.enter_context(mock.patch.dict(os.environ, PATH=str(self.root)))
         self.enter_context(mock.patch.object(tempfile, "tempdir", str(self.root)))
-        words = _command(_run("serve", self.base, "--batching")[1], "docker run")
+        out = _run("serve", self.base, "--batching")[1]
+        words, stand_in = _command(out, "docker run"), _command(out, "--stand-in")
+        self.assertEqual(stand_in[-2:], ["--batching=True", "--stand-in"])
+        self.assertIn("batching_parameters_file", _run("serve", self.base, stand_in[-2])[1])
         self.assertContainsSubsequence(
             words, ["-it", "127.0.0.1:8501:8501", "127.0.0.1:8500:8500", "tensorflow/serving"]
         )

@@ -132,7 +132,7 @@ def _check_rows_apart(model: session.SessionModel, interface: Interface) -> None
                 model.run(signature, {name: a[[row] * BATCH_SIZE] for name, a in inputs.items()})
                 for row in range(BATCH_SIZE)
             ]
-        except tf.errors.InvalidArgumentError:
+        except tf.errors.OpError:
             return
         for name, array in outputs.items():
             own = np.stack([each[name][row] for row, each in enumerate(apart)])
@@ -152,7 +152,7 @@ def _widest_accepted(model: session.SessionModel, interface: Interface) -> Array
     """
     arrays = probes.inputs(interface, BATCH_SIZE)
     for name, spread in probes.spread(interface, BATCH_SIZE).items():
-        with contextlib.suppress(tf.errors.InvalidArgumentError):
+        with contextlib.suppress(tf.errors.OpError):
             model.run(SAMPLE, {**arrays, name: spread})
             arrays[name] = spread
     return arrays

@@ -117,17 +117,7 @@ class Client(abc.ABC):
 
     @abc.abstractmethod
     def _run(self, signatures: Sequence[str], inputs: Arrays) -> Arrays:
-        """Calls signatures on one or more rows, through `_in_turn`, all on one version."""
-
-    def _in_turn(
-        self, call: Callable[[str, Arrays], Arrays], signatures: Sequence[str], inputs: Arrays
-    ) -> Arrays:
-        """The outputs of all the signatures. A later one scores the action of an earlier one."""
-        outputs: Arrays = {}
-        for signature in signatures:
-            taken = {name: outputs[name] for name in self._interface.action.rows if outputs}
-            outputs = {**call(signature, {**inputs, **taken}), **outputs}
-        return outputs
+        """Calls signatures on one or more rows, through `in_turn`, all on one version."""
 
     def _inputs(
         self, observations: Nest, state: Nest, first: TensorLike | None
@@ -175,6 +165,20 @@ class Client(abc.ABC):
             row = outputs[VALID].argmin()
             raise ValueError(f"observation: the export marks row {row} as not valid.")
         return outputs
+
+
+def in_turn(
+    call: Callable[[str, Arrays], Arrays],
+    interface: Interface,
+    signatures: Sequence[str],
+    inputs: Arrays,
+) -> Arrays:
+    """The outputs of all the signatures. A later one scores the action of an earlier one."""
+    outputs = call(signatures[0], inputs)
+    for signature in signatures[1:]:
+        taken = {name: outputs[name] for name in interface.action.rows}
+        outputs = {**call(signature, {**inputs, **taken}), **outputs}
+    return outputs
 
 
 def _tensors(part: Part, value: Nest, batch: tuple[int, ...]) -> Arrays:

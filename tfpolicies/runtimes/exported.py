@@ -53,6 +53,6 @@ class ExportedPolicy(client.Client):
         if self._closed:
             raise ValueError("The policy is closed.")
         try:
-            return self._in_turn(self._model.run, signatures, inputs)
+            return client.in_turn(self._model.run, self._interface, signatures, inputs)
         except tf.errors.InvalidArgumentError as error:
             raise ValueError(session.reason(error)) from None

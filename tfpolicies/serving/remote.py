@@ -98,7 +98,8 @@ class RemotePolicy(client.Client):
         self._transport = _TRANSPORTS[address.scheme](endpoint)
         try:
             signature_defs = self._with_retries(self._transport.signature_defs)
-            super().__init__(metadata.read(signature_defs, self._source), signature_defs)
+            self._served = metadata.read(signature_defs, self._source)
+            super().__init__(self._served, signature_defs)
         except BaseException:
             self.close()
             raise
@@ -116,7 +117,7 @@ class RemotePolicy(client.Client):
             self._transport.after_fork()
             self._process, self._throttle = os.getpid(), Throttle()
         try:  # Before it is sent, because a bad row would fail other clients' rows too.
-            self._interface.require_valid(inputs)
+            self._served.require_valid(inputs)
         except ValueError as error:
             raise ValueError(f"{self._source}: {error}") from None
         size = len(next(iter(inputs.values())))
@@ -146,7 +147,7 @@ class RemotePolicy(client.Client):
             return outputs
 
         def joined(call: Callable[[str, Arrays], Arrays]) -> Arrays:
-            results = [self._in_turn(call, signatures, part) for part in parts]
+            results = [client.in_turn(call, self._served, signatures, part) for part in parts]
             return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
 
         if version is not None:
