@@ -21,7 +21,8 @@ class Masks:
     The mask is a nest like the action, in which any leaf may be left out. For an action of
     shape `S` with at most `K` choices an element, a mask leaf is `[*S, K]`, or all
     elements' masks in one vector, or a tuple of one vector an element. For flags it may
-    also be `[*S]`, saying which flags may be set.
+    also be `[*S]`, saying which flags may be set; but a row of it that holds a 2 is read as
+    Gymnasium does: 0 forces a flag off, 1 forces it on, and 2 leaves it free.
 
     Attributes:
         paths: The path of each observation leaf that is a mask, and of the action leaf that it
@@ -80,10 +81,15 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
             f"{name}: expected a mask of shape {exists.shape} or ({counts.sum()},) for "
             f"{action}, got {shapes[0] if len(shapes) == 1 else shapes}."
         )
+    three_valued = flags and bool(np.any(observation.specs[found[0]].high >= 2))
 
     def read(leaves: list[tf.Tensor]) -> tf.Tensor:
         mask = tf.concat([tf.cast(leaves[index], tf.float32) for index in found], axis=-1)
-        if flags:
+        if three_valued:
+            axes = list(range(1, mask.shape.rank))
+            forced = tf.reduce_any(tf.equal(mask, 2.0), axes, keepdims=True) & tf.equal(mask, 1.0)
+            mask = tf.stack([1.0 - tf.cast(forced, tf.float32), mask], axis=-1)
+        elif flags:
             mask = tf.stack([tf.ones_like(mask), mask], axis=-1)
         elif shapes != [exists.shape]:
             mask = choices.pad(mask, action)
@@ -91,6 +97,23 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
         return legal if exists.all() else legal & exists
 
     return read
+
+
+def is_three_valued(path: Path, spec: Spec) -> bool:
+    """Whether an observation leaf is what `ActionMaskWrapper` makes for a MultiBinary action."""
+    return DEFAULT_KEY in path and spec == Spec(spec.shape, np.int8, 0, 2)
+
+
+def two_valued(observation: Nest) -> Nest:
+    """The specs with such masks as plain flags, for comparing spaces.
+
+    A policy that was made for masks of 0 and 1 fits the wrapper as long as no 2 comes.
+    """
+    layout = Layout(observation, "observation")
+    return layout.unflatten(
+        Spec(spec.shape, np.int8, kind="binary") if is_three_valued(path, spec) else spec
+        for path, spec in zip(layout.paths, layout.specs, strict=True)
+    )
 
 
 def _find_root(observation: Layout, key: Key | None) -> Path | None:

@@ -15,7 +15,9 @@ import gymnasium
 import numpy as np
 
 from tfpolicies._core.layout import Layout, as_array
+from tfpolicies._system import notices
 from tfpolicies.environments import gym_api
+from tfpolicies.environments.statistics import Statistics
 from tfpolicies.specs import Nest, Space, Spec
 
 Environments: TypeAlias = "gym_api.Env | Sequence[gym_api.Env] | gymnasium.vector.VectorEnv"
@@ -58,18 +60,20 @@ class Single:
         self.observations = Layout(observation_space, "observation")
         self.actions = Layout(action_space, "action")
         self._env = env
-        # Each action, with a checksum of the observation that it answered.
-        self._history: list[tuple[Nest, int]] | None = []
+        self._statistics = Statistics(env)
+        # Each action, with a checksum of the observation that it answered, and its reward.
+        self._history: list[tuple[Nest, int, Any]] | None = []
 
     def reset(self, seed: int) -> None:
-        self._seed, self._history = seed, []
-        self.observation, self.first = self._copy(gym_api.reset(self._env, seed)[0]), True
+        self._begin_history(seed)
+        self.observation = self._observe(gym_api.reset(self._env, seed)[0], "reset")
+        self.first = True
 
     def step(self, action: Nest) -> Outcome:
-        self._remember(action)
-        action = gym_api.plain_action(self.actions, _copy(self.actions, action))
-        observation, reward, terminated, truncated, _ = gym_api.step(self._env, action)
-        self.observation, self.first = self._copy(observation), False
+        given = gym_api.plain_action(self.actions, _copy(self.actions, action))
+        observation, reward, terminated, truncated, _ = gym_api.step(self._env, given)
+        self._remember(action, reward)
+        self.observation, self.first = self._observe(observation, "step"), False
         outcome = Outcome(self.observation, reward, terminated, truncated, True)
         if terminated or truncated:
             # A full-period congruential step: no two episodes share a seed.
@@ -80,23 +84,39 @@ class Single:
         """What `replay` needs to get here again, if that is short enough."""
         if self._history is None:
             return None
-        actions = [action for action, _ in self._history]
+        actions, checksums, rewards = zip(*self._history) if self._history else ((), (), ())
         return {
             "seed": self._seed,
             "actions": self.actions.flatten(stack(self.actions, actions)) if actions else [],
-            "checksums": [*(checksum for _, checksum in self._history), self._checksum()],
+            "checksums": [*checksums, self._checksum()],
+            "rewards": np.array(rewards, np.float64),
+            "statistics": self._first_statistics,
         }
 
     def replay(self, history: Any) -> bool:
         """Stops at the first observation that differs: the next action might be illegal."""
         if not isinstance(history, dict):
             return False
+        self._statistics.write(history.get("statistics", []))
         self.reset(history["seed"])
+        rewards = []
         for leaves, checksum in zip(zip(*history["actions"]), history["checksums"]):
             if self._checksum() != checksum:
                 return False
-            self.step(self.actions.unflatten(leaves))
-        return self._checksum() == history["checksums"][-1]
+            rewards.append(self.step(self.actions.unflatten(leaves)).reward)
+        if self._checksum() != history["checksums"][-1]:
+            return False
+        if not np.array_equal(rewards, history.get("rewards", rewards)):
+            notices.warn_once(
+                "The environment gives other rewards than it did before the checkpoint, for the "
+                "same steps. If it or a wrapper keeps state from one episode to the next, such "
+                "as a running scale, that state was not restored."
+            )
+        return True
+
+    def _begin_history(self, seed: int) -> None:
+        self._seed, self._history = seed, []
+        self._first_statistics = self._statistics.read()
 
     def _checksum(self) -> int:
         if isinstance(self.observation, np.ndarray):
@@ -104,14 +124,14 @@ class Single:
         leaves = self.observations.flatten(self.observation)
         return zlib.crc32(b"".join([leaf.tobytes() for leaf in leaves]))
 
-    def _remember(self, action: Nest) -> None:
+    def _remember(self, action: Nest, reward: Any) -> None:
         if self._history is not None:
-            self._history.append((action, self._checksum()))
+            self._history.append((action, self._checksum(), reward))
             if len(self._history) > _LONGEST_REPLAY:
                 self._history = None
 
-    def _copy(self, observation: Nest) -> Nest:
-        return _copy(self.observations, observation)
+    def _observe(self, observation: Nest, method: str) -> Nest:
+        return gym_api.read_observation(self.observations, observation, method, self.batch_shape)
 
 
 class Vector(Single):
@@ -124,38 +144,80 @@ class Vector(Single):
         # Before Gymnasium 1.3, vector environments of one kind share their metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = modes(mode or modes.NEXT_STEP)
+        # The leaves that the environments might keep in one buffer, until that is disproved.
+        specs = self.observations.specs
+        self._maybe_reused = {
+            i for i, spec in enumerate(specs) if spec.kind == "box" and spec.shape
+        }
 
     def reset(self, seed: int) -> None:
-        self._seed, self._history = seed, []
-        self.observation = self._copy(self._env.reset(seed=seed)[0])
+        self._begin_history(seed)
+        self.observation = self._reset(seed=seed)
         self.first = np.ones(self.batch_shape, bool)
         self._resetting = np.zeros(self.batch_shape, bool)
 
     def step(self, action: Nest) -> Outcome:
         modes = gymnasium.vector.AutoresetMode
-        self._remember(action)
-        observed, reward, terminated, truncated, info = self._env.step(_copy(self.actions, action))
-        successor = observed = self._copy(observed)
+        result = gym_api.vector_step(self._env, _copy(self.actions, action))
+        observed, reward, terminated, truncated, info = result
+        self._remember(action, reward)
+        successor = observed = self._observe(observed, "step")
         ended, valid = np.logical_or(terminated, truncated), ~self._resetting
-        outcome = np.array(reward), np.array(terminated), np.array(truncated), valid
         self.first = ended
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
             # The next action is ignored there. A final observation may allow none at all.
             observed = self._with_rows(observed, ended, self._rows(self.observation, ended))
         elif ended.any() and self._mode is modes.SAME_STEP:
-            final = stack(self.observations, list(info["final_obs"][ended]))
+            final = self._final_observations(info, ended)
+            self._watch_for_reuse(final, observed, ended)
             successor = self._with_rows(observed, ended, final)
         elif ended.any():
-            observed = self._copy(self._env.reset(options={"reset_mask": ended.copy()})[0])
+            observed = self._reset(options={"reset_mask": ended.copy()})
         self.observation = observed
-        return Outcome(successor, *outcome)
+        return Outcome(successor, reward, terminated, truncated, valid)
+
+    def _reset(self, **arguments: Any) -> Nest:
+        result = self._env.reset(**arguments)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            got = type(result).__name__
+            raise ValueError(f"env.reset: expected it to return (observations, infos), got {got}.")
+        return self._observe(result[0], "reset")
+
+    def _final_observations(self, info: Any, ended: np.ndarray) -> Nest:
+        """From a dict of arrays, or from the list of dicts that `DictInfoToList` makes of it."""
+        try:
+            rows = [
+                info[index]["final_obs"] if isinstance(info, Sequence) else info["final_obs"][index]
+                for index in np.flatnonzero(ended).tolist()
+            ]
+        except (LookupError, TypeError):
+            raise ValueError(
+                "env.step: under same-step autoreset, expected the last observation of each "
+                "episode in info['final_obs']."
+            ) from None
+        return stack(self.observations, rows)
+
+    def _watch_for_reuse(self, final: Nest, observed: Nest, ended: np.ndarray) -> None:
+        """Gymnasium does not copy a last observation before the reset that may overwrite it."""
+        if not self._maybe_reused:
+            return
+        before, last, after = map(self.observations.flatten, (self.observation, final, observed))
+        for index in sorted(self._maybe_reused):
+            if not np.array_equal(last[index], after[index][ended]):
+                self._maybe_reused.remove(index)
+            elif not np.array_equal(last[index], before[index][ended]):
+                notices.warn_once(
+                    f"{self.observations.names[index]}: info['final_obs'] equals the start of the "
+                    "next episode. If the environment reuses that array, same-step autoreset has "
+                    "overwritten it: return a copy, or pass the environments as a list."
+                )
 
     def _rows(self, observation: Nest, chosen: np.ndarray) -> Nest:
         return self.observations.map(lambda _, leaf: leaf[chosen], observation)
 
     def _with_rows(self, observation: Nest, chosen: np.ndarray, rows: Nest) -> Nest:
-        changed = self._copy(observation)
+        changed = _copy(self.observations, observation)
         self.observations.map(lambda _, leaf, new: leaf.__setitem__(chosen, new), changed, rows)
         return changed
 
@@ -196,21 +258,27 @@ class Several:
 def adapt(env: Environments) -> Single | Several:
     """The adapter for an environment, a list of them, or a vector environment."""
     if isinstance(env, gymnasium.vector.VectorEnv):
+        if isinstance(env.unwrapped, gymnasium.vector.SyncVectorEnv):
+            _require_separate(env.unwrapped.envs)
         return Vector(env)
     members: Sequence[Any] = env if isinstance(env, (list, tuple)) else [env]
     for member in members or [None]:
-        if not all(hasattr(member, name) for name in ("step", "reset", "observation_space")):
-            raise TypeError(f"env: expected a Gymnasium or gym environment, got {member!r}.")
+        gym_api.require_env(member)
         if hasattr(member, "num_envs"):
             raise TypeError(f"env: expected Gymnasium's vector environments only, got {member!r}.")
-    if len(set(map(id, members))) < len(members):
-        raise ValueError("env: expected separate environments, got the same one twice.")
+    _require_separate(members)
     singles = [Single(each, each.observation_space, each.action_space) for each in members]
     spaces = [(each.observations.nest, each.actions.nest) for each in singles]
     for index, own in enumerate(spaces):
         if own != spaces[0]:
             raise ValueError(f"env/{index}: expected the spaces {spaces[0]}, got {own}.")
     return singles[0] if len(singles) == 1 else Several(singles)
+
+
+def _require_separate(members: Sequence[object]) -> None:
+    """Two wrappers around one environment would each see the other's steps."""
+    if len({id(getattr(each, "unwrapped", each)) for each in members}) < len(members):
+        raise ValueError("env: expected separate environments, got the same one twice.")
 
 
 def _copy(layout: Layout, value: Nest) -> Nest:

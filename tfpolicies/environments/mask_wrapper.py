@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,22 +10,30 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfpolicies._system import notices
+from tfpolicies.environments import gym_api
 from tfpolicies.specs import Nest
 
 _KEY = "action_mask"
 
 
-class ActionMaskWrapper(gymnasium.Wrapper):
+class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
     """Puts `info["action_mask"]`, or else `env.action_masks()`, into the observation.
 
     A Dict observation gains the key `"action_mask"`; any other becomes
     `{"observation": ..., "action_mask": ...}`. For nested actions the mask is a nest over
     the discrete leaves, and a leaf that it leaves out is unmasked. A MultiDiscrete's mask
-    is one vector, or one for each element; a MultiBinary's says which flags may be set.
+    is one vector, or one for each element.
+
+    A MultiBinary's mask of 0s and 1s says which flags may be set. One that holds a 2 is read as
+    Gymnasium does: 0 forces a flag off, 1 forces it on, and 2 leaves it free.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
+        gym_api.require_env(env)
+        # This lets `env.spec` make the wrapped environment again, as `check_env` does.
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
         mask_space = _mask_space(env.action_space)
         if mask_space is None:
             raise ValueError(f"action: expected a discrete part to mask, got {env.action_space}.")
@@ -33,21 +42,22 @@ class ActionMaskWrapper(gymnasium.Wrapper):
         if _KEY in parts:
             raise ValueError(f"observation: it has {_KEY!r} already, so it needs no wrapper.")
         self._mask_space = mask_space
+        self._three_valued: set[str] = set()  # The masks that have held a 2.
         self.observation_space = spaces.Dict({**parts, _KEY: mask_space})
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Nest, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        return self._with_mask(observation, info, ended=False), info
+        observation, info = gym_api.read_reset(self.env, self.env.reset(seed=seed, options=options))
+        return self._with_mask(observation, info, ended=False), gym_api.detach(info)
 
     def step(self, action: Nest) -> tuple[Nest, Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = gym_api.step(self.env, action)
         observation = self._with_mask(observation, info, ended=terminated)
-        return observation, reward, terminated, truncated, info
+        return observation, reward, terminated, truncated, gym_api.detach(info)
 
     def _with_mask(self, observation: Nest, info: Mapping[str, Any], ended: bool) -> Nest:
-        if _KEY in info:
+        if info and _KEY in info:
             mask = info[_KEY]
         elif self.env.has_wrapper_attr("action_masks"):
             mask = self.env.get_wrapper_attr("action_masks")()
@@ -56,8 +66,38 @@ class ActionMaskWrapper(gymnasium.Wrapper):
         else:
             raise ValueError(f"The environment has neither info[{_KEY!r}] nor action_masks().")
         is_dict = isinstance(self.env.observation_space, spaces.Dict)
+        if is_dict and not isinstance(observation, Mapping):
+            raise TypeError(
+                "observation: expected a mapping, as the environment's observation_space says, "
+                f"got {type(observation).__name__}."
+            )
         parts = observation if is_dict else {"observation": observation}
-        return {**parts, _KEY: _read(self._mask_space, mask, _KEY)}
+        return {**gym_api.detach(dict(parts)), _KEY: self._read(self._mask_space, mask, _KEY)}
+
+    def _read(self, space: Any, mask: Any, name: str) -> Nest:
+        if isinstance(space, spaces.Dict):
+            given = _by_key(space, mask, name)
+            return {
+                key: self._read(part, given.get(key), f"{name}/{key}")
+                for key, part in space.items()
+            }
+        if mask is None:
+            return np.ones(space.shape, space.dtype)
+        flat = _flatten(mask)
+        if flat.size != math.prod(space.shape):
+            raise ValueError(f"{name}: expected {math.prod(space.shape)} flags, got {flat.size}.")
+        values = (flat != 0).astype(space.dtype)
+        if isinstance(space, spaces.Box):  # The mask of a MultiBinary.
+            if (free := flat == 2).any():
+                values[free] = 2
+                self._three_valued.add(name)
+            elif name in self._three_valued and values.any():
+                notices.warn_once(
+                    f"{name}: this mask has no 2, unlike earlier ones, so a 1 in it allows a flag "
+                    "and does not force it. To force every flag, put a mask of shape [flags, 2] "
+                    "into the observation: whether each may be off, and whether it may be on."
+                )
+        return values.reshape(space.shape)
 
 
 def offers_mask(env: gymnasium.Env) -> bool:
@@ -65,7 +105,7 @@ def offers_mask(env: gymnasium.Env) -> bool:
     space = env.observation_space
     if isinstance(space, spaces.Dict) and _KEY in space.spaces:
         return False
-    return env.has_wrapper_attr("action_masks") or _KEY in env.reset()[1]
+    return env.has_wrapper_attr("action_masks") or _KEY in gym_api.reset(env)[1]
 
 
 def _mask_space(action: spaces.Space) -> spaces.Space | None:
@@ -74,7 +114,7 @@ def _mask_space(action: spaces.Space) -> spaces.Space | None:
     if isinstance(action, spaces.MultiDiscrete):
         return spaces.MultiBinary(int(action.nvec.sum()))
     if isinstance(action, spaces.MultiBinary):
-        return action
+        return spaces.Box(0, 2, action.shape, np.int8)
     if not isinstance(action, (spaces.Dict, spaces.Tuple)):
         return None
     # A Tuple's mask is a Dict keyed by position, so that continuous parts can be left out.
@@ -85,21 +125,15 @@ def _mask_space(action: spaces.Space) -> spaces.Space | None:
     return spaces.Dict(parts) if parts else None
 
 
-def _read(space: Any, mask: Any, name: str) -> Nest:
-    if isinstance(space, spaces.Dict):
-        given = dict(enumerate(mask)) if isinstance(mask, (tuple, list)) else mask
-        if given is not None and not isinstance(given, Mapping):
-            raise TypeError(f"{name}: expected masks for {list(space)}, got {type(mask).__name__}.")
-        given = {key: part for key, part in (given or {}).items() if part is not None}
-        if unknown := given.keys() - space.keys():
-            raise ValueError(f"{name}: expected masks for {list(space)}, got one for {unknown}.")
-        return {key: _read(part, given.get(key), f"{name}/{key}") for key, part in space.items()}
-    if mask is None:
-        return np.ones(space.shape, space.dtype)
-    flat = _flatten(mask)
-    if flat.size != np.prod(space.shape):
-        raise ValueError(f"{name}: expected {np.prod(space.shape)} flags, got {flat.size}.")
-    return (flat != 0).astype(space.dtype).reshape(space.shape)
+def _by_key(space: spaces.Dict, mask: Any, name: str) -> dict[Any, Any]:
+    """The parts of a nested mask that are given."""
+    given = dict(enumerate(mask)) if isinstance(mask, (tuple, list)) else mask
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{name}: expected masks for {list(space)}, got {type(mask).__name__}.")
+    given = {key: part for key, part in (given or {}).items() if part is not None}
+    if unknown := given.keys() - space.keys():
+        raise ValueError(f"{name}: expected masks for {list(space)}, got one for {unknown}.")
+    return given
 
 
 def _flatten(mask: Any) -> np.ndarray:

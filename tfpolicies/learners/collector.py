@@ -10,9 +10,10 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import tree
 
+from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
-from tfpolicies.environments import adapters
+from tfpolicies.environments import adapters, statistics
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Nest, Spec
@@ -46,6 +47,8 @@ class Collector:
         self._env = adapters.adapt(env)
         _require_same_spaces(policy.observation_spec, self._env.observations)
         _require_same_spaces(policy.action_spec, self._env.actions)
+        self._statistics = statistics.Statistics(env)
+        self._statistics.warn_if_observations_are_scaled()
         self.num_envs = math.prod(self._env.batch_shape)
         self.episodes: list[tuple[float, int]] = []
         self.policy = policy
@@ -104,8 +107,6 @@ class Collector:
         for layout, column in zip(self._fields, zip(*rows, strict=True), strict=True):
             leaves = layout.flatten(adapters.stack(layout, column))
             rollout[layout.name] = layout.unflatten(x if batched else x[:, None] for x in leaves)
-        if rollout["reward"].shape != (steps, self.num_envs):
-            raise ValueError(f"reward: expected one number a step, got {outcome.reward!r}.")
         for name in ("reward", "next_observation"):
             require_finite(rollout[name], name.removeprefix("next_"))
         self._count_episodes(rollout)
@@ -118,23 +119,30 @@ class Collector:
             "history": None if self._collecting else self._env.history(),
             "state": self._states.flatten(self._state),
             "running": self._running,
+            "statistics": self._statistics.read(),
         }
 
     def _restore(self, snapshot: dict[str, Any]) -> bool:
         """Returns whether the episodes go on where they were; if not, new ones start."""
         self._random.bit_generator.state = snapshot["random"]
         self._collecting, history = False, snapshot["history"]
-        if history and snapshot["running"].shape == self._running.shape:
-            if self._env.replay(history):
-                self._state = self._states.unflatten(snapshot["state"])
-                self._running = snapshot["running"]
-                return True
+        fits = history and snapshot["running"].shape == self._running.shape
+        replayed = bool(fits) and self._env.replay(history)
+        if not self._statistics.write(snapshot.get("statistics", [])):
+            statistics.warn_lost(self._statistics.wrappers)
+        if replayed:
+            self._state = self._states.unflatten(snapshot["state"])
+            self._running = snapshot["running"]
+            return True
         _logger.warning("The environment cannot be brought back to where it was: it restarts.")
+        statistics.warn_lost(self._statistics.remote_wrappers)  # Only a replay rebuilds these.
         self._restart()
         return False
 
     def _restart(self, seed: GeneratorSeed = None) -> None:
-        self._random = self._random if seed is None else np.random.default_rng(seed)
+        if seed is not None:  # A worker resumes, and the checkpoint has nothing of its own.
+            self._random = np.random.default_rng(seed)
+            statistics.warn_lost(self._statistics.wrappers | self._statistics.remote_wrappers)
         self._env.reset(int(self._random.integers(2**31)))
         self._state = self._states.zeros(self._env.batch_shape)
         self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
@@ -174,7 +182,8 @@ def _require_same_spaces(ours: Nest, theirs: Layout) -> None:
             return spec.shape
         return spec.shape, *(bound.astype(np.float32).tolist() for bound in (spec.low, spec.high))
 
-    if Layout(ours, theirs.name).map(essentials) != theirs.map(essentials):
+    first, second = (Layout(masks.two_valued(nest), theirs.name) for nest in (ours, theirs.nest))
+    if first.map(essentials) != second.map(essentials):
         raise ValueError(
             f"The policy's {theirs.name} space is {ours}, but the environment's is {theirs.nest}."
         )

@@ -1,0 +1,113 @@
+"""Gymnasium's three-valued masks, and the wrapper under Gymnasium's own tools."""
+
+import gymnasium
+import numpy as np
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+
+import tfpolicies
+from tfpolicies import learners, networks, values
+from tfpolicies._system import notices
+from tfpolicies.testing import CountingEnv
+
+FLAGS = spaces.MultiBinary(3)
+FORCED, PLAIN = {(0, 1, 0), (0, 1, 1)}, {(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1)}
+
+
+class Masked(CountingEnv):
+    """Gives the masks in turn. It reuses its observation and its info."""
+
+    def __init__(self, masks, action_space=FLAGS):
+        super().__init__(len(masks), action_space=action_space)
+        self._masks, self._count, self._info = masks, np.zeros(1, np.float32), {}
+
+    def reset(self, *, seed=None, options=None):
+        return self._show(super().reset(seed=seed)[0]), self._info
+
+    def step(self, action):
+        count, *rest, _ = super().step(action)
+        return self._show(count), *rest, self._info
+
+    def _show(self, count):
+        self._count[:] = count
+        self._info["action_mask"] = self._masks[int(count[0]) % len(self._masks)]
+        return self._count
+
+
+def actor(observation_space, action_space=FLAGS, **options):
+    policy = tfpolicies.ActorPolicy(observation_space, action_space, networks.MLP((4,)), **options)
+    random = np.random.default_rng(0)
+    for weight in policy.trainable_variables:
+        weight.assign(random.normal(0, 0.3, weight.shape))
+    return policy
+
+
+def distinct(actions):
+    return {tuple(row) for row in np.reshape(actions, (len(actions), -1)).tolist()}
+
+
+class ThreeValuedTest(parameterized.TestCase):
+    def test_through_the_wrapper_even_if_the_first_mask_has_no_2(self):
+        notices.warn_once.cache_clear()
+        env = learners.ActionMaskWrapper(Masked(np.int8([[0, 1, 1], [0, 1, 2]])))
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            rollout = learners.Collector(actor(env.observation_space), env, seed=0).collect(200)
+        self.assertEqual(distinct(rollout["action"][::2]), PLAIN)
+        self.assertEqual(distinct(rollout["action"][1::2]), FORCED)
+        self.assertRegex(logs.output[0], "action_mask: this mask has no 2")
+
+    def test_a_nested_action(self):
+        action = spaces.Dict(grid=spaces.MultiBinary([2, 2]), tool=spaces.Discrete(3))
+        mask = {"grid": np.int8([[1, 0], [1, 2]]), "tool": [0, 1, 2]}
+        env = learners.ActionMaskWrapper(Masked([mask], action))
+        self.assertIn(env.reset()[0], env.observation_space)
+        policy = actor(env.observation_space, action)
+        actions = learners.Collector(policy, env, seed=0).collect(100)["action"]
+        self.assertEqual(distinct(actions["grid"]), {(1, 0, 1, 0), (1, 0, 1, 1)})
+        self.assertEqual(distinct(actions["tool"]), {(1,), (2,)})
+
+    @parameterized.parameters(
+        (spaces.Box(0, 2, (3,), np.int8),),
+        (spaces.Box(0, 2, (3,)),),
+        (spaces.MultiDiscrete([3] * 3),),
+    )
+    def test_in_the_observation_each_row_is_read_by_itself(self, space):
+        policy = actor({"action_mask": space})
+        masks = {"action_mask": np.tile([[0, 1, 2], [0, 1, 1]], (100, 1))}
+        actions = policy.actions(masks, seed=0)
+        self.assertEqual((distinct(actions[::2]), distinct(actions[1::2])), (FORCED, PLAIN))
+        self.assertEqual(policy.log_probs({"action_mask": [0, 1, 2]}, [0, 0, 1]), -np.inf)
+
+    def test_a_policy_for_plain_flags_still_fits_the_wrapper(self):
+        env = learners.ActionMaskWrapper(Masked([[0, 1, 1]]))
+        policy = actor({**env.observation_space, "action_mask": FLAGS}, normalize=True)
+        learner = learners.PPO(policy, env, critic=values.StateValue(env.observation_space))
+        self.assertEqual(distinct(learner.collect(100)["action"]), PLAIN)
+        # So do SAC's checkpoints, although its critics observe the mask.
+        plain = learners.SAC(policy, env)
+        wide = learners.SAC(actor(env.observation_space, normalize=True), env)
+        shapes = [[each.shape for each in sac.critics[0].weights] for sac in (plain, wide)]
+        self.assertEqual(*shapes)
+
+
+class GymnasiumToolsTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("taxi", lambda: gymnasium.make(max(n for n in gymnasium.registry if "Taxi-" in n))),
+        ("reused_buffers", lambda: Masked(np.int8([[0, 1, 2], [2, 2, 2], [2, 1, 0]]))),
+        ("tuple", lambda: Masked([(None, [1, 2, 0])], spaces.Tuple([spaces.Box(-1, 1), FLAGS]))),
+    )
+    def test_check_env(self, make):
+        env = learners.ActionMaskWrapper(make())
+        check_env(env, skip_render_check=True)
+        self.assertIn(env.reset()[0], env.observation_space)
+
+    def test_a_bare_reset_is_named(self):
+        inner = Masked([[1, 1, 1]])
+        inner.reset = lambda **options: np.zeros(1)
+        with self.assertRaisesRegex(ValueError, "env.reset: expected"):
+            learners.ActionMaskWrapper(inner).reset()
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,108 @@
+"""Training and resuming under wrappers that keep running statistics."""
+
+import pathlib
+import tempfile
+
+import gymnasium
+import numpy as np
+from absl.testing import absltest, parameterized
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+import tfpolicies
+from tfpolicies import learners, networks
+from tfpolicies._system import notices
+from tfpolicies.learners import checkpoint
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1", max_episode_steps=5)
+
+
+def normalized():
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(pendulum()))
+
+
+def normalized_vector():
+    env = wrappers.vector.NormalizeObservation(SyncVectorEnv([pendulum] * 2))
+    return wrappers.vector.NormalizeReward(env)
+
+
+class Fading(gymnasium.RewardWrapper):
+    """State of a kind that no checkpoint knows."""
+
+    scale = 1.0
+
+    def reward(self, reward):
+        self.scale *= 0.9
+        return reward * self.scale
+
+
+class Idle(learners.Learner):
+    def iterate(self):
+        self.collect(12)
+        return {}
+
+
+class StatisticsTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        notices.warn_once.cache_clear()
+        env = pendulum()
+        self.policy = tfpolicies.ActorPolicy(
+            env.observation_space, env.action_space, networks.MLP((4,))
+        )
+        self.path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "run.zip")
+
+    def train(self, env):
+        learner = Idle(self.policy, env).learn(1)
+        learner.save(self.path)
+        return learner
+
+    @parameterized.named_parameters(
+        ("single", normalized),
+        ("list", lambda: [normalized(), normalized()]),
+        ("vector", normalized_vector),
+        ("inside_a_vector", lambda: SyncVectorEnv([normalized] * 2)),
+    )
+    def test_it_warns_of_the_export_and_resumes_exactly(self, make):
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            first = self.train(make())
+            resumed = Idle(self.policy, make()).restore(self.path)
+        self.assertLen(logs.output, 1)
+        self.assertRegex(logs.output[0], "NormalizeObservation.*export.*normalize=True")
+        np.testing.assert_equal(resumed.collect(9), first.collect(9))
+
+    def test_statistics_are_kept_when_the_episodes_restart(self):
+        env, fresh = normalized_vector(), normalized_vector()
+        self.train(env)
+        state = checkpoint.read(self.path)
+        state["collector"]["history"] = None  # As after a long run.
+        checkpoint.write(self.path, state)
+        Idle(self.policy, fresh).restore(self.path)
+        self.assertEqual(vars(fresh.return_rms), vars(env.return_rms))
+
+    def test_a_checkpoint_without_them_warns(self):
+        self.train(pendulum())
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            Idle(self.policy, wrappers.NormalizeReward(pendulum())).restore(self.path)
+        self.assertRegex("".join(logs.output), "NormalizeReward cannot be restored")
+
+    def test_other_state_shows_in_the_replayed_rewards(self):
+        self.train(Fading(pendulum()))
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            Idle(self.policy, Fading(pendulum())).restore(self.path)
+        self.assertRegex(logs.output[0], "other rewards")
+
+    def test_wrappers_in_other_processes(self):
+        self.train(pendulum())
+        env = AsyncVectorEnv([normalized] * 2)
+        self.addCleanup(env.close)
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            Idle(self.policy, env).restore(self.path)
+        self.assertRegex(logs.output[0], "NormalizeObservation.*normalize=True")
+        self.assertRegex(logs.output[-1], "NormalizeReward cannot be restored")
+
+
+if __name__ == "__main__":
+    absltest.main()
