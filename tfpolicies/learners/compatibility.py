@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import keras
 import tensorflow_probability as tfp
 
+from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
 from tfpolicies.learners.collector import Collector
+from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy, example_distribution, require_density
 from tfpolicies.replay.pool import ReplayPool
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, Path
 from tfpolicies.values.critics import Critic
 
 
@@ -32,7 +36,7 @@ def require_same_specs(collector: Collector, policy: Policy, *names: str) -> Non
     """The collector's policy must have these specs of the one that is trained."""
     for name in names:
         wanted, found = getattr(policy, name), getattr(collector.policy, name)
-        if wanted != found:
+        if masks.two_valued(wanted) != masks.two_valued(found):
             raise ValueError(f"collector: expected a policy with the {name} {wanted}, got {found}.")
 
 
@@ -81,7 +85,8 @@ def require_critic(critic: Critic, kind: type[Critic], policy: Policy) -> None:
     """The critic must be of this kind, and observe what the policy does."""
     if not isinstance(critic, kind):
         raise TypeError(f"critic: expected a values.{kind.__name__}, got {type(critic).__name__}.")
-    if (observed := critic.observation_spec) != policy.observation_spec:
+    observed = critic.observation_spec
+    if masks.two_valued(observed) != masks.two_valued(policy.observation_spec):
         raise ValueError(
             f"critic: expected it to observe {policy.observation_spec}, got {observed}."
         )
@@ -92,10 +97,32 @@ def normalizes(model: keras.Layer) -> bool:
     return any(isinstance(part, Normalizer) for part in compat.all_layers(model))
 
 
+def critic_options(policy: Policy) -> dict[str, Any]:
+    """The `normalize` and `encodings` with which a critic reads observations as the policy does."""
+    given = {
+        (_within_observation(path), spec): encoding
+        for part in compat.all_layers(policy)
+        if isinstance(part, Encoder)
+        for path, spec, encoding in part.given_encodings()
+    }
+    layout, encodings = Layout(policy.observation_spec, "observation"), {}
+    for path, spec in zip(layout.paths, layout.specs, strict=True):
+        if masks.is_three_valued(path, spec):
+            encodings[path] = "raw"  # As any other mask of flags is.
+        elif encoding := given.get((_within_observation(path), spec)):
+            encodings[path] = encoding
+    return {"normalize": normalizes(policy), "encodings": encodings or None}
+
+
 def has_images(policy: Policy) -> bool:
     """Whether it observes large grids, whose convolutions XLA runs slowly on a CPU."""
     specs = Layout(policy.observation_spec, "observation").specs
     return any(spec.kind == "box" and len(spec.shape) > 1 and spec.size > 256 for spec in specs)
+
+
+def _within_observation(path: Path) -> Path:
+    """A latent policy's decoder sees the same leaves under the key "observation"."""
+    return _within_observation(path[1:]) if path[:1] == ("observation",) else path
 
 
 def _shapes(nest: Nest) -> Nest:

@@ -49,7 +49,7 @@ class Continuous:
             policy.observation_spec,
             policy.action_spec,
             torso,
-            normalize=compatibility.normalizes(policy),
+            **compatibility.critic_options(policy),
         )
 
     def q(self, critic: Critic, observation: Nest, action: Nest) -> tf.Tensor:
@@ -105,7 +105,7 @@ class Discrete:
             self.critic_actions,
             torso,
             mask_key=None,
-            normalize=compatibility.normalizes(policy),
+            **compatibility.critic_options(policy),
         )
 
     def q(self, critic: Critic, observation: Nest, action: Nest) -> tf.Tensor:

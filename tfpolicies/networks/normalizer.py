@@ -41,10 +41,14 @@ class Normalizer(keras.Layer):
     def call(self, rows: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value((rows - self.shift) * self.gain, -_CLIP, _CLIP)
 
-    def update(self, rows: Array) -> None:
-        """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative."""
+    def update(self, rows: Array) -> tuple[Array, Array]:
+        """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative.
+
+        Returns:
+            The mean and the variance of all rows so far.
+        """
         if not len(rows):
-            return
+            return self.mean.numpy(), self.variance.numpy()
         rows = np.clip(rows.astype(np.float64), -_LARGEST, _LARGEST)
         count = self.count.numpy() + len(rows)
         share = len(rows) / count
@@ -56,3 +60,4 @@ class Normalizer(keras.Layer):
         self.variance.assign(variance)
         self.shift.assign(mean.astype(np.float32))
         self.gain.assign(((variance + _MIN_VARIANCE) ** -0.5).astype(np.float32))
+        return mean, variance

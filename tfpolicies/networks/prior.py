@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies.networks.encoder import Preprocessors
+from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.trunk import Trunk
@@ -28,6 +29,7 @@ class Prior(Layer):
         torso: A feed-forward Keras model. Default: `MLP()`.
         preprocessors: As for `ActorPolicy`.
         normalize: As for `ActorPolicy`.
+        encodings: As for `ActorPolicy`.
         **kwargs: For `keras.Layer`.
     """
 
@@ -41,6 +43,7 @@ class Prior(Layer):
         *,
         preprocessors: Preprocessors = None,
         normalize: bool = False,
+        encodings: Encodings = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -62,7 +65,10 @@ class Prior(Layer):
         self._observation = observation
         given = saved_arguments(self)
         keys, preprocessors = given["observation_keys"], given["preprocessors"]
-        self.trunk = Trunk(observation, given["torso"], keys, (), preprocessors, given["normalize"])
+        self.trunk = Trunk(
+            observation, given["torso"], keys, (), preprocessors, given["normalize"],
+            encodings=given.get("encodings"),
+        )  # fmt: skip
         given["torso"] = self.trunk.torso
         self.dense = output_layer(latent_size, self.trunk.embedding_size(None, "prior"))
         pass_on_freezing(self)

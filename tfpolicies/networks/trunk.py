@@ -14,6 +14,7 @@ from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies._core.rows import example_rows
 from tfpolicies._core.timeline import Timeline
 from tfpolicies.networks.encoder import Encoder, Preprocessors
+from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import MLP
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.specs import Key, Nest, Path
@@ -31,6 +32,7 @@ class Trunk(keras.Layer):
         preprocessors: A Keras model for each leaf that has one.
         normalize: Whether to keep running statistics.
         extra_size: The width of other features that are joined to the observation's.
+        encodings: How to encode the Box leaves that should not follow their dtype.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Trunk(keras.Layer):
         preprocessors: Preprocessors,
         normalize: bool,
         extra_size: int = 0,
+        encodings: Encodings = None,
     ) -> None:
         super().__init__(dtype="float32")
         layers.require_layer(torso, "torso")
@@ -50,7 +53,7 @@ class Trunk(keras.Layer):
         else:
             keys = [keys] if isinstance(keys, str) else keys
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
-        self.encoder = Encoder(layout, sorted(chosen), preprocessors, normalize)
+        self.encoder = Encoder(layout, sorted(chosen), preprocessors, normalize, encodings)
         self.torso = MLP() if torso is None else torso
         self._sizes = self._create_weights(layout, extra_size)
         self.built = True

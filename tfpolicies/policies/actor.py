@@ -14,6 +14,7 @@ from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.heads.head import attach, require_masking
 from tfpolicies.networks.encoder import Preprocessors
+from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies.leafwise import LeafwisePolicy
 from tfpolicies.specs import Key, Nest, Space, Spec
@@ -38,6 +39,10 @@ class ActorPolicy(LeafwisePolicy):
             observation is a single array.
         normalize: Whether to standardise numeric observations with running statistics,
             which `update_normalizer` changes and which are saved and exported.
+        encodings: How to read Box leaves, where their dtype misleads: a name for each key that
+            has one, or one name for all. `"image"` is scaled by its bounds and goes through a
+            `ConvNet`; `"numbers"` are flattened, and standardised under `normalize`; `"raw"` is
+            only flattened; `"auto"` picks by shape and bounds. Default: uint8 means pixels.
         **kwargs: For `keras.Layer`.
     """
 
@@ -52,13 +57,15 @@ class ActorPolicy(LeafwisePolicy):
         observation_keys: Sequence[Key] | None = None,
         preprocessors: Preprocessors = None,
         normalize: bool = False,
+        encodings: Encodings = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, mask_key, **kwargs)
         chosen = _choose_heads(self._action.nest, head, "action")
         self._trunk = Trunk(
-            self._observation, torso, observation_keys, self._masks.paths, preprocessors, normalize
-        )
+            self._observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
+            encodings=encodings,
+        )  # fmt: skip
         self._heads = {
             str(index): attach(each, spec, self._trunk.embedding_size(each.embedding, name), name)
             for index, (each, spec, name) in enumerate(

@@ -17,6 +17,7 @@ from tfpolicies._core.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Unpacked
 from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.encoder import Preprocessors
+from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Space, Spec, TensorLike
@@ -38,6 +39,7 @@ class Critic(models.Model):
         observation_keys: Sequence[Key] | None = None,
         preprocessors: Preprocessors = None,
         normalize: bool = False,
+        encodings: Encodings = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -45,7 +47,7 @@ class Critic(models.Model):
         self._masks = Masks(observation, action if action.specs else None, mask_key)
         self._trunk = Trunk(
             observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
-            action_size,
+            action_size, encodings,
         )  # fmt: skip
         self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
         saved_arguments(self).update(observation_space=observation.nest, torso=self._trunk.torso)
@@ -108,7 +110,8 @@ class StateValue(ObservationCritic):
     Args:
         observation_space: As for `ActorPolicy`.
         torso: As for `ActorPolicy`; it may be recurrent.
-        **options: `mask_key`, `observation_keys`, `preprocessors` and `normalize`, likewise.
+        **options: `mask_key`, `observation_keys`, `preprocessors`, `normalize` and `encodings`,
+            likewise.
     """
 
     def __init__(

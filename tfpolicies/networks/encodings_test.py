@@ -1,0 +1,162 @@
+"""Leaves whose dtype misleads: float pixels, uint8 codes, and numbers too large for float32."""
+
+import pathlib
+import tempfile
+
+import keras
+import numpy as np
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tfpolicies
+from tfpolicies import heads, learners, networks, values
+from tfpolicies._system import notices
+from tfpolicies.learners import compatibility, soft_values
+
+ACTION = spaces.Box(-1, 1, (2,))
+PIXELS, BYTES = (spaces.Box(0, 255, (9, 8, 3), dtype) for dtype in (np.float32, np.uint8))
+CODES = spaces.Box(0, 255, (4,), np.uint8)
+
+
+def actor(observation_space, action_space=ACTION, **options):
+    return tfpolicies.ActorPolicy(observation_space, action_space, networks.MLP((4,)), **options)
+
+
+def shake(model):
+    random = np.random.default_rng(0)
+    for weight in model.trainable_variables:
+        weight.assign(random.normal(0, 0.1, weight.shape))
+    return model
+
+
+def greedy(policy, observations):
+    return policy.actions(observations, deterministic=True)
+
+
+def shapes(model):
+    return [tuple(weight.shape) for weight in model.weights]
+
+
+def latent(space, **options):
+    encoder = actor(space, head=heads.Gaussian(scale="global"), observation_keys=["x"])
+    decoder = actor({"observation": space, "latent": ACTION}, observation_keys=["latent"])
+    return tfpolicies.LatentPolicy(encoder, decoder, prior=networks.Prior(["eye"], **options))
+
+
+class EncodingsTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        notices.warn_once.cache_clear()
+        self.random = np.random.default_rng(0)
+
+    @parameterized.parameters(("image", 0, 255), ("auto", 0, 255), ("image", -0.25, 0.25))
+    def test_float_pixels_act_as_uint8_ones_do(self, encoding, low, high):
+        policy = shake(actor(spaces.Box(low, high, PIXELS.shape), encodings=encoding))
+        images = self.random.integers(256, size=(3, *PIXELS.shape))
+        wanted = greedy(shake(actor(BYTES)), images)
+        assert_allclose(greedy(policy, low + images / 255 * (high - low)), wanted, atol=1e-5)
+
+    @parameterized.parameters("numbers", "auto")
+    def test_uint8_codes_are_normalised_as_floats_are(self, encoding):
+        policy = shake(actor(CODES, normalize=True, encodings=encoding))
+        twin = shake(actor(spaces.Box(0, 10, (4,)), normalize=True))
+        codes = self.random.integers(11, size=(50, 4))
+        for each in (policy, twin):
+            each.update_normalizer(codes)
+        assert_array_equal(greedy(policy, codes), greedy(twin, codes))
+
+    @parameterized.parameters(
+        (PIXELS, False, "looks like an image.*encodings='image'"),
+        ({"eye": spaces.Box(0, 1, (40, 40))}, False, "encodings={'eye': 'image'}"),
+        (spaces.Box(0, 255, (9, 9), np.int64), False, "looks like an image"),
+        (CODES, True, "normalize=True does nothing.*encodings='numbers'"),
+        ({"grid": BYTES, "x": ACTION}, True, "does nothing to observation/grid"),
+        (spaces.Box(1.7e9, 1.7e9 + 60, (1,), np.float64), True, "float32.*offset"),
+        (spaces.Box(2e6, 9e6, (1,)), False, "all its values look the same"),
+    )
+    def test_warnings(self, space, normalize, message):
+        for make in (actor, values.StateValue):
+            notices.warn_once.cache_clear()
+            with self.assertLogs("tfpolicies", "WARNING") as logs:
+                make(space, normalize=normalize)
+            self.assertLen(logs.output, 1)
+            self.assertRegex(logs.output[0], message)
+
+    def test_ordinary_and_explicit_leaves_get_no_warning(self):
+        space = {
+            "board": spaces.Box(0, 1, (8, 8, 2)),
+            "camera": spaces.Box(0, 255, (36, 36, 3), np.uint8),
+            "flat": PIXELS,
+            "free": spaces.Box(-np.inf, np.inf, (2,), np.float64),
+            "id": spaces.Box(-(2**63), 2**63 - 1, (1,), np.int64),
+        }
+        with self.assertNoLogs("tfpolicies", "WARNING"):
+            policy = actor(space, normalize=True, encodings={"flat": "numbers"})
+            rows = {**dict.fromkeys(space), "free": self.random.normal(1e3, (1, 1e-9), (9, 2))}
+            policy.update_normalizer(rows)
+
+    @parameterized.parameters((np.float64, 1), (np.int64, 1), (np.float32, 20))
+    def test_times_that_float32_cannot_tell_apart(self, dtype, rows_at_once):
+        policy = actor({"time": spaces.Box(0, 4e9, (1,), dtype)}, normalize=True)
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            for times in (1.7e9 + np.arange(0, 60, 3)).reshape(-1, rows_at_once, 1):
+                policy.update_normalizer({"time": times})
+        self.assertLen(logs.output, 1)
+        self.assertRegex(logs.output[0], "observation/time: .*float32.*offset")
+
+    def test_it_is_saved_beside_preprocessors(self):
+        space = {"eye": PIXELS, "x": ACTION}
+
+        def options():
+            return {"encodings": {"eye": "image"}, "preprocessors": {"x": keras.layers.Dense(2)}}
+
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "model.keras")
+        for model in (
+            actor(space, **options()),
+            values.ActionValue(space, ACTION, **options()),
+            latent(space, encodings={"eye": "image"}),
+        ):
+            self.assertIn((3, 3, 3, 16), shapes(model))
+            tfpolicies.save(shake(model), path)
+            np.testing.assert_equal(tfpolicies.load(path).get_weights(), model.get_weights())
+
+    def test_default_critics_follow_the_policy(self):
+        space = {"codes": CODES, "eye": PIXELS, "x": ACTION}
+        options = {"normalize": True, "encodings": {"codes": "numbers", "eye": "image"}}
+        smoothed = tfpolicies.SmoothedPolicy(actor(space, normalize=True, encodings="auto"))
+        discrete = actor(space, spaces.Discrete(2), **options)
+        for policy, wanted in (
+            (smoothed, values.ActionValue(space, ACTION, **options)),
+            (discrete, values.DiscreteActionValues(space, spaces.Discrete(2), **options)),
+        ):
+            critic = soft_values.for_policy(policy, None).default_critic()
+            self.assertEqual(shapes(critic), shapes(wanted))
+        found = compatibility.critic_options(latent(space, encodings={"eye": "image"}))
+        self.assertEqual(found, {"normalize": False, "encodings": {("eye",): "image"}})
+
+    def test_sac_trains_on_float_pixels(self):
+        pool = tfpolicies.ReplayPool.for_transitions(PIXELS, ACTION, 8)
+        rows = {name: np.zeros((8, *spec.shape), spec.dtype) for name, spec in pool.fields.items()}
+        rows["observation"] = self.random.uniform(0, 255, rows["observation"].shape)
+        pool.add_samples(rows)
+        sac = learners.SAC(actor(PIXELS, encodings="image"), pool=pool, batch_size=4, xla=False)
+        kernel = next(w for w in sac.critics[1].weights if len(w.shape) == 4)
+        before = kernel.numpy()
+        sac.learn(1)
+        self.assertFalse(np.array_equal(kernel.numpy(), before))
+
+    @parameterized.parameters(
+        ("pixels", ValueError, "expected one of .*'pixels'"),
+        (["x"], TypeError, "or a dict"),
+        ({"y": "image"}, ValueError, "encodings: 'y' is not in"),
+        ({"x": "image"}, ValueError, "2 to 4 axes.*observation/x"),
+        ({"n": "numbers"}, ValueError, "expected a Box.*observation/n"),
+    )
+    def test_bad_encodings(self, encodings, kind, message):
+        with self.assertRaisesRegex(kind, message):
+            actor({"x": ACTION, "n": spaces.Discrete(2)}, encodings=encodings)
+
+
+if __name__ == "__main__":
+    absltest.main()
