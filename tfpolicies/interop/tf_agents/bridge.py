@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -9,12 +10,12 @@ import tree
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType
 
-from tfpolicies._core import tensors
+from tfpolicies._core import masks, tensors
 from tfpolicies._core.layout import Layout
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.specs import Nest, TensorLike
+from tfpolicies.specs import Nest, Spec, TensorLike
 
 
 class Inputs(NamedTuple):
@@ -70,6 +71,26 @@ class Bridge:
             first if self.stateful else None,
             self.stateful and len(batch_shape) == 2,
         )
+
+    def split_mask(self, observation: Nest) -> tuple[Nest, tf.Tensor]:
+        """The observation, and int32 `[..., K]` that is 1 for each legal action.
+
+        This is TF-Agents' `observation_and_action_constraint_splitter`, which its random and
+        epsilon-greedy policies call. It can describe only an action that is one choice.
+        """
+        spec = self.action.nest
+        if not isinstance(spec, Spec) or spec.shape not in ((), (1,)):
+            raise ValueError(
+                f"TF-Agents can mask only one Discrete action, not {spec}. For random legal "
+                "actions, use as_tf_policy(tfpolicies.UniformPolicy(...))."
+            )
+        leaves, batch_shape = tensors.read(self.observation, observation)
+        paths = self.observation.paths
+        found = [index for index, path in enumerate(paths) if self.mask_paths.get(path) == ()]
+        read = masks.reader(self.observation, found, spec, self.observation.names[found[0]])
+        sizes = tensors.shape(leaves[0])[: len(batch_shape)]
+        legal = read(tensors.rebatch(leaves, len(batch_shape), [math.prod(sizes)]))
+        return observation, tf.reshape(tf.cast(legal, tf.int32), [*sizes, legal.shape[-1]])
 
     def distribution(self, inputs: Inputs, info: Nest = None) -> tuple[Distribution, Nest]:
         """The distribution of the action, and the state after a greedy step."""

@@ -21,6 +21,7 @@ from tf_agents.trajectories import StepType
 
 import tfpolicies
 from tfpolicies import networks, specs
+from tfpolicies._system import notices
 from tfpolicies.interop import tf_agents
 
 
@@ -125,6 +126,28 @@ class EnvironmentTest(parameterized.TestCase):
         np.testing.assert_array_equal(first, expected if library is gym else expected[0])
         self.assertFalse(np.array_equal(env.reset().observation, first))
         utils.validate_py_environment(env, episodes=1)
+
+    def test_a_reused_reward_and_info_are_copied(self):
+        inner, info = Counter(3), {}
+        step = inner.step
+
+        def reusing(action):
+            count, _, terminated, truncated, _ = step(action)
+            info["count"] = count
+            return count, count, terminated, truncated, info
+
+        inner.step = reusing
+        env = tf_agents.as_py_environment(inner)
+        env.reset()
+        kept = [(env.step([0.0]), env.get_info()) for _ in range(3)]
+        self.assertEqual([each.reward for each, _ in kept], [1, 2, 3])
+        self.assertEqual([each["count"][0] for _, each in kept], [1, 2, 3])
+
+    def test_normalize_observation_is_named(self):
+        notices.warn_once.cache_clear()
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            tf_agents.as_py_environment(gymnasium.wrappers.NormalizeObservation(Counter()))
+        self.assertRegex(logs.output[0], "NormalizeObservation.*normalize=True")
 
     def test_bad_input(self):
         with self.assertRaisesRegex(TypeError, "expected a Gymnasium"):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies.distributions import Distribution
+from tfpolicies.distributions import Categorical, Distribution
 from tfpolicies.specs import Seed, TensorLike
 
 AgentSeed: TypeAlias = "Seed | tfp.util.SeedStream"
@@ -49,6 +49,21 @@ class LeafDistribution(tfp.distributions.Distribution):
         )
         self.inner = inner
         self._latest: tuple[tf.Tensor | None, tf.Tensor | None] = (None, None)
+
+    # BoltzmannPolicy divides `logits` by its temperature, and passes them to `copy`.
+    @property
+    def logits(self) -> tf.Tensor:
+        """A discrete leaf's logits, before the mask."""
+        if not isinstance(self.inner, Categorical):
+            raise AttributeError(f"Only a discrete action has logits; this is a {self.inner.name}.")
+        return self.inner.logits
+
+    @no_autograph
+    def copy(self, **parameters: Any) -> LeafDistribution:
+        """With other `logits`, the copy keeps the mask."""
+        if parameters.keys() == {"logits"}:
+            return LeafDistribution(self.inner.copy(**parameters), self.dtype)
+        return super().copy(**parameters)
 
     @no_autograph
     def sample(

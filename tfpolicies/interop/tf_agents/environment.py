@@ -13,6 +13,7 @@ from tf_agents.trajectories import TimeStep, time_step
 
 from tfpolicies._core.layout import Layout
 from tfpolicies.environments import gym_api
+from tfpolicies.environments.statistics import Statistics
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec
 from tfpolicies.specs import Array, Nest
 
@@ -27,13 +28,13 @@ def as_py_environment(env: gym_api.Env, *, seed: int | None = None) -> PyEnviron
         env: A Gymnasium or `gym` environment.
         seed: Seeds the first reset.
     """
-    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
-        raise TypeError(f"env: expected a Gymnasium or gym environment, got {env!r}.")
+    gym_api.require_env(env)
     if any(base.__name__ == "VectorEnv" for base in type(env).__mro__):
         raise TypeError(
             "env: expected one environment, got a vector of them. Convert each one, and join "
             "them with tf_agents.environments.BatchedPyEnvironment."
         )
+    Statistics(env).warn_if_observations_are_scaled()
     return _Environment(env, seed)
 
 
@@ -72,25 +73,27 @@ class _Environment(PyEnvironment):
 
     def _reset(self) -> TimeStep:
         seed, self._seed = self._seed, None
-        observation, self._info = gym_api.reset(self._env, None if seed is None else int(seed))
-        return time_step.restart(self._observe(observation))
+        observation, info = gym_api.reset(self._env, None if seed is None else int(seed))
+        self._info = gym_api.detach(info)
+        return time_step.restart(self._observe(observation, "reset"))
 
     def _step(self, action: Nest) -> TimeStep:
         action = self._action.unflatten(leaf.copy() for leaf in _one_value(self._action, action))
         result = gym_api.step(self._env, gym_api.plain_action(self._action, action))
-        observation, reward, terminated, truncated, self._info = result
-        if np.size(reward) != 1:
-            raise ValueError(f"env.step: expected one reward, got {reward!r}.")
-        observation, reward = self._observe(observation), np.reshape(np.float32(reward), ())
+        observation, reward, terminated, truncated, info = result
+        self._info = gym_api.detach(info)
+        observation, reward = self._observe(observation, "step"), np.array(reward, np.float32)
         if terminated:
             return time_step.termination(observation, reward)
         return (time_step.truncation if truncated else time_step.transition)(observation, reward)
 
-    def _observe(self, observation: Nest) -> Nest:
-        leaves = _one_value(self._observation, observation)
-        # `astype` copies, which matters because environments reuse their buffers.
+    def _observe(self, observation: Nest, method: str) -> Nest:
+        observation = gym_api.read_observation(self._observation, observation, method)
+        leaves, _ = self._observation.arrays(observation)
         pairs = zip(leaves, tree.flatten(self._observation_spec), strict=True)
-        return self._observation.unflatten(leaf.astype(spec.dtype) for leaf, spec in pairs)
+        return self._observation.unflatten(
+            leaf.astype(spec.dtype, copy=False) for leaf, spec in pairs
+        )
 
 
 def _one_value(layout: Layout, value: Nest) -> list[Array]:

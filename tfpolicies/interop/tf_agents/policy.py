@@ -66,6 +66,7 @@ class _Policy(TFPolicy):
         name: str | None,
     ) -> None:
         info_spec = as_tensor_spec(bridge.policy.info_spec, "info") if emit_info else {}
+        masked = any(action is not None for action in bridge.mask_paths.values())
         super().__init__(
             time_step_spec,
             bridge.action_spec,
@@ -74,6 +75,8 @@ class _Policy(TFPolicy):
             clip=False,  # Actions are in bounds already.
             emit_log_probability=emit_log_probability,
             automatic_state_reset=False,  # `first` does it, for any batch shape.
+            # For the wrappers that draw actions of their own, such as EpsilonGreedyPolicy.
+            observation_and_action_constraint_splitter=bridge.split_mask if masked else None,
             name=name or "tfpolicies",
         )
         self._bridge, self._emit_info = bridge, emit_info
