@@ -144,7 +144,8 @@ def from_space(space: Any, name: str = "space") -> Nest:
     if isinstance(space, (tuple, list)):
         return tuple(from_space(part, f"{name}/{i}") for i, part in enumerate(space))
     if "Box" in families:
-        return Spec(space.shape, space.dtype, space.low, space.high)
+        kind: Kind = "binary" if getattr(space, "holds_flags", False) else "box"  # See `FlagMask`.
+        return Spec(space.shape, space.dtype, space.low, space.high, kind)
     if "MultiBinary" in families:
         return Spec(space.shape, space.dtype, kind="binary")
     if families & {"Discrete", "MultiDiscrete"}:

@@ -101,7 +101,7 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
 
 def is_three_valued(path: Path, spec: Spec) -> bool:
     """Whether an observation leaf is what `ActionMaskWrapper` makes for a MultiBinary action."""
-    return DEFAULT_KEY in path and spec == Spec(spec.shape, np.int8, 0, 2)
+    return DEFAULT_KEY in path and spec == Spec(spec.shape, np.int8, 0, 2, spec.kind)
 
 
 def two_valued(observation: Nest) -> Nest:

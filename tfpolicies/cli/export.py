@@ -38,8 +38,6 @@ def define_flags(options: flags.FlagValues) -> None:
 
 
 def run(options: flags.FlagValues, policy_file: str, directory: str) -> None:
-    if not os.path.exists(policy_file):
-        policy_file = os.path.expanduser(policy_file)
     if not os.path.exists(policy_file):  # Said before the wait for TensorFlow.
         raise command.UserError(f"The policy file {policy_file} is missing.")
     with command.user_input():

@@ -30,12 +30,18 @@ def _activation(value: object) -> str | None:
         raise
 
 
+def _encodings(value: object) -> str | None:
+    known = ("auto", "image", "numbers", "raw")
+    return None if spellings.is_none(value) else spellings.choice(value, known)
+
+
 # The learner checks the rest, which are its settings.
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("steps", "num_envs"), functools.partial(spellings.whole, least=1)),
     **dict.fromkeys(("normalize", "decay"), spellings.truth),
     "hidden_sizes": spellings.sizes,
     "activation": _activation,
+    "encodings": _encodings,
     "init_scale": spellings.number,
 }
 

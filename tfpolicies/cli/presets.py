@@ -5,11 +5,17 @@ from typing import Any
 Preset = dict[str, Any]
 
 # Everything else in a preset, or in `--set`, goes to the learner.
-NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize", "init_scale")
+NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize", "init_scale", "encodings")
 RUN_OPTIONS = ("steps", "num_envs", "decay")
 
 _ON_POLICY: Preset = {"hidden_sizes": [64, 64], "activation": "tanh"}
-_SHARED: Preset = {"steps": 100_000, "num_envs": 1, "decay": False, "normalize": False}
+_SHARED: Preset = {
+    "steps": 100_000,
+    "num_envs": 1,
+    "decay": False,
+    "normalize": False,
+    "encodings": "auto",
+}
 _ALGORITHMS: dict[str, Preset] = {
     "sac": {"hidden_sizes": [256, 256], "activation": "relu", "init_scale": 1.0},
     "ppo": {**_ON_POLICY, "init_scale": 0.6},

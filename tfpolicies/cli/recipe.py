@@ -61,6 +61,7 @@ class Recipe:
             self._torso(),
             self._heads(actions),
             normalize=options["normalize"],
+            encodings=options["encodings"],
         )
         learner = self.learner_type()
         return learner(policy, envs, self.seed, critic=self._critic(policy), **self.settings())
@@ -84,12 +85,14 @@ class Recipe:
         return tfpolicies.networks.MLP(sizes, activation, kernel_initializer=initializer)
 
     def _critic(self, policy: tfpolicies.ActorPolicy) -> keras.Layer:
-        from tfpolicies.learners import soft_values
+        from tfpolicies.learners import compatibility, soft_values
 
-        torso, normalize = self._torso(), self.options["normalize"]
+        torso = self._torso()
         if self.algo == "sac":
             return soft_values.for_policy(policy, None).default_critic(torso)
-        return tfpolicies.values.StateValue(policy.observation_spec, torso, normalize=normalize)
+        return tfpolicies.values.StateValue(
+            policy.observation_spec, torso, **compatibility.critic_options(policy)
+        )
 
     def _heads(self, action_space: Space) -> Nest:
         """The chosen head on the leaves of its kind; on all, to be refused, if there are none."""

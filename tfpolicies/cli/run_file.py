@@ -25,6 +25,7 @@ def read(directory: pathlib.Path) -> dict[str, Any]:
             raise ValueError(f"{min(unknown)} is not one of its keys, {', '.join(_READERS)}.")
         fields = {key: _field(data, key) for key in _READERS}
         fields["options"] = dict(overrides.read(*item) for item in fields["options"].items())
+        fields["options"].setdefault("encodings", None)  # Release 0.1 had no such option.
         for name in (*presets.RUN_OPTIONS, *presets.NETWORK_OPTIONS):
             if name not in fields["options"]:
                 raise ValueError(f"{name} is missing from the options.")

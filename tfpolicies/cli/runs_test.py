@@ -18,7 +18,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import tfpolicies
-from tfpolicies.cli import main, recipe, train
+from tfpolicies import testing
+from tfpolicies.cli import main, presets, recipe, train
 from tfpolicies.learners import checkpoint
 from tfpolicies.testing import CountingEnv
 
@@ -252,6 +253,24 @@ class RunsTest(parameterized.TestCase):
             said = self.train(status=1)
         self.assertEqual(said, f"tfpolicies: {self.file}: No space left on device.\n")
         self.assertFalse(self.out.exists())
+
+
+class FloatPixelsTest(absltest.TestCase):
+    def test_new_runs_take_them_for_images_and_old_runs_keep_their_network(self):
+        def make():
+            env = testing.CountingEnv()
+            space = gymnasium.spaces.Box(0, 255, (8, 8, 3))
+            return gymnasium.wrappers.TransformObservation(env, lambda _: space.low, space)
+
+        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        new = presets.preset("ppo", "Pixels-v0")
+        old = {name: value for name, value in new.items() if name != "encodings"}
+        for options, convolutions in ((new, True), (old, False)):
+            recipe.Recipe("Pixels-v0", "ppo", None, 0, options).write(folder)
+            with mock.patch.object(recipe, "make_env", lambda _: make()):
+                learner = recipe.Recipe.read(folder).build()
+            for model in (learner.policy, learner.critic):
+                self.assertEqual(any(len(w.shape) == 4 for w in model.weights), convolutions)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def define_flags(options: flags.FlagValues) -> None:
     )
     override = (
         "NAME=VALUE; may be repeated. NAME is a setting of the learner, such as learning_rate, "
-        "or hidden_sizes (as in 64,64), activation, normalize, init_scale or decay."
+        "or hidden_sizes (as in 64,64), activation, normalize, encodings, init_scale or decay."
     )
     flags.DEFINE_multi_string("set", None, override, **into)
     flags.DEFINE_boolean("resume", False, "Go on from DIR's last checkpoint, if any.", **into)

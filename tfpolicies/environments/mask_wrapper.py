@@ -17,6 +17,12 @@ from tfpolicies.specs import Nest
 _KEY = "action_mask"
 
 
+class FlagMask(spaces.Box):
+    """The space of a MultiBinary's mask. It may hold a 2, but is encoded as flags are."""
+
+    holds_flags = True
+
+
 class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
     """Puts `info["action_mask"]`, or else `env.action_masks()`, into the observation.
 
@@ -114,7 +120,7 @@ def _mask_space(action: spaces.Space) -> spaces.Space | None:
     if isinstance(action, spaces.MultiDiscrete):
         return spaces.MultiBinary(int(action.nvec.sum()))
     if isinstance(action, spaces.MultiBinary):
-        return spaces.Box(0, 2, action.shape, np.int8)
+        return FlagMask(0, 2, action.shape, np.int8)
     if not isinstance(action, (spaces.Dict, spaces.Tuple)):
         return None
     # A Tuple's mask is a Dict keyed by position, so that continuous parts can be left out.

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import tfpolicies
-from tfpolicies import learners, networks, values
+from tfpolicies import learners, networks, testing, values
 from tfpolicies._system import notices
 from tfpolicies.testing import CountingEnv
 
@@ -107,6 +107,17 @@ class GymnasiumToolsTest(parameterized.TestCase):
         inner.reset = lambda **options: np.zeros(1)
         with self.assertRaisesRegex(ValueError, "env.reset: expected"):
             learners.ActionMaskWrapper(inner).reset()
+
+
+class StoredShapesTest(absltest.TestCase):
+    def test_a_flag_mask_that_is_a_feature_gains_no_statistics(self):
+        env = learners.ActionMaskWrapper(testing.CountingEnv(action_space=spaces.MultiBinary(3)))
+        two_valued = {**env.observation_space, "action_mask": spaces.MultiBinary(3)}
+        shapes = [
+            [w.shape for w in values.StateValue(space, mask_key=None, normalize=True).weights]
+            for space in (env.observation_space, two_valued)
+        ]
+        self.assertEqual(*shapes)
 
 
 if __name__ == "__main__":

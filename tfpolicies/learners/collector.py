@@ -52,7 +52,8 @@ class Collector:
         self.num_envs = math.prod(self._env.batch_shape)
         self.episodes: list[tuple[float, int]] = []
         self.policy = policy
-        self._actor = CompiledPolicy(policy, self.num_envs)
+        self._random = np.random.default_rng(seed)
+        self._actor = CompiledPolicy(policy, self.num_envs, random=self._random)
         flag = Spec((), bool)
         fields = {
             "observation": policy.observation_spec,
@@ -67,7 +68,6 @@ class Collector:
         }
         self._fields = [Layout(nest, name) for name, nest in fields.items()]
         self._states = self._fields[1]
-        self._random = np.random.default_rng(seed)
         self._restart()
 
     def refresh(self) -> None:
@@ -93,9 +93,9 @@ class Collector:
         for _ in range(steps):
             observation, state, first = env.observation, self._state, env.first
             if stateful:
-                step = act(observation, state, first=first, seed=self._random)
+                step = act(observation, state, first=first)
             else:
-                step = act(observation, seed=self._random)
+                step = act(observation)
             if not math.isfinite(step.log_prob.sum() if batched else step.log_prob):
                 _explain_bad_step(self.policy, observation)
             self._state = step.state
@@ -141,7 +141,7 @@ class Collector:
 
     def _restart(self, seed: GeneratorSeed = None) -> None:
         if seed is not None:  # A worker resumes, and the checkpoint has nothing of its own.
-            self._random = np.random.default_rng(seed)
+            self._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
             statistics.warn_lost(self._statistics.wrappers | self._statistics.remote_wrappers)
         self._env.reset(int(self._random.integers(2**31)))
         self._state = self._states.zeros(self._env.batch_shape)

@@ -107,9 +107,7 @@ def critic_options(policy: Policy) -> dict[str, Any]:
     }
     layout, encodings = Layout(policy.observation_spec, "observation"), {}
     for path, spec in zip(layout.paths, layout.specs, strict=True):
-        if masks.is_three_valued(path, spec):
-            encodings[path] = "raw"  # As any other mask of flags is.
-        elif encoding := given.get((_within_observation(path), spec)):
+        if encoding := given.get((_within_observation(path), spec)):
             encodings[path] = encoding
     return {"normalize": normalizes(policy), "encodings": encodings or None}
 

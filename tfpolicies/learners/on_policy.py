@@ -249,6 +249,4 @@ def _default_critic(policy: Policy) -> values.StateValue:
     torso = networks.MLP((64, 64), "tanh", kernel_initializer=keras.initializers.Orthogonal(2**0.5))
     if policy.state_spec != ():
         torso = networks.Recurrent(64, after=torso)
-    return values.StateValue(
-        policy.observation_spec, torso, normalize=compatibility.normalizes(policy)
-    )
+    return values.StateValue(policy.observation_spec, torso, **compatibility.critic_options(policy))

@@ -1,9 +1,11 @@
 """What users' Keras layers and modules bring to a policy: all of it saves, loads and acts."""
 
 import json
+import os
 import pathlib
 import tempfile
 import zipfile
+from unittest import mock
 
 import keras
 import numpy as np
@@ -67,6 +69,12 @@ class KerasLayersTest(parameterized.TestCase):
         self.assert_round_trip(
             tfpolicies.ActorPolicy(_VECTOR, _ACTION, keras.layers.Dense(3, activation))
         )
+
+    def test_a_tilde_is_the_home_directory(self):
+        with mock.patch.dict(os.environ, HOME=str(self.path.parent)):
+            tfpolicies.save(tfpolicies.UniformPolicy(_VECTOR, _ACTION), "~/p.keras")
+            self.assertIsInstance(tfpolicies.load("~/p.keras"), tfpolicies.UniformPolicy)
+        self.assertTrue(self.path.is_file())
 
     def test_saving_warns_of_a_function_that_loading_will_need(self):
         policy = tfpolicies.ActorPolicy(_VECTOR, _ACTION, keras.layers.Dense(3, tf.math.asinh))

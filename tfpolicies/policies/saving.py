@@ -70,7 +70,8 @@ def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = Non
         FileNotFoundError: There is no such file.
         ValueError: It is not a policy, is damaged, names code, or is from a newer release.
     """
-    if not pathlib.Path(path).is_file():
+    path = files.expand(path)
+    if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such policy file.")
     known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,16 +8,16 @@ import numpy as np
 import numpy.typing as npt
 
 from tfpolicies._core.layout import as_array
-from tfpolicies._system import checks
+from tfpolicies._system import checks, forks
 from tfpolicies.replay.ring import Array
 from tfpolicies.specs import Spec
 
 Seed: TypeAlias = int | np.random.Generator | None
 
 
-def generator(seed: Seed, default: np.random.Generator) -> np.random.Generator:
+def generator(seed: Seed) -> np.random.Generator:
     if seed is None:
-        return default
+        return forks.fresh_random()
     if isinstance(seed, np.random.Generator):
         return seed
     return np.random.default_rng(

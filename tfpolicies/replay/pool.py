@@ -66,7 +66,6 @@ class ReplayPool:
         # A file's token, and the serial at which its rows end in this pool.
         self._saved = ("", 0)  # Later rows are in no file.
         self._last_file = ("", 0)  # Read or written. The file after it goes on with its episodes.
-        self._rng = np.random.default_rng()
         self._lock = threading.Lock()  # tf.data reads from a thread of its own.
 
     @classmethod
@@ -113,10 +112,10 @@ class ReplayPool:
         return f"ReplayPool({len(self)} of {self.capacity} rows, fields={self.fields})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_rng")}
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _rng=np.random.default_rng())
+        vars(self).update(state, _lock=threading.Lock())
 
     def add_samples(
         self,
@@ -267,13 +266,13 @@ class ReplayPool:
         import tree
 
         draw = sample or self.random_batch
-        inputs.generator(seed, self._rng)
+        inputs.generator(seed)
         signature = tree.map_structure(
             lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), draw(batch_size, seed=0)
         )
 
         def batches() -> Iterator[Nest]:
-            generator = inputs.generator(seed, self._rng)
+            generator = inputs.generator(seed)
             while True:
                 with self._lock:
                     batch = draw(batch_size, seed=generator)
@@ -362,7 +361,7 @@ class ReplayPool:
         batch_size = checks.integer(batch_size, "batch_size")
         if not self._ring.size:
             raise ValueError("The pool is empty; add rows before sampling.")
-        return inputs.generator(seed, self._rng).integers(self._ring.size, size=batch_size)
+        return inputs.generator(seed).integers(self._ring.size, size=batch_size)
 
     def _batch(self, slots: Array, episode_indices: bool = False) -> Nest:
         batch = self._layout.unflatten(self._ring.take(slots))

@@ -209,7 +209,8 @@ class CompiledPolicy:
             chunk = call._replace(batch_shape=rows.shape).with_flat([leaf[rows] for leaf in leaves])
             results.append(self._program(chunk, greedy)(chunk.flat, random))
         joined = [np.concatenate(parts)[:size] for parts in zip(*results, strict=True)]
-        return [each.reshape(call.batch_shape + each.shape[1:]) for each in joined]
+        # The empty index turns an array with no axes into a scalar, as LiteRT's own results are.
+        return [each.reshape(call.batch_shape + each.shape[1:])[()] for each in joined]
 
 
 def _swap(weight: tf.Tensor) -> tf.Tensor:

@@ -61,7 +61,9 @@ class CompiledTest(parameterized.TestCase):
     def test_any_batch_shape(self, batch_shape):
         rows = _rows(*batch_shape)
         step = self.compiled.act(rows.tolist(), seed=3)
-        self.assertTrue(all(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(step)))
+        self.assertTrue(
+            all(isinstance(leaf, (np.ndarray, np.generic)) for leaf in tf.nest.flatten(step))
+        )
         _assert_same(step, self.policy.act(rows, seed=3))
 
     def test_options(self):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import choices, models, rows
-from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.policy import Policy, overrides_act
 from tfpolicies.runtimes import probes
 from tfpolicies.runtimes.interface import Arrays, Interface
 from tfpolicies.runtimes.rules import Mask, Rules
@@ -43,7 +43,7 @@ def _refuses(policy: Policy, interface: Interface, leaves: Arrays) -> bool:
     )
     memory = {"state": interface.state.zeros([1]), "first": np.ones(1, bool)}
     try:
-        if isinstance(policy, Policy) and type(policy).act is Policy.act:
+        if isinstance(policy, Policy) and not overrides_act(policy):
             # Op by op, because TensorFlow logs each assertion that fails in a graph.
             arguments = models.arguments(policy)
             policy.pure_step(rows.unpack(arguments, arguments.read(observation)).rows, None)

@@ -11,8 +11,8 @@ import tensorflow as tf
 from google.protobuf import message
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfpolicies._system import compat
-from tfpolicies.runtimes import checksums, forks, versions
+from tfpolicies._system import compat, forks
+from tfpolicies.runtimes import checksums, versions
 from tfpolicies.runtimes.interface import Arrays
 from tfpolicies.specs import Array
 
@@ -34,6 +34,7 @@ class SessionModel:
         self.meta_graph = _read_meta_graph(path)
         self._functions: dict[str, tuple[list[str], list[str], Callable[..., Sequence[Array]]]] = {}
         self._lock = threading.Lock()
+        forks.note_tensorflow_started()
         try:
             self._session = _restore(self.meta_graph, path)
         except (tf.errors.OpError, ValueError, KeyError) as error:

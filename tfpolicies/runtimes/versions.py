@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Callable
 
-from tfpolicies._system import checks
+from tfpolicies._system import checks, files
 from tfpolicies._system.files import PathLike
 from tfpolicies._system.notices import warn_once
 from tfpolicies.runtimes.interface import Interface
@@ -25,13 +25,6 @@ WARMUP = "assets.extra/tf_serving_warmup_requests"
 
 _SCRATCH = ".partial-export-"
 _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
-
-
-def local_path(directory: PathLike) -> pathlib.Path:
-    """A path to read, with `~` as the home directory unless only a folder named `~` has it."""
-    expanded = os.path.expanduser(directory)
-    only_literal = os.path.exists(directory) and not os.path.exists(expanded)
-    return pathlib.Path(directory if only_literal else expanded)
 
 
 def reads_as_pattern(path: PathLike) -> bool:
@@ -66,7 +59,7 @@ def is_version(path: pathlib.Path) -> bool:
 
 def find(directory: PathLike) -> pathlib.Path:
     """The version directory itself, or the newest version in a base directory."""
-    path = local_path(directory)
+    path = files.expand(directory)
     if not path.exists():
         raise FileNotFoundError(f"The export {path} is missing: there is no such directory.")
     if not path.is_dir():
@@ -83,7 +76,7 @@ def find(directory: PathLike) -> pathlib.Path:
 
 def base_and_pin(directory: PathLike) -> tuple[pathlib.Path, int | None]:
     """The absolute base directory for a server, and the version if `directory` is just one."""
-    path = pathlib.Path(os.path.abspath(local_path(directory)))
+    path = pathlib.Path(os.path.abspath(files.expand(directory)))
     if not is_version(path):
         return path, None
     if number(path) is None:
@@ -158,7 +151,7 @@ def _base(base_dir: PathLike) -> pathlib.Path:
     text = os.fspath(base_dir)
     if not text or re.match(r"\w\w+://", text):
         raise ValueError(f"base_dir: expected a local directory, got {text!r}.")
-    base = pathlib.Path(os.path.expanduser(text))
+    base = files.expand(text)
     if base.is_file():
         raise NotADirectoryError(f"{base} is a file; expected a directory for versions.")
     if (base / GRAPH).exists():

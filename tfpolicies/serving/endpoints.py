@@ -8,6 +8,7 @@ import ssl
 import urllib.parse
 from collections.abc import Mapping
 
+from tfpolicies._system import files
 from tfpolicies._system.files import PathLike
 
 _SCHEMES = ("http", "https", "grpc", "grpcs")
@@ -41,7 +42,7 @@ def ca_file(path: PathLike | None, address: urllib.parse.SplitResult) -> str | N
         return None
     if address.scheme not in ("https", "grpcs"):
         raise ValueError(f"ca_file: it needs an https or grpcs URL, got {address.scheme}.")
-    file = os.path.abspath(os.path.expanduser(path))
+    file = os.path.abspath(files.expand(path))
     try:
         ssl.create_default_context(cafile=file)  # Otherwise it would look like a server's fault.
     except ssl.SSLError:

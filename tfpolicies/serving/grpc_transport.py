@@ -13,7 +13,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tfpolicies.runtimes import forks
+from tfpolicies._system import forks
 from tfpolicies.runtimes.interface import Arrays
 from tfpolicies.runtimes.metadata import SignatureDefs
 from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply

@@ -10,7 +10,8 @@ import urllib3
 from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2
 
-from tfpolicies.runtimes import forks, metadata
+from tfpolicies._system import forks
+from tfpolicies.runtimes import metadata
 from tfpolicies.runtimes.interface import Arrays, Signature
 from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from google.protobuf.message import Message
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
-from tfpolicies.runtimes import forks
+from tfpolicies._system import forks
 from tfpolicies.specs import Array
 from tfpolicies.testing.stand_in_core import Core, Refusal, Servable
 
