@@ -41,7 +41,8 @@ def encode(value: object) -> Any:
     # Keras marks a shared layer from its second sighting on, and the mark that it then adds to
     # the first is lost when configurations are nested. After this pass, none is the first.
     keras.saving.serialize_keras_object(value)
-    return _without_training(keras.saving.serialize_keras_object(value))
+    config = _without_training(keras.saving.serialize_keras_object(value))
+    return _with_vocabularies(config, value) if isinstance(value, keras.Layer) else config
 
 
 def decode(value: Any) -> Any:
@@ -96,6 +97,24 @@ def reason(error: Exception) -> str:
     """The cause alone. Keras puts the whole config into its messages, and the cause at the end."""
     cause = str(error).rpartition("Exception encountered: ")[2].strip()
     return cause.partition("\n")[0][:300] or type(error).__name__
+
+
+def _with_vocabularies(config: Any, model: keras.Layer) -> Any:
+    """Adds what lookup layers have adapted. Keras would load it only after our example row."""
+    lookups = {
+        layer.name: layer
+        for layer in compat.all_layers(model)
+        if isinstance(layer, keras.layers.IntegerLookup) and layer.output_mode != "tf_idf"
+    }
+
+    def complete(node: Any) -> Any:
+        if isinstance(node, dict) and node.get("vocabulary", ()) is None:
+            if (layer := lookups.get(node.get("name"))) is not None:
+                tokens = layer.get_vocabulary(include_special_tokens=False)
+                return {**node, "vocabulary": list(map(int, tokens)) or None}
+        return None
+
+    return tree.traverse(complete, config) if lookups else config
 
 
 def _without_training(config: Any) -> Any:

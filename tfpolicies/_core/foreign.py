@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -10,43 +10,48 @@ import tensorflow as tf
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
 
+Held = tuple[tf.Variable, list["keras.Layer | tf.Module"]]
+_NAME = "foreign_variable"
+
 
 class ForeignWeight(keras.Variable):
     """A Keras variable over the storage of a `tf.Variable`.
 
     Attributes:
-        holder: The layer that uses it. The weight is frozen exactly when that layer is.
+        holders: The layer that uses it, and the modules in between. It is frozen if one of them is.
     """
 
-    holder: keras.Layer | None = None
+    holders: Sequence[keras.Layer | tf.Module] = ()
 
     @property
     def trainable(self) -> bool:
-        return self.value.trainable and (self.holder is None or self.holder.trainable)
+        return self.value.trainable and all(
+            getattr(each, "trainable", True) for each in self.holders
+        )
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        """Does nothing: whatever freezes this weight also freezes its holder."""
+        """Does nothing: whatever freezes this weight also freezes a holder."""
 
 
 class ForeignWeights(keras.Layer):
     """Holds the weights for a model, since the layer that uses them may be closed to new ones.
 
     Args:
-        found: Each variable, with the layer that uses it.
+        found: Each variable, with its holders.
     """
 
-    def __init__(self, found: list[tuple[tf.Variable, keras.Layer]]) -> None:
+    def __init__(self, found: list[Held]) -> None:
         super().__init__(dtype="float32")
-        self.held = [ForeignWeight(each, autocast=False, name="foreign") for each, _ in found]
+        self.held = [ForeignWeight(each, autocast=False, name=_NAME) for each, _ in found]
         # The holders come last, so that Keras orders the weights alike, frozen or not.
-        for weight, (variable, holder) in zip(self.held, found, strict=True):
+        for weight, (variable, holders) in zip(self.held, found, strict=True):
             if weight.value is not variable:
                 raise TypeError(
-                    f"{holder.name} holds the tf.Variable {variable.name}, which Keras "
+                    f"{holders[0].name} holds the tf.Variable {variable.name}, which Keras "
                     f"{keras.__version__} cannot train or save. Make it with add_weight."
                 )
-            weight.holder = holder
+            weight.holders = holders
         self.built = True
 
     def load_own_variables(self, store: Mapping[str, object]) -> None:
@@ -59,20 +64,36 @@ class ForeignWeights(keras.Layer):
             )
 
 
-def unlisted_variables(model: keras.Layer) -> list[tuple[tf.Variable, keras.Layer]]:
-    """Each `tf.Variable` that Keras does not list, with the model's layer that holds it."""
+def unlisted_variables(model: keras.Layer) -> list[Held]:
+    """Each `tf.Variable` that Keras does not list, with the layer and modules that hold it."""
     listed, found = {id(each.value) for each in model.variables}, []
     for layer in compat.all_layers(model):
-        for variable in _held_variables(layer):
+        for variable, modules in _held_variables(layer):
             if id(variable) not in listed:
                 listed.add(id(variable))
-                found.append((variable, layer))
+                found.append((variable, [layer, *modules]))
     return found
 
 
-def _held_variables(layer: keras.Layer) -> Iterator[tf.Variable]:
+def is_foreign(variable: keras.Variable | tf.Variable) -> bool:
+    """Whether it is such a weight, or an optimizer's moment for one, which is named after it."""
+    return _NAME in variable.name
+
+
+def _held_variables(layer: keras.Layer) -> Iterator[Held]:
     for leaf in compat.attribute_leaves(layer):
         if isinstance(leaf, tf.Variable):
-            yield leaf
+            yield leaf, []
         elif isinstance(leaf, tf.Module):
-            yield from leaf.variables
+            # Freezing a Keras 2 layer does not show in its variables, so ask each part.
+            parts = [(part, set(map(id, _variables(part)))) for part in (leaf, *leaf.submodules)]
+            for variable in _variables(leaf):
+                yield variable, [part for part, held in parts if id(variable) in held]
+
+
+def _variables(module: tf.Module) -> Sequence[tf.Variable]:
+    """In an order that freezing does not change, unlike that of a Keras 2 layer's own list."""
+    try:
+        return tf.Module.variables.fget(module)
+    except ValueError:  # A Keras 2 model that has not been built.
+        return ()

@@ -98,6 +98,9 @@ def clone(model: _LayerT, *, reinitialize: bool = False) -> _LayerT:
             copy_frozen_weights(model, copy)
         else:
             copy.set_weights(model.get_weights())
+        for layer in compat.all_layers(copy):
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()  # It computes with constants that it makes from its weights.
     except (NameError, NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot copy this {type(model).__name__}, since it cannot be rebuilt from its Keras "

@@ -7,7 +7,11 @@ import contextvars
 from collections.abc import Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
+
+from tfpolicies._core import foreign
+from tfpolicies._system.notices import warn_once
 
 # None outside a training pass; inside one, the `training` argument for users' layers.
 _mode: contextvars.ContextVar[bool | None] = contextvars.ContextVar("mode", default=None)
@@ -27,8 +31,10 @@ def training_pass(*training: keras.Layer) -> Iterator[list[tf.Tensor]]:
     """
     with _in_mode(bool(training)) as scope:
         yield scope.losses
+    scope.losses[:] = filter(_is_at_hand, scope.losses)
     for variable in _changed(scope, training):
-        variable.assign(scope.get_current_value(variable))
+        if _is_at_hand(value := scope.get_current_value(variable)):
+            variable.assign(value)
 
 
 @contextlib.contextmanager
@@ -62,9 +68,15 @@ def weight_penalty(variables: Sequence[keras.Variable | tf.Variable]) -> tf.Tens
 def dry_run(model: keras.Layer) -> Iterator[list[keras.Variable]]:
     """A pass in training mode that changes nothing. Afterwards, the list has what it would have."""
     changed: list[keras.Variable] = []
+    # Keras cannot hold back what a Keras 2 layer does to its own variables.
+    before = [(each, each.numpy()) for each in model.variables if foreign.is_foreign(each)]
     with _in_mode(True) as scope:
         yield changed
     changed += _changed(scope, [model])
+    for variable, value in before:
+        if not np.array_equal(variable.numpy(), value):
+            changed.append(variable)
+            variable.assign(value)
 
 
 @contextlib.contextmanager
@@ -75,6 +87,18 @@ def _in_mode(training: bool) -> Iterator[keras.StatelessScope]:
             yield scope
     finally:
         _mode.reset(token)
+
+
+def _is_at_hand(tensor: tf.Tensor) -> bool:
+    """False, with a warning, for a tensor that was made inside a layer's own `tf.function`."""
+    if getattr(tensor, "graph", None) in (None, tf.compat.v1.get_default_graph()):
+        return True
+    warn_once(
+        "A layer runs in a tf.function or a graph loop of its own, which its losses, batch "
+        "statistics and dropout seeds cannot leave, so they are not applied. Remove the "
+        "decorator: the whole update is traced anyway."
+    )
+    return False
 
 
 def _changed(scope: keras.StatelessScope, models: Sequence[keras.Layer]) -> list[keras.Variable]:

@@ -15,6 +15,8 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, statistics
 from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.probing import overrides_act
+from tfpolicies.policies.wrapper import PolicyWrapper
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Nest, Spec
 
@@ -53,7 +55,9 @@ class Collector:
         self.episodes: list[tuple[float, int]] = []
         self.policy = policy
         self._random = np.random.default_rng(seed)
-        self._actor = CompiledPolicy(policy, self.num_envs, random=self._random)
+        # A user's own `act` may change an action and not its log-prob. The wrapper warns of that.
+        plain = PolicyWrapper(policy) if overrides_act(policy) else policy
+        self._actor = CompiledPolicy(plain, self.num_envs, random=self._random)
         flag = Spec((), bool)
         fields = {
             "observation": policy.observation_spec,

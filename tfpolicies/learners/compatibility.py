@@ -13,7 +13,8 @@ from tfpolicies._system import compat
 from tfpolicies.learners.collector import Collector
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import Normalizer
-from tfpolicies.policies.policy import Policy, example_distribution, require_density
+from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.probing import example_distribution, require_density
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest, Path
 from tfpolicies.values.critics import Critic

@@ -1,14 +1,20 @@
 """Regularisers, constraints, frozen parts and training mode, in every learner."""
 
+import pathlib
+import tempfile
+from unittest import mock
+
 import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
+import tf_keras
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import learners, networks, testing, values
+from tfpolicies._core import foreign
 from tfpolicies._system import notices
 
 _OBSERVED, _ACTION = spaces.Box(0, np.inf, (1,)), spaces.Box(0, 4, (2,))
@@ -39,6 +45,29 @@ class _Doubling(keras.layers.Layer):
 
     def call(self, inputs):
         return 2 * self.gain * inputs
+
+
+class _Keras2(keras.layers.Layer):
+    def __init__(self, frozen=False, **kwargs):
+        super().__init__(**kwargs)
+        self.frozen = frozen
+        self.inner = tf_keras.layers.Dense(2, trainable=not frozen, kernel_constraint="non_neg")
+
+    def call(self, inputs):
+        return self.inner(inputs)
+
+
+class _Traced(keras.layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense, self.dropout = _dense(1.0, activity_regularizer="l2"), keras.layers.Dropout(0.5)
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    @tf.function
+    def call(self, inputs, training=False):
+        return self.dropout(self.dense(inputs), training=training)
 
 
 def _wave(inputs):
@@ -112,6 +141,52 @@ class KerasFeaturesTest(parameterized.TestCase):
         results = [float(each) for each in (critic(row), in_training(), in_training(), critic(row))]
         self.assertEqual(results[0], results[3])
         self.assertLen(set(results), 3)
+
+    def test_a_critic_that_shares_a_layer_stays_in_inference_mode_and_says_so(self):
+        shared, own = keras.layers.Dense(2), keras.layers.BatchNormalization()
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            _learner(learners.PPO, shared, keras.Sequential([shared, own]), offset=9.0).learn(8)
+        self.assertIn("the critic's BatchNormalization in inference mode", logs.output[0])
+        np.testing.assert_array_equal(own.moving_mean, 0)
+
+    def test_a_frozen_keras_2_layer_stays_and_another_s_constraint_is_named(self):
+        encoder = _Keras2(frozen=True)
+        encoder(tf.ones([1, 1]))
+        encoder.inner.kernel.assign([[7.0, 7.0]])
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            learner = _learner(learners.SAC, _Keras2(), critic_options={"preprocessors": encoder})
+        self.assertIn("belong to Keras 2", "".join(logs.output))
+        for critic in (*learner.learn(4).critics, *learner.target_critics):
+            self.assertIn([[7, 7]], [each.tolist() for each in critic.get_weights()])
+
+    def test_a_checkpoint_without_a_layer_s_own_variables_restores(self):
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+        with mock.patch.object(foreign, "unlisted_variables", lambda _: []):  # As in release 0.1.
+            old = _learner(learners.PPO, None, _Keras2()).learn(8)
+            old.save(path)
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            new = _learner(learners.PPO, None, _Keras2()).restore(path)
+        self.assertIn("release 0.1 did not save", logs.output[-1])
+        np.testing.assert_equal(new.policy.get_weights(), old.policy.get_weights())
+
+    def test_adapted_preprocessors_survive_cloning_and_saving(self):
+        parts = {"x": keras.layers.Normalization(), "id": keras.layers.IntegerLookup()}
+        parts["x"].adapt(np.float32([[100], [104]]))
+        parts["id"].adapt(np.int64([30, 30, 50]))
+        observed = {"x": _OBSERVED, "id": spaces.Discrete(99)}
+        critic = values.StateValue(observed, networks.MLP((4,), "tanh"), preprocessors=parts)
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "critic.keras")
+        tfpolicies.save(critic, path)
+        rows = {"x": [[101.0], [103.0]], "id": [30, 50]}
+        for copy in (learners.clone(critic), tfpolicies.load(path)):
+            np.testing.assert_array_equal(copy(rows), critic(rows))
+
+    def test_a_layer_with_a_graph_of_its_own_trains_after_a_warning(self):
+        torso = _Traced()
+        with self.assertLogs("tfpolicies", "WARNING") as logs:
+            _learner(learners.PPO, None, torso).learn(8)
+        self.assertIn("Remove the decorator", logs.output[0])
+        self.assertTrue(np.any(torso.dense.kernel.numpy() != 1))
 
     def test_dropout_in_a_cell_is_named(self):
         torso = networks.Recurrent(cell=keras.layers.GRUCell(2, dropout=0.5))

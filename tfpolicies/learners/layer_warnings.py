@@ -3,24 +3,45 @@
 from __future__ import annotations
 
 import keras
+import numpy as np
+import tree
 
-from tfpolicies._core import training
+from tfpolicies._core import examples, training
+from tfpolicies._core.foreign import ForeignWeight
+from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
 from tfpolicies.networks import Recurrent
-from tfpolicies.policies.policy import Policy, example_distribution
+from tfpolicies.policies.policy import Policy
+from tfpolicies.specs import Nest
+from tfpolicies.values import StateValue
 
 
-def warn_of_inference_mode(policy: Policy, learner: str) -> None:
-    """Warns of layers that would act otherwise in training mode, which ratios rule out."""
-    with training.dry_run(policy) as changed:
-        example_distribution(policy)
+def warn_of_inference_mode(model: Policy | StateValue, learner: str) -> None:
+    """Warns of layers that would act otherwise in training mode, which ratios rule out.
+
+    Args:
+        model: The policy, or a critic that shares layers with it.
+        learner: The learner's name.
+    """
+    observation = examples.example(Layout(model.observation_spec, "observation"), [2])
+    owner = "critic" if isinstance(model, StateValue) else "policy"
+
+    def run() -> Nest:
+        if isinstance(model, StateValue):
+            return model(observation)
+        return model.distribution(observation).draw(None)[:2]
+
+    with training.training_pass():
+        usual = tree.flatten(run())
+    with training.dry_run(model) as changed:
+        differs = not all(map(np.array_equal, tree.flatten(run()), usual))
     changing = set(map(id, changed))
-    layers = [each for each in compat.all_layers(policy) if not compat.held_layers(each)]
+    layers = [each for each in compat.all_layers(model) if not compat.held_layers(each)]
     kinds = {type(each).__name__ for each in layers if changing & set(map(id, each.variables))}
-    if changed:
+    if changed or differs:
         warn_once(
-            f"{learner} runs the policy's {' and '.join(sorted(kinds)) or 'layers'} in inference "
+            f"{learner} runs the {owner}'s {' and '.join(sorted(kinds)) or 'layers'} in inference "
             "mode, since its ratios need the very function that acted: dropout is off, and batch "
             "statistics stay as they are. Use normalize=True or LayerNormalization."
         )
@@ -39,6 +60,18 @@ def warn_of_cells(*models: keras.Layer) -> None:
                 f"{' and '.join(found) or 'training mode'} has no effect. Put such layers in "
                 "Recurrent's `before` or `after`."
             )
+
+
+def warn_of_keras_2(*models: keras.Layer) -> None:
+    """Warns of the regularisers and constraints of Keras 2 layers."""
+    for weight in (each for model in models for each in model.trainable_variables):
+        if isinstance(weight, ForeignWeight):
+            modules = weight.holders[1:]
+            if weight.value.constraint or any(getattr(each, "losses", ()) for each in modules):
+                warn_once(
+                    f"The regularisers and constraints inside {weight.holders[0].name} belong to "
+                    "Keras 2 or TensorFlow, and are not applied. Use Keras 3 layers for them."
+                )
 
 
 def warn_of_constraints(policy: Policy, learner: str) -> None:

@@ -89,10 +89,13 @@ class OnPolicyLearner(Learner):
             settings.sequence_length or default_length, settings.rollout_steps
         )
         layer_warnings.warn_of_inference_mode(policy, name)
+        layer_warnings.warn_of_keras_2(policy, self.critic)
         layer_warnings.warn_of_cells(policy, self.critic)
         # Training mode in a layer that it shares would change the policy under the ratios.
         shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
         self._critic_is_apart = not shares_layers
+        if shares_layers:
+            layer_warnings.warn_of_inference_mode(self.critic, name)
         self._critic_state = [each.numpy() for each in self.critic.initial_state(num_envs)]
         self._reward_scale = scaling.RewardScale(settings.gamma, num_envs)
         self._xla = not compatibility.has_images(policy) if settings.xla is None else settings.xla

@@ -14,7 +14,7 @@ from tfpolicies import values
 from tfpolicies._core import tensors, training
 from tfpolicies._core.layers import clone
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, replicas, soft_values
+from tfpolicies.learners import compatibility, layer_warnings, replicas, soft_values
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
@@ -123,6 +123,7 @@ class SAC(Learner):
             self._check_critic(first)
             self.critics = [first, clone(first, reinitialize=True)]
             self.target_critics = list(map(clone, self.critics))
+        layer_warnings.warn_of_keras_2(policy, first)
         models = [policy, *self.critics, *self.target_critics]
         self._normalizing = list(filter(compatibility.normalizes, models))
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from tfpolicies._core import foreign
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system.notices import warn_once
 from tfpolicies.learners.optimizer import Optimizer
@@ -60,7 +61,15 @@ def read(groups: Groups) -> dict[str, list[Array]]:
 
 def assign(groups: Groups, stored: Mapping[str, Sequence[Array]], source: str) -> None:
     """Gives the variables their stored values, or raises before any of them has changed."""
+    groups = dict(groups)
     for name, arrays in stored.items():
+        native = [each for each in groups.get(name, []) if not foreign.is_foreign(each)]
+        if len(arrays) == len(native) < len(groups.get(name, [])):
+            warn_once(
+                f"{source} holds no values for the variables of a tf.Module or a Keras 2 layer, "
+                "which release 0.1 did not save. They keep their present values."
+            )
+            groups[name] = native
         wanted = [tuple(each.shape) for each in groups.get(name, [])]
         if wanted != (found := [each.shape for each in arrays]):
             raise ValueError(f"{source} does not fit the {name}: expected {wanted}, got {found}.")

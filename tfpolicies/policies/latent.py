@@ -18,13 +18,8 @@ from tfpolicies._core.rows import Rows
 from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks import Prior
-from tfpolicies.policies.policy import (
-    OWN_ACTS,
-    Policy,
-    example_distribution,
-    record_info,
-    require_policy,
-)
+from tfpolicies.policies.policy import Policy, record_info, require_policy
+from tfpolicies.policies.probing import example_distribution, plain_act
 from tfpolicies.specs import Nest, Path, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -101,6 +96,7 @@ class LatentPolicy(Policy):
         parts = self.encoder, self.decoder, self.hold, self.prior
         return self._modes.get(mode, lambda: LatentPolicy(*parts, mode=mode))
 
+    @plain_act
     @no_autograph
     def act(
         self,
@@ -246,9 +242,6 @@ class LatentPolicy(Policy):
 
     def _observed(self, rows: Rows) -> Nest:
         return rows.observation["observation"] if self.mode == "given" else rows.observation
-
-
-OWN_ACTS.append(LatentPolicy.act)
 
 
 def _check_parts(

@@ -58,7 +58,8 @@ def variables_within(available: int) -> Iterator[None]:
         nonlocal declared, count
         shape = options.get("shape")
         if shape is None and callable(options.get("initial_value")):
-            with tf.Graph().as_default():  # Here the initializer gives a shape, and no numbers.
+            # In a graph the initializer gives a shape, and no numbers. A user's may not run there.
+            with tf.Graph().as_default(), contextlib.suppress(Exception):
                 shape = options["initial_value"]().shape
         # A file may hold narrower floats than the model, so each number counts as two bytes.
         declared += 2 * (tf.TensorShape(shape).num_elements() or 0)

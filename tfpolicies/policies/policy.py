@@ -11,7 +11,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import errors, examples, models, tensors
+from tfpolicies._core import errors, models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked, example_rows
@@ -19,6 +19,7 @@ from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.distribution import map_rows
+from tfpolicies.policies import probing
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
 
@@ -61,10 +62,10 @@ class Policy(models.Model):
             base_noise: With `info_space`, the `base_noise` property: a flag for each column.
         """
         spaces = observation_space, action_space, state_space
-        for part in filter(overrides_act, self.sub_policies):
+        for part in filter(probing.overrides_act, self.sub_policies):
             warn_once(
-                f"A {type(self).__name__} runs the pure_step of the {type(part).__name__} inside "
-                "it, and never its own act. Move any change of the step to pure_step."
+                "Wrappers, latent policies and learners run the pure_step of "
+                f"{type(part).__name__}, and never its own act. Move any change to pure_step."
             )
         if info_space is None:
             models.set_arguments(self, Arguments(*spaces, {}))  # `forward` may read the specs.
@@ -160,16 +161,7 @@ class Policy(models.Model):
         for part in self.sub_policies:
             part.check_likelihood_ratios()
         if not self.sub_policies:
-            require_density(self)
-        if overrides_act(self):
-            observations = examples.example(models.arguments(self).spaces["observation"], [16])
-            step = self.act(observations, seed=0)
-            scores = self.log_probs(observations, step.action, info=step.info)
-            if not np.allclose(scores, step.log_prob, 1e-3, 1e-3):
-                raise ValueError(
-                    f"{type(self).__name__}.act changes the action and not its log-prob, so every "
-                    "ratio would be wrong. Write that change as a PolicyWrapper."
-                )
+            probing.require_density(self)
 
     def update_normalizer(self, observations: Nest) -> None:
         """Adds observations to the statistics that `normalize=True` keeps, if there are any.
@@ -182,6 +174,7 @@ class Policy(models.Model):
             if part.observation_spec == self.observation_spec:
                 part.update_normalizer(observations)
 
+    @probing.plain_act
     @no_autograph
     def act(
         self,
@@ -311,20 +304,20 @@ class Policy(models.Model):
         )
 
     def get_config(self) -> dict[str, Any]:
-        _build_layers(self)
+        probing.build_layers(self)
         return super().get_config()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         policy = super().from_config(config)
-        _build_layers(policy)
+        probing.build_layers(policy)
         return policy
 
     def _act_for(
         self, fields: Sequence[str], observations: Nest, state: Nest, options: dict[str, Any]
     ) -> Step:
         """`act`, computing only `fields` unless a subclass has its own `act`."""
-        if not overrides_act(self) and options.keys() <= {
+        if not probing.overrides_act(self) and options.keys() <= {
             "first",
             "seed",
             "temperature",
@@ -368,46 +361,13 @@ class Policy(models.Model):
         return distribution, models.arguments(self).spaces["state"].map(tensors.to_space, state)
 
 
-# The `act` methods of this library.
-OWN_ACTS: list[object] = [Policy.act]
-
-
-def overrides_act(policy: Policy) -> bool:
-    """Whether the policy's `act` is a user's, which may do more than run `pure_step`."""
-    return getattr(policy.act, "__func__", None) not in OWN_ACTS
-
-
 def record_info(record: Nest) -> dict[str, Nest]:
     """The `info`, or its spec, that carries a distribution's record."""
     return {"unsquashed": record} if tree.flatten(record) else {}
-
-
-def example_distribution(policy: Policy) -> Distribution:
-    """The policy's distribution for one valid row, in which every mask allows everything."""
-    return policy.pure_distribution(example_rows(policy.observation_spec, policy.state_spec))[0]
-
-
-def require_density(policy: Policy) -> None:
-    """Refuses a policy that has a point mass among its actions."""
-    if any(
-        leaf.spec.size and not leaf.noise_size for leaf in example_distribution(policy).leaves()
-    ):
-        raise ValueError(
-            "it takes the log-probs of random actions, and a Deterministic head has none; use a "
-            "stochastic head."
-        )
 
 
 def require_policy(value: object, name: str) -> None:
     """Refuses anything but a policy whose constructor has declared its specs."""
     if not isinstance(value, Policy):
         raise TypeError(f"{name}: expected a tfpolicies.Policy, got {type(value).__name__}.")
-    _build_layers(value)
-
-
-def _build_layers(policy: Policy) -> None:
-    """Builds and lists what was made after `set_specs`, as a wrapper's own layers are."""
-    specs = policy.observation_spec, policy.state_spec
-    if not all(layer.built for layer in compat.all_layers(policy)):
-        policy.pure_step(example_rows(*specs), None)
-    models.list_weights(policy)
+    probing.build_layers(value)

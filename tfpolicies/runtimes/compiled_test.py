@@ -1,6 +1,7 @@
 """`CompiledPolicy` and `export_litert`. The contract suite runs every policy through both."""
 
 import concurrent.futures
+import itertools
 import os
 import pathlib
 import tempfile
@@ -188,10 +189,37 @@ class CompiledTest(parameterized.TestCase):
         actions = [x.actions(row) for x in (policy, compiled)] + [greedy(observation=row)["action"]]
         assert_allclose(actions, 0.234, 1e-6)
         self.assertNotEqual(compiled.act(row).log_prob, compiled.act(row).log_prob)
-        self.assertRaisesRegex(ValueError, "every ratio", policy.check_likelihood_ratios)
+        env = tfpolicies.testing.CountingEnv(action_space=_VECTOR)
         with self.assertLogs("tfpolicies", "WARNING") as logs:
-            tfpolicies.SmoothedPolicy(policy)
+            tfpolicies.learners.Collector(Fixed(env.observation_space, _VECTOR), env)
         self.assertIn("never its own act", logs.output[0])
+
+    def test_python_in_a_subclass_s_act_is_run_each_time_or_refused(self):
+        class Counting(ActorPolicy):
+            counter = itertools.count()
+
+            def act(self, *arguments, **options):
+                step = super().act(*arguments, **options)
+                return step._replace(action=0 * step.action.numpy() + next(self.counter))
+
+        policy = Counting(_VECTOR, _VECTOR, networks.MLP((2,)))
+        compiled = CompiledPolicy(policy)
+        self.assertEqual([compiled.actions(_rows())[0] for _ in range(3)], [0, 1, 2])
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
+        self.assertRaisesRegex(
+            TypeError, "act cannot be traced", tfpolicies.export_litert, policy, path
+        )
+
+    def test_a_failed_lookup_is_a_value_error_that_does_not_grow(self):
+        codes, embedding = spaces.Box(0, 9, (2,), np.int64), keras.layers.Embedding(10, 2)
+        compiled = CompiledPolicy(ActorPolicy(codes, _VECTOR, preprocessors=embedding))
+        messages = set()
+        for _ in range(3):
+            with self.assertRaisesRegex(ValueError, "observation: .*out of bounds") as raised:
+                compiled.act([1, 12])
+            messages.add(str(raised.exception))
+        self.assertLen(messages, 1)
+        self.assertTrue(np.isfinite(compiled.act([1, 2]).log_prob))
 
     def test_a_bad_row_is_never_forbidden_and_never_silent(self):
         observed = {"x": _VECTOR, "room": spaces.Discrete(3), "action_mask": spaces.MultiBinary(3)}

@@ -14,7 +14,8 @@ from tfpolicies._core.rows import unpack
 from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.networks.normalizer import is_bookkeeping
-from tfpolicies.policies.policy import Policy, overrides_act
+from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.probing import overrides_act
 from tfpolicies.specs import Array, TensorLike
 from tfpolicies.step import Step
 
@@ -49,9 +50,9 @@ def step_with_weights(
 
     Unless it is greedy or has `noise`, it takes its noise from the call's seeds.
     """
+    if overrides_act(policy):  # It may keep traces of its own, so it reads the real weights.
+        return _users_act(policy, call, greedy)
     with keras.StatelessScope(state_mapping=list(zip(float_weights(policy), weights, strict=True))):
-        if overrides_act(policy):
-            return _users_act(policy, call, greedy)
         given = unpack(arguments_of(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
@@ -70,7 +71,7 @@ def _users_act(policy: Policy, call: Call, greedy: bool) -> Step:
         step = policy.act(given.pop("observation"), **given)
     except (AttributeError, NotImplementedError, TypeError) as error:
         raise TypeError(
-            f"{type(policy).__name__}.act cannot be traced, so only the live policy can run it. "
+            f"{type(policy).__name__}.act cannot be traced, so it cannot be exported. "
             f"Write it with TensorFlow operations. The cause: {error}"
         ) from error
     return step._replace(

@@ -89,7 +89,13 @@ class Program:
         for slot, array in zip(self._input_slots, leaves, strict=True):
             if slot is not None:
                 interpreter.set_tensor(slot, array)
-        interpreter.invoke()
+        try:
+            interpreter.invoke()
+        except RuntimeError as error:  # Its text repeats all earlier failures, so one line will do.
+            cause = str(error).strip().splitlines()[0].partition("Node number")[0]
+            raise ValueError(
+                f"observation: a layer of the policy cannot take it: {cause}"
+            ) from None
         outputs = list(map(interpreter.get_tensor, self._output_slots))
         for index, array in self._empty.items():
             outputs.insert(index, array)

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import choices, models, rows
-from tfpolicies.policies.policy import Policy, overrides_act
+from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import probes
 from tfpolicies.runtimes.interface import Arrays, Interface
 from tfpolicies.runtimes.rules import Mask, Rules

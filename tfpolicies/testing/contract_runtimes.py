@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tfpolicies._system import compat
 from tfpolicies.policies import saving
+from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays
 from tfpolicies.runtimes.litert import export_litert
 from tfpolicies.runtimes.saved_model import export
@@ -92,7 +93,10 @@ def check_compiled(episode: Episode) -> None:
         for each in (compiled, episode.policy)
     )
     expect_same_step(got, wanted, "With a NumPy Generator as the seed")
-    expect(compiled.uses_litert, "CompiledPolicy fell back to tf.function; its log line says why.")
+    expect(
+        compiled.uses_litert or overrides_act(episode.policy),
+        "CompiledPolicy fell back to tf.function; its log line says why.",
+    )
 
 
 def check_litert(episode: Episode) -> None:

@@ -12,7 +12,8 @@ from tf_agents import agents
 
 from tfpolicies import specs
 from tfpolicies._core.layout import Layout
-from tfpolicies.policies.policy import Policy, example_distribution, require_policy
+from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.policies.probing import example_distribution
 from tfpolicies.specs import Nest
 
 _DETERMINISTIC_AGENTS = (agents.Td3Agent, agents.DdpgAgent)

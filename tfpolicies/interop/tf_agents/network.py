@@ -22,7 +22,8 @@ from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
 from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import checked_spec, conform
-from tfpolicies.policies.policy import Policy, example_distribution
+from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.probing import example_distribution
 from tfpolicies.specs import Nest
 
 

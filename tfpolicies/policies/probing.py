@@ -1,0 +1,52 @@
+"""Finds out what a policy does, mostly by running it on example rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from tfpolicies._core import models
+from tfpolicies._core.rows import example_rows
+from tfpolicies._system import compat
+from tfpolicies.distributions import Distribution
+
+if TYPE_CHECKING:
+    from tfpolicies.policies.policy import Policy
+
+_Method = TypeVar("_Method", bound=Callable)
+_plain_acts: list[Callable] = []
+
+
+def plain_act(method: _Method) -> _Method:
+    """Marks an `act` method that, with its default options, only runs `pure_step`."""
+    _plain_acts.append(method)
+    return method
+
+
+def overrides_act(policy: Policy) -> bool:
+    """Whether the policy's `act` is a user's, which may do more than run `pure_step`."""
+    return getattr(policy.act, "__func__", None) not in _plain_acts
+
+
+def example_distribution(policy: Policy) -> Distribution:
+    """The policy's distribution for one valid row, in which every mask allows everything."""
+    return policy.pure_distribution(example_rows(policy.observation_spec, policy.state_spec))[0]
+
+
+def require_density(policy: Policy) -> None:
+    """Refuses a policy that has a point mass among its actions."""
+    if any(
+        leaf.spec.size and not leaf.noise_size for leaf in example_distribution(policy).leaves()
+    ):
+        raise ValueError(
+            "it takes the log-probs of random actions, and a Deterministic head has none; use a "
+            "stochastic head."
+        )
+
+
+def build_layers(policy: Policy) -> None:
+    """Builds and lists what was made after `set_specs`, as a wrapper's own layers are."""
+    specs = policy.observation_spec, policy.state_spec
+    if not all(layer.built for layer in compat.all_layers(policy)):
+        policy.pure_step(example_rows(*specs), None)
+    models.list_weights(policy)
