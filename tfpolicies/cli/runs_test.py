@@ -15,6 +15,7 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+from absl import logging
 from absl.testing import absltest, parameterized
 
 import tfpolicies
@@ -39,9 +40,9 @@ class Simulator(CountingEnv):
             raise RuntimeError("The licence allows one instance.")
         Simulator.instances, self.render_mode = 1, render_mode
 
-    def reset(self, **options):
+    def reset(self, *, seed=None, options=None):
         Simulator.event("reset")
-        return super().reset(**options)
+        return super().reset(seed=seed, options=options)
 
     def step(self, action):
         Simulator.event("step")
@@ -249,6 +250,8 @@ class RunsTest(parameterized.TestCase):
         self.assertIn(f"{self.file}: {message}", said)
 
     def test_a_full_disk_is_one_line_with_the_file(self):
+        self.addCleanup(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.WARNING)  # As in the command; absltest turns INFO on.
         with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "")):
             said = self.train(status=1)
         self.assertEqual(said, f"tfpolicies: {self.file}: No space left on device.\n")
