@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import keras
@@ -42,7 +42,13 @@ def encode(value: object) -> Any:
     # the first is lost when configurations are nested. After this pass, none is the first.
     keras.saving.serialize_keras_object(value)
     config = _without_training(keras.saving.serialize_keras_object(value))
-    return _with_vocabularies(config, value) if isinstance(value, keras.Layer) else config
+    if not isinstance(value, keras.Layer):
+        return config
+    # Keras 3.12 does not record a function's module, so look at the functions themselves.
+    held = [each for layer in compat.all_layers(value) for each in compat.attribute_leaves(layer)]
+    functions = filter(inspect.isfunction, held)
+    names = {each.__name__ for each in functions if str(each.__module__).startswith("tensorflow.")}
+    return _with_vocabularies(with_keras_functions(config, names), value)
 
 
 def decode(value: Any) -> Any:
@@ -66,13 +72,20 @@ def decode(value: Any) -> Any:
     return found
 
 
-def with_keras_functions(config: Any) -> Any:
-    """The config with Keras's function for each one like `tf.nn.relu`, which it cannot load."""
+def with_keras_functions(config: Any, from_tensorflow: Container[str] = ()) -> Any:
+    """The config with Keras's function for each one like `tf.nn.relu`, which it cannot load.
+
+    Args:
+        config: A Keras config.
+        from_tensorflow: The names of functions that are TensorFlow's, whatever module it states.
+    """
 
     def replace(node: Any) -> Any:
         if isinstance(node, dict) and node.get("class_name") == "function":
             name, module = str(node.get("config")), str(node.get("module"))
-            if module.startswith("tensorflow.") and name in _SAME_IN_KERAS:
+            if (
+                module.startswith("tensorflow.") or name in from_tensorflow
+            ) and name in _SAME_IN_KERAS:
                 name = "silu" if name == "swish" else name  # Keras loads only this spelling.
                 return dict(node, module=_SAME_IN_KERAS[name], config=name, registered_name=name)
         return None
