@@ -147,6 +147,11 @@ class LearnerTest(parameterized.TestCase):
         with self.assertLogs("tfpolicies", "WARNING"):
             self.assertEqual(small_ppo(env).restore(self.checkpoint).steps, 8)
 
+    @parameterized.parameters("sac", "ppo")
+    def test_a_checkpoint_holds_each_variable_once(self, name):
+        held = [id(each) for group in build(name).checkpoint_variables().values() for each in group]
+        self.assertLen(set(held), len(held))
+
     def test_bad_checkpoints_change_nothing(self):
         learner = small_ppo(CountingEnv())
         before = learner.policy.get_weights()

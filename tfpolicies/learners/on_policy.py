@@ -81,7 +81,7 @@ class OnPolicyLearner(Learner):
         with self.seeded_weights():
             self.critic = _default_critic(policy) if critic is None else critic
         compatibility.require_critic(self.critic, values.StateValue, policy)
-        self._normalizing = list(filter(compatibility.normalizes, (policy, self.critic)))
+        self._normalizers = scaling.Normalizers((policy, self.critic), self._replicas.gather)
         settings, num_envs = self.settings, self.collector.num_envs
         has_memory = policy.state_spec != () or self.critic.state_spec != ()
         default_length = _sequence_length(settings.rollout_steps) if has_memory else 1
@@ -122,10 +122,7 @@ class OnPolicyLearner(Learner):
             self._critic_state = [each.numpy() for each in state]
             metrics = self._update(batch)
         # Only now, so that the update saw the very function that acted.
-        if self._normalizing:
-            observations = self._replicas.gather(rollout["observation"])
-            for model in self._normalizing:
-                model.update_normalizer(observations)
+        self._normalizers.update(rollout["observation"])
         return metrics
 
     def _make_batch(self, rollout: Batch, critic_state: Nest) -> tuple[Batch, Nest]:

@@ -14,7 +14,7 @@ from tfpolicies import values
 from tfpolicies._core import tensors, training
 from tfpolicies._core.layers import clone
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, layer_warnings, replicas, soft_values
+from tfpolicies.learners import compatibility, layer_warnings, replicas, scaling, soft_values
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
@@ -125,7 +125,7 @@ class SAC(Learner):
             self.target_critics = list(map(clone, self.critics))
         layer_warnings.warn_of_keras_2(policy, first)
         models = [policy, *self.critics, *self.target_critics]
-        self._normalizing = list(filter(compatibility.normalizes, models))
+        self._normalizers = scaling.Normalizers(models, self._replicas.gather)
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
         # A user's optimizer may decay its weights, and the temperature is no weight.
         temperature, apart = [self._log_temperature], isinstance(optimizer, keras.Optimizer)
@@ -147,11 +147,11 @@ class SAC(Learner):
     def iterate(self) -> Metrics:
         settings = self.settings
         if not self.steps and len(self.pool):  # The pool came with rows of its own.
-            self._update_normalizers(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
+            self._normalizers.update(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
         if self.collector is not None:
             rollout = self.collect(settings.rollout_steps)
             self.pool.add_rollout(rollout)
-            self._update_normalizers(rollout["observation"])
+            self._normalizers.update(rollout["observation"])
             if self.steps <= settings.learning_starts:
                 return {}
         for _ in range(settings.updates):
@@ -182,12 +182,6 @@ class SAC(Learner):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
         if critic.state_spec != ():
             raise ValueError("critic: SAC replays single steps, so it can have no memory.")
-
-    def _update_normalizers(self, observations: Nest) -> None:
-        if self._normalizing:
-            observations = self._replicas.gather(observations)
-            for model in self._normalizing:
-                model.update_normalizer(observations)
 
     def _sample(self) -> dict[str, Nest]:
         """A batch of transitions, with the noise for an action at each end of them."""

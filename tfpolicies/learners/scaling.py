@@ -1,13 +1,16 @@
-"""Brings advantages and rewards to a steady scale."""
+"""Brings observations, advantages and rewards to a steady scale."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies.learners import replicas
+from tfpolicies.learners import compatibility, replicas
+from tfpolicies.policies.policy import Policy
+from tfpolicies.specs import Nest
+from tfpolicies.values.critics import Critic
 
 
 def standardize(advantages: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -15,6 +18,22 @@ def standardize(advantages: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     centred = advantages - replicas.total(tf.reduce_sum(weights * advantages))
     variance = replicas.total(tf.reduce_sum(weights * tf.square(centred)))
     return centred / (tf.sqrt(variance) + 1e-8)
+
+
+class Normalizers:
+    """Gives all workers' observations to the models that keep running statistics.
+
+    A plain list of these models on a learner would put them into its checkpoints a second time.
+    """
+
+    def __init__(self, models: Iterable[Policy | Critic], gather: Callable[[Nest], Nest]) -> None:
+        self._models, self._gather = list(filter(compatibility.normalizes, models)), gather
+
+    def update(self, observations: Nest) -> None:
+        if self._models:
+            observations = self._gather(observations)
+            for model in self._models:
+                model.update_normalizer(observations)
 
 
 class RewardScale:
