@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import graphs, tensors
+from tfpolicies._core import graphs, models, tensors
 from tfpolicies._core.arguments import Call, as_batch_shape
 from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
@@ -57,7 +57,7 @@ class CompiledPolicy:
         self.policy, self.batch_size = policy, checks.integer(batch_size, "batch_size")
         self.observation_spec, self.action_spec = policy.observation_spec, policy.action_spec
         self.state_spec, self.info_spec = policy.state_spec, policy.info_spec
-        self._arguments = lowering.arguments_of(policy)
+        self._arguments = models.arguments(policy)
         self._spaces = self._arguments.spaces
         self._builders = [_builder(self._spaces[name]) for name in ("action", "state", "info")]
         self._random, self._lock = random, forks.Lock()

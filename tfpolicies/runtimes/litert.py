@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import tensors
+from tfpolicies._core import models, tensors
 from tfpolicies._core.arguments import Arguments, Call
 from tfpolicies._system import checks, files
 from tfpolicies.policies.policy import Policy, require_policy
@@ -32,7 +32,7 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
     """
     require_policy(policy, "policy")
     batch_size = checks.integer(batch_size, "batch_size")
-    arguments = lowering.arguments_of(policy)
+    arguments = models.arguments(policy)
     interface = Interface(*(arguments.working[part].nest for part in PARTS))
     in_spaces = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
     rows = interface.signatures[SAMPLE].inputs

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import graphs
-from tfpolicies._core.arguments import Arguments, Call
+from tfpolicies._core import graphs, models
+from tfpolicies._core.arguments import Call
 from tfpolicies._core.rows import unpack
 from tfpolicies._math import special
 from tfpolicies._system import compat
@@ -26,12 +26,6 @@ Interpreter: TypeAlias = Any  # LiteRT's class, which is imported only when it i
 
 class ConversionError(ValueError):
     """The policy uses an operation that LiteRT does not have built in."""
-
-
-def arguments_of(policy: Policy) -> Arguments:
-    """What checks a call against the policy's specs."""
-    specs = policy.observation_spec, policy.action_spec, policy.state_spec, policy.info_spec
-    return Arguments(*specs)
 
 
 def float_weights(policy: Policy) -> list[keras.Variable]:
@@ -53,7 +47,7 @@ def step_with_weights(
     if overrides_act(policy):  # It may keep traces of its own, so it reads the real weights.
         return _users_act(policy, call, greedy)
     with keras.StatelessScope(state_mapping=list(zip(float_weights(policy), weights, strict=True))):
-        given = unpack(arguments_of(policy), call)
+        given = unpack(models.arguments(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
         return given.unflatten(given.step(policy.pure_step, noise))
@@ -61,7 +55,7 @@ def step_with_weights(
 
 def _users_act(policy: Policy, call: Call, greedy: bool) -> Step:
     """The step of a subclass's own `act`, which takes seeds and no noise."""
-    working = arguments_of(policy).working
+    working = models.arguments(policy).working
     given = {name: working[name].unflatten(leaves) for name, leaves in call.leaves.items()}
     if "temperatures" in given:
         given["temperature"] = given.pop("temperatures")
