@@ -52,6 +52,16 @@ class Head(Layer):
         raise NotImplementedError(f"{type(self).__name__} must implement distribution.")
 
 
+def distribute(
+    head: Head,
+    features: tf.Tensor,
+    temperature: tf.Tensor | None = None,
+    mask: tf.Tensor | None = None,
+) -> Distribution:
+    """The head's distribution, as a policy uses it."""
+    return head.distribution(features, temperature, mask)
+
+
 def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     """`head`, or a copy if it is in use, set up for the action leaf called `name`."""
     original = head
@@ -63,7 +73,7 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     except ValueError as error:
         raise ValueError(f"{name}: the {type(head).__name__} head does not fit: {error}") from None
     # One call builds the layers that set_up only created.
-    example = head.distribution(tf.ones([1, feature_size]), None, None)
+    example = distribute(head, tf.ones([1, feature_size]))
     if not isinstance(example, Distribution) or example.spec != spec:
         raise TypeError(
             f"{name}: expected {type(head).__name__}.distribution to return a "
@@ -83,10 +93,10 @@ def require_masking(head: Head, feature_size: int, name: str) -> None:
     if not tf.executing_eagerly():  # In a graph there are no values to compare.
         return
     features, exists = tf.ones([1, feature_size]), choices.exists(head.spec)[None]
-    greedy = head.distribution(features, None, tf.constant(exists)).draw(None).value
+    greedy = distribute(head, features, None, tf.constant(exists)).draw(None).value
     chosen = choices.indices(greedy, head.spec).numpy()[..., None] == np.arange(exists.shape[-1])
     forbidden = chosen & (exists.sum(axis=-1, keepdims=True) > 1)
-    masked = head.distribution(features, None, tf.constant(exists & ~forbidden))
+    masked = distribute(head, features, None, tf.constant(exists & ~forbidden))
     if forbidden.any() and np.array_equal(masked.draw(None).value, greedy):
         raise ValueError(
             f"{name}: the observation has a mask for it, which {type(head).__name__}.distribution "

@@ -12,7 +12,7 @@ from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.heads.head import attach, require_masking
+from tfpolicies.heads.head import attach, distribute, require_masking
 from tfpolicies.networks.encoder import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.trunk import Trunk
@@ -106,7 +106,7 @@ class ActorPolicy(LeafwisePolicy):
         for key, head in self._heads.items():
             index = int(key)
             temperature = None if temperatures[index] is None else temperatures[index][:, None]
-            parts[index] = head.distribution(embeddings[head.embedding], temperature, masks[index])
+            parts[index] = distribute(head, embeddings[head.embedding], temperature, masks[index])
         return parts, state
 
 
