@@ -3,5 +3,6 @@
 from tfpolicies.networks.feedforward import MLP, ConvNet
 from tfpolicies.networks.prior import Prior
 from tfpolicies.networks.recurrent import Recurrent
+from tfpolicies.networks.sets import SetEncoder
 
-__all__ = ["MLP", "ConvNet", "Prior", "Recurrent"]
+__all__ = ["MLP", "ConvNet", "Prior", "Recurrent", "SetEncoder"]

@@ -1,25 +1,24 @@
-"""Turns a nest of observations into one vector a row, as its specs say."""
+"""Turns a nest of observations into one vector a row, or into named parts, as its specs say."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import choices, layers
-from tfpolicies._core.layout import Layout, as_array, find_leaves
+from tfpolicies._core.layout import Layout, as_array, path_name
+from tfpolicies.networks import branches, sets
 from tfpolicies.networks import encodings as rules
+from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import ConvNet
+from tfpolicies.networks.inputs import Parts
 from tfpolicies.networks.normalizer import Normalizer
-from tfpolicies.specs import Array, Key, Nest, Path, Spec
-
-# A Keras model for each key that has one, or one model for an observation of one array.
-Preprocessors: TypeAlias = "Mapping[Key, keras.Layer] | keras.Layer | None"
+from tfpolicies.specs import Array, Nest, Path, Spec
 
 
 class Encoder(keras.Layer):
@@ -27,8 +26,17 @@ class Encoder(keras.Layer):
 
     Discrete leaves become one-hot; images and uint8 leaves are scaled to [-1, 1]. Images of
     one size are joined on channels and pass through a `ConvNet`. Other numbers are
-    normalised if that is asked for. A leaf's preprocessor takes its scaled or normalised
-    value (a discrete leaf's index from 0) in place of the one-hot or the `ConvNet`.
+    normalised if that is asked for. A preprocessor takes the scaled or normalised values of its
+    leaves (a discrete leaf's index from 0) in place of the one-hot or the `ConvNet`.
+
+    Args:
+        layout: The observation's.
+        chosen: The indices of the leaves to use.
+        preprocessors: A Keras model for each leaf or branch that has one.
+        normalize: Whether to keep running statistics.
+        encodings: How to encode the Box leaves that should not follow their dtype.
+        masks: The indices of masks, which are not scaled. A branch may hold ones not chosen.
+        by_name: Whether the reader takes `parts`, and so needs no `ConvNet`.
     """
 
     def __init__(
@@ -38,44 +46,59 @@ class Encoder(keras.Layer):
         preprocessors: Preprocessors,
         normalize: bool,
         encodings: Encodings = None,
+        masks: Collection[int] = (),
+        by_name: bool = False,
     ) -> None:
         super().__init__(dtype="float32")
         self._layout = layout
-        self._chosen = [index for index in chosen if layout.specs[index].size]
-        self._preprocessors = {}
-        if preprocessors is not None and not isinstance(preprocessors, Mapping):
-            preprocessors = {(): preprocessors}
-        for key, preprocessor in (preprocessors or {}).items():
-            layers.require_layer(preprocessor, "preprocessors")
-            found = find_leaves(layout, key, "preprocessors")
-            if len(found) != 1 or found[0] not in self._chosen:
-                names = [layout.names[index] for index in found]
-                raise ValueError(f"preprocessors: expected one leaf that is in use, got {names}.")
-            self._preprocessors[str(found[0])] = preprocessor
+        chosen = [index for index in chosen if layout.specs[index].size]
+        found = branches.read(layout, preprocessors, chosen, masks)
+        # Both are keyed by the branch's first leaf. Stored files name the weights so.
+        self._preprocessors = {str(branch.leaves[0]): layer for branch, layer in found}
+        self._branches = {str(branch.leaves[0]): branch for branch, _ in found}
+        preprocessed = {index for branch, _ in found for index in branch.leaves}
+        self._plain = [index for index in chosen if index not in preprocessed]
+        used = [index for index in sorted({*chosen, *preprocessed}) if layout.specs[index].size]
+        nested = [index for branch, _ in found if not branch.is_bare for index in branch.leaves]
+        self._sets = branches.padded_sets(layout, used if by_name else nested)
         given = rules.read(layout, encodings)
         # A preprocessor may do its own scaling, so "auto" leaves its input alone.
-        given = {i: n for i, n in given.items() if n != "auto" or str(i) not in self._preprocessors}
+        given = {i: name for i, name in given.items() if name != "auto" or i not in preprocessed}
         self._given = sorted(given)
+        flags = {*masks, *(each.valid for each in self._sets)}
         self._encodings = [
-            rules.choose(spec, given.get(index), normalize)
+            "raw" if index in flags else rules.choose(spec, given.get(index), normalize)
             for index, spec in enumerate(layout.specs)
         ]
         self._normalizers: dict[str, Normalizer] = {}
         self._convnets: dict[str, ConvNet] = {}
-        for index in self._chosen:
+        for index in used:
             spec, encoding = layout.specs[index], self._encodings[index]
             if normalize and encoding == "numbers":
-                self._normalizers[str(index)] = Normalizer(spec.size)
-            if str(index) in self._preprocessors:
+                # The slots of a set share their statistics, or else their order would matter.
+                size = spec.size if self._valid_leaf(index) is None else spec.shape[-1]
+                self._normalizers[str(index)] = Normalizer(size)
+            if index in preprocessed:
                 continue
-            if encoding == "image" and _image_size(spec) not in self._convnets:
+            if encoding == "image" and not by_name and _image_size(spec) not in self._convnets:
                 self._convnets[_image_size(spec)] = ConvNet()
             if encoding == "discrete":
                 _require_few_choices(spec, layout.names[index])
-        for index in self._chosen:
-            if layout.specs[index].kind == "box":
-                self._warn_of_surprises(index, normalize)
+        for index in used:
+            if layout.specs[index].kind == "box" and index not in flags:
+                self._warn_of_surprises(index, normalize, by_name)
         self.built = True
+
+    def part_paths(self) -> list[Path]:
+        """The keys of `parts`: each preprocessor's path, and those of the other leaves in use."""
+        paths = {index: self._layout.paths[index] for index in self._plain}
+        paths.update({int(first): branch.path for first, branch in self._branches.items()})
+        return [paths[index] for index in sorted(paths)]
+
+    def set_readers(self) -> list[tuple[Path, keras.Layer | None]]:
+        """The path of each branch that is read as a set, and its own preprocessor if it has one."""
+        readers = {branch.path: self._preprocessors[key] for key, branch in self._branches.items()}
+        return [(each.path, readers.get(each.path)) for each in self._sets]
 
     def given_encodings(self) -> list[tuple[Path, Spec, str]]:
         """The path, spec and encoding of each leaf that the `encodings` argument covers."""
@@ -85,26 +108,49 @@ class Encoder(keras.Layer):
             for i in self._given
         ]
 
-    def encode(self, observation: Nest) -> tf.Tensor:
-        """Features `[N, F]` for rows in working dtypes."""
-        leaves = self._layout.flatten(observation)
+    def encode(self, observation: Nest) -> tuple[tf.Tensor, dict[Path, sets.Entities]]:
+        """Features `[N, F]` for rows in working dtypes, and each `SetEncoder`'s entities."""
+        layout = self._layout
+        parts, entities = self.parts(observation)
+        pictures = {layout.paths[i]: layout.specs[i] for i in self._plain if self._is_image(i)}
         vectors = []
         images: dict[str, list[tf.Tensor]] = {size: [] for size in self._convnets}
-        for index in self._chosen:
-            spec = self._layout.specs[index]
-            value = self._scale(index, leaves[index])
-            if str(index) in self._preprocessors:
-                vectors.append(_limit(_flat(layers.call(self._preprocessors[str(index)], value))))
-            elif self._encodings[index] == "image":
-                images[_image_size(spec)].append(_channels_last(value, spec))
-            elif spec.kind == "discrete":
-                vectors.append(choices.one_hot(leaves[index], spec))
+        for path, value in parts.items():
+            if path in pictures:
+                images[_image_size(pictures[path])].append(_channels_last(value, pictures[path]))
             else:
-                vectors.append(_limit(_flat(value)))
+                vectors.append(_flat(value))
         for size, group in images.items():
             vectors.append(_flat(self._convnets[size](tf.concat(group, axis=-1))))
-        # With nothing to observe, a constant input leaves the torso its biases to learn.
-        return tf.concat(vectors, -1) if vectors else tf.ones([tf.shape(leaves[0])[0], 1])
+        if not vectors:  # With nothing to observe, a constant leaves the torso its biases to learn.
+            return tf.ones([tf.shape(layout.flatten(observation)[0])[0], 1]), entities
+        return tf.concat(vectors, -1), entities
+
+    def parts(self, observation: Nest) -> tuple[Parts, dict[Path, sets.Entities]]:
+        """The encoded parts `[N, ...]`, not yet flattened, and each `SetEncoder`'s entities."""
+        layout = self._layout
+        leaves = layout.flatten(observation)
+        parts, entities = {}, {}
+        for index in self._plain:
+            if self._encodings[index] == "discrete":
+                value = choices.one_hot(leaves[index], layout.specs[index])
+            else:
+                value = self._scale(index, leaves[index])
+                value = value if self._is_image(index) else _as_features(value)
+            parts[layout.paths[index]] = value
+        for key, branch in self._branches.items():
+            layer = self._preprocessors[key]
+            values = [self._scale(index, leaves[index]) for index in branch.leaves]
+            argument = branch.argument(layer, layout, values)
+            if sets.gives_entities(layer):
+                output, entities[branch.path] = sets.embed(layer, argument)
+            else:
+                output = layers.call(layer, argument)
+            if not tf.is_tensor(output):
+                name, got = path_name((layout.name, *branch.path)), type(output).__name__
+                raise ValueError(f"preprocessors: expected one tensor for {name}, got a {got}.")
+            parts[branch.path] = _as_features(output)
+        return {path: parts[path] for path in self.part_paths()}, entities
 
     def update(self, observations: Nest) -> None:
         """Adds observations, with any batch axes, to the running statistics.
@@ -125,27 +171,40 @@ class Encoder(keras.Layer):
             [arrays[i].shape if i in arrays else None for i in range(len(layout.specs))]
         )
         for index, array in arrays.items():
-            if self.trainable and str(index) in self._normalizers:
-                self._update_leaf(index, array, np.asarray(leaves[index]))
+            if not self.trainable or str(index) not in self._normalizers:
+                continue
+            given, valid = np.asarray(leaves[index]), self._valid_leaf(index)
+            if valid is None:
+                self._update_leaf(index, array, given)
+            elif valid in arrays:
+                self._update_leaf(index, array[arrays[valid] != 0], given[arrays[valid] != 0])
 
     def _update_leaf(self, index: int, array: Array, given: Array) -> None:
         """`array` is `given` in the spec's dtype. Warns if float32 blurs what was given."""
         spec, name = self._layout.specs[index], self._layout.names[index]
-        mean, variance = self._normalizers[str(index)].update(array.reshape(-1, spec.size))
+        normalizer = self._normalizers[str(index)]
+        mean, variance = normalizer.update(array.reshape(-1, normalizer.size))
         if spec.dtype != np.float32:
             rules.check_resolution(name, mean, np.sqrt(variance))
         elif given.dtype != np.float32 and given.size:  # The statistics saw it already rounded.
             with np.errstate(over="ignore"):
-                rules.check_resolution(name, mean, given.reshape(-1, spec.size).std(axis=0))
+                rules.check_resolution(name, mean, given.reshape(-1, len(mean)).std(axis=0))
 
-    def _warn_of_surprises(self, index: int, normalize: bool) -> None:
+    def _valid_leaf(self, index: int) -> int | None:
+        """For the features of a set, the index of its `valid`."""
+        return next((each.valid for each in self._sets if each.features == index), None)
+
+    def _is_image(self, index: int) -> bool:
+        return self._encodings[index] == "image"
+
+    def _warn_of_surprises(self, index: int, normalize: bool, by_name: bool) -> None:
         layout, spec = self._layout, self._layout.specs[index]
-        preprocessed = str(index) in self._preprocessors
+        preprocessed = index not in self._plain
         is_limited = not preprocessed and str(index) not in self._normalizers
         rules.check_bounds(spec, layout.names[index], is_limited)
         if index in self._given:
             return
-        if not preprocessed and rules.looks_like_pixels(spec):
+        if not preprocessed and not by_name and rules.looks_like_pixels(spec):
             rules.warn_flattened(layout, index)
         # Beside leaves that are normalised, nobody expects it of a picture.
         if normalize and spec.dtype == np.uint8:
@@ -154,7 +213,7 @@ class Encoder(keras.Layer):
 
     def _scale(self, index: int, value: tf.Tensor) -> tf.Tensor:
         spec = self._layout.specs[index]
-        if spec.kind == "discrete":
+        if self._encodings[index] == "discrete":
             return tf.cast(choices.indices(value, spec), tf.int32)
         value = tf.cast(value, tf.float32)
         if self._encodings[index] in ("image", "bytes"):
@@ -162,7 +221,9 @@ class Encoder(keras.Layer):
             value = (value - low) * (2.0 / (high - low or 1.0)) - 1.0
             return value if spec.dtype == np.uint8 else _limit(value)
         if str(index) in self._normalizers:
-            return tf.reshape(self._normalizers[str(index)](_flat(value)), [-1, *spec.shape])
+            normalizer = self._normalizers[str(index)]
+            rows = _flat(value) if self._valid_leaf(index) is None else value
+            return tf.reshape(normalizer(rows), [-1, *spec.shape])
         return value
 
 
@@ -191,6 +252,11 @@ def _require_few_choices(spec: Spec, name: str) -> None:
 def _flat(value: tf.Tensor) -> tf.Tensor:
     value = tf.cast(value, tf.float32)
     return value if value.shape.rank == 2 else tf.reshape(value, [-1, math.prod(value.shape[1:])])
+
+
+def _as_features(value: tf.Tensor) -> tf.Tensor:
+    """Limited float32 numbers, with at least one axis after the batch's."""
+    return _limit(_flat(value) if value.shape.rank < 2 else tf.cast(value, tf.float32))
 
 
 def _limit(features: tf.Tensor) -> tf.Tensor:

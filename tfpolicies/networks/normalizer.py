@@ -20,10 +20,11 @@ def is_bookkeeping(weight: keras.Variable) -> bool:
 
 
 class Normalizer(keras.Layer):
-    """Standardises rows `[N, size]` and clips them to +-10. Only `update` changes it."""
+    """Standardises rows `[..., size]` and clips them to +-10. Only `update` changes it."""
 
     def __init__(self, size: int) -> None:
         super().__init__(dtype="float32")
+        self.size = size
 
         def statistic(
             name: str, start: str, dtype: str, shape: tuple[int, ...] = (size,)

@@ -22,7 +22,8 @@ class Recurrent(layers.Layer):
     Args:
         units: The cell's size, or one size for each cell of a stack.
         cell: `"gru"` or `"lstm"`; or, in place of `units`, a Keras cell or several.
-        before: An optional Keras model between the observation and the cells.
+        before: An optional Keras model between the observation and the cells. Like a torso, it
+            may take named inputs.
         after: An optional Keras model after the cells; it may return named embeddings.
         **kwargs: For `keras.Layer`.
     """
@@ -64,9 +65,9 @@ class Recurrent(layers.Layer):
         return tuple(Spec((size,)) for size in sizes)
 
     def _advance(
-        self, features: tf.Tensor, state: Nest, steps: timeline.Timeline | None
+        self, features: Nest, state: Nest, steps: timeline.Timeline | None
     ) -> tuple[Nest, Nest]:
-        """The outputs for rows `[N, F]`, and the state after them."""
+        """The outputs for rows `[N, F]` or named inputs, and the state after them."""
         if self.before is not None:
             features = tf.cast(layers.call(self.before, features), tf.float32)
         with training.inference():  # Neither a loss nor a new seed could leave the loop.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,11 +14,17 @@ from tfpolicies._core import layers
 from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies._core.rows import example_rows
 from tfpolicies._core.timeline import Timeline
-from tfpolicies.networks.encoder import Encoder, Preprocessors
+from tfpolicies.networks import inputs
+from tfpolicies.networks.branches import Preprocessors
+from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import MLP
 from tfpolicies.networks.recurrent import Recurrent
+from tfpolicies.networks.sets import Entities
 from tfpolicies.specs import Key, Nest, Path
+
+# The name under which a torso with named inputs asks for `extra`.
+_EXTRA = "action"
 
 
 class Trunk(keras.Layer):
@@ -25,13 +32,13 @@ class Trunk(keras.Layer):
 
     Args:
         layout: The observation's.
-        torso: Any Keras model from `[N, F]` to embeddings, a `Recurrent`, or `None` for
-            an `MLP`.
+        torso: Any Keras model from `[N, F]` or from named inputs to embeddings, a `Recurrent`,
+            or `None` for an `MLP`.
         keys: The leaves to use. Default: all but `masks`.
         masks: The paths of the leaves that are action masks.
-        preprocessors: A Keras model for each leaf that has one.
+        preprocessors: A Keras model for each leaf or branch that has one.
         normalize: Whether to keep running statistics.
-        extra_size: The width of other features that are joined to the observation's.
+        extra_size: The width of a critic's encoded action, which is joined to the observation.
         encodings: How to encode the Box leaves that should not follow their dtype.
     """
 
@@ -48,15 +55,30 @@ class Trunk(keras.Layer):
     ) -> None:
         super().__init__(dtype="float32")
         layers.require_layer(torso, "torso")
+        self._layout = layout
+        self._keys = _input_keys(_first_layer(torso), layout)
+        unseen = []
         if keys is None:
-            chosen = {index for index, path in enumerate(layout.paths) if path not in masks}
+            unseen = [index for index, path in enumerate(layout.paths) if path in masks]
+            named = {index for key in self._keys or () for index in find_leaves(layout, key)}
+            chosen = {i for i in range(len(layout.paths)) if i not in unseen or i in named}
         else:
             keys = [keys] if isinstance(keys, str) else keys
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
-        self.encoder = Encoder(layout, sorted(chosen), preprocessors, normalize, encodings)
+        self.encoder = Encoder(
+            layout, sorted(chosen), preprocessors, normalize, encodings, unseen,
+            by_name=self._keys is not None,
+        )  # fmt: skip
         self.torso = MLP() if torso is None else torso
-        self._sizes = self._create_weights(layout, extra_size)
+        if self._keys is not None:
+            self._check_keys(self._keys, extra_size)
+        self._create_weights(layout, extra_size)
         self.built = True
+
+    @property
+    def entity_shapes(self) -> dict[Path, tuple[int, int]]:
+        """For the path of each `SetEncoder`'s branch, its slots and its embeddings' width."""
+        return {tuple(path): (slots, width) for path, slots, width in self._entity_shapes}
 
     @property
     def state_spec(self) -> Nest:
@@ -69,11 +91,42 @@ class Trunk(keras.Layer):
         state: Nest = (),
         timeline: Timeline | None = None,
         extra: tf.Tensor | None = None,
-    ) -> tuple[dict[str | None, tf.Tensor], Nest]:
-        """The embeddings `[N, F]` by name (`None` for a lone one), and the next state."""
-        features = self.encoder.encode(observation)
+    ) -> tuple[dict[str | Path | None, Any], Nest]:
+        """The embeddings, and the next state.
+
+        The torso's are `[N, F]`, under their names or `None` for a lone one. Under the path of
+        each `SetEncoder`'s branch are its `Entities`.
+        """
+        features, entities = self._encode(observation, extra)
+        embeddings, state = self._run_torso(features, state, timeline)
+        return {**embeddings, **entities}, state
+
+    def embedding_size(self, name: str | None, reader: str) -> int:
+        """The width of the embedding that `reader` asks for."""
+        sizes = dict(self._sizes)
+        if name not in sizes:
+            offered = "one unnamed embedding" if None in sizes else f"the embeddings {list(sizes)}"
+            raise ValueError(f"{reader}: asks for embedding={name!r}; the torso returns {offered}.")
+        return sizes[name]
+
+    def _encode(
+        self, observation: Nest, extra: tf.Tensor | None
+    ) -> tuple[Nest, dict[Path, Entities]]:
+        """The torso's argument, and the entities."""
+        first = _first_layer(self.torso)
+        if self._keys is None:
+            features, entities = self.encoder.encode(observation)
+            if extra is not None:
+                features = tf.concat([features, extra], axis=-1)
+            return inputs.in_order(first, features), entities
+        parts, entities = self.encoder.parts(observation)
         if extra is not None:
-            features = tf.concat([features, extra], axis=-1)
+            parts[(_EXTRA,)] = extra
+        return inputs.by_name(first, list(self._keys), self._layout.nest, parts), entities
+
+    def _run_torso(
+        self, features: Nest, state: Nest, timeline: Timeline | None
+    ) -> tuple[dict[str | None, tf.Tensor], Nest]:
         if isinstance(self.torso, Recurrent):
             output, state = self.torso._advance(features, state, timeline)
         else:
@@ -87,22 +140,50 @@ class Trunk(keras.Layer):
                 )
         return {name: tf.cast(each, tf.float32) for name, each in named.items()}, state
 
-    def embedding_size(self, name: str | None, reader: str) -> int:
-        """The width of the embedding that `reader` asks for."""
-        sizes = dict(self._sizes)
-        if name not in sizes:
-            offered = "one unnamed embedding" if None in sizes else f"the embeddings {list(sizes)}"
-            raise ValueError(f"{reader}: asks for embedding={name!r}; the torso returns {offered}.")
-        return sizes[name]
+    def _check_keys(self, keys: Sequence[str], extra_size: int) -> None:
+        offered = self.encoder.part_paths()
+        fix = "Name one input after each part, or leave parts out with observation_keys."
+        if () in offered:
+            raise ValueError(
+                f"torso: its inputs are named {list(keys)}, but the observation is one array, or "
+                "one preprocessor takes it all. Give the torso one input."
+            )
+        if extra_size:
+            if inputs.find(_EXTRA, offered):
+                raise ValueError(
+                    f"torso: the input {_EXTRA!r} is the critic's action, but the observation has "
+                    "that key too. Rename it, or leave it out with observation_keys."
+                )
+            offered.append((_EXTRA,))
+        inputs.require_names(list(keys), offered, (), "torso", fix)
 
-    def _create_weights(self, layout: Layout, extra_size: int) -> list[tuple[str | None, int]]:
+    def _create_weights(self, layout: Layout, extra_size: int) -> None:
         observation, state, *_ = example_rows(layout.nest, self.state_spec)
-        features = self.encoder.encode(observation).shape[-1] + extra_size
+        extra = tf.zeros([1, extra_size]) if extra_size else None
+        features, entities = self._encode(observation, extra)
         try:
-            embeddings, _ = self.embed(observation, state, None, tf.zeros([1, extra_size]))
+            embeddings, _ = self._run_torso(features, state, None)
         except ValueError as error:
             raise ValueError(
-                f"torso: it must take the encoded observation, shape (N, {features}). A model "
-                f"for one leaf, such as an image, goes in `preprocessors`. The cause: {error}"
+                f"torso: it must take the encoded observation, shape {inputs.describe(features)}. "
+                "A model for one leaf, such as an image, goes in `preprocessors`. "
+                f"The cause: {error}"
             ) from error
-        return [(name, embedding.shape[-1]) for name, embedding in embeddings.items()]
+        self._sizes = [(name, embedding.shape[-1]) for name, embedding in embeddings.items()]
+        self._entity_shapes = [
+            (path, *each.embeddings.shape[1:]) for path, each in entities.items()
+        ]
+
+
+def _first_layer(torso: keras.Layer | None) -> keras.Layer | None:
+    return torso.before if isinstance(torso, Recurrent) else torso
+
+
+def _input_keys(layer: keras.Layer | None, layout: Layout) -> list[str] | None:
+    """The keys that the layer asks for; `None` if it takes the flat vector."""
+    keys, lone = inputs.names(layer), inputs.lone_input(layer)
+    if lone is None:
+        return keys
+    if len(lone.shape) == 2:  # One vector is the flat vector, whatever its name.
+        return None
+    return keys or ([lone.name] if find_leaves(layout, lone.name) else None)

@@ -1,0 +1,122 @@
+"""Finds what each preprocessor reads, and which branches of an observation are padded sets."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
+
+import keras
+
+from tfpolicies._core import layers
+from tfpolicies._core.layout import Layout, find_leaves, path_name
+from tfpolicies.networks import inputs
+from tfpolicies.specs import Key, Nest, Path, Spec
+
+# A Keras model for each key that has one, or one model for the whole observation.
+Preprocessors: TypeAlias = "Mapping[Key, keras.Layer] | keras.Layer | None"
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """What one preprocessor reads.
+
+    Attributes:
+        path: Where it is in the observation.
+        leaves: The indices of its leaves.
+        is_bare: Whether the layer takes a lone tensor, and not a nest.
+        keys: The names by which the layer asks for the parts, if it does.
+    """
+
+    path: Path
+    leaves: tuple[int, ...]
+    is_bare: bool
+    keys: list[str] | None = None
+
+    def argument(self, layer: keras.Layer, layout: Layout, values: list[Nest]) -> Nest:
+        """What to call the layer with, given the value of each leaf."""
+        if self.is_bare:
+            return inputs.in_order(layer, values[0])
+        nest = inputs.at(layout.nest, self.path)
+        parts = dict(zip(_below(layout, self.path, self.leaves), values, strict=True))
+        if self.keys is not None:
+            return inputs.by_name(layer, self.keys, nest, parts)
+        return inputs.in_order(layer, inputs.gather(nest, parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class PaddedSet:
+    """A branch `{"features": [n, F], "valid": [n]}`: its path, and those two leaves' indices."""
+
+    path: Path
+    features: int
+    valid: int
+
+
+def read(
+    layout: Layout, preprocessors: Preprocessors, chosen: Collection[int], masks: Collection[int]
+) -> list[tuple[Branch, keras.Layer]]:
+    """Each preprocessor and its branch, which may hold `masks` beside the `chosen` leaves."""
+    if preprocessors is not None and not isinstance(preprocessors, Mapping):
+        preprocessors = {(): preprocessors}
+    found = []
+    owners: dict[int, Key] = {}
+    for key, layer in (preprocessors or {}).items():
+        layers.require_layer(layer, "preprocessors")
+        branch = _branch(layout, key, layer, chosen, masks)
+        for index in branch.leaves:
+            if index in owners:
+                raise ValueError(
+                    f"preprocessors: {owners[index]!r} and {key!r} overlap in "
+                    f"{layout.names[index]}. Keep one, and call the other layer from within it."
+                )
+            owners[index] = key
+        found.append((branch, layer))
+    return found
+
+
+def padded_sets(layout: Layout, leaves: Collection[int]) -> list[PaddedSet]:
+    """The sets among these leaves."""
+    indices = {layout.paths[index]: index for index in sorted(leaves)}
+    found = []
+    for path, features in indices.items():
+        valid = indices.get((*path[:-1], "valid"))
+        if path[-1:] == ("features",) and valid is not None:
+            spec = layout.specs[features]
+            if len(spec.shape) == 2 and spec.size and layout.specs[valid].shape == spec.shape[:1]:
+                found.append(PaddedSet(path[:-1], features, valid))
+    return found
+
+
+def _branch(
+    layout: Layout, key: Key, layer: keras.Layer, chosen: Collection[int], masks: Collection[int]
+) -> Branch:
+    leaves = tuple(find_leaves(layout, key, "preprocessors"))
+    paths = [key] if isinstance(key, tuple) else inputs.find(str(key), layout.paths)
+    if len(paths) > 1:
+        raise ValueError(f"preprocessors: {key!r} could be any of {paths}; give one of these.")
+    unused = [index for index in leaves if index not in chosen]
+    hidden = [index for index in unused if index not in masks and layout.specs[index].size]
+    if hidden or len(unused) == len(leaves):
+        raise ValueError(
+            "preprocessors: expected one leaf that is in use, or a branch of such leaves, got "
+            f"{[layout.names[index] for index in hidden or unused]}. See observation_keys."
+        )
+    path, keys = paths[0], inputs.names(layer)
+    nest = inputs.at(layout.nest, path)
+    if len(leaves) == 1 and (keys is None or inputs.lone_input(layer) is not None):
+        return Branch(path, leaves, is_bare=True)
+    reader = f"preprocessors: the layer for {path_name((layout.name, *path))}"
+    if isinstance(nest, Spec):
+        raise ValueError(f"{reader} asks for the inputs {keys}, but that is one array.")
+    offered, optional = _below(layout, path, leaves), _below(layout, path, unused)
+    if keys is not None and isinstance(nest, tuple) and inputs.takes_list(layer):
+        if not any(inputs.find(name, offered) for name in keys):
+            keys = None  # Inputs that are not named after its indices take a tuple by position.
+    if keys is not None:
+        inputs.require_names(keys, offered, optional, reader, "Name one input after each part.")
+    return Branch(path, leaves, False, keys)
+
+
+def _below(layout: Layout, root: Path, leaves: Collection[int]) -> list[Path]:
+    return [layout.paths[index][len(root) :] for index in leaves]
