@@ -68,7 +68,7 @@ class Distribution(tfp.distributions.Distribution):
             validate_args=False,
             allow_nan_stats=True,
             parameters=parameters,
-            name=type(self).__name__,
+            name=parameters.get("name") or type(self).__name__,
         )
 
     @property
