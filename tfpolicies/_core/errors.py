@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import re
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from tfpolicies._system import compat
 
 _FAILED_ASSERTION = re.compile(r"assertion failed: \[(.*)\]")
+_collected: contextvars.ContextVar[list[tf.Tensor] | None] = contextvars.ContextVar(
+    "collected", default=None
+)
 
 
 def require(condition: tf.Tensor, message: str) -> None:
@@ -22,6 +28,26 @@ def require(condition: tf.Tensor, message: str) -> None:
     elif not compat.under_xla():
         # The raw op, since tf.debugging.Assert wraps it in a slow conditional.
         tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
+
+
+def require_rows(is_valid: tf.Tensor, message: str) -> None:
+    """`require` for a condition `[N]` on the rows, which `collecting_rows` may take instead."""
+    collected = _collected.get()
+    if collected is None:
+        require(is_valid, message)
+    else:
+        collected.append(is_valid)
+
+
+@contextlib.contextmanager
+def collecting_rows() -> Iterator[list[tf.Tensor]]:
+    """A context that lists the conditions of `require_rows`, so that one bad row fails no other."""
+    collected: list[tf.Tensor] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
 
 
 def may_drop_assertions() -> bool:

@@ -27,7 +27,8 @@ def example(
     Args:
         layout: The specs.
         batch_shape: The leading axes.
-        random: Varies the rows. Without it, every number is the one nearest to 1.
+        random: Varies the rows. Without it, every number is the one nearest to 1, or
+            the least that also makes a leaf valid as the bounds of an action.
         with_zeros: Whether to zero about half of the odd places of each leaf that lies in
             [0, 1]. As a mask, it then forbids something.
     """
@@ -36,7 +37,7 @@ def example(
         shape = (*batch_shape, *spec.shape)
         ones = np.clip(np.ones(shape, spec.dtype), spec.low, spec.high)
         if random is None:
-            return np.asarray(ones)
+            return _rising(np.asarray(ones), spec)
         varied = _uniform(spec, shape, random)
         varied = np.where(varied == 0, ones, varied)
         if with_zeros and spec.shape and np.all(spec.low == 0) and np.all(spec.high == 1):
@@ -65,6 +66,14 @@ def spread(layout: Layout, batch_size: int, random: np.random.Generator) -> Nest
         return np.clip(rows.astype(spec.dtype), spec.low, spec.high)
 
     return layout.map(values)
+
+
+def _rising(values: Array, spec: Spec) -> Array:
+    """The values raised, where the spec allows, so that they fall along no axis of size 2."""
+    for axis, size in enumerate(spec.shape, -len(spec.shape)):
+        if size == 2 and spec.kind == "box":
+            values = np.minimum(np.maximum.accumulate(values, axis), spec.high)
+    return values
 
 
 def _uniform(spec: Spec, shape: tuple[int, ...], random: np.random.Generator) -> Array:

@@ -137,6 +137,14 @@ def find_leaves(layout: Layout, key: Key, argument: str | None = None) -> list[i
     return found
 
 
+def find_branch(layout: Layout, key: Key, argument: str) -> Path:
+    """The path of the leaf or branch that `key` names; `argument` is what gave the key."""
+    path = layout.paths[find_leaves(layout, key, argument)[0]]
+    if isinstance(key, tuple):
+        return key
+    return next(path[:n] for n in range(len(path) + 1) if path_name(path[:n]) == str(key))
+
+
 def path_name(path: Path) -> str:
     """The path as text, such as `"arm/0"`."""
     return "/".join(map(str, path))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import choices, errors
-from tfpolicies._core.layout import Layout, find_leaves, path_name
+from tfpolicies._core.dependencies import Dependencies
+from tfpolicies._core.layout import Layout, find_branch, find_leaves, path_name
 from tfpolicies.specs import Key, Nest, Path, Spec
 
 DEFAULT_KEY = "action_mask"
@@ -24,24 +26,42 @@ class Masks:
     also be `[*S]`, saying which flags may be set; but a row of it that holds a 2 is read as
     Gymnasium does: 0 forces a flag off, 1 forces it on, and 2 leaves it free.
 
+    A leaf with parents may have a table: any of these forms, after an axis for each parent.
+
     Attributes:
         paths: The path of each observation leaf that is a mask, and of the action leaf that it
             restricts; `None` if no action was given.
+        names: What errors call the mask of each action leaf that has one, by the leaf's index.
+        parents: For each such leaf, the leaves that index its mask; `()` unless it is a table.
     """
 
-    def __init__(self, observation: Layout, action: Layout | None, key: Key | None) -> None:
+    def __init__(
+        self,
+        observation: Layout,
+        action: Layout | None,
+        key: Key | None,
+        dependencies: Dependencies | None = None,
+    ) -> None:
         self._observation = observation
-        self._readers: list[tuple[str, MaskReader] | None] = []
+        self._readers: list[MaskReader | None] = []
+        self.names: dict[int, str] = {}
+        self.parents: dict[int, tuple[int, ...]] = {}
         root = _find_root(observation, key)
         masks = [] if root is None else find_leaves(observation, root)
         self.paths: dict[Path, Path | None] = {observation.paths[index]: None for index in masks}
         if action is None:
             return
-        for path, spec in zip(action.paths, action.specs, strict=True):
+        dependencies = dependencies or Dependencies(action)
+        for leaf, (path, spec) in enumerate(zip(action.paths, action.specs, strict=True)):
             mask_path = (*(root or ()), *path)
             found = find_leaves(observation, mask_path) if masks and not spec.is_continuous else []
-            name = path_name((observation.name, *mask_path))
-            self._readers.append((name, reader(observation, found, spec, name)) if found else None)
+            read = None
+            if found:
+                self.names[leaf] = name = path_name((observation.name, *mask_path))
+                self.parents[leaf], read = table_reader(
+                    observation, found, dependencies, leaf, name
+                )
+            self._readers.append(read)
             self.paths.update({observation.paths[index]: path for index in found})
         for path, restricted in self.paths.items():
             if restricted is None:
@@ -51,16 +71,51 @@ class Masks:
                 )
 
     def __call__(self, observation: Nest) -> list[tf.Tensor | None]:
-        """For each action leaf, `None` or the legal choices, bool `[N, *S, K]`."""
+        """For each action leaf, `None` or the legal choices, bool `[N, *S, K]`.
+
+        A table is `[N, P, *S, K]`, and is not checked here, since some entries may allow nothing.
+        """
         leaves = self._observation.flatten(observation)
+        masks = [None if read is None else read(leaves) for read in self._readers]
+        for leaf, name in self.names.items():
+            if not self.parents[leaf]:
+                message = f"{name}: a row allows no action; each needs at least one."
+                errors.require(tf.reduce_any(masks[leaf], axis=-1), message)
+        return masks
 
-        def legal_choices(name: str, read: MaskReader) -> tf.Tensor:
-            legal = read(leaves)
-            message = f"{name}: a row allows no action; each needs at least one."
-            errors.require(tf.reduce_any(legal, axis=-1), message)
-            return legal
 
-        return [None if each is None else legal_choices(*each) for each in self._readers]
+def table_reader(
+    observation: Layout, found: list[int], dependencies: Dependencies, leaf: int, name: str
+) -> tuple[tuple[int, ...], MaskReader]:
+    """The parents that index an action leaf's mask, if any, and a `reader` for it."""
+    action, parents = dependencies.action.specs[leaf], dependencies.table_parents(leaf)
+    specs, sizes = [observation.specs[index] for index in found], dependencies.sizes(parents)
+    shapes = [spec.shape for spec in specs]
+    entries = [shape[len(sizes) :] for shape in shapes if shape[: len(sizes)] == sizes]
+    is_table = bool(parents) and len(entries) == len(shapes) and _form(entries, action) is not None
+    whole = (*sizes, *choices.exists(action).shape)
+    if is_table and _form(shapes, action):
+        raise ValueError(
+            f"{name}: its shape {shapes[0]} could be one mask or a table over the parents. Give a "
+            f"table the shape {whole}, or one mask the shape ({choices.counts(action).sum()},)."
+        )
+    if parents and not is_table and not _form(shapes, action):
+        raise ValueError(
+            f"{name}: expected a mask of shape {whole[len(sizes) :]}, or {whole} for each parent's "
+            f"choice, got {shapes[0] if len(shapes) == 1 else shapes}."
+        )
+    if not is_table:
+        return (), reader(observation, found, action, name)
+    one_entry = [
+        Spec(shape, s.dtype, s.low.min(), s.high.max()) for shape, s in zip(entries, specs)
+    ]
+    read = reader(Layout(tuple(one_entry), name), list(range(len(found))), action, name)
+
+    def read_table(leaves: list[tf.Tensor]) -> tf.Tensor:
+        legal = read([tf.reshape(leaves[i], [-1, *shape]) for i, shape in zip(found, entries)])
+        return tf.reshape(legal, [-1, math.prod(sizes), *whole[len(sizes) :]])
+
+    return parents, read_table
 
 
 def reader(observation: Layout, found: list[int], action: Spec, name: str) -> MaskReader:
@@ -74,14 +129,13 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
     """
     counts, exists = choices.counts(action), choices.exists(action)
     shapes = [observation.specs[index].shape for index in found]
-    packed = shapes in ([(counts.sum(),)], [(count,) for count in counts.reshape(-1)])
-    flags = shapes == [action.shape] and bool(np.all(counts == 2))
-    if not (shapes == [exists.shape] or packed or flags):
+    form = _form(shapes, action)
+    if form is None:
         raise ValueError(
             f"{name}: expected a mask of shape {exists.shape} or ({counts.sum()},) for "
             f"{action}, got {shapes[0] if len(shapes) == 1 else shapes}."
         )
-    three_valued = flags and bool(np.any(observation.specs[found[0]].high >= 2))
+    three_valued = form == "flags" and bool(np.any(observation.specs[found[0]].high >= 2))
 
     def read(leaves: list[tf.Tensor]) -> tf.Tensor:
         mask = tf.concat([tf.cast(leaves[index], tf.float32) for index in found], axis=-1)
@@ -89,14 +143,26 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
             axes = list(range(1, mask.shape.rank))
             forced = tf.reduce_any(tf.equal(mask, 2.0), axes, keepdims=True) & tf.equal(mask, 1.0)
             mask = tf.stack([1.0 - tf.cast(forced, tf.float32), mask], axis=-1)
-        elif flags:
+        elif form == "flags":
             mask = tf.stack([tf.ones_like(mask), mask], axis=-1)
-        elif shapes != [exists.shape]:
+        elif form == "packed":
             mask = choices.pad(mask, action)
         legal = tf.not_equal(mask, 0.0)
         return legal if exists.all() else legal & exists
 
     return read
+
+
+def _form(shapes: list[tuple[int, ...]], action: Spec) -> str | None:
+    """How leaves of these shapes hold the action's mask; `None` if they cannot."""
+    counts = choices.counts(action)
+    if shapes == [action.shape] and np.all(counts == 2):
+        return "flags"
+    if shapes == [choices.exists(action).shape]:
+        return "padded"
+    if shapes in ([(counts.sum(),)], [(count,) for count in counts.reshape(-1)]):
+        return "packed"
+    return None
 
 
 def is_three_valued(path: Path, spec: Spec) -> bool:
@@ -123,7 +189,4 @@ def _find_root(observation: Layout, key: Key | None) -> Path | None:
     if key == DEFAULT_KEY:
         roots = [(DEFAULT_KEY,), ("observation", DEFAULT_KEY)]
         return next((root for root in roots if find_leaves(observation, root)), None)
-    path = observation.paths[find_leaves(observation, key, "mask_key")[0]]
-    if isinstance(key, tuple):
-        return key
-    return next(path[:n] for n in range(len(path) + 1) if path_name(path[:n]) == str(key))
+    return find_branch(observation, key, "mask_key")

@@ -35,6 +35,8 @@ class Beta(Bounded):
         record: See `with_record`.
     """
 
+    _has_independent_elements = True
+
     def __init__(
         self,
         alpha: TensorLike,

@@ -29,6 +29,9 @@ class Bounded(Distribution):
     anchor survives. The record of a draw is that pair, `[..., 2, size]`.
     """
 
+    _has_independent_elements = False
+    _counted: tf.Tensor | None = None
+
     def __init__(self, like: tf.Tensor, parameters: dict[str, Any], reparameterized: bool = True):
         spec = _event_spec(like, parameters)
         self.bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1), like.dtype)
@@ -75,6 +78,13 @@ class Bounded(Distribution):
             )
         return self.copy(record=tf.stop_gradient(record))
 
+    def marginal(self, elements: tf.Tensor) -> Distribution:
+        if not self._has_independent_elements:
+            return self
+        marginal = self.copy()
+        marginal._counted = elements
+        return marginal
+
     def diagnostics(self) -> dict[str, tf.Tensor]:
         anchor, offset, _ = self._draw_unbounded(self._fixed_noise())
         anchor += tf.zeros_like(offset)  # Gives it the samples' axis.
@@ -106,12 +116,14 @@ class Bounded(Distribution):
         return tf.where(tf.reduce_any(outside, axis=-1), impossible, log_prob)
 
     def _log_det(self, point: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(self.bounds.forward_log_det_jacobian(point), axis=-1)
+        return self._sum(self.bounds.forward_log_det_jacobian(point))
 
     def _sum(self, per_dimension: tf.Tensor) -> tf.Tensor:
         """The sum over the dimensions that have any width."""
         if not self.bounds.free.all():
             per_dimension = tf.where(self.bounds.free, per_dimension, tf.zeros_like(per_dimension))
+        if self._counted is not None:
+            per_dimension = tf.where(self._counted, per_dimension, 0.0)
         return tf.reduce_sum(per_dimension, axis=-1)
 
     def _flatten_event(self, value: tf.Tensor) -> tf.Tensor:
@@ -124,7 +136,7 @@ class Bounded(Distribution):
     def _fixed_noise(self, batch_rank: int | None = None) -> tf.Tensor:
         """Noise `[samples, 1, ..., noise_size]` for estimates: the same for every row."""
         ones = [1] * (self.batch_shape.rank if batch_rank is None else batch_rank)
-        noise = _latin_hypercube(self.noise_size).reshape(_ESTIMATE_SAMPLES, *ones, -1)
+        noise = latin_hypercube(self.noise_size).reshape(_ESTIMATE_SAMPLES, *ones, -1)
         return tf.constant(noise, self.bounds.dtype)
 
 
@@ -207,7 +219,7 @@ def _event_spec(like: tf.Tensor, parameters: dict[str, Any]) -> Spec:
 
 
 @functools.cache
-def _latin_hypercube(size: int) -> npt.NDArray[np.float64]:
+def latin_hypercube(size: int) -> npt.NDArray[np.float64]:
     """Normal quantiles with unit variance, shuffled separately in each of `size` columns."""
     levels = (np.arange(_ESTIMATE_SAMPLES) + 0.5) / _ESTIMATE_SAMPLES
     quantiles = np.array([statistics.NormalDist().inv_cdf(level) for level in levels])

@@ -108,8 +108,22 @@ class Distribution(tfp.distributions.Distribution):
         return None
 
     def leaves(self) -> list[Distribution]:
-        """One distribution for each array of the value, given any latent, in the specs' order."""
+        """One distribution for each array of the value, in the specs' order.
+
+        Each is given any latent, and the greedy values of any arrays that it depends on.
+        """
         return [self]
+
+    def given(self, value: Nest) -> Distribution:
+        """The distribution whose arrays are independent, each given its parents in `value`."""
+        return self
+
+    def marginal(self, elements: tf.Tensor) -> Distribution:
+        """A copy whose log-prob, entropy and KL count only the `elements`, bool `[..., size]`.
+
+        That takes independent elements. Any other distribution returns itself, and counts all.
+        """
+        return self
 
     def prior_kl(self) -> tf.Tensor:
         """The KL from a latent's posterior to its prior, with the batch shape; 0 without one."""

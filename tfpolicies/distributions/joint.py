@@ -84,11 +84,11 @@ class Joint(Distribution):
             start = end
         values, log_probs, records = zip(*draws, strict=True)
         unflatten = self._layout.unflatten
-        return Draw(unflatten(values), _total(log_probs), unflatten(records))
+        return Draw(unflatten(values), total(log_probs), unflatten(records))
 
     def score(self, value: Nest) -> tf.Tensor:
         pairs = zip(self._leaves, self._layout.flatten(value), strict=True)
-        return _total(leaf.score(part) for leaf, part in pairs)
+        return total(leaf.score(part) for leaf, part in pairs)
 
     def with_record(self, record: Nest) -> Distribution:
         records = self._layout.flatten(record)
@@ -124,7 +124,7 @@ class Joint(Distribution):
         return self._layout.unflatten(map(function, self._leaves, *lists))
 
     def _entropy(self) -> tf.Tensor:
-        return _total(leaf.entropy() for leaf in self._leaves)
+        return total(leaf.entropy() for leaf in self._leaves)
 
     def _batch_shape(self) -> tf.TensorShape:
         shapes = [leaf.batch_shape for leaf in self._leaves]
@@ -138,10 +138,10 @@ class Joint(Distribution):
 @tfp.distributions.RegisterKL(Joint, Joint)
 def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
     require_same_spec(p, q)
-    return _total(a.kl_divergence(b) for a, b in zip(p._leaves, q._leaves, strict=True))
+    return total(a.kl_divergence(b) for a, b in zip(p._leaves, q._leaves, strict=True))
 
 
-def _total(scores: Iterable[tf.Tensor]) -> tf.Tensor:
+def total(scores: Iterable[tf.Tensor]) -> tf.Tensor:
     """The sum, in the widest dtype among them."""
     scores = list(scores)
     dtype = tf.float64 if any(each.dtype == tf.float64 for each in scores) else tf.float32

@@ -63,6 +63,9 @@ class WithLatent(Distribution):
     def leaves(self) -> list[Distribution]:
         return self.action.leaves()
 
+    def given(self, value: Nest) -> Distribution:
+        return self.copy(action=self.action.given(value))
+
     def latent_log_prob(self) -> tf.Tensor:
         """`log q(latent)` on the steps that drew it, zero on the others."""
         return self._if_drawn(self.posterior.score(self.latent))

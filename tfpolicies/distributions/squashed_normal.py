@@ -24,6 +24,7 @@ class BoundedNormal(Bounded):
     """A diagonal normal that a subclass brings into the bounds in its own way."""
 
     _reparameterized = True
+    _has_independent_elements = True
 
     def __init__(
         self,

@@ -66,6 +66,11 @@ def require_soft_actor(policy: Policy) -> None:
     """SAC scores single replayed steps, and differentiates through continuous samples."""
     if policy.has_memory:
         raise ValueError("SAC replays single steps, so the policy can have no memory; use PPO.")
+    if policy.bounds_paths:
+        raise ValueError(
+            "SAC aims for one entropy in every state, which bounds from the observation may rule "
+            "out; use PPO."
+        )
     try:
         require_density(policy)
     except ValueError as error:

@@ -8,16 +8,21 @@ from typing import Any
 import keras
 
 from tfpolicies import heads
+from tfpolicies._core.action_bounds import ActionBounds
+from tfpolicies._core.dependencies import DependsOn
 from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
-from tfpolicies._core.rows import Rows
+from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.heads.head import attach, distribute, require_masking
+from tfpolicies.distributions.dependent import Dependent
 from tfpolicies.networks.encoder import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.trunk import Trunk
+from tfpolicies.policies import pointing
+from tfpolicies.policies.action_parts import ActionPart
+from tfpolicies.policies.head_inputs import HeadInputs, Inputs
 from tfpolicies.policies.leafwise import LeafwisePolicy
-from tfpolicies.specs import Key, Nest, Space, Spec
+from tfpolicies.specs import Key, Nest, Path, Space, Spec
 
 
 @register
@@ -43,6 +48,11 @@ class ActorPolicy(LeafwisePolicy):
             has one, or one name for all. `"image"` is scaled by its bounds and goes through a
             `ConvNet`; `"numbers"` are flattened, and standardised under `normalize`; `"raw"` is
             only flattened; `"auto"` picks by shape and bounds. Default: uint8 means pixels.
+        depends_on: For each part of the action that has any, a list of its parents, such as
+            `{"amount": ["target"]}`. Its head sees their values, and its mask or bounds may
+            gain a leading axis for each parent that is one Discrete.
+        bounds_key: Where the observation holds bounds for continuous actions: a nest like the
+            action, in which any leaf may be left out, each `[2, *shape]` for low and high.
         **kwargs: For `keras.Layer`.
     """
 
@@ -58,25 +68,41 @@ class ActorPolicy(LeafwisePolicy):
         preprocessors: Preprocessors = None,
         normalize: bool = False,
         encodings: Encodings = None,
+        depends_on: DependsOn = None,
+        bounds_key: Key | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, mask_key, **kwargs)
-        chosen = _choose_heads(self._action.nest, head, "action")
+        super().__init__(observation_space, action_space, mask_key, depends_on, **kwargs)
+        specs, names = self._action.specs, self._action.names
+        chosen = dict(enumerate(_choose_heads(self._action.nest, head, "action")))
+        chosen = {index: each for index, each in chosen.items() if specs[index].size}
+        pointers = {i: each for i, each in chosen.items() if isinstance(each, heads.Pointer)}
+        bounds = ActionBounds(self._observation, self._dependencies, bounds_key)
+        # Read as one vector, a table over entities would make their order matter.
+        unseen = [
+            path
+            for path, bounded in bounds.paths.items()
+            if pointers.keys() & bounds.parents[self._action.paths.index(bounded)]
+        ]
         self._trunk = Trunk(
-            self._observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
-            encodings=encodings,
+            self._observation, torso, observation_keys, [*self._masks.paths, *unseen],
+            preprocessors, normalize, encodings=encodings,
         )  # fmt: skip
-        self._heads = {
-            str(index): attach(each, spec, self._trunk.embedding_size(each.embedding, name), name)
-            for index, (each, spec, name) in enumerate(
-                zip(chosen, self._action.specs, self._action.names, strict=True)
-            )
-            if spec.size
+        for index, each in chosen.items():
+            self._trunk.embedding_size(each.embedding, names[index])  # Checks the name.
+        sets = {
+            index: pointing.find_set(each, specs[index], names[index], self._trunk.entity_shapes)
+            for index, each in pointers.items()
         }
-        for key, each in self._heads.items():
-            if self._action.paths[int(key)] in self._masks.paths.values():
-                name = self._action.names[int(key)]
-                require_masking(each, self._trunk.embedding_size(each.embedding, name), name)
+        embeddings = {index: each.embedding for index, each in chosen.items()}
+        self._inputs = HeadInputs(self._dependencies, self._masks, bounds, embeddings, sets)
+        example, _ = self._head_inputs(example_rows(observation_space, self._trunk.state_spec))
+        self._parts = [
+            ActionPart.set_up(index, self._dependencies, each, example[index])
+            for index, each in chosen.items()
+        ]
+        self._heads = {str(part.index): part.head for part in self._parts}
+        self._mixers = {str(part.index): part.mixer for part in self._parts if part.mixer}
         saved_arguments(self).update(torso=self.torso, head=self.head)
         self.set_specs(observation_space, action_space, self._trunk.state_spec)
 
@@ -92,22 +118,43 @@ class ActorPolicy(LeafwisePolicy):
             map(self._heads.get, map(str, range(len(self._action.specs))))
         )
 
+    @property
+    def mask_paths(self) -> dict[Path, Path | None]:
+        paths = super().mask_paths
+        for index, path in self._inputs.sets.items():
+            action, (slots, _) = self._action.paths[index], self._trunk.entity_shapes[path]
+            if self._dependencies.sizes([index]) == (slots,):  # Else the set may be empty.
+                paths.setdefault((*path, "valid"), None if action in paths.values() else action)
+        return paths
+
+    @property
+    def bounds_paths(self) -> dict[Path, Path]:
+        return dict(self._inputs.bounds.paths)
+
+    @property
+    def parent_paths(self) -> dict[Path, tuple[Path, ...]]:
+        paths = self._action.paths
+        return {
+            path: tuple(paths[parent] for parent in parents)
+            for path, parents in zip(paths, self._dependencies.parents, strict=True)
+            if parents
+        }
+
     def update_normalizer(self, observations: Nest) -> None:
         self._trunk.encoder.update(observations)
 
+    def forward(self, rows: Rows) -> tuple[Nest, Nest]:
+        parts, state = super().forward(rows)
+        return Dependent(parts) if any(self._dependencies.parents) else parts, state
+
     def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+        inputs, state = self._head_inputs(rows)
+        made = {part.index: part.distribution(inputs[part.index]) for part in self._parts}
+        return list(map(made.get, range(len(self._action.specs)))), state
+
+    def _head_inputs(self, rows: Rows) -> tuple[dict[int, Inputs], Nest]:
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline)
-        masks = self._masks(rows.observation)
-        if isinstance(rows.temperature, (dict, tuple)):
-            temperatures = self._action.flatten(rows.temperature)
-        else:
-            temperatures = [rows.temperature] * len(masks)
-        parts: list[Distribution | None] = [None] * len(masks)
-        for key, head in self._heads.items():
-            index = int(key)
-            temperature = None if temperatures[index] is None else temperatures[index][:, None]
-            parts[index] = distribute(head, embeddings[head.embedding], temperature, masks[index])
-        return parts, state
+        return self._inputs(rows, embeddings), state
 
 
 def _choose_heads(action: Nest, head: Nest, name: str) -> list[heads.Head]:

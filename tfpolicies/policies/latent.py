@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +24,8 @@ from tfpolicies.specs import Nest, Path, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
 Mode = Literal["sample", "mean", "prior", "given"]
+
+_T = TypeVar("_T")
 
 
 @register
@@ -127,15 +129,16 @@ class LatentPolicy(Policy):
 
     @property
     def mask_paths(self) -> dict[Path, Path | None]:
-        # The decoder's paths start with "observation", as the policy's own do in this mode only.
-        prefix = ("observation",) if self.mode == "given" else ()
-        on_latent = {(*prefix, *path): None for path in self.encoder.mask_paths}
-        on_action = {
-            (*prefix, *path[1:]): action
-            for path, action in self.decoder.mask_paths.items()
-            if path[0] == "observation"
-        }
-        return {**on_latent, **on_action}
+        on_latent = {("observation", *path): None for path in self.encoder.mask_paths}
+        return self._from_decoder({**on_latent, **self.decoder.mask_paths})
+
+    @property
+    def bounds_paths(self) -> dict[Path, Path]:
+        return self._from_decoder(self.decoder.bounds_paths)
+
+    @property
+    def parent_paths(self) -> dict[Path, tuple[Path, ...]]:
+        return self.decoder.parent_paths
 
     def check_likelihood_ratios(self) -> None:
         if self.trainable and self.mode != "sample" and self.encoder.trainable_variables:
@@ -240,6 +243,11 @@ class LatentPolicy(Policy):
         info = rows.info and rows.info["decoder"]
         return rows._replace(observation=latent, state=rows.state["decoder"], info=info)
 
+    def _from_decoder(self, by_path: dict[Path, _T]) -> dict[Path, _T]:
+        """The decoder's paths start with "observation", as the policy's own do in one mode only."""
+        start = 0 if self.mode == "given" else 1
+        return {path[start:]: each for path, each in by_path.items() if path[0] == "observation"}
+
     def _observed(self, rows: Rows) -> Nest:
         return rows.observation["observation"] if self.mode == "given" else rows.observation
 
@@ -268,6 +276,8 @@ def _check_parts(
             f"encoder: it takes the decoder's {DEFAULT_KEY!r} for a mask on the latent. Give it "
             f"mask_key=None, or mask_key={(DEFAULT_KEY,)} if the mask is meant for both."
         )
+    if encoder.bounds_paths:
+        raise ValueError("encoder: a held latent would outlive its bounds; drop its bounds_key.")
     if prior is None:
         return
     if not isinstance(prior, Prior):
@@ -282,7 +292,8 @@ def _check_parts(
 
 
 def _masked_by_default(policy: Policy) -> bool:
-    return bool(policy.mask_paths) and getattr(policy, "mask_key", None) == DEFAULT_KEY
+    has_mask = any(DEFAULT_KEY in path for path in policy.mask_paths)
+    return has_mask and getattr(policy, "mask_key", None) == DEFAULT_KEY
 
 
 def _fits(seen: Spec, sent: Nest) -> bool:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfpolicies import distributions
 from tfpolicies._core import tensors
+from tfpolicies._core.dependencies import Dependencies, DependsOn
 from tfpolicies._core.layers import saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import Masks
@@ -26,7 +27,13 @@ class LeafwisePolicy(Policy):
     """
 
     def __init__(
-        self, observation_space: Space, action_space: Space, mask_key: Key | None, **kwargs: Any
+        self,
+        observation_space: Space,
+        action_space: Space,
+        mask_key: Key | None,
+        depends_on: DependsOn = None,
+        /,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self._observation = Layout(observation_space, "observation")
@@ -38,7 +45,8 @@ class LeafwisePolicy(Policy):
             observation_space=self._observation.nest, action_space=self._action.nest
         )
         self.mask_key = mask_key
-        self._masks = Masks(self._observation, self._action, mask_key)
+        self._dependencies = Dependencies(self._action, depends_on)
+        self._masks = Masks(self._observation, self._action, mask_key, self._dependencies)
 
     @property
     def mask_paths(self) -> dict[Path, Path | None]:

@@ -147,6 +147,16 @@ class Policy(models.Model):
         return {}
 
     @property
+    def bounds_paths(self) -> dict[Path, Path]:
+        """The path of each observation leaf that holds bounds, and of the action leaf it bounds."""
+        return {}
+
+    @property
+    def parent_paths(self) -> dict[Path, tuple[Path, ...]]:
+        """The path of each action leaf that depends on others, and the paths of those."""
+        return {}
+
+    @property
     def has_memory(self) -> bool:
         """Whether the action's distribution depends on the state, and so on earlier steps."""
         return self.state_spec != ()

@@ -76,6 +76,14 @@ class PolicyWrapper(Policy):
         return self.policy.mask_paths
 
     @property
+    def bounds_paths(self) -> dict[Path, Path]:
+        return self.policy.bounds_paths
+
+    @property
+    def parent_paths(self) -> dict[Path, tuple[Path, ...]]:
+        return self.policy.parent_paths
+
+    @property
     def has_memory(self) -> bool:
         return self._has_own_state or self.policy.has_memory
 

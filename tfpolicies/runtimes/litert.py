@@ -10,7 +10,7 @@ from tfpolicies._core import models, tensors
 from tfpolicies._core.arguments import Arguments, Call
 from tfpolicies._system import checks, files
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.runtimes import checking, lowering, probes, saved_model
+from tfpolicies.runtimes import checking, lowering, probes, refusals, saved_model
 from tfpolicies.runtimes.interface import GREEDY, PARTS, SAMPLE, Arrays, Interface
 from tfpolicies.specs import Spec
 from tfpolicies.step import Step
@@ -35,6 +35,7 @@ def export_litert(policy: Policy, path: files.PathLike, *, batch_size: int = 1) 
     arguments = models.arguments(policy)
     interface = Interface(*(arguments.working[part].nest for part in PARTS))
     in_spaces = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
+    in_spaces.rules.bounds.update(refusals.find_bounds(policy, in_spaces))
     rows = interface.signatures[SAMPLE].inputs
     probe = probes.inputs(in_spaces, batch_size)
     probe = {name: probe[name].astype(row.dtype) for name, row in rows.items()}

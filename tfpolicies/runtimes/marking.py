@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import tensors
+from tfpolicies._core import errors, tensors
 from tfpolicies.runtimes import probes
 from tfpolicies.runtimes.interface import VALID, Interface
 from tfpolicies.runtimes.rules import Mask
@@ -29,7 +29,10 @@ def marked(
             valid &= passes
             for name in names:  # Only the bad leaves, so that a good mask still holds.
                 mended[name] = tensors.select(passes, mended[name], tf.constant(example[name]))
-        outputs = body(mended)
+        with errors.collecting_rows() as conditions:
+            outputs = body(mended)
+        for passes in conditions:
+            valid &= passes
         for name, output in outputs.items():
             if name in interface.state.rows:
                 before = tensors.reset(inputs["first"], inputs[name])

@@ -13,7 +13,20 @@ def observations(interface: Interface, batch_size: int) -> Nest:
     Several rows vary; a lone one is all ones, which is short enough to show in a request.
     """
     random = np.random.default_rng(0) if batch_size > 1 else None
-    return examples.example(interface.observation, [batch_size], random)
+    return with_ordered_bounds(
+        interface, examples.example(interface.observation, [batch_size], random)
+    )
+
+
+def with_ordered_bounds(interface: Interface, observations: Nest) -> Nest:
+    """Made-up observations, in which each low of an action's bounds is now below its high."""
+    part = interface.observation
+    leaves, places = part.flatten(observations), part.by_name(range(len(part.specs)))
+    for name, size in interface.rules.bounds.items():
+        leaf, spec = leaves[places[name]], part.specs[places[name]]
+        ordered = np.sort(leaf.reshape(-1, 2, size), axis=1).reshape(leaf.shape)
+        leaves[places[name]] = np.clip(ordered, spec.low, spec.high)
+    return part.unflatten(leaves)
 
 
 def inputs(interface: Interface, batch_size: int) -> Arrays:
@@ -32,7 +45,8 @@ def inputs(interface: Interface, batch_size: int) -> Arrays:
 def spread(interface: Interface, batch_size: int) -> Arrays:
     """The observation's tensors, with rows that are far apart. Known masks allow something."""
     part = interface.observation
-    leaves = part.flatten(examples.spread(part, batch_size, np.random.default_rng(0)))
+    far_apart = examples.spread(part, batch_size, np.random.default_rng(0))
+    leaves = part.flatten(with_ordered_bounds(interface, far_apart))
     arrays = {
         name: leaf.astype(part.rows[name].dtype) for name, leaf in part.by_name(leaves).items()
     }

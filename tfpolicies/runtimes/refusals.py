@@ -35,7 +35,15 @@ def find_rules(policy: Policy, interface: Interface) -> Rules:
         for mask in _possible_masks(policy, interface)
         if refuses({name: np.zeros_like(valid[name]) for name in mask.tensors})
     ]
-    return Rules(values, masks)
+    return Rules(values, masks, find_bounds(policy, interface))
+
+
+def find_bounds(policy: Policy, interface: Interface) -> dict[str, int]:
+    """The tensors that hold an action's bounds, and the size of that action."""
+    part, bounded = interface.observation, getattr(policy, "bounds_paths", {})
+    actions = dict(zip(interface.action.paths, interface.action.specs))
+    paths = part.by_name(part.paths)
+    return {name: actions[bounded[path]].size for name, path in paths.items() if path in bounded}
 
 
 def _refuses(policy: Policy, interface: Interface, leaves: Arrays) -> bool:

@@ -40,10 +40,13 @@ class Rules(NamedTuple):
     Attributes:
         values: The tensors whose floats must be finite, or whose categories must exist.
         masks: The masks that must allow something.
+        bounds: The tensors that hold an action's bounds, and the size of that action. A row needs
+            a pair of bounds in which no low is above its high.
     """
 
     values: list[str]
     masks: list[Mask]
+    bounds: dict[str, int]
 
     @classmethod
     def usual(cls, specs: Mapping[str, Spec]) -> Rules:
@@ -53,14 +56,18 @@ class Rules(NamedTuple):
             for name, spec in specs.items()
             if spec.is_continuous or (spec.kind != "box" and spec.dtype != bool)
         ]
-        return cls(values, [])
+        return cls(values, [], {})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], specs: Mapping[str, Spec]) -> Rules:
         """Reverses `to_json`; raises unless the rules fit the tensors' specs."""
-        rules = cls(list(data["values"]), [Mask(**mask) for mask in data["masks"]])
-        if unknown := set(rules.values) - set(specs):
+        masks = [Mask(**mask) for mask in data["masks"]]
+        rules = cls(list(data["values"]), masks, dict(data.get("bounds", {})))
+        if unknown := {*rules.values, *rules.bounds} - set(specs):
             raise KeyError(min(unknown))
+        for name, size in rules.bounds.items():
+            if size < 1 or specs[name].size % (2 * size):
+                raise ValueError(f"{name} cannot hold bounds for {size} numbers")
         for mask in rules.masks:
             size = sum(specs[name].size for name in mask.tensors)
             if not all(0 <= a < b <= size for a, b in zip(mask.starts, mask.stops, strict=True)):
@@ -69,7 +76,7 @@ class Rules(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         """The rules as dicts and lists."""
-        return {"values": self.values, "masks": [mask._asdict() for mask in self.masks]}
+        return {**self._asdict(), "masks": [mask._asdict() for mask in self.masks]}
 
     def require(
         self, inputs: Mapping[str, Array], specs: Mapping[str, Spec], labels: Mapping[str, str]
@@ -90,4 +97,9 @@ class Rules(NamedTuple):
         for mask in self.masks:
             if mask.empty(inputs).any():
                 label = ", ".join(labels[name] for name in mask.tensors)
+                raise ValueError(f"{label}: a row allows no action; each needs at least one.")
+        for name, size in self.bounds.items():
+            pairs = inputs[name].reshape(len(inputs[name]), specs[name].size // (2 * size), 2, size)
+            if (pairs[:, :, 0] > pairs[:, :, 1]).any(2).all(1).any():
+                label = f"{labels[name]} (low <= high)"
                 raise ValueError(f"{label}: a row allows no action; each needs at least one.")

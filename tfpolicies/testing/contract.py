@@ -15,6 +15,7 @@ from tfpolicies import heads, networks, specs
 from tfpolicies._core import choices
 from tfpolicies._core.layers import clone
 from tfpolicies._system import compat
+from tfpolicies.heads.pointer import choice_count
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.specs import Nest, Space, Spec
@@ -149,11 +150,16 @@ def _choose(only: Collection[str] | None, skip: Collection[str]) -> list[str]:
 
 def _policy_around(head: heads.Head, action_space: Space) -> Policy:
     action = specs.from_space(action_space, "action")
-    observation = {"features": Spec((3,), low=-1, high=1)}
+    observation: Nest = {"features": Spec((3,), low=-1, high=1)}
     if isinstance(action, Spec) and action.kind == "discrete":
         observation["action_mask"] = Spec(choices.exists(action).shape, np.int8, kind="binary")
-    copy = clone(head, reinitialize=True)
-    policy = ActorPolicy(observation, action, networks.MLP((8,)), copy)
+    copy, sets = clone(head, reinitialize=True), {}
+    if isinstance(head, heads.Pointer):
+        key, slots = head.entities or "entities", choice_count(action)
+        valid = Spec((slots,), np.int8, kind="binary")
+        observation[key] = {"features": Spec((slots, 2), low=-1, high=1), "valid": valid}
+        sets[key] = networks.SetEncoder(8)
+    policy = ActorPolicy(observation, action, networks.MLP((8,)), copy, preprocessors=sets)
     # Heads start near a constant function, which would hide most faults.
     random = np.random.default_rng(0)
     for weight in policy.trainable_weights:

@@ -9,6 +9,7 @@ import numpy as np
 from tfpolicies import distributions
 from tfpolicies._core import choices
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.within_bounds import WithinBounds
 from tfpolicies.specs import Spec
 from tfpolicies.testing.contract_episode import Episode, expect
 from tfpolicies.testing.contract_live import eagerly
@@ -36,6 +37,9 @@ def check_density(episode: Episode) -> None:
 
 def _check_leaf(distribution: Distribution, name: str) -> None:
     spec = distribution.spec
+    if isinstance(distribution, WithinBounds):
+        low, high = (np.reshape(x, spec.shape) for x in (distribution.low, distribution.high))
+        spec = Spec(spec.shape, spec.dtype, low, high)
     samples, drawn = map(np.asarray, distribution.sample_and_log_prob(_SAMPLES, seed=0))
     columns = samples.reshape(_SAMPLES, -1).T
     squashed = distribution.record_spec != () and not isinstance(

@@ -14,6 +14,7 @@ import tree
 from tfpolicies._core import examples
 from tfpolicies._core.layout import Layout
 from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes import probes, refusals
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.runtimes.interface import PARTS, Arrays, Interface
 from tfpolicies.specs import Nest, TensorLike
@@ -48,6 +49,7 @@ class Episode:
     ) -> None:
         self.policy, self.custom_objects, self.directory = policy, custom_objects, directory
         self.interface = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
+        self.interface.rules.bounds.update(refusals.find_bounds(policy, self.interface))
         self._pool = (
             None if observations is None else _rows(self.interface.observation, observations)
         )
@@ -68,7 +70,8 @@ class Episode:
         """Valid observations with this batch shape."""
         random, layout = np.random.default_rng(seed), self.interface.observation
         if self._pool is None:
-            return examples.example(layout, batch_shape, random, with_zeros=True)
+            made_up = examples.example(layout, batch_shape, random, with_zeros=True)
+            return probes.with_ordered_bounds(self.interface, made_up)
         rows = random.integers(len(self._pool[0]), size=batch_shape)
         return layout.unflatten(leaf[rows] for leaf in self._pool)
 

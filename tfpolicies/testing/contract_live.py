@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import choices, masks
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest, Spec, TensorLike
 from tfpolicies.step import Step
@@ -23,6 +22,7 @@ from tfpolicies.testing.contract_episode import (
     expect_same_step,
     to_numpy,
 )
+from tfpolicies.testing.contract_legality import expect_legal
 
 
 @contextlib.contextmanager
@@ -206,30 +206,10 @@ def _assigned(weights: list[keras.Variable], values: list[np.ndarray]) -> Iterat
 def _expect_valid(episode: Episode, observations: Nest, step: Step, subject: str) -> None:
     layout = episode.interface.action
     expect(np.isfinite(step.log_prob), f"{subject}, log_prob is not finite.")
-    leaves, allowed = layout.flatten(step.action), legal_choices(episode, observations)
-    for leaf, mask, spec, name in zip(leaves, allowed, layout.specs, layout.names, strict=True):
+    for leaf, name in zip(layout.flatten(step.action), layout.names, strict=True):
         expect(np.isfinite(leaf), f"{subject}, {name} is not finite.")
-        expect_legal(leaf, mask, spec, f"{subject}, {name}")
-
-
-def expect_legal(action: np.ndarray, mask: tf.Tensor | None, spec: Spec, subject: str) -> None:
-    """Fails unless one leaf's actions are inside its space and allowed by its mask."""
-    expect(spec.contains(action), f"{subject} is outside {spec}.")
-    if mask is not None:
-        index = np.asarray(choices.indices(action, spec))[..., None]
-        legal = np.take_along_axis(np.asarray(mask), index, axis=-1)
-        expect(legal, f"{subject} is one that the mask forbids.")
-
-
-def legal_choices(episode: Episode, observations: Nest) -> list[tf.Tensor | None]:
-    """Each action leaf's mask, read from the observation where the policy says that it is."""
-    observation, action = episode.interface.observation, episode.interface.action
-    leaves, restricts = observation.flatten(observations), episode.policy.mask_paths
-    legal = []
-    for path, spec, name in zip(action.paths, action.specs, action.names, strict=True):
-        found = [index for index, at in enumerate(observation.paths) if restricts.get(at) == path]
-        legal.append(masks.reader(observation, found, spec, name)(leaves) if found else None)
-    return legal
+    for index in range(len(layout.specs)):
+        expect_legal(episode, observations, step.action, index, subject)
 
 
 def _expect_ratio_one(scores: TensorLike, drawn: np.ndarray, subject: str) -> None:

@@ -20,7 +20,8 @@ from tfpolicies.testing.contract_episode import (
     expect_same_step,
     to_numpy,
 )
-from tfpolicies.testing.contract_live import eagerly, expect_legal, legal_choices, shaken
+from tfpolicies.testing.contract_legality import expect_legal
+from tfpolicies.testing.contract_live import eagerly, shaken
 
 _THREADS, _ROUNDS = 4, 20
 _SECONDS_FOR_A_CHILD = 60
@@ -136,9 +137,6 @@ def _expect_marked(episode: Episode, observation: Nest, good: Nest, subject: str
     expect(np.isnan(step.log_prob[0]), f"{subject}, the compiled log_prob is not NaN.")
     others = [{name: x[1:] for name, x in each.items()} for each in (episode.named(step), good)]
     expect_same_step(others[0], others[1], f"{subject}, in the other rows")
-    layout = episode.interface.action
-    for leaf, legal, spec in zip(
-        layout.flatten(step.action), legal_choices(episode, observation), layout.specs, strict=True
-    ):
+    for index, spec in enumerate(episode.interface.action.specs):
         if not spec.is_continuous:
-            expect_legal(leaf, legal, spec, f"{subject}, the action")
+            expect_legal(episode, observation, step.action, index, subject)

@@ -56,6 +56,31 @@ def _discrete_from_images():
     return ActorPolicy(observation, action, _mlp(), head)
 
 
+def _dependent():
+    """A pointer, tables of masks and bounds, and a continuous parent, against the keys' order."""
+    observation = spaces.Dict(
+        units=spaces.Dict(features=spaces.Box(-1, 1, (4, 2)), valid=spaces.MultiBinary(4)),
+        action_mask=spaces.Dict(tool=spaces.MultiBinary([4, 3])),
+        limits=spaces.Dict(force=spaces.Box(-3, 3, (4, 3, 2, 2)), speed=spaces.Box(0, 1, (2,))),
+    )
+    action = spaces.Dict(
+        flags=spaces.MultiBinary(2),
+        force=_ACTION,
+        speed=spaces.Box(0, np.inf, ()),
+        tool=spaces.Discrete(3, start=-1),
+        unit=spaces.Discrete(4),
+    )
+    return ActorPolicy(
+        observation,
+        action,
+        _mlp(),
+        {"unit": heads.Pointer(hidden_size=8), "speed": heads.Beta()},
+        preprocessors={"units": networks.SetEncoder(8)},
+        depends_on={"tool": ["unit"], "force": ["unit", "tool"], "flags": ["force"]},
+        bounds_key="limits",
+    )
+
+
 def _options():
     option = spaces.Discrete(3)
     encoder = ActorPolicy(_MASKED, option, _mlp(), mask_key=None)
@@ -93,6 +118,7 @@ _GROUPS = {
             tfpolicies.ConstantPolicy(_MIXED_MASKED, _MIXED)
         ),
     },
+    "dependent": {"dependent": _dependent},
     "stateful": {
         "options": _options,
         "bottleneck": _bottleneck,

@@ -50,6 +50,11 @@ def check_policy(policy: Policy) -> None:
             "Train as_actor_network(policy.policy) with an off-policy agent, and collect with "
             "as_tf_policy(policy, emit_info=False)."
         )
+    if policy.parent_paths:
+        raise TypeError(
+            "policy: agents draw and score each leaf of an action by itself, which would ignore "
+            "depends_on. Train it with tfpolicies.learners; as_tf_policy can still act with it."
+        )
     if not policy.variables:
         raise TypeError(
             f"policy: expected an ActorPolicy, or another with weights to train, got a {kind}; "

@@ -79,7 +79,7 @@ class Bridge:
         epsilon-greedy policies call. It can describe only an action that is one choice.
         """
         spec = self.action.nest
-        if not isinstance(spec, Spec) or spec.shape not in ((), (1,)):
+        if not isinstance(spec, Spec) or spec.is_continuous or spec.shape not in ((), (1,)):
             raise ValueError(
                 f"TF-Agents can mask only one Discrete action, not {spec}. For random legal "
                 "actions, use as_tf_policy(tfpolicies.UniformPolicy(...))."

@@ -67,6 +67,7 @@ class _Policy(TFPolicy):
     ) -> None:
         info_spec = as_tensor_spec(bridge.policy.info_spec, "info") if emit_info else {}
         masked = any(action is not None for action in bridge.mask_paths.values())
+        restricted = masked or bridge.policy.bounds_paths
         super().__init__(
             time_step_spec,
             bridge.action_spec,
@@ -76,7 +77,7 @@ class _Policy(TFPolicy):
             emit_log_probability=emit_log_probability,
             automatic_state_reset=False,  # `first` does it, for any batch shape.
             # For the wrappers that draw actions of their own, such as EpsilonGreedyPolicy.
-            observation_and_action_constraint_splitter=bridge.split_mask if masked else None,
+            observation_and_action_constraint_splitter=bridge.split_mask if restricted else None,
             name=name or "tfpolicies",
         )
         self._bridge, self._emit_info = bridge, emit_info
@@ -95,6 +96,11 @@ class _Policy(TFPolicy):
     @no_autograph
     def _distribution(self, time_step: TimeStep, policy_state: Nest) -> PolicyStep:
         """The state and the info are the greedy step's, as `GreedyPolicy` passes them on."""
+        if self._bridge.policy.parent_paths:  # The error by which a TFPolicy says that it has none.
+            raise NotImplementedError(
+                "TF-Agents takes a nest of independent distributions, and this policy's leaves "
+                "depend on each other. Use action(), or the policy's own distribution()."
+            )
         inputs, spec = self._read(time_step, policy_state), self._bridge.action_spec
         distribution, state = self._bridge.distribution(inputs)
         dtypes = [leaf.dtype for leaf in tree.flatten(spec)]
@@ -141,6 +147,7 @@ class _Policy(TFPolicy):
         actions, parts = self._bridge.action.flatten(step.action), [step.log_prob]
         if len(actions) > 1:
             joint, _ = self._bridge.distribution(inputs, step.info)
-            parts = [d.log_prob(a) for d, a in zip(joint.leaves(), actions, strict=True)]
+            leaves = joint.given(step.action).leaves()
+            parts = [leaf.log_prob(action) for leaf, action in zip(leaves, actions, strict=True)]
             parts[0] = step.log_prob - tf.add_n(parts[1:])  # So it holds any latent's term too.
         return tree.unflatten_as(self._bridge.action_spec, parts)

@@ -1,0 +1,214 @@
+"""One distribution over a nest of parts, some of which depend on others."""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies._core import choices, tensors
+from tfpolicies._core.dependencies import topological_order
+from tfpolicies.distributions.bounded import latin_hypercube
+from tfpolicies.distributions.conditional import Conditional
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    ParameterFunction,
+    require_same_spec,
+)
+from tfpolicies.distributions.joint import Joint, total
+from tfpolicies.specs import Array, Nest, Spec
+
+# Each row's children are evaluated for at most this many values of their parents.
+_MOST_POINTS = 1024
+
+
+class Dependent(Joint):
+    """`p(a) = prod_i p(a_i | parents of a_i)`, for parts that form no cycle.
+
+    The mode takes each part's mode in turn, given its parents' modes. Entropy, KL and moments
+    sum over the discrete parents if they have at most 1,024 combinations. Other parents take 128
+    fixed, stratified samples, which gives an estimate.
+
+    Args:
+        parts: Dicts and tuples of distributions and `Conditional`s, over single arrays.
+    """
+
+    def given(self, value: Nest) -> Joint:
+        leaves, _ = tensors.read(self._layout, value)
+        values = dict(enumerate(map(tf.convert_to_tensor, leaves)))
+        return Joint(self._layout.unflatten(_given(leaf, values) for leaf in self._leaves))
+
+    def leaves(self) -> list[Distribution]:
+        return self.given(self.draw(None).value).leaves()
+
+    def log_prob_parts(self, value: Nest) -> Nest:
+        return self.given(value).log_prob_parts(value)
+
+    def entropy_parts(self) -> Nest:
+        """Each part's entropy given its parents, averaged over them."""
+        points = _Points.of(self)
+        return self._layout.unflatten(points.mean(part.entropy()) for part in points.parts)
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        leaves = self._aligned() if noise is None else self._leaves
+        starts = np.cumsum([0, *(leaf.noise_size for leaf in leaves)]).tolist()
+        draws, values = {}, {}
+        for index in topological_order(list(map(_parents, leaves))):
+            own = None if noise is None else noise[..., starts[index] : starts[index + 1]]
+            draws[index] = _given(leaves[index], values).draw(own)
+            values[index] = draws[index].value
+        actions, log_probs, records = zip(*(draws[i] for i in range(len(leaves))), strict=True)
+        unflatten = self._layout.unflatten
+        return Draw(unflatten(actions), total(log_probs), unflatten(records))
+
+    def score(self, value: Nest) -> tf.Tensor:
+        values = dict(enumerate(self._layout.flatten(value)))
+        return total(_given(leaf, values).score(values[i]) for i, leaf in enumerate(self._leaves))
+
+    def with_record(self, record: Nest) -> Distribution:
+        return Dependent(super().with_record(record).parts)
+
+    def standard(self) -> Distribution | None:
+        standard = super().standard()
+        return None if standard is None else Dependent(standard.parts)
+
+    def diagnostics(self) -> dict[str, tf.Tensor]:
+        points = _Points.of(self)
+        independent = Joint(self._layout.unflatten(points.parts))
+        return {name: points.mean(each) for name, each in independent.diagnostics().items()}
+
+    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        return Dependent(super().map_parameters(function, *others).parts)
+
+    def _entropy(self) -> tf.Tensor:
+        points = _Points.of(self)
+        return total(points.mean(part.entropy()) for part in points.parts)
+
+    def _mean(self) -> Nest:
+        points = _Points.of(self)
+        return self._layout.unflatten(
+            points.mean(part.mean(), len(part.spec.shape)) for part in points.parts
+        )
+
+    def _variance(self) -> Nest:
+        points = _Points.of(self)
+
+        def total_variance(part: Distribution) -> tf.Tensor:
+            means, rank = part.mean(), len(part.spec.shape)
+            return points.mean(part.variance() + tf.square(means - points.mean(means, rank)), rank)
+
+        return self._layout.unflatten(map(total_variance, points.parts))
+
+    def _stddev(self) -> Nest:
+        return self._layout.map(lambda _, variance: tf.sqrt(variance), self._variance())
+
+
+class _Points(NamedTuple):
+    """`P` weighted values of the parents, over which a sum stands for an expectation.
+
+    Attributes:
+        values: Each parent's values, which broadcast to `[P, *batch_shape, *spec.shape]`.
+        weights: `[P, *batch_shape]`, summing to 1 over the first axis.
+        parts: Each part's distribution given them.
+    """
+
+    values: dict[int, tf.Tensor]
+    weights: tf.Tensor
+    parts: list[Distribution]
+
+    @classmethod
+    def of(cls, joint: Joint, other: Joint | None = None) -> _Points:
+        """The points for `joint`, which also cover the parents that `other` has."""
+        leaves, pair = joint._leaves, (joint, joint if other is None else other)
+        edges = [[*_parents(a), *_parents(b)] for a, b in zip(*(x._leaves for x in pair))]
+        try:
+            order = topological_order(edges)
+        except graphlib.CycleError:
+            raise ValueError("KL: the two policies draw their parts in opposite orders.") from None
+        parents = {parent: leaves[parent] for each in edges for parent in each}
+        listed, noise = _design({index: parents[index] for index in order if index in parents})
+        ones = [1] * max(each.batch_shape.rank for each in pair)
+        count = len(next(iter({**listed, **noise}.values())))
+        # Sampled parents share one set of points, and each listed combination meets all of it.
+        samples = count // math.prod(_count(leaves[index].spec) for index in listed)
+        weights = tf.fill([count, *ones], 1.0 / samples)
+        values: dict[int, tf.Tensor] = {}
+        parts = {}
+        for index in order:
+            part = parts[index] = _given(leaves[index], values)
+            if index in listed:
+                values[index] = tf.constant(listed[index].reshape(count, *ones, *part.spec.shape))
+                weights *= tf.exp(tf.cast(part.score(values[index]), tf.float32))
+            elif index in noise:
+                shaped = noise[index].reshape(count, *ones, part.noise_size)
+                values[index], log_prob, record = part.draw(tf.constant(shaped, tf.float32))
+                if part.reparameterization_type != tfp.distributions.FULLY_REPARAMETERIZED:
+                    # A factor of 1 whose gradient is the score function's (Foerster et al., 2018).
+                    values[index] = tf.stop_gradient(values[index])
+                    log_prob = tf.cast(part.with_record(record).score(values[index]), tf.float32)
+                    weights *= tf.exp(log_prob - tf.stop_gradient(log_prob))
+        # Dividing changes no value, and takes a baseline off the score function's gradient.
+        weights /= tf.reduce_sum(weights, axis=0)
+        return cls(values, weights, [parts[index] for index in range(len(leaves))])
+
+    def mean(self, quantity: tf.Tensor, event_rank: int = 0) -> tf.Tensor:
+        """The expectation of a quantity that broadcasts to `[P, *batch_shape, *event_shape]`."""
+        weights = tf.cast(self.weights[(..., *[None] * event_rank)], quantity.dtype)
+        # Parents that cannot happen may have an infinite KL.
+        possible = tf.where(tf.equal(weights, 0), tf.zeros_like(quantity), quantity)
+        return tf.reduce_sum(weights * possible, axis=0)
+
+
+@tfp.distributions.RegisterKL(Dependent, Dependent)
+@tfp.distributions.RegisterKL(Dependent, Joint)
+@tfp.distributions.RegisterKL(Joint, Dependent)
+def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
+    require_same_spec(p, q)
+    points = _Points.of(p, q)
+    return total(
+        points.mean(part.kl_divergence(_given(leaf, points.values)))
+        for part, leaf in zip(points.parts, q._leaves, strict=True)
+    )
+
+
+def _parents(part: Distribution) -> Collection[int]:
+    return part.recipe.parents if isinstance(part, Conditional) else ()
+
+
+def _given(part: Distribution, values: Mapping[int, tf.Tensor]) -> Distribution:
+    return part.given_parents(values) if isinstance(part, Conditional) else part
+
+
+def _count(spec: Spec) -> float:
+    """How many values the spec has."""
+    return math.inf if spec.is_continuous else math.prod(choices.counts(spec).ravel().tolist())
+
+
+def _design(parents: Mapping[int, Distribution]) -> tuple[dict[int, Array], dict[int, Array]]:
+    """The values `[P, size]` of the parents that are listed, and noise `[P, ...]` for the rest."""
+    counts = {index: _count(part.spec) for index, part in parents.items()}
+    samples = 1 if math.prod(counts.values()) <= _MOST_POINTS else len(latin_hypercube(1))
+    listed: list[int] = []
+    for index, count in counts.items():
+        if samples * count * math.prod(counts[each] for each in listed) <= _MOST_POINTS:
+            listed.append(index)
+    sizes = [size for index in listed for size in choices.counts(parents[index].spec).ravel()]
+    *digits, sample = np.indices([*sizes, samples]).reshape(len(sizes) + 1, -1)
+    values = {}
+    for index in listed:
+        spec = parents[index].spec
+        own, digits = np.stack(digits[: spec.size], axis=1), digits[spec.size :]
+        values[index] = (own + spec.low.astype(np.int64).ravel()).astype(
+            tensors.working_dtype(spec)
+        )
+    widths = {index: part.noise_size for index, part in parents.items() if index not in listed}
+    columns = np.split(
+        latin_hypercube(sum(widths.values()))[sample], np.cumsum([0, *widths.values()]), 1
+    )
+    return values, dict(zip(widths, columns[1:]))
