@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 import keras
+import tensorflow as tf
 
 from tfpolicies._core import layers
 from tfpolicies._core.layout import Layout, find_leaves, path_name
-from tfpolicies.networks import inputs
-from tfpolicies.specs import Key, Nest, Path, Spec
+from tfpolicies.networks import inputs, sets
+from tfpolicies.specs import Key, Path, Spec
 
 # A Keras model for each key that has one, or one model for the whole observation.
 Preprocessors: TypeAlias = "Mapping[Key, keras.Layer] | keras.Layer | None"
@@ -33,15 +34,34 @@ class Branch:
     is_bare: bool
     keys: list[str] | None = None
 
-    def argument(self, layer: keras.Layer, layout: Layout, values: list[Nest]) -> Nest:
-        """What to call the layer with, given the value of each leaf."""
+    def apply(
+        self, layer: keras.Layer, layout: Layout, values: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, sets.Entities | None]:
+        """The layer's output for the value of each leaf, and a `SetEncoder`'s entities."""
+        name = path_name((layout.name, *self.path))
         if self.is_bare:
-            return inputs.in_order(layer, values[0])
-        nest = inputs.at(layout.nest, self.path)
-        parts = dict(zip(_below(layout, self.path, self.leaves), values, strict=True))
-        if self.keys is not None:
-            return inputs.by_name(layer, self.keys, nest, parts)
-        return inputs.in_order(layer, inputs.gather(nest, parts))
+            output = layers.call(layer, inputs.in_order(layer, values[0]))
+        else:
+            nest = inputs.at(layout.nest, self.path)
+            parts = dict(zip(_below(layout, self.path, self.leaves), values, strict=True))
+            given = inputs.gather(nest, parts)
+            try:
+                if self.keys is None:
+                    argument = inputs.in_order(layer, given)
+                else:
+                    argument = inputs.by_name(layer, self.keys, nest, parts)
+                if sets.gives_entities(layer):
+                    return sets.embed(layer, argument)
+                output = layers.call(layer, argument)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"preprocessors: the layer for {name} must take that branch, "
+                    f"{inputs.describe(given)}. The cause: {error}"
+                ) from error
+        if not tf.is_tensor(output):
+            got = type(output).__name__
+            raise ValueError(f"preprocessors: expected one tensor for {name}, got a {got}.")
+        return output, None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +134,8 @@ def _branch(
         if not any(inputs.find(name, offered) for name in keys):
             keys = None  # Inputs that are not named after its indices take a tuple by position.
     if keys is not None:
-        inputs.require_names(keys, offered, optional, reader, "Name one input after each part.")
+        fix = "Name one input after each part, or move a part out of the branch."
+        inputs.require_names(keys, offered, optional, reader, fix)
     return Branch(path, leaves, False, keys)
 
 

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, layers
-from tfpolicies._core.layout import Layout, as_array, path_name
+from tfpolicies._core import choices
+from tfpolicies._core.layout import Layout, as_array, find_leaves
 from tfpolicies.networks import branches, sets
 from tfpolicies.networks import encodings as rules
 from tfpolicies.networks.branches import Preprocessors
@@ -95,10 +95,14 @@ class Encoder(keras.Layer):
         paths.update({int(first): branch.path for first, branch in self._branches.items()})
         return [paths[index] for index in sorted(paths)]
 
-    def set_readers(self) -> list[tuple[Path, keras.Layer | None]]:
-        """The path of each branch that is read as a set, and its own preprocessor if it has one."""
+    def new_set_encoders(self) -> dict[Path, sets.SetEncoder]:
+        """For a critic: a new `SetEncoder` for each branch that is a set and is read as one."""
         readers = {branch.path: self._preprocessors[key] for key, branch in self._branches.items()}
-        return [(each.path, readers.get(each.path)) for each in self._sets]
+        return {
+            each.path: sets.new_like(readers.get(each.path))
+            for each in self._sets
+            if len(find_leaves(self._layout, each.path)) == 2
+        }
 
     def given_encodings(self) -> list[tuple[Path, Spec, str]]:
         """The path, spec and encoding of each leaf that the `encodings` argument covers."""
@@ -141,15 +145,10 @@ class Encoder(keras.Layer):
         for key, branch in self._branches.items():
             layer = self._preprocessors[key]
             values = [self._scale(index, leaves[index]) for index in branch.leaves]
-            argument = branch.argument(layer, layout, values)
-            if sets.gives_entities(layer):
-                output, entities[branch.path] = sets.embed(layer, argument)
-            else:
-                output = layers.call(layer, argument)
-            if not tf.is_tensor(output):
-                name, got = path_name((layout.name, *branch.path)), type(output).__name__
-                raise ValueError(f"preprocessors: expected one tensor for {name}, got a {got}.")
+            output, found = branch.apply(layer, layout, values)
             parts[branch.path] = _as_features(output)
+            if found is not None:
+                entities[branch.path] = found
         return {path: parts[path] for path in self.part_paths()}, entities
 
     def update(self, observations: Nest) -> None:

@@ -24,7 +24,7 @@ def _policy(observation_space, **options):
 def _features(policy, observations):
     leaves, _ = models.arguments(policy).working["observation"].arrays(observations)
     rows = models.arguments(policy).working["observation"].unflatten(map(tf.constant, leaves))
-    return policy._trunk.encoder.encode(rows).numpy()
+    return policy._trunk.encoder.encode(rows)[0].numpy()
 
 
 def _convolution_inputs(policy):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
 from tfpolicies._core.layout import Layout
-from tfpolicies.networks.encoder import Preprocessors
+from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.networks.recurrent import Recurrent

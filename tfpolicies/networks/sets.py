@@ -97,6 +97,13 @@ def gives_entities(layer: keras.Layer) -> bool:
     return isinstance(layer, SetEncoder) and type(layer).call is SetEncoder.call
 
 
+def new_like(layer: keras.Layer | None) -> SetEncoder:
+    """A `SetEncoder` with new weights: of the layer's sizes if that is one, else the default."""
+    if isinstance(layer, SetEncoder):
+        return SetEncoder(layer.size, num_heads=layer.num_heads, num_layers=layer.num_layers)
+    return SetEncoder()
+
+
 def embed(layer: SetEncoder, inputs: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, Entities]:
     """What calling the layer returns, and the entities from the same pass."""
     if not layer.built:

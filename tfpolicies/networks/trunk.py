@@ -23,8 +23,8 @@ from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.sets import Entities
 from tfpolicies.specs import Key, Nest, Path
 
-# The name under which a torso with named inputs asks for `extra`.
-_EXTRA = "action"
+# The names of the inputs that have no key: an observation of one part, and `extra`.
+_WHOLE, _EXTRA = "observation", "action"
 
 
 class Trunk(keras.Layer):
@@ -120,6 +120,7 @@ class Trunk(keras.Layer):
                 features = tf.concat([features, extra], axis=-1)
             return inputs.in_order(first, features), entities
         parts, entities = self.encoder.parts(observation)
+        parts = {path or (_WHOLE,): value for path, value in parts.items()}
         if extra is not None:
             parts[(_EXTRA,)] = extra
         return inputs.by_name(first, list(self._keys), self._layout.nest, parts), entities
@@ -141,13 +142,7 @@ class Trunk(keras.Layer):
         return {name: tf.cast(each, tf.float32) for name, each in named.items()}, state
 
     def _check_keys(self, keys: Sequence[str], extra_size: int) -> None:
-        offered = self.encoder.part_paths()
-        fix = "Name one input after each part, or leave parts out with observation_keys."
-        if () in offered:
-            raise ValueError(
-                f"torso: its inputs are named {list(keys)}, but the observation is one array, or "
-                "one preprocessor takes it all. Give the torso one input."
-            )
+        offered = [path or (_WHOLE,) for path in self.encoder.part_paths()]
         if extra_size:
             if inputs.find(_EXTRA, offered):
                 raise ValueError(
@@ -155,6 +150,7 @@ class Trunk(keras.Layer):
                     "that key too. Rename it, or leave it out with observation_keys."
                 )
             offered.append((_EXTRA,))
+        fix = "Name one input after each part, or leave parts out with observation_keys."
         inputs.require_names(list(keys), offered, (), "torso", fix)
 
     def _create_weights(self, layout: Layout, extra_size: int) -> None:

@@ -16,7 +16,7 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Unpacked
 from tfpolicies.bijectors import Bounds
-from tfpolicies.networks.encoder import Preprocessors
+from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.networks.trunk import Trunk
@@ -166,7 +166,8 @@ class ActionValue(Critic):
     Args:
         observation_space: As for `ActorPolicy`.
         action_space: As for `ActorPolicy`.
-        torso: As for `ActorPolicy`; it may be recurrent.
+        torso: As for `ActorPolicy`; it may be recurrent. If it takes named inputs, the encoded
+            action is the one called `"action"`.
         **options: As for `StateValue`.
     """
 
