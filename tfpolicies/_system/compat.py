@@ -161,6 +161,54 @@ def _by_position(layer: keras.Layer) -> dict[str, tf.Variable]:
     return {f"variable_{index}": each.value for index, each in enumerate(layer.variables)}
 
 
+class Composite(_find(_find(tf, "__internal__"), "CompositeTensor") or object):  # type: ignore[misc]
+    """A value that `tf.function` takes apart into tensors, as its type spec says.
+
+    If TensorFlow no longer has the base class, it is a plain object, which cannot be returned.
+    """
+
+    def _make_type_spec(self) -> TypeSpec:
+        raise NotImplementedError
+
+    @property
+    def _type_spec(self) -> TypeSpec:
+        return self._make_type_spec()
+
+    def _convert_variables_to_tensors(self) -> object:
+        spec = self._type_spec
+        return spec.build([tf.convert_to_tensor(each) for each in spec.take_apart(self)])
+
+
+class TypeSpec(tf.TypeSpec):
+    """Gives plain names to the methods that a `tf.TypeSpec` must implement."""
+
+    def _serialize(self) -> tuple[object, ...]:
+        return self.arguments()
+
+    @property
+    def _component_specs(self) -> Sequence[tf.TypeSpec]:
+        return self.part_specs()
+
+    def _to_components(self, value: object) -> Sequence[tf.Tensor]:
+        return self.take_apart(value)
+
+    def _from_components(self, components: Sequence[tf.Tensor]) -> object:
+        return self.build(components)
+
+
+class MixtureSelector:
+    """What `tfd.MixtureSameFamily` reads from its selector, besides the public methods."""
+
+    _probs = None
+
+    def _selector_logits(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    @property
+    def _logits(self) -> tf.Tensor:
+        return self._selector_logits()
+
+
 def litert_interpreter() -> type:
     """LiteRT's `Interpreter` class. Some platforms have no wheel of it."""
     try:

@@ -33,6 +33,7 @@ class Beta(Bounded):
         high: Constant finite upper bounds, likewise.
         spec: In place of `low` and `high`, a spec of `D` numbers.
         record: See `with_record`.
+        name: The distribution's name.
     """
 
     def __init__(
@@ -44,12 +45,19 @@ class Beta(Bounded):
         *,
         spec: Spec | None = None,
         record: tf.Tensor | None = None,
+        name: str | None = None,
     ) -> None:
         self.alpha, self.beta = as_parameters(alpha, beta)
         require_positive(self.alpha, "alpha")
         require_positive(self.beta, "beta")
         parameters = dict(
-            alpha=self.alpha, beta=self.beta, low=low, high=high, spec=spec, record=record
+            alpha=self.alpha,
+            beta=self.beta,
+            low=low,
+            high=high,
+            spec=spec,
+            record=record,
+            name=name,
         )
         super().__init__(broadcast_like(self.alpha, self.beta), parameters)
         if not np.isfinite([self.bounds.low, self.bounds.high]).all():
@@ -96,6 +104,12 @@ class Beta(Bounded):
     def _mean(self) -> tf.Tensor:
         mean = self.bounds.forward(0.5 * tf.math.log(self.alpha / self.beta))
         return tf.cast(self._unflatten_event(mean), self.dtype)
+
+    def _variance(self) -> tf.Tensor:
+        total = self.alpha + self.beta
+        width = self.bounds.high.astype(np.float64) - self.bounds.low
+        variance = (self.alpha / total) * (self.beta / total) / (total + 1.0) * np.square(width)
+        return tf.cast(self._unflatten_event(variance), self.dtype)
 
 
 @tfp.distributions.RegisterKL(Beta, Beta)

@@ -10,6 +10,7 @@ import tensorflow_probability as tfp
 
 from tfpolicies._core import choices, tensors
 from tfpolicies._math import special
+from tfpolicies._system import compat
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
@@ -19,7 +20,7 @@ from tfpolicies.distributions.distribution import (
 from tfpolicies.specs import Spec, TensorLike
 
 
-class Categorical(Distribution):
+class Categorical(Distribution, compat.MixtureSelector):
     """Independent choices, one for each element of the value, among legal categories.
 
     An illegal category is never drawn and scores `-inf`. A row that allows nothing is an
@@ -31,10 +32,17 @@ class Categorical(Distribution):
         mask: Optional, broadcast with `logits`; nonzero where a category is legal.
         spec: Gives values their shape, dtype and range: category `k` is `spec.low + k`,
             and those beyond `spec.high` are illegal. Default: one int64 from 0 to `K - 1`.
+        name: The distribution's name.
     """
 
     def __init__(
-        self, logits: Any = None, probs: Any = None, mask: Any = None, *, spec: Spec | None = None
+        self,
+        logits: Any = None,
+        probs: Any = None,
+        mask: Any = None,
+        *,
+        spec: Spec | None = None,
+        name: str | None = None,
     ) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Categorical: expected either logits or probs.")
@@ -48,18 +56,21 @@ class Categorical(Distribution):
         if not logits.shape.rank:
             raise ValueError("Categorical: expected a last axis of categories, got a scalar.")
         spec = spec or Spec((), np.int64, 0, logits.shape[-1] - 1, "discrete")
-        self._set_up(logits, mask, spec)
+        self._set_up(logits, mask, spec, name)
 
-    def _set_up(self, logits: tf.Tensor, mask: TensorLike | None, spec: Spec) -> None:
+    def _set_up(
+        self, logits: tf.Tensor, mask: TensorLike | None, spec: Spec, name: str | None
+    ) -> None:
         self.logits = logits
         self.mask = None if mask is None else tf.cast(mask, tf.bool)
-        super().__init__(spec, {"logits": logits, "mask": self.mask, "spec": spec}, False)
+        parameters = {"logits": logits, "mask": self.mask, "spec": spec, "name": name}
+        super().__init__(spec, parameters, False)
         self._exists = choices.exists(spec)
-        for name, properties in self.parameter_properties().items():
-            value, end = getattr(self, name), self._exists.shape
+        for key, properties in self.parameter_properties().items():
+            value, end = getattr(self, key), self._exists.shape
             end = end[: properties.instance_event_ndims(self)]
             if value is not None and end and tuple(value.shape[-len(end) :]) != end:
-                raise ValueError(f"{name}: expected a shape ending in {end}, got {value.shape}.")
+                raise ValueError(f"{key}: expected a shape ending in {end}, got {value.shape}.")
         self.noise_size = 2 * self._exists.size
         if tf.executing_eagerly() and not tf.reduce_all(tf.reduce_any(self.legal(), axis=-1)):
             raise ValueError("mask: a row allows no action; each needs at least one.")
@@ -129,6 +140,22 @@ class Categorical(Distribution):
         log_probs, _ = self._log_probs()
         return -self._sum(tf.exp(log_probs) * log_probs, self._exists.ndim)
 
+    def _mean(self) -> tf.Tensor:
+        return self._mean_index(self.probs_parameter()) + self.spec.low.astype(np.float64)
+
+    def _variance(self) -> tf.Tensor:
+        probs = self.probs_parameter()
+        distances = self._mean_index(probs)[..., None] - np.arange(probs.shape[-1])
+        return tf.reduce_sum(probs * tf.square(distances), axis=-1)
+
+    def _mean_index(self, probs: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(probs * np.arange(probs.shape[-1]), axis=-1)
+
+    def _selector_logits(self) -> tf.Tensor:
+        if self.spec.low.any():
+            raise ValueError(f"A mixture's selector must count from 0, got {self.spec}.")
+        return self.logits_parameter()
+
     @staticmethod
     def _sum(values: tf.Tensor, axes: int) -> tf.Tensor:
         return tf.reduce_sum(values, axis=list(range(-axes, 0))) if axes else values
@@ -141,16 +168,22 @@ class Bernoulli(Categorical):
         logits: The log-odds of 1, `[..., *spec.shape]`.
         mask: Optional `[..., *spec.shape, 2]`: whether 0 and whether 1 is legal.
         spec: Gives values their shape and dtype. Default: an int8 vector.
+        name: The distribution's name.
     """
 
     def __init__(
-        self, logits: TensorLike, mask: TensorLike | None = None, *, spec: Spec | None = None
+        self,
+        logits: TensorLike,
+        mask: TensorLike | None = None,
+        *,
+        spec: Spec | None = None,
+        name: str | None = None,
     ) -> None:
         (logits,) = as_parameters(logits)
         spec = spec or Spec(tuple(logits.shape[-1:]), np.int8, kind="binary")
         if choices.exists(spec).shape[-1] != 2 and spec.size:
             raise ValueError(f"spec: expected two values for each element, got {spec}.")
-        self._set_up(logits, mask, spec)
+        self._set_up(logits, mask, spec, name)
 
     @classmethod
     def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:

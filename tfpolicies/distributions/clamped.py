@@ -32,6 +32,7 @@ class Clamped(Distribution):
         low: Lower limits, broadcast with `[*batch_shape, *spec.shape]`; each row may have its own.
         high: Upper limits, likewise.
         proposal: What `base` drew in the steps that are being scored again.
+        name: The distribution's name.
     """
 
     def __init__(
@@ -40,6 +41,8 @@ class Clamped(Distribution):
         low: TensorLike,
         high: TensorLike,
         proposal: TensorLike | None = None,
+        *,
+        name: str | None = None,
     ) -> None:
         if not (isinstance(base.spec, Spec) and base.spec.is_continuous):
             raise ValueError(
@@ -49,7 +52,9 @@ class Clamped(Distribution):
         self.base, (self.low, self.high) = base, as_parameters(low, high)
         self.proposal = None if proposal is None else as_parameters(proposal)[0]
         self.noise_size, self.record_spec = base.noise_size, base.record_spec
-        parameters = dict(base=base, low=self.low, high=self.high, proposal=self.proposal)
+        parameters = dict(
+            base=base, low=self.low, high=self.high, proposal=self.proposal, name=name
+        )
         reparameterized = base.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
         super().__init__(base.spec, parameters, reparameterized)
 

@@ -27,15 +27,18 @@ class Deterministic(Distribution):
     Args:
         loc: The value, flat: `[..., spec.size]`.
         spec: Gives values their shape and dtype. Default: an unbounded float vector.
+        name: The distribution's name.
     """
 
-    def __init__(self, loc: TensorLike, *, spec: Spec | None = None) -> None:
+    def __init__(
+        self, loc: TensorLike, *, spec: Spec | None = None, name: str | None = None
+    ) -> None:
         continuous = spec is None or spec.is_continuous
         self.loc = as_parameters(loc)[0] if continuous else tf.convert_to_tensor(loc)
         spec = spec or Spec(tuple(self.loc.shape[-1:]), self.loc.dtype.as_numpy_dtype)
         if tuple(self.loc.shape[-1:]) != (spec.size,):
             raise ValueError(f"loc: expected shape (..., {spec.size}), got {self.loc.shape}.")
-        super().__init__(spec, {"loc": self.loc, "spec": spec}, continuous)
+        super().__init__(spec, {"loc": self.loc, "spec": spec, "name": name}, continuous)
 
     @classmethod
     def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
@@ -68,6 +71,9 @@ class Deterministic(Distribution):
 
     def _mean(self) -> tf.Tensor:
         return self._mode()
+
+    def _variance(self) -> tf.Tensor:
+        return tf.zeros_like(as_parameters(self._mode())[0])
 
 
 @tfp.distributions.RegisterKL(Deterministic, Deterministic)

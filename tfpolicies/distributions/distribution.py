@@ -17,11 +17,15 @@ from tfpolicies._core import tensors
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layout import Layout
 from tfpolicies._math import seeds
+from tfpolicies._math.quadrature import stratified_noise
+from tfpolicies._system import compat
+from tfpolicies.distributions.type_spec import DistributionSpec
 from tfpolicies.specs import Nest, Seed, TensorLike
 
 tfd = tfp.distributions
 # Takes the number of axes after the batch axes (None: there are no batch axes), and tensors.
 ParameterFunction = Callable[..., tf.Tensor]
+_MOMENT_SAMPLES = 1024
 _Index: TypeAlias = "TensorLike | slice | tuple[object, ...]"
 
 
@@ -40,13 +44,15 @@ class Draw(NamedTuple):
     record: Nest = ()
 
 
-class Distribution(tfp.distributions.Distribution):
+class Distribution(tfp.distributions.Distribution, compat.Composite):
     """A `tfd.Distribution` whose samples are a pure function of standard normal noise.
 
     That is what makes one seed give one sample in every runtime. A subclass sets
     `noise_size` and implements `draw`, `score`, `_entropy` and TFP's
     `_parameter_properties`. `log_prob`, `entropy` and `kl_divergence` have exactly the
-    batch shape. `mode()` is the greedy action.
+    batch shape. `mode()` is the greedy action. Where a subclass has no `_mean` or `_variance`,
+    they are estimated from 1,024 fixed draws. A `tf.function` takes and returns a distribution
+    as the tensors that its `map_parameters` visits.
 
     Args:
         spec: The nest of specs of one value.
@@ -200,6 +206,27 @@ class Distribution(tfp.distributions.Distribution):
 
     def _mode(self) -> Nest:
         return self._layout.map(tensors.to_space, self.draw(None).value)
+
+    def _mean(self) -> Nest:
+        return self._estimate(tf.reduce_mean)
+
+    def _variance(self) -> Nest:
+        if type(self)._stddev is not Distribution._stddev:
+            return tree.map_structure(tf.square, self._stddev())
+        return self._estimate(tf.math.reduce_variance)
+
+    def _stddev(self) -> Nest:
+        return tree.map_structure(tf.sqrt, self._variance())
+
+    def _estimate(self, statistic: Callable[..., tf.Tensor]) -> Nest:
+        noise = stratified_noise(_MOMENT_SAMPLES, self.noise_size, self.batch_shape.rank)
+        noise = tf.broadcast_to(noise, [_MOMENT_SAMPLES, *self._batch_sizes(), self.noise_size])
+        return self._layout.map(
+            lambda _, values: statistic(as_parameters(values)[0], axis=0), self.draw(noise).value
+        )
+
+    def _make_type_spec(self) -> DistributionSpec:
+        return DistributionSpec.of(self)
 
     def _event_shape(self) -> Nest:
         return self._layout.map(lambda leaf: tf.TensorShape(leaf.shape))

@@ -31,11 +31,12 @@ class Joint(Distribution):
 
     Args:
         parts: Dicts and tuples of our distributions over single arrays.
+        name: The distribution's name.
     """
 
     _leaves: list[Distribution]
 
-    def __init__(self, parts: Nest) -> None:
+    def __init__(self, parts: Nest, *, name: str | None = None) -> None:
         leaves = tree.flatten(parts)
         if not leaves or not all(
             isinstance(leaf, Distribution) and not isinstance(leaf.spec, (dict, tuple))
@@ -48,7 +49,7 @@ class Joint(Distribution):
         )
         specs = tree.map_structure(lambda leaf: leaf.spec, parts)
         set_untracked(self, _leaves=leaves)
-        super().__init__(specs, {"parts": parts}, reparameterized)
+        super().__init__(specs, {"parts": parts, "name": name}, reparameterized)
         self.noise_size = sum(leaf.noise_size for leaf in leaves)
         set_untracked(self, record_spec=self._map(lambda leaf: leaf.record_spec))
 
@@ -92,7 +93,7 @@ class Joint(Distribution):
 
     def with_record(self, record: Nest) -> Distribution:
         records = self._layout.flatten(record)
-        return Joint(self._map(lambda leaf, part: leaf.with_record(part), records))
+        return self._with(self._map(lambda leaf, part: leaf.with_record(part), records))
 
     def standard(self) -> Distribution | None:
         standards = [leaf.standard() for leaf in self._leaves]
@@ -109,7 +110,11 @@ class Joint(Distribution):
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
         require_same_kind(self, *others)
         rest = [other._leaves for other in others]
-        return Joint(self._map(lambda leaf, *more: leaf.map_parameters(function, *more), *rest))
+        parts = self._map(lambda leaf, *more: leaf.map_parameters(function, *more), *rest)
+        return self._with(parts)
+
+    def _with(self, parts: Nest) -> Joint:
+        return Joint(parts, name=self.parameters["name"])
 
     def _aligned(self) -> list[Distribution]:
         """The parts, each with the whole batch shape."""
@@ -125,6 +130,12 @@ class Joint(Distribution):
 
     def _entropy(self) -> tf.Tensor:
         return _total(leaf.entropy() for leaf in self._leaves)
+
+    def _mean(self) -> Nest:
+        return self._layout.unflatten(leaf.mean() for leaf in self._aligned())
+
+    def _variance(self) -> Nest:
+        return self._layout.unflatten(leaf.variance() for leaf in self._aligned())
 
     def _batch_shape(self) -> tf.TensorShape:
         shapes = [leaf.batch_shape for leaf in self._leaves]

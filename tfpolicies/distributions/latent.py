@@ -31,6 +31,7 @@ class WithLatent(Distribution):
         prior: The prior over the latent; `None` if the latent is not random.
         latent: The latent that `action` is conditioned on.
         drawn: Whether each row drew its latent in this step; bool, with the batch shape.
+        name: The distribution's name.
     """
 
     latent: Nest
@@ -42,12 +43,14 @@ class WithLatent(Distribution):
         prior: Distribution | None,
         latent: Nest,
         drawn: tf.Tensor,
+        *,
+        name: str | None = None,
     ) -> None:
         self.action, self.posterior, self.prior, self.drawn = action, posterior, prior, drawn
         self.noise_size = action.noise_size
         set_untracked(self, latent=latent, record_spec=action.record_spec)
         parameters = dict(
-            action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn
+            action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn, name=name
         )
         reparameterized = action.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
         super().__init__(action.spec, parameters, reparameterized)
@@ -100,10 +103,17 @@ class WithLatent(Distribution):
         )
         drawn = function(0, *(each.drawn for each in (self, *others)))
         prior = None if self.prior is None else part("prior")
-        return WithLatent(part("action"), part("posterior"), prior, latent, drawn)
+        name = self.parameters["name"]
+        return WithLatent(part("action"), part("posterior"), prior, latent, drawn, name=name)
 
     def _entropy(self) -> tf.Tensor:
         return self.action.entropy() + self._if_drawn(self.posterior.entropy())
+
+    def _mean(self) -> Nest:
+        return self.action.mean()
+
+    def _variance(self) -> Nest:
+        return self.action.variance()
 
     def _if_drawn(self, values: tf.Tensor) -> tf.Tensor:
         return tf.where(self.drawn, values, 0.0)

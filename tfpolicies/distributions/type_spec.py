@@ -1,0 +1,143 @@
+"""How a distribution goes into and out of a `tf.function`: as its tensors, and a template."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies._core.graphs import Cache
+from tfpolicies._system import compat
+from tfpolicies.specs import Spec
+
+if TYPE_CHECKING:
+    from tfpolicies.distributions.distribution import Distribution
+
+_MADE_FROM_PARAMETERS = (tfp.distributions.Distribution, tfp.bijectors.Bijector)
+_PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, tf.DType, Spec)
+
+
+class Template:
+    """All of a distribution but the tensors that its `map_parameters` visits.
+
+    Two are equal, and so share a trace, if the rest of their `parameters` are: numbers and
+    arrays by value, functions by their code and closure, and other objects by identity.
+    """
+
+    def __init__(self, distribution: Distribution) -> None:
+        self.distribution = distribution
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return _key(self.distribution, {id(each): "tensor" for each in _visit(self.distribution)})
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Template) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"{type(self.distribution).__name__} over {self.distribution.spec}"
+
+
+class DistributionSpec(compat.TypeSpec):
+    """The `tf.TypeSpec` of any of our distributions.
+
+    It is not registered, so none can get into a SavedModel's signature, which would then load
+    only beside this package.
+    """
+
+    def __init__(self, template: Template, parts: Sequence[tf.TypeSpec]) -> None:
+        self._template, self._parts = template, tuple(parts)
+
+    @classmethod
+    def of(cls, distribution: Distribution) -> DistributionSpec:
+        """The spec of this distribution, with its tensors' present shapes."""
+        return cls(Template(distribution), [*map(tf.type_spec_from_value, _tensors(distribution))])
+
+    @property
+    def value_type(self) -> type:
+        return type(self._template.distribution)
+
+    def arguments(self) -> tuple[Template, tuple[tf.TypeSpec, ...]]:
+        return self._template, self._parts
+
+    def part_specs(self) -> tuple[tf.TypeSpec, ...]:
+        return self._parts
+
+    def take_apart(self, value: Distribution) -> tuple[tf.Tensor, ...]:
+        return _tensors(value)
+
+    def build(self, parts: Sequence[tf.Tensor]) -> Distribution:
+        rest = iter(parts)
+        return self._template.distribution.map_parameters(lambda *_: next(rest))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DistributionSpec) and self.arguments() == other.arguments()
+
+    def __hash__(self) -> int:
+        return hash(self.arguments())
+
+
+def _visit(distribution: Distribution) -> list[tf.Tensor]:
+    """The tensors, listed once: after its graph has closed, a distribution cannot be copied."""
+    return vars(distribution).setdefault("_visited", Cache()).get((), lambda: _list(distribution))
+
+
+def _list(distribution: Distribution) -> list[tf.Tensor]:
+    found = []
+
+    def collect(_: int | None, leaf: tf.Tensor) -> tf.Tensor:
+        found.append(leaf)
+        return leaf
+
+    distribution.map_parameters(collect)
+    return found
+
+
+def _tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
+    """Variables stay variables, so that a `tf.Module` that holds the distribution lists them."""
+    live = (tf.Variable, tfp.util.DeferredTensor)
+    return tuple(
+        each if isinstance(each, live) else tf.convert_to_tensor(each)
+        for each in _visit(distribution)
+    )
+
+
+def _key(value: object, known: Mapping[int, Hashable]) -> Hashable:
+    """What must be equal for two values to give the same graph. `known` has keys by `id`."""
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    if id(value) in known:
+        return known[id(value)]
+    if isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and hasattr(value, "numpy")):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    parts = _parts(value)
+    if parts is None:
+        return id(value)  # The template keeps it alive.
+    known = {**known, id(value): "cycle"}
+    return type(value), *(_key(each, known) for each in parts)
+
+
+def _parts(value: object) -> Sequence[object] | None:
+    if isinstance(value, (list, tuple)):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, _MADE_FROM_PARAMETERS):
+        return list(value.parameters.items()) or None
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells
+    return None
