@@ -11,6 +11,7 @@ from tfpolicies.distributions.flow import Flow
 from tfpolicies.distributions.joint import Joint
 from tfpolicies.distributions.latent import WithLatent
 from tfpolicies.distributions.squashed_normal import SquashedNormal
+from tfpolicies.distributions.transformed import Transformed
 
 __all__ = [
     "Bernoulli",
@@ -24,6 +25,7 @@ __all__ = [
     "Flow",
     "Joint",
     "SquashedNormal",
+    "Transformed",
     "WithLatent",
     "concat",
     "detach",

@@ -22,7 +22,7 @@ _SATURATED = 0.005
 
 
 class Bounded(Distribution):
-    """The part that `SquashedNormal`, `Beta` and `Flow` have in common.
+    """The part that `Transformed`, `ClippedNormal` and `Beta` have in common.
 
     Parameters are flat, `[..., spec.size]`. A point before the bounds is held as the sum
     `anchor + offset`, never rounded to one float, so that a tiny offset from a large
@@ -30,8 +30,7 @@ class Bounded(Distribution):
     """
 
     def __init__(self, like: tf.Tensor, parameters: dict[str, Any], reparameterized: bool = True):
-        spec = _event_spec(like, parameters)
-        self.bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1), like.dtype)
+        spec, self.bounds = make_bounds(like, parameters)
         self.record = parameters["record"]
         self.record_spec = Spec((2, spec.size), like.dtype.as_numpy_dtype)
         super().__init__(spec, parameters, reparameterized)
@@ -70,9 +69,8 @@ class Bounded(Distribution):
     def with_record(self, record: tf.Tensor) -> Distribution:
         record = tf.cast(record, self.bounds.dtype)
         if not record.shape[-2:].is_compatible_with(self.record_spec.shape):
-            raise ValueError(
-                f"record: expected shape (..., 2, {self.spec.size}), got {record.shape}."
-            )
+            rows, size = self.record_spec.shape
+            raise ValueError(f"record: expected shape (..., {rows}, {size}), got {record.shape}.")
         return self.copy(record=tf.stop_gradient(record))
 
     def diagnostics(self) -> dict[str, tf.Tensor]:
@@ -88,6 +86,19 @@ class Bounded(Distribution):
             "scale": self._sum(tf.math.reduce_std((anchor - anchor[0]) + offset, axis=0)) / free,
             "saturation": self._sum(tf.reduce_mean(tf.cast(near, value.dtype), axis=0)) / free,
         }
+
+    def _mean(self) -> tf.Tensor:
+        return self._as_statistic(tf.reduce_mean(self._fixed_values(), axis=0))
+
+    def _variance(self) -> tf.Tensor:
+        return self._as_statistic(tf.math.reduce_variance(self._fixed_values(), axis=0))
+
+    def _fixed_values(self) -> tf.Tensor:
+        anchor, offset, _ = self._draw_unbounded(self._fixed_noise())
+        return self._to_bounds(anchor + offset)
+
+    def _as_statistic(self, flat: tf.Tensor) -> tf.Tensor:
+        return tf.cast(self._unflatten_event(flat), self.dtype)
 
     def _recall(self, value: tf.Tensor, inverted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The recorded point in the dimensions where it led to `value`, else `inverted`."""
@@ -129,7 +140,8 @@ class Bounded(Distribution):
 
 
 @tfp.distributions.RegisterKL(Bounded, Bounded)
-def _estimated_kl(p: Bounded, q: Bounded, name: str | None = None) -> tf.Tensor:
+def estimated_kl(p: Bounded, q: Bounded, name: str | None = None) -> tf.Tensor:
+    """The KL from fixed samples of both distributions."""
     require_same_spec(p, q)
     if p.reparameterization_type != q.reparameterization_type:
         raise TypeError(f"{p.name} and {q.name} differ in having mass on the bounds: no KL.")
@@ -187,6 +199,12 @@ def require_positive(value: tf.Tensor, name: str) -> None:
     """Refuses a parameter that is already known not to be positive."""
     if tf.executing_eagerly() and tf.reduce_any(value <= 0):
         raise ValueError(f"{name}: expected positive numbers, got {np.min(value)}.")
+
+
+def make_bounds(like: tf.Tensor, parameters: dict[str, Any]) -> tuple[Spec, Bounds]:
+    """A value's spec and the map into it, from the arguments `low`, `high` and `spec`."""
+    spec = _event_spec(like, parameters)
+    return spec, Bounds(spec.low.reshape(-1), spec.high.reshape(-1), like.dtype)
 
 
 def _event_spec(like: tf.Tensor, parameters: dict[str, Any]) -> Spec:

@@ -10,7 +10,8 @@ import tensorflow_probability as tfp
 
 from tfpolicies._math import special
 from tfpolicies.distributions.distribution import Draw, require_same_spec
-from tfpolicies.distributions.squashed_normal import BoundedNormal
+from tfpolicies.distributions.transformed import BoundedNormal, normal_properties
+from tfpolicies.specs import Spec, TensorLike
 
 # Stands in for an infinite bound, in standard deviations.
 _FAR = 40.0
@@ -26,12 +27,27 @@ class _Pieces(NamedTuple):
 class ClippedNormal(BoundedNormal):
     """`clip(loc + scale * noise, low, high)`. Takes the arguments of `SquashedNormal`.
 
-    A value on a bound scores the whole mass of the tail beyond it, so log-probs, entropy
-    and KL are those of the action that the environment receives. The log-prob jumps at a
-    bound, so gradients through samples are biased: train it with likelihood ratios.
+    A value on a bound scores the whole mass of the tail beyond it, so log-probs, entropy,
+    KL, mean and variance are those of the action that the environment receives, in closed form.
+    The log-prob jumps at a bound, so gradients through samples are biased: train it with
+    likelihood ratios.
     """
 
     _reparameterized = False
+    _parameter_properties = classmethod(normal_properties)
+
+    def __init__(
+        self,
+        loc: TensorLike,
+        scale: TensorLike,
+        low: TensorLike = -1.0,
+        high: TensorLike = 1.0,
+        *,
+        spec: Spec | None = None,
+        record: tf.Tensor | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(loc, scale, low=low, high=high, spec=spec, record=record, name=name)
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         noise = tf.zeros_like(self.loc) if noise is None else tf.cast(noise, self.bounds.dtype)
@@ -71,6 +87,26 @@ class ClippedNormal(BoundedNormal):
         log_masses, (mass, _, second) = self._pieces()
         inside = mass * (tf.math.log(self.scale) + special.HALF_LOG_2PI) + 0.5 * second
         return self._sum(inside - sum(tf.exp(each) * each for each in log_masses))
+
+    def _mean(self) -> tf.Tensor:
+        return self._as_statistic(self._to_bounds(self._to_bounds(self.loc) + self._moments()[0]))
+
+    def _variance(self) -> tf.Tensor:
+        first, second = self._moments()
+        return self._as_statistic(tf.nn.relu(second - tf.square(first)))
+
+    def _moments(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The first two moments about the greedy action, which keeps their terms small."""
+        log_masses, (mass, first, second) = self._pieces()
+        centre = self._to_bounds(self.loc)
+        gap, scale = self.loc - centre, self.scale
+        tails = [tf.exp(each) for each in log_masses]
+        mean = gap * mass + scale * first
+        square = gap * (gap * mass + 2.0 * scale * first) + tf.square(scale) * second
+        for bound, tail in zip((self.bounds.low, self.bounds.high), tails, strict=True):
+            distance = -centre + np.where(np.isfinite(bound), bound, 0)
+            mean, square = mean + tail * distance, square + tail * distance * distance
+        return mean, square
 
 
 @tfp.distributions.RegisterKL(ClippedNormal, ClippedNormal)

@@ -1,0 +1,66 @@
+"""Lets a graph read tensors in place of `tf.Variable`s, like a `keras.StatelessScope`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfpolicies._system import forks
+from tfpolicies.specs import TensorLike
+
+# The methods through which graph code reads a variable, and their forms for a tensor.
+_READERS = {
+    "value": tf.convert_to_tensor,
+    "read_value": tf.convert_to_tensor,
+    "sparse_read": lambda tensor, indices, name=None: tf.gather(tensor, indices),
+    "gather_nd": lambda tensor, indices, name=None: tf.gather_nd(tensor, indices),
+}
+# By a variable's id: each graph that has a substitute for it, the innermost scope last.
+_substitutes: dict[int, list[tuple[tf.Graph, TensorLike]]] = {}
+_lock = forks.Lock()
+
+
+@contextlib.contextmanager
+def reading(variables: Sequence[tf.Variable], values: Sequence[TensorLike]) -> Iterator[None]:
+    """Makes the graph that is being traced read `values` where it would read `variables`.
+
+    Other threads, eager code and inner `tf.function`s, whose traces outlive this scope, still
+    read the variables themselves.
+    """
+    graph = _current_graph()
+    entries = [(each, (graph, value)) for each, value in zip(variables, values, strict=True)]
+    with _lock.current:
+        for variable, entry in entries:
+            _substitutes.setdefault(id(variable), []).append(entry)
+            vars(variable).update({n: functools.partial(_read, variable, n) for n in _READERS})
+    try:
+        yield
+    finally:
+        with _lock.current:
+            for variable, entry in entries:
+                others = [each for each in _substitutes[id(variable)] if each is not entry]
+                _substitutes[id(variable)] = others
+                if not others:
+                    del _substitutes[id(variable)]
+                    for name in _READERS:
+                        del vars(variable)[name]
+
+
+def _read(variable: tf.Variable, method: str, *args: Any, **kwargs: Any) -> tf.Tensor:
+    if not tf.executing_eagerly():
+        for graph, value in reversed(_substitutes.get(id(variable), ())):
+            if graph is _current_graph():
+                return _READERS[method](value, *args, **kwargs)
+    return getattr(type(variable), method)(variable, *args, **kwargs)
+
+
+def _current_graph() -> tf.Graph:
+    """The graph being traced; the bodies of its loops and branches count as part of it."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph

@@ -1,0 +1,285 @@
+"""A diagonal normal, sent through any bijector and then into the bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies._core import tensors
+from tfpolicies._math import special
+from tfpolicies.bijectors import steps
+from tfpolicies.bijectors.snapshot import Snapshot
+from tfpolicies.distributions.bounded import (
+    Bounded,
+    broadcast_like,
+    estimated_kl,
+    make_bounds,
+    require_positive,
+    tolerance,
+)
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    ParameterFunction,
+    as_parameters,
+    needs_broadcast,
+    require_same_kind,
+    require_same_spec,
+)
+from tfpolicies.specs import Nest, Spec, TensorLike
+
+tfb = tfp.bijectors
+# Evenly spaced noise, on which the trapezoid rule converges fast for smooth functions.
+_NODES = np.linspace(-6.0, 6.0, 257)
+# How far a bijector and its inverse may move a point, in units of the last place.
+_ROUND_TRIP = 32
+
+
+def normal_properties(cls: type, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
+    """TFP's `_parameter_properties`, which each class with a constructor must name itself."""
+    ranks = {"loc": 1, "scale": 1, "record": 2}
+    return {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
+
+
+class BoundedNormal(Bounded):
+    """A diagonal normal that a subclass brings into the bounds in its own way."""
+
+    _reparameterized = True
+    _parameter_properties = classmethod(normal_properties)
+
+    def __init__(self, loc: TensorLike, scale: TensorLike, **parameters: Any) -> None:
+        self.loc, self.scale = as_parameters(loc, scale)
+        require_positive(self.scale, "scale")
+        parameters = dict(loc=self.loc, scale=self.scale, **parameters)
+        super().__init__(broadcast_like(self.loc, self.scale), parameters, self._reparameterized)
+        self.noise_size = self.spec.size
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        return np.ones(self.noise_size, bool)
+
+    def standard(self) -> Distribution:
+        loc, scale = self._broadcast()
+        return self.copy(loc=tf.zeros_like(loc), scale=tf.ones_like(scale), record=None)
+
+    def _full_noise(self, noise: tf.Tensor | None) -> tf.Tensor:
+        if noise is None:
+            return tf.zeros_like(self.loc)
+        short = needs_broadcast(noise.shape, self.loc.shape)
+        return noise + tf.zeros_like(self.loc) if short else noise
+
+    def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        noise = self._full_noise(noise)
+        return tf.convert_to_tensor(self.loc), self.scale * noise, self._log_density(noise)
+
+    def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        return self._log_density(((anchor - self.loc) + offset) / self.scale)
+
+    def _log_density(self, noise: tf.Tensor) -> tf.Tensor:
+        return self._sum(special.normal_log_density(noise) - tf.math.log(self.scale))
+
+    def _broadcast(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.loc + tf.zeros_like(self.scale), self.scale + tf.zeros_like(self.loc)
+
+
+class Transformed(BoundedNormal):
+    """`bounds(bijector(loc + scale * noise))` for standard normal noise `[..., D]`.
+
+    A sample and its log-prob come from one forward pass, so they are exact however far the
+    sample saturates. The greedy action is the image of zero noise. With a bijector, entropy, KL,
+    mean and variance are estimates from 128 fixed, stratified samples.
+
+    It is a snapshot: it reads the bijector's parameters and weights once, when it is made, so
+    make it inside the `GradientTape`.
+
+    Args:
+        loc: The normal's mean, `[..., D]`, float32 or float64.
+        scale: Its standard deviation, broadcast with `loc`.
+        bijector: A TFP bijector from all vectors of `D` numbers onto themselves, or a function
+            that makes one from `context`. Its parameters may have batch axes. Its networks may
+            be Keras layers or `tf.Module`s; they get rows `[N, ...]`, and must take whatever
+            else differs between rows from `context`, not from a closure.
+        low: Constant lower bounds, a scalar or `[D]`; may be infinite.
+        high: Constant upper bounds, likewise.
+        spec: In place of `low` and `high`, a spec of `D` numbers, which also gives
+            values their shape and dtype.
+        context: Tensors `[..., C]`: the function's argument, or else a dict of keyword
+            arguments for the bijector's methods.
+        record: See `with_record`.
+        name: The distribution's name.
+    """
+
+    _snapshot: Snapshot | None = None
+    _parameter_properties = classmethod(normal_properties)
+
+    def __init__(
+        self,
+        loc: TensorLike,
+        scale: TensorLike,
+        bijector: tfb.Bijector | Callable[[Nest], tfb.Bijector] | None = None,
+        low: TensorLike = -1.0,
+        high: TensorLike = 1.0,
+        *,
+        spec: Spec | None = None,
+        context: Nest = None,
+        record: tf.Tensor | None = None,
+        name: str | None = None,
+    ) -> None:
+        snapshot, shared = None, dict(low=low, high=high, spec=spec, record=record, name=name)
+        if bijector is None and context is not None:
+            raise ValueError("context: there is no bijector to take it.")
+        if bijector is not None:
+            loc, scale = as_parameters(loc, scale)
+            bounds = make_bounds(broadcast_like(loc, scale), shared)[1]
+            snapshot = Snapshot.take(bijector, context, bounds.free, loc.dtype)
+            loc = _with_batch_of(snapshot, loc, scale)
+        super().__init__(loc, scale, bijector=snapshot, **shared)
+        if snapshot is not None:
+            self._snapshot = snapshot
+            # The point before the bounds, and the anchor and the offset that it came from.
+            self.record_spec = Spec((3, self.spec.size), self.record_spec.dtype)
+
+    @property
+    def bijector(self) -> tfb.Bijector:
+        """The whole chain that takes standard normal noise `[..., D]` to a flat value."""
+        own = [] if self._snapshot is None else [self._snapshot]
+        affine = [tfb.Shift(self.loc), tfb.Scale(self.scale)]
+        return tfb.Chain([self.bounds, *own, *affine, *reversed(self._on_noise())])
+
+    def standard(self) -> Distribution:
+        if self._is_normal:
+            return super().standard()
+        loc = tf.zeros([*self._batch_sizes(), self.spec.size], self.bounds.dtype)
+        return Transformed(loc, 1.0, spec=self.spec)
+
+    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        require_same_kind(self, *others)
+        snapshots = [each.parameters.get("bijector") for each in others]
+        if any((each is None) != (self._snapshot is None) for each in snapshots):
+            raise ValueError(f"bijector: expected it in every {self.name} or in none, got some.")
+        if self._snapshot is None:
+            return super().map_parameters(function, *others)
+        # One copy for all of them: half-mapped, their batch shapes would not agree.
+        changed = {"bijector": self._snapshot.map_parameters(function, *snapshots)}
+        for name, rank in (("loc", 1), ("scale", 1), ("record", 2)):
+            values = [getattr(each, name) for each in (self, *others)]
+            if len({each is None for each in values}) > 1:
+                raise ValueError(f"{name}: expected it in every {self.name} or in none, got some.")
+            changed[name] = None if values[0] is None else function(rank, *values)
+        return self.copy(**changed)
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        if self._snapshot is None:
+            return super().draw(noise)
+        noise = None if noise is None else tf.cast(noise, self.bounds.dtype)
+        anchor, offset, log_density = self._draw_affine(noise)
+        point, log_det = self._snapshot.run(anchor + offset)
+        return Draw(
+            self._unflatten_event(self._to_bounds(point)),
+            log_density - log_det - self._log_det(point),
+            tf.stop_gradient(tf.stack([point, anchor + tf.zeros_like(offset), offset], axis=-2)),
+        )
+
+    def score(self, value: tf.Tensor) -> tf.Tensor:
+        if self._snapshot is None or self.record is None:
+            return super().score(value)
+        value = self._flatten_event(value)
+        point, anchor, offset = tf.unstack(self.record, num=3, axis=-2)
+        recorded = tf.abs(self._to_bounds(point) - value) <= tolerance(self.spec, value)
+        point = tf.where(recorded, point, self.bounds.inverse(tf.identity(value)))
+        source, log_det = self._snapshot.run(point, inverse=True)
+        # While the bijector is the one that drew it, the pair is the source without rounding.
+        slack = _ROUND_TRIP * np.finfo(self.bounds.low.dtype).eps * (1.0 + tf.abs(source))
+        exact = tf.abs(source - (anchor + offset)) <= slack
+        held = tf.stop_gradient(source)
+        anchor, offset = tf.where(exact, anchor, held), offset * tf.cast(exact, held.dtype)
+        log_density = self._score_affine(anchor, offset + (source - held))
+        return self._within_support(value, log_density + log_det - self._log_det(point))
+
+    def _on_noise(self) -> Sequence[tfb.Bijector]:
+        """The bijectors that a subclass runs before the scale, in order."""
+        return ()
+
+    @property
+    def _is_normal(self) -> bool:
+        """Whether the point before the bounds is `N(loc, scale)`, which has formulas."""
+        return self._snapshot is None and not self._on_noise()
+
+    def _draw_affine(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The shift and the scaled noise, not yet added, and the log-density of their sum."""
+        if not (first := self._on_noise()):
+            return super()._draw_unbounded(noise)
+        noise = self._full_noise(noise) + tf.zeros([self.spec.size], self.bounds.dtype)
+        moved, log_det = steps.run(list(map(steps.Step, first)), noise, self.bounds.free)
+        log_density = self._log_density(noise) - log_det
+        return tf.convert_to_tensor(self.loc), self.scale * moved, log_density
+
+    def _score_affine(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        if not (first := self._on_noise()):
+            return super()._score_unbounded(anchor, offset)
+        moved = ((anchor - self.loc) + offset) / self.scale
+        noise, log_det = steps.run(list(map(steps.Step, first)), moved, self.bounds.free, True)
+        return self._log_density(noise) + log_det
+
+    def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        anchor, offset, log_density = self._draw_affine(noise)
+        if self._snapshot is None:
+            return anchor, offset, log_density
+        point, log_det = self._snapshot.run(anchor + offset)
+        return point, tf.zeros_like(point), log_density - log_det
+
+    def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        if self._snapshot is None:
+            return self._score_affine(anchor, offset)
+        source, log_det = self._snapshot.run(anchor + offset, inverse=True)
+        return self._score_affine(source, tf.zeros_like(source)) + log_det
+
+    def _entropy(self) -> tf.Tensor:
+        if not self._is_normal:
+            return -tf.reduce_mean(self.draw(self._fixed_noise()).log_prob, axis=0)
+        loc, scale = self._broadcast()
+        normal = tf.math.log(scale) + (special.HALF_LOG_2PI + 0.5)
+        return self._sum(normal + self.bounds.expected_log_det(loc, scale))
+
+    def _mean(self) -> tf.Tensor:
+        if not self._is_normal:
+            return super()._mean()
+        return self._as_statistic(self.bounds.expected_value(*self._broadcast()))
+
+    def _variance(self) -> tf.Tensor:
+        if not self._is_normal:
+            return super()._variance()
+        loc, scale = self._broadcast()
+        nodes = _NODES.reshape(-1, *[1] * loc.shape.rank).astype(self.bounds.low.dtype)
+        weights = np.exp(-0.5 * nodes**2) / np.exp(-0.5 * nodes**2).sum()
+        moves = self.bounds.forward(loc + scale * nodes) - self.bounds.forward(loc)
+        moves -= tf.reduce_sum(moves * weights, axis=0)
+        variance = tf.reduce_sum(tf.square(moves) * weights, axis=0)
+        unbounded = np.isinf(self.bounds.low) & np.isinf(self.bounds.high)
+        return self._as_statistic(tf.where(unbounded, tf.square(scale), variance))
+
+
+@tfp.distributions.RegisterKL(Transformed, Transformed)
+def _kl(p: Transformed, q: Transformed, name: str | None = None) -> tf.Tensor:
+    if not (p._is_normal and q._is_normal):
+        return estimated_kl(p, q)
+    require_same_spec(p, q)  # The shared bounds cancel, leaving the normals' KL.
+    ratio = p.scale / q.scale
+    spread = 0.5 * (ratio - 1.0) * (ratio + 1.0) - tf.math.log(ratio)
+    return p._sum(0.5 * tf.square((p.loc - q.loc) / q.scale) + spread)
+
+
+def _with_batch_of(snapshot: Snapshot, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    """`loc` with the whole event, and every batch axis that the bijector's tensors have."""
+    if needs_broadcast(loc.shape, scale.shape):
+        loc = loc + tf.zeros_like(scale)
+    for part in snapshot.parts:
+        for rank, tensor in zip(part.ranks, part.tensors, strict=True):
+            if rank is not None and needs_broadcast(loc.shape[:-1], tensor.shape[:-rank]):
+                loc = loc + tf.zeros([*tensors.shape(tensor)[:-rank], 1], loc.dtype)
+    return loc
