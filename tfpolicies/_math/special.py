@@ -54,6 +54,24 @@ def inverse_softplus(y: tf.Tensor) -> tf.Tensor:
     return y + tf.math.log(tf.where(y < 0.1, series, 1.0 - tf.exp(-y)))
 
 
+def sinh(x: tf.Tensor) -> tf.Tensor:
+    """The hyperbolic sine."""
+    if not _tracing_for_litert.get():
+        return tf.sinh(x)
+    # Through tanh, so that nothing cancels near zero.
+    return 0.5 * tf.tanh(x) * (tf.exp(x) + tf.exp(-x))
+
+
+def asinh(x: tf.Tensor) -> tf.Tensor:
+    """The inverse of `sinh`."""
+    if not _tracing_for_litert.get():
+        return tf.asinh(x)
+    size, square = tf.abs(x), tf.square(x)
+    series = x * polynomial((1.0, -1 / 6, 3 / 40, -15 / 336), square)
+    far = tf.math.log(size + tf.sqrt(square + 1.0))
+    return tf.where(size < 0.2, series, tf.where(x < 0, -far, far))
+
+
 def polynomial(coefficients: Sequence[float | tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     """`sum(coefficients[i] * x**i)`."""
     total = coefficients[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class Part(NamedTuple):
         tensors: All that it depends on.
         ranks: How many axes each has after its batch axes; `None` if all rows share it.
         kind: Equal for parts that differ only in their tensors.
+        is_traced: Whether it runs code of the user's, which may close over anything.
         variables: Those that it has read through layers, modules or closures.
     """
 
@@ -41,6 +43,7 @@ class Part(NamedTuple):
     tensors: tuple[tf.Tensor, ...]
     ranks: tuple[int | None, ...]
     kind: Hashable
+    is_traced: bool = False
     variables: tuple[tf.Variable, ...] = ()
 
 
@@ -55,10 +58,9 @@ def of(step: steps.Step, free: Free, dtype: tf.DType) -> Part:
         with tf.init_scope():
             steps.require_onto(step._replace(bijector=bijector.copy()), free.size, dtype)
 
-    def run(values: Sequence[tf.Tensor], x: tf.Tensor, inverse: bool) -> Result:
-        copy = bijector.copy(**dict(zip(declared, values, strict=True)))
-        return steps.run([step._replace(bijector=copy)], x, free, inverse)
-
+    constants = {name: each for name, each in bijector.parameters.items() if name not in declared}
+    make = functools.partial(type(bijector), **constants)
+    run = functools.partial(_run_anew, make, tuple(declared), step.inverted, free)
     ranks = []
     for name, value in declared.items():
         rank = bijector.parameter_properties()[name].instance_event_ndims(bijector)
@@ -111,7 +113,20 @@ def traced(
         return tf.reshape(y, shape), tf.reshape(log_det, tf.cast(shape[:-1], tf.int32))
 
     ranks = (1,) * len(given) + (None,) * len(variables)
-    return Part(run, (*given, *map(_read, variables)), ranks, kind, variables)
+    return Part(run, (*given, *map(_read, variables)), ranks, kind, True, variables)
+
+
+def _run_anew(
+    make: Callable[..., Any],
+    names: Sequence[str],
+    inverted: bool,
+    free: Free,
+    values: Sequence[tf.Tensor],
+    x: tf.Tensor,
+    inverse: bool,
+) -> Result:
+    bijector = make(**dict(zip(names, values, strict=True)))
+    return steps.run([steps.Step(bijector, inverted)], x, free, inverse)
 
 
 def _inspect(
@@ -136,7 +151,7 @@ def _inspect(
     if any(map(tf.is_symbolic_tensor, outside)) or graph.outputs[0].shape[:-1].as_list() != [None]:
         raise ValueError(_CLOSURE)
     for operation in graph.graph.get_operations():
-        if operation.type == "StatefulPartitionedCall":
+        if operation.type == "StatefulPartitionedCall" and tf.resource in operation.get_attr("Tin"):
             raise ValueError(
                 "bijector: it reads variables inside a tf.function of its own, where they cannot "
                 "be held still. Remove that decorator: the policy is traced as a whole."

@@ -2,12 +2,40 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+
+from tfpolicies._math import special
 
 tfb = tfp.bijectors
 
 
-def run(bijector: tfb.Bijector, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """The image and the log-determinant, or `None` where TFP's own code will do."""
+def forward(bijector: tfb.Bijector, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """The image and the log-determinant, or `None` where TFP's own code will do.
+
+    A policy's step only runs forward, so the inverses are always TFP's.
+    """
+    if type(bijector) is tfb.SinhArcsinh:
+        return _sinh_arcsinh(bijector, x)
+    if type(bijector) is tfb.ScaleMatvecTriL and not bijector.adjoint:
+        return _lower_triangular(
+            tf.convert_to_tensor(bijector.parameters["scale_tril"], x.dtype), x
+        )
     return None
+
+
+def _sinh_arcsinh(bijector: tfb.SinhArcsinh, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    tailweight = tf.convert_to_tensor(bijector.tailweight)
+    multiplier = 2.0 / special.sinh(tailweight * float(np.arcsinh(2.0)))
+    inner = (special.asinh(x) + bijector.skewness) * tailweight
+    log_cosh = special.softplus(2.0 * inner) - inner - special.LOG_2
+    log_det = log_cosh + tf.math.log(tailweight * multiplier) - 0.5 * tf.math.log(1.0 + x * x)
+    return special.sinh(inner) * multiplier, log_det
+
+
+def _lower_triangular(matrix: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    size = x.shape[-1]
+    diagonal = tf.reduce_sum(matrix * np.eye(size), axis=-1)
+    y = tf.reduce_sum(matrix * np.tri(size) * x[..., None, :], axis=-1)
+    return y, tf.reduce_sum(tf.math.log(tf.abs(diagonal)), axis=-1)

@@ -25,8 +25,15 @@ class Snapshot(tfb.Bijector):
     parts: tuple[parts.Part, ...]
 
     def __init__(self, pieces: tuple[parts.Part, ...]) -> None:
-        super().__init__(forward_min_event_ndims=1, name="snapshot")
+        super().__init__(forward_min_event_ndims=1, parameters={"pieces": pieces}, name="snapshot")
         object.__setattr__(self, "parts", pieces)  # tf.Module would wrap the tuples.
+
+    # TFP's cache must not take one snapshot for another, whose tensors pass other gradients.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
 
     @classmethod
     def take(

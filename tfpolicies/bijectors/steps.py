@@ -69,6 +69,10 @@ def require_fit(step: Step, free: npt.NDArray[np.bool_], dtype: tf.DType) -> Non
             f"{subject} must take a vector of {free.size} numbers to another of that size, since "
             "the action needs a density. Reshape or extend the action in the environment."
         )
+    if ranks[0] == 0 and _width(bijector) not in (1, None, free.size):
+        raise ValueError(
+            f"{subject} has parameters for {_width(bijector)} numbers, but loc has {free.size}."
+        )
     if bijector.dtype not in (None, dtype):
         raise TypeError(f"{subject} has dtype {bijector.dtype.name}, but loc has {dtype.name}.")
     if ranks[0] and not free.all():
@@ -99,11 +103,20 @@ def require_onto(step: Step, size: int, dtype: tf.DType) -> None:
                 )
 
 
+def _width(elementwise: tfb.Bijector) -> int | None:
+    """The size of the last axis of its parameters, where TFP can tell."""
+    try:
+        shape = elementwise.experimental_batch_shape()
+    except NotImplementedError:
+        return None
+    return shape[-1] if shape.rank else None
+
+
 def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Tensor]:
     bijector, keywords = step.bijector, step.keywords
     if isinstance(bijector, CouplingFlow):
         return bijector.inverse_and_log_det(x) if inverse else bijector.forward_and_log_det(x)
-    if (result := portable.run(bijector, x, inverse)) is not None:
+    if not inverse and (result := portable.forward(bijector, x)) is not None:
         return result
     if type(bijector) is tfb.MaskedAutoregressiveFlow:
         bijector = bijector.copy(unroll_loop=True)  # A loop is slower, and has no fast Hessian.

@@ -11,6 +11,7 @@ import tree
 from tfpolicies._core import choices
 from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
+from tfpolicies.heads.bijector_checks import check_bijectors
 from tfpolicies.specs import Spec
 
 
@@ -81,6 +82,7 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
         )
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
+        check_bijectors(head, example, lambda rows: distribute(head, rows), feature_size, name)
     if head is not original:
         copy_frozen_weights(original, head)
     pass_on_freezing(head)

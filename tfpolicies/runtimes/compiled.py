@@ -71,7 +71,7 @@ class CompiledPolicy:
         variables = tf_variables(weights)
         self._reader = graphs.trace(lambda: [_swap(tf.convert_to_tensor(v)) for v in variables], [])
         self._weights = self._read_weights()
-        # A tf.Module reads its variables itself, so they cannot be fed to LiteRT.
+        # A tf.function inside a tf.Module reads the variables themselves, not what is fed.
         self._foreign = [
             (w.value, tf.Variable(w.value)) for w in weights if isinstance(w, ForeignWeight)
         ]
@@ -178,7 +178,7 @@ class CompiledPolicy:
         if self.uses_litert and reads_foreign:
             warn_once(
                 "CompiledPolicy falls back to tf.function, since the policy reads the variables "
-                "of a tf.Module or a Keras 2 layer. Use Keras 3 layers for LiteRT's speed."
+                "of a tf.Module inside a tf.function of its own. Remove that for LiteRT's speed."
             )
         elif self.uses_litert:
             try:

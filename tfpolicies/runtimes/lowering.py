@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import graphs, models
+from tfpolicies._core import graphs, models, substitution
 from tfpolicies._core.arguments import Call
+from tfpolicies._core.layers import tf_variables
 from tfpolicies._core.rows import unpack
 from tfpolicies._math import special
 from tfpolicies._system import compat
@@ -46,7 +47,12 @@ def step_with_weights(
     """
     if overrides_act(policy):  # It may keep traces of its own, so it reads the real weights.
         return _users_act(policy, call, greedy)
-    with keras.StatelessScope(state_mapping=list(zip(float_weights(policy), weights, strict=True))):
+    held = float_weights(policy)
+    # Keras layers read through the second scope; tf.Modules and bijectors through the first.
+    with (
+        substitution.reading(tf_variables(held), weights),
+        keras.StatelessScope(state_mapping=list(zip(held, weights, strict=True))),
+    ):
         given = unpack(models.arguments(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
@@ -86,7 +92,7 @@ def convert(signatures: Mapping[str, Signature]) -> tuple[bytes, Interpreter]:
     converter_type, interpreter_type = compat.litert_converter(), compat.litert_interpreter()
     with special.tracing_for_litert():
         functions = list(_traced(signatures))
-    holder = tf.Module()  # Of the variables that Keras cannot swap for constants.
+    holder = tf.Module()  # Of the variables that could not be swapped for constants.
     holder.used = [variable for function in functions for variable in function.variables]
     try:
         converter = converter_type.from_concrete_functions(functions, holder)
