@@ -1,5 +1,6 @@
 """TensorFlow Probability distributions that sample and score in one pass."""
 
+from tfpolicies.distributions import counterparts  # noqa: F401 (registers its KLs)
 from tfpolicies.distributions.batching import concat, detach, reshape, split
 from tfpolicies.distributions.beta import Beta
 from tfpolicies.distributions.categorical import Bernoulli, Categorical
@@ -11,6 +12,7 @@ from tfpolicies.distributions.flow import Flow
 from tfpolicies.distributions.joint import Joint
 from tfpolicies.distributions.latent import WithLatent
 from tfpolicies.distributions.squashed_normal import SquashedNormal
+from tfpolicies.distributions.transformed import Transformed
 
 __all__ = [
     "Bernoulli",
@@ -24,6 +26,7 @@ __all__ = [
     "Flow",
     "Joint",
     "SquashedNormal",
+    "Transformed",
     "WithLatent",
     "concat",
     "detach",

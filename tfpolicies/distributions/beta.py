@@ -33,9 +33,8 @@ class Beta(Bounded):
         high: Constant finite upper bounds, likewise.
         spec: In place of `low` and `high`, a spec of `D` numbers.
         record: See `with_record`.
+        name: The distribution's name.
     """
-
-    _has_independent_elements = True
 
     def __init__(
         self,
@@ -46,12 +45,19 @@ class Beta(Bounded):
         *,
         spec: Spec | None = None,
         record: tf.Tensor | None = None,
+        name: str | None = None,
     ) -> None:
         self.alpha, self.beta = as_parameters(alpha, beta)
         require_positive(self.alpha, "alpha")
         require_positive(self.beta, "beta")
         parameters = dict(
-            alpha=self.alpha, beta=self.beta, low=low, high=high, spec=spec, record=record
+            alpha=self.alpha,
+            beta=self.beta,
+            low=low,
+            high=high,
+            spec=spec,
+            record=record,
+            name=name,
         )
         super().__init__(broadcast_like(self.alpha, self.beta), parameters)
         if not np.isfinite([self.bounds.low, self.bounds.high]).all():
@@ -66,6 +72,10 @@ class Beta(Bounded):
     def standard(self) -> Distribution:
         ones = tf.ones_like(self.alpha + self.beta)
         return self.copy(alpha=ones, beta=ones, record=None)
+
+    @property
+    def _has_independent_elements(self) -> bool:
+        return True
 
     def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         if noise is None:
@@ -98,6 +108,12 @@ class Beta(Bounded):
     def _mean(self) -> tf.Tensor:
         mean = self.bounds.forward(0.5 * tf.math.log(self.alpha / self.beta))
         return tf.cast(self._unflatten_event(mean), self.dtype)
+
+    def _variance(self) -> tf.Tensor:
+        total = self.alpha + self.beta
+        width = self.bounds.high.astype(np.float64) - self.bounds.low
+        variance = (self.alpha / total) * (self.beta / total) / (total + 1.0) * np.square(width)
+        return tf.cast(self._unflatten_event(variance), self.dtype)
 
 
 @tfp.distributions.RegisterKL(Beta, Beta)
