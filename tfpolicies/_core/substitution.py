@@ -7,8 +7,10 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import forks
 from tfpolicies.specs import TensorLike
 
@@ -48,6 +50,16 @@ def reading(variables: Sequence[tf.Variable], values: Sequence[TensorLike]) -> I
                     del _substitutes[id(variable)]
                     for name in _READERS:
                         del vars(variable)[name]
+
+
+@contextlib.contextmanager
+def with_weights(weights: Sequence[keras.Variable], values: Sequence[TensorLike]) -> Iterator[None]:
+    """`reading` for a model's weights, whether Keras layers, modules or bijectors read them."""
+    with (
+        reading(tf_variables(weights), values),
+        keras.StatelessScope(state_mapping=list(zip(weights, values, strict=True))),
+    ):
+        yield
 
 
 def _read(variable: tf.Variable, method: str, *args: Any, **kwargs: Any) -> tf.Tensor:

@@ -13,7 +13,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core import tensors
+from tfpolicies._core import foreign, substitution, tensors
 from tfpolicies._core.layout import Layout
 from tfpolicies.distributions.batching import reshape
 from tfpolicies.distributions.distribution import (
@@ -46,6 +46,18 @@ class Recipe:
     parents: Mapping[int, Spec]
     variables: Sequence[keras.Variable]
     example: Distribution
+
+    def make_with(self, weights: Sequence[tf.Tensor], *arguments: Nest) -> Distribution:
+        """`make(*arguments)`, reading `weights` in place of the variables."""
+
+        def make(weights: Sequence[tf.Tensor], arguments: Nest) -> Distribution:
+            with substitution.with_weights(self.variables, weights):
+                return self.make(*arguments)
+
+        # A tf.Module's variables can be replaced only in a graph.
+        if tf.executing_eagerly() and any(map(foreign.is_foreign, self.variables)):
+            return tf.function(make, autograph=False)(weights, arguments)
+        return make(weights, arguments)
 
 
 class Conditional(Distribution):
@@ -113,8 +125,7 @@ class Conditional(Distribution):
 
         flat = {index: as_rows(values[index], spec) for index, spec in parents.items()}
         context = tensors.rebatch(self.context, len(sizes), [count])
-        with keras.StatelessScope(list(zip(self.recipe.variables, self.weights, strict=True))):
-            made = self.recipe.make(context, tf.reshape(rows, [-1]), flat)
+        made = self.recipe.make_with(self.weights, context, tf.reshape(rows, [-1]), flat)
         made = made if len(batch) == 1 else reshape(made, batch)
         return made if self.record is None else made.with_record(self.record)
 

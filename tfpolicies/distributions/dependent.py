@@ -13,12 +13,11 @@ import tensorflow_probability as tfp
 
 from tfpolicies._core import choices, tensors
 from tfpolicies._core.dependencies import topological_order
-from tfpolicies.distributions.bounded import latin_hypercube
+from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.distributions.conditional import Conditional
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
-    ParameterFunction,
     require_same_spec,
 )
 from tfpolicies.distributions.joint import Joint, total
@@ -26,6 +25,7 @@ from tfpolicies.specs import Array, Nest, Spec
 
 # Each row's children are evaluated for at most this many values of their parents.
 _MOST_POINTS = 1024
+_SAMPLES = 128
 
 
 class Dependent(Joint):
@@ -71,9 +71,6 @@ class Dependent(Joint):
         values = dict(enumerate(self._layout.flatten(value)))
         return total(_given(leaf, values).score(values[i]) for i, leaf in enumerate(self._leaves))
 
-    def with_record(self, record: Nest) -> Distribution:
-        return Dependent(super().with_record(record).parts)
-
     def standard(self) -> Distribution | None:
         standard = super().standard()
         return None if standard is None else Dependent(standard.parts)
@@ -83,8 +80,8 @@ class Dependent(Joint):
         independent = Joint(self._layout.unflatten(points.parts))
         return {name: points.mean(each) for name, each in independent.diagnostics().items()}
 
-    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
-        return Dependent(super().map_parameters(function, *others).parts)
+    def _with(self, parts: Nest) -> Joint:
+        return Dependent(parts, name=self.parameters["name"])
 
     def _entropy(self) -> tf.Tensor:
         points = _Points.of(self)
@@ -104,9 +101,6 @@ class Dependent(Joint):
             return points.mean(part.variance() + tf.square(means - points.mean(means, rank)), rank)
 
         return self._layout.unflatten(map(total_variance, points.parts))
-
-    def _stddev(self) -> Nest:
-        return self._layout.map(lambda _, variance: tf.sqrt(variance), self._variance())
 
 
 class _Points(NamedTuple):
@@ -135,9 +129,7 @@ class _Points(NamedTuple):
         listed, noise = _design({index: parents[index] for index in order if index in parents})
         ones = [1] * max(each.batch_shape.rank for each in pair)
         count = len(next(iter({**listed, **noise}.values())))
-        # Sampled parents share one set of points, and each listed combination meets all of it.
-        samples = count // math.prod(_count(leaves[index].spec) for index in listed)
-        weights = tf.fill([count, *ones], 1.0 / samples)
+        weights = tf.ones([count, *ones])
         values: dict[int, tf.Tensor] = {}
         parts = {}
         for index in order:
@@ -153,7 +145,7 @@ class _Points(NamedTuple):
                     values[index] = tf.stop_gradient(values[index])
                     log_prob = tf.cast(part.with_record(record).score(values[index]), tf.float32)
                     weights *= tf.exp(log_prob - tf.stop_gradient(log_prob))
-        # Dividing changes no value, and takes a baseline off the score function's gradient.
+        # This averages over the samples, and takes a baseline off the score function's gradient.
         weights /= tf.reduce_sum(weights, axis=0)
         return cls(values, weights, [parts[index] for index in range(len(leaves))])
 
@@ -193,22 +185,22 @@ def _count(spec: Spec) -> float:
 def _design(parents: Mapping[int, Distribution]) -> tuple[dict[int, Array], dict[int, Array]]:
     """The values `[P, size]` of the parents that are listed, and noise `[P, ...]` for the rest."""
     counts = {index: _count(part.spec) for index, part in parents.items()}
-    samples = 1 if math.prod(counts.values()) <= _MOST_POINTS else len(latin_hypercube(1))
+    samples = 1 if math.prod(counts.values()) <= _MOST_POINTS else _SAMPLES
     listed: list[int] = []
     for index, count in counts.items():
         if samples * count * math.prod(counts[each] for each in listed) <= _MOST_POINTS:
             listed.append(index)
+    # A grid with an axis for each element of a listed parent, and a last one for the samples.
     sizes = [size for index in listed for size in choices.counts(parents[index].spec).ravel()]
     *digits, sample = np.indices([*sizes, samples]).reshape(len(sizes) + 1, -1)
-    values = {}
-    for index in listed:
-        spec = parents[index].spec
-        own, digits = np.stack(digits[: spec.size], axis=1), digits[spec.size :]
-        values[index] = (own + spec.low.astype(np.int64).ravel()).astype(
-            tensors.working_dtype(spec)
-        )
-    widths = {index: part.noise_size for index, part in parents.items() if index not in listed}
-    columns = np.split(
-        latin_hypercube(sum(widths.values()))[sample], np.cumsum([0, *widths.values()]), 1
-    )
-    return values, dict(zip(widths, columns[1:]))
+    width = sum(part.noise_size for index, part in parents.items() if index not in listed)
+    columns = stratified_noise(samples, width, 0)[sample]
+    values, noise = {}, {}
+    for index, part in parents.items():
+        if index in listed:
+            own, digits = np.stack(digits[: part.spec.size], axis=1), digits[part.spec.size :]
+            value = own + part.spec.low.astype(np.int64).ravel()
+            values[index] = value.astype(tensors.working_dtype(part.spec))
+        else:
+            noise[index], columns = np.split(columns, [part.noise_size], axis=1)
+    return values, noise

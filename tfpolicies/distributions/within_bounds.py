@@ -148,9 +148,6 @@ class WithinBounds(Distribution):
         stddev = self._half_width() * flatten_event(self.base.stddev(), self.spec)
         return tf.cast(unflatten_event(stddev, self.spec), self.dtype)
 
-    def _variance(self) -> tf.Tensor:
-        return tf.square(self._stddev())
-
     def _batch_shape(self) -> tf.TensorShape:
         return tf.broadcast_static_shape(self.base.batch_shape, self.low.shape[:-1])
 

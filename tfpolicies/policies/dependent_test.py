@@ -6,6 +6,7 @@ import os
 import hypothesis
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from hypothesis import strategies
@@ -112,6 +113,27 @@ class DiscreteTest(parameterized.TestCase):
         policy.set_weights(_tabled(seed=1).get_weights())
         np.testing.assert_allclose(snapshot.prob(_EVERY_ACTION), before, 1e-6)
         self.assertGreater(np.abs(_probs(policy) - before).max(), 0.01)
+
+    def test_so_is_one_whose_child_holds_a_tf_module(self):
+        action = {"kind": spaces.Discrete(2), "size": spaces.Box(0, 1, (2,))}
+        policy = _policy(_X, action, depends_on={"size": ["kind"]}, head={"size": _Skewed()})
+        taken = {"kind": 1, "size": [0.3, 0.6]}
+        with tf.GradientTape() as tape:
+            live = policy.distribution([0, 1, 0])
+            before = live.log_prob(taken)
+        skewness = policy.head["size"].skew.skewness
+        self.assertNotEqual(tape.gradient(before, skewness)[0], 0)
+        snapshot = distributions.detach(live)
+        skewness.assign_add([1.0, 1.0])
+        np.testing.assert_allclose(snapshot.log_prob(taken), before, 1e-6)
+        self.assertGreater(abs(policy.log_probs([0, 1, 0], taken) - before), 0.1)
+
+    def test_it_passes_through_a_tf_function(self):
+        entropy = tf.function(lambda distribution: (distribution.entropy(), distribution))
+        for _ in range(2):
+            got, returned = entropy(self.policy.distribution(_OBSERVATION))
+        self.assertEqual(entropy.experimental_get_tracing_count(), 1)
+        np.testing.assert_allclose(got, special.entr(returned.prob(_EVERY_ACTION)).sum(), 1e-5)
 
     def test_rebatching_keeps_each_row(self):
         observations = _repeat(_OBSERVATION, 6)
@@ -259,6 +281,14 @@ class EstimateTest(absltest.TestCase):
         samples = distribution.sample(40_000, seed=0)["size"].numpy()
         np.testing.assert_allclose(distribution.mean()["size"], samples.mean(0), 0.02)
         np.testing.assert_allclose(distribution.stddev()["size"], samples.std(0), 0.02)
+
+
+class _Skewed(heads.Head):
+    def set_up(self, spec, feature_size):
+        self.skew = tfp.bijectors.SinhArcsinh(tf.Variable([0.1, 0.2]))
+
+    def distribution(self, features, temperature, mask):
+        return distributions.Transformed(features[:, -2:], 1.0, self.skew, spec=self.spec)
 
 
 class _FreeIfFirst(heads.Head):

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tfpolicies._core import graphs, models, substitution
 from tfpolicies._core.arguments import Call
-from tfpolicies._core.layers import tf_variables
 from tfpolicies._core.rows import unpack
 from tfpolicies._math import special
 from tfpolicies._system import compat
@@ -47,12 +46,7 @@ def step_with_weights(
     """
     if overrides_act(policy):  # It may keep traces of its own, so it reads the real weights.
         return _users_act(policy, call, greedy)
-    held = float_weights(policy)
-    # Keras layers read through the second scope; tf.Modules and bijectors through the first.
-    with (
-        substitution.reading(tf_variables(held), weights),
-        keras.StatelessScope(state_mapping=list(zip(held, weights, strict=True))),
-    ):
+    with substitution.with_weights(float_weights(policy), weights):
         given = unpack(models.arguments(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
