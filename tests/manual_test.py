@@ -20,6 +20,7 @@ PAGES = sorted(
 )
 # Each example's arguments for a short run, and what that prints.
 EXAMPLES = {
+    "dispatch.py": (["--steps=1", "--checks=100"], '"action/job"'),
     "remote_episode.py": ([], "same"),
     "safety_clamp.py": ([], "the contract holds"),
     "td3.py": (["--steps=600"], "mean return"),
