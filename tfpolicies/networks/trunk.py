@@ -78,7 +78,7 @@ class Trunk(keras.Layer):
     @property
     def entity_shapes(self) -> dict[Path, tuple[int, int]]:
         """For the path of each `SetEncoder`'s branch, its slots and its embeddings' width."""
-        return {tuple(path): (slots, width) for path, slots, width in self._entity_shapes}
+        return {tuple(path): (shape[0], shape[1]) for path, shape in self._entity_shapes}
 
     @property
     def state_spec(self) -> Nest:
@@ -99,7 +99,7 @@ class Trunk(keras.Layer):
         """
         features, entities = self._encode(observation, extra)
         embeddings, state = self._run_torso(features, state, timeline)
-        return {**embeddings, **entities}, state
+        return dict([*embeddings.items(), *entities.items()]), state
 
     def embedding_size(self, name: str | None, reader: str) -> int:
         """The width of the embedding that `reader` asks for."""
@@ -167,7 +167,7 @@ class Trunk(keras.Layer):
             ) from error
         self._sizes = [(name, embedding.shape[-1]) for name, embedding in embeddings.items()]
         self._entity_shapes = [
-            (path, *each.embeddings.shape[1:]) for path, each in entities.items()
+            (path, list(each.embeddings.shape[1:])) for path, each in entities.items()
         ]
 
 
