@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import sys
+import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import tree
 
-from tfpolicies.specs import Nest, Path
+from tfpolicies._system import branches, leaves
+from tfpolicies._system.notices import warn_once
+from tfpolicies.specs import Nest, sorted_keys
 
 __all__ = ["TensorDict"]
 
 
-class TensorDict(Mapping[str, Any]):
+class TensorDict(Mapping[Any, Any]):
     """Named NumPy arrays or tensors, nested in mappings and tuples.
 
     A string is a path, and anything else indexes the batch axes of every leaf:
@@ -23,32 +26,73 @@ class TensorDict(Mapping[str, Any]):
         batch = TensorDict({"observation/goal": goals}, reward=rewards)
         batch["observation"]["goal"], batch["observation/goal"], batch["observation", "goal"]
         batch[0], batch[:32], batch[rewards > 0], batch[:, -1]
+        batch | {"reward": 2 * rewards}
+
+    Where the keys are integers, an integer is a key, and the first row is `batch[0, ...]`.
 
     It passes through dm-tree, `tf.nest`, `tf.function`, `tf.data` and pickle. Those put specs and
-    other objects in place of the leaves, so the constructor does not check or copy leaves.
+    other objects in place of the leaves, so leaves are checked only against a `batch_shape`.
 
     Args:
-        entries: A mapping, or pairs of key and value. Keys are strings, in which `/` nests.
+        entries: A mapping, or pairs of key and value. In a string key, `/` nests.
+        batch_shape: The axes that every leaf must start with; `None` stands for any size. Give it
+            by position, since every keyword is an entry.
         **named: More entries.
     """
 
     __slots__ = ("_entries",)
-    _entries: dict[str, Any]
+    __supported_by_tf_nest__ = True  # Or `tf.nest` warns of a mapping that is not mutable.
+    _entries: dict[Any, Any]
 
     def __init__(
-        self, entries: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **named: Any
+        self,
+        entries: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = (),
+        batch_shape: Sequence[int | None] | None = None,
+        /,
+        **named: Any,
     ) -> None:
+        if _is_shape(named.get("batch_shape")):
+            warn_once(
+                "TensorDict(batch_shape=...) makes an entry of that name. To state the batch "
+                "shape, write TensorDict(entries, batch_shape)."
+            )
         pairs = entries.items() if isinstance(entries, Mapping) else entries
-        groups: dict[str, list[tuple[str, Any]]] = {}
+        groups: dict[Any, list[tuple[str, Any]]] = {}
         for key, value in itertools.chain(pairs, named.items()):
-            if not isinstance(key, str):
-                raise TypeError(f"TensorDict keys must be strings, got {key!r}.")
-            if "" in key.split("/"):
-                raise ValueError(f"The key {key!r} has an empty part.")
-            head, _, rest = key.partition("/")
+            head, rest = key, ""
+            if isinstance(key, str) and not isinstance(key, branches.WholeKey):
+                if "" in key.split("/"):
+                    raise ValueError(
+                        f"The key {key!r} has an empty part; TensorDict.from_nest keeps it whole."
+                    )
+                head, _, rest = key.partition("/")
             groups.setdefault(head, []).append((rest, value))
-        built = {head: _merge(head, groups[head]) for head in sorted(groups)}
-        object.__setattr__(self, "_entries", built)
+        keys = sorted_keys(groups)
+        if keys and not isinstance(keys[0], str):
+            keys = [branches.WholeKey(key) if isinstance(key, str) else key for key in keys]
+        object.__setattr__(self, "_entries", {key: _merge(key, groups[key]) for key in keys})
+        if batch_shape is None and isinstance(entries, _Stated):
+            batch_shape = entries.batch_shape
+        if batch_shape is not None:
+            self._state(batch_shape)
+
+    @classmethod
+    def from_nest(
+        cls, nest: Mapping[Any, Any], batch_shape: Sequence[int | None] | None = None
+    ) -> TensorDict:
+        """Like the constructor, but `/` does not nest: `to_dict` gives `nest` back."""
+        if not isinstance(nest, Mapping):
+            raise TypeError(f"nest: expected a mapping, got {type(nest).__name__}.")
+        return cls(_freeze(nest, whole=True), batch_shape)
+
+    @property
+    def batch_shape(self) -> tuple[int | None, ...]:
+        """The batch axes as stated, or else all the leading axes that the leaves share.
+
+        Stated ones follow indexing, joining, `reshape`, `tf.function` and `tf.data`, and hold for
+        every branch. A size that a graph does not know is `None`. Without leaves, it is `()`.
+        """
+        return leaves.shared_axes(self._shapes())
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A TensorDict is immutable; build a new one.")
@@ -56,28 +100,28 @@ class TensorDict(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._entries,)
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._entries)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __contains__(self, key: object) -> bool:
-        return _is_path(key) and super().__contains__(key)
+        return self._is_key(key) and super().__contains__(key)
 
     def __getitem__(self, key: Any) -> Any:
-        if not _is_path(key):
-            return self.map(lambda leaf: _index(leaf, key))
-        path = key if isinstance(key, str) else "/".join(map(str, key))
-        node: Any = self
-        for part in path.split("/"):
-            if isinstance(node, TensorDict) and part in node._entries:
-                node = node._entries[part]
-            elif isinstance(node, tuple) and part in map(str, range(len(node))):
-                node = node[int(part)]
-            else:
-                raise KeyError(f"{path!r} is not among {list(self.flatten())}")
-        return node
+        if isinstance(key, str) and key in self._entries:
+            return self._entries[key]
+        if self._is_key(key):
+            return functools.reduce(_child, self._find(key), self)
+        self._check_rank(leaves.axes_used(key))
+        return _map(lambda _, leaf: leaves.take(leaf, key), self)
+
+    def __or__(self, other: Mapping[Any, Any]) -> TensorDict:
+        """With these entries added or replaced, as for a dict."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self._with_entries({**self._entries, **TensorDict(other)})
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
@@ -86,35 +130,36 @@ class TensorDict(Mapping[str, Any]):
             equal = self.map(np.array_equal, other)
         except (ValueError, TypeError):  # The structures differ, or its keys are not paths.
             return False
-        return all(equal.flatten().values())
+        return all(leaf for _, leaf in branches.named_leaves(equal))
 
     def __repr__(self) -> str:
-        entries = (f"{path!r}: {_describe(leaf)}" for path, leaf in self.flatten().items())
-        return f"TensorDict({{{', '.join(entries)}}})"
+        entries = (f"{path!r}: {leaves.describe(x)}" for path, x in branches.named_leaves(self))
+        stated = f", {self.batch_shape}" if isinstance(self, _Stated) else ""
+        return f"TensorDict({{{', '.join(entries)}}}{stated})"
 
     def map(self, function: Callable[..., Any], *others: Nest) -> TensorDict:
-        """`function(leaf, *other_leaves)` at every leaf. `others` have the same structure."""
-        return self.map_with_path(lambda _, *leaves: function(*leaves), *others)
+        """`function(leaf, *other_leaves)` at every leaf. `others` have the same structure.
+
+        A stated batch shape stays if the results start with it. If not, `function` is taken to
+        have changed only the batch axes.
+        """
+        return self.map_with_path(lambda _, *parts: function(*parts), *others)
 
     def map_with_path(self, function: Callable[..., Any], *others: Nest) -> TensorDict:
         """`function(path, leaf, *other_leaves)` at every leaf, with paths like `"a/b"`."""
-        own, *theirs = (_nodes(_freeze(nest)) for nest in (self, *others))
-        for other, (path, node) in itertools.product(theirs, own.items()):
-            if _outline(other[path]) != _outline(node):
-                raise ValueError(
-                    f"{path or '/'}: expected {_outline(node)}, got {_outline(other[path])}."
-                )
-        results = [
-            function(path, node, *(other[path] for other in theirs))
-            for path, node in own.items()
-            if not _is_branch(node)
-        ]
-        outline = tree.traverse(lambda node: None if _is_branch(node) else 0, self)
-        return tree.unflatten_as(outline, results)
+        result = _map(function, self, *others)
+        if isinstance(self, _Stated) and not result._misfit(self.batch_shape):
+            result._state(self.batch_shape)
+        return result
 
     def flatten(self) -> dict[str, Any]:
         """The leaves by path, in the order of `tf.nest`. A tuple's parts are numbered."""
-        return {path: node for path, node in _nodes(self).items() if not _is_branch(node)}
+        flat = {}
+        for path, leaf in branches.named_leaves(self):
+            if path in flat:
+                raise ValueError(f"Two leaves have the path {path!r}; use to_dict.")
+            flat[path] = leaf
+        return flat
 
     @classmethod
     def unflatten(cls, flat: Mapping[str, Any], like: TensorDict | None = None) -> TensorDict:
@@ -125,27 +170,40 @@ class TensorDict(Mapping[str, Any]):
             raise ValueError(f"Expected the paths {list(like.flatten())}, got {list(flat)}.")
         return like.map_with_path(lambda path, _: flat[path])
 
-    def select(self, *paths: str) -> TensorDict:
+    def select(self, *paths: str | int) -> TensorDict:
         """Only these leaves and branches, each in its place."""
-        return TensorDict({path: self[path] for path in paths})
+        return self._with_entries(_only(self, list(map(self._find, paths))))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[Any, Any]:
         """The same leaves in plain dicts and tuples."""
         return _thaw(self)
+
+    def reshape(self, batch_shape: Sequence[int]) -> TensorDict:
+        """The same rows under other batch axes, one of which may be -1."""
+        if not _is_shape(batch_shape, least=-1) or None in batch_shape:
+            raise TypeError(f"batch_shape: expected sizes such as (-1, 8), got {batch_shape!r}.")
+        old: Any = self.batch_shape
+        sizes = list(batch_shape)
+        if None not in old:  # An empty leaf could not work out the -1 by itself.
+            if sizes.count(-1) == 1 and all(sizes):
+                sizes[sizes.index(-1)] = math.prod(old) // -math.prod(sizes)
+            if -1 in sizes or math.prod(sizes) != math.prod(old):
+                raise ValueError(f"Cannot reshape the batch {old} to {tuple(batch_shape)}.")
+        return _map(lambda _, leaf: leaves.reshape(leaf, len(old), sizes), self)
 
     @classmethod
     def stack(cls, items: Iterable[Mapping[str, Any]], axis: int = 0) -> TensorDict:
         """Joins `items` along a new batch axis."""
-        return _join(items, axis, np.stack, "stack")
+        return _join(items, axis, "stack")
 
     @classmethod
     def concat(cls, items: Iterable[Mapping[str, Any]], axis: int = 0) -> TensorDict:
         """Joins `items` along a batch axis that they have."""
-        return _join(items, axis, np.concatenate, "concat")
+        return _join(items, axis, "concat")
 
     def split(self, sizes: int | Sequence[int], axis: int = 0) -> list[TensorDict]:
         """Cuts a batch axis of known length into equal parts, or into parts of these sizes."""
-        _check_axis(axis)
+        self._check_axis(axis)
         lengths = {path: tuple(np.shape(x))[axis : axis + 1] for path, x in self.flatten().items()}
         shared = set(lengths.values())
         if len(shared) != 1 or shared & {(), (None,)}:
@@ -160,12 +218,131 @@ class TensorDict(Mapping[str, Any]):
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [self[(slice(None),) * axis + (slice(*edge),)] for edge in edges]
 
+    def _is_key(self, key: Any) -> bool:
+        """Whether `key` names an entry, rather than rows."""
+        if isinstance(key[0] if isinstance(key, tuple) and key else key, str):
+            return True
+        if isinstance(next(iter(self._entries), ""), str):  # Other keys would come first.
+            return False
+        try:
+            return isinstance(key, numbers.Number) or key in self._entries
+        except TypeError:  # An array or a slice.
+            return False
 
-def _is_path(key: Any) -> bool:
-    return isinstance(key[0] if isinstance(key, tuple) and key else key, str)
+    def _find(self, key: Any) -> tuple[Any, ...]:
+        if key in self._entries:
+            return (branches.keep_whole(key),)
+        path = "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        if found := branches.find(self, path):
+            return found
+        raise KeyError(f"{path!r} is not among {[name for name, _ in branches.named_leaves(self)]}")
+
+    def _shapes(self) -> list[leaves.Shape]:
+        shapes = (leaves.shape(leaf) for _, leaf in branches.named_leaves(self))
+        return [shape for shape in shapes if shape is not None]
+
+    def _misfit(self, batch_shape: Sequence[int | None]) -> str | None:
+        """Which leaf does not start with these axes, if any."""
+        wanted = tuple(batch_shape)
+        for path, leaf in branches.named_leaves(self):
+            try:
+                shape = leaves.shape(leaf)
+            except ValueError:  # A ragged list.
+                shape = None
+            if shape is None or len(leaves.shared_axes([wanted, shape])) < len(wanted):
+                got = "an unknown shape" if shape is None else shape
+                return f"{path}: expected a shape that starts with {wanted}, got {got}."
+        return None
+
+    def _state(self, batch_shape: Sequence[int | None]) -> None:
+        """Checks and records the batch shape, while this object is being made."""
+        if not _is_shape(batch_shape):
+            raise TypeError(f"batch_shape: expected sizes such as (32,), got {batch_shape!r}.")
+        rank = len(batch_shape)
+        # A size that is left open must still be the same in all leaves.
+        first = next((shape[:rank] for shape in self._shapes()), ())
+        if problem := self._misfit(batch_shape) or self._misfit(first):
+            raise ValueError(problem)
+        entries = {key: _stated(part, batch_shape) for key, part in self._entries.items()}
+        event_rank = min(map(len, self._shapes()), default=rank) - rank
+        object.__setattr__(self, "_entries", entries)
+        object.__setattr__(self, "__class__", _stated_type(_plain_type(self), event_rank))
+
+    def _with_entries(self, entries: Mapping[Any, Any]) -> TensorDict:
+        return TensorDict(entries, self.batch_shape if isinstance(self, _Stated) else None)
+
+    def _check_rank(self, rank: int) -> None:
+        if isinstance(self, _Stated) and self._shapes() and rank > len(self.batch_shape):
+            raise IndexError(f"The batch shape {self.batch_shape} has no axis {rank - 1}.")
+
+    def _check_axis(self, axis: int, is_new: bool = False) -> None:
+        if axis < 0:
+            raise ValueError(f"axis counts batch axes from the front, so it cannot be {axis}.")
+        self._check_rank(axis if is_new else axis + 1)
 
 
-def _merge(head: str, group: list[tuple[str, Any]]) -> Any:
+class _Stated(TensorDict):
+    """One with a stated batch shape.
+
+    TensorFlow and dm-tree rebuild a mapping from its type and items alone, and `tf.data` adds and
+    drops batch axes. So the type records how many axes of the lowest-ranked leaf are not batch.
+    """
+
+    __slots__ = ()
+    _plain: ClassVar[type[TensorDict]]
+    _event_rank: ClassVar[int]
+
+    @property
+    def batch_shape(self) -> tuple[int | None, ...]:
+        shapes = self._shapes()
+        rank = min(map(len, shapes), default=0) - self._event_rank
+        return leaves.shared_axes(shapes)[: max(rank, 0)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._plain, self._event_rank, self._entries)
+
+    def __tf_flatten__(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return tuple(self._entries), tuple(self._entries.values())
+
+    @classmethod
+    def __tf_unflatten__(cls, keys: tuple[Any, ...], parts: tuple[Any, ...]) -> TensorDict:
+        return cls(zip(keys, parts))
+
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        """As a mere mapping, it would share a trace with one of another batch shape."""
+        from tfpolicies._system import compat  # It imports TensorFlow.
+
+        return compat.custom_nest_type(self, context)
+
+
+@functools.cache
+def _stated_type(plain: type[TensorDict], event_rank: int) -> type[TensorDict]:
+    bases = (_Stated,) if plain is TensorDict else (_Stated, plain)
+    members = {"__slots__": (), "_plain": plain, "_event_rank": event_rank}
+    return type(plain.__name__, bases, members)
+
+
+def _plain_type(batch: TensorDict) -> type[TensorDict]:
+    return batch._plain if isinstance(batch, _Stated) else type(batch)
+
+
+def _unpickle(plain: type[TensorDict], event_rank: int, entries: dict[Any, Any]) -> TensorDict:
+    return _stated_type(plain, event_rank)(entries)
+
+
+def _is_shape(value: Any, least: int = 0) -> bool:
+    is_sequence = isinstance(value, (tuple, list)) or type(value).__name__ == "TensorShape"
+    return is_sequence and all(
+        size is None or (isinstance(size, numbers.Integral) and int(size) >= least)
+        for size in value
+    )
+
+
+def _child(node: Any, key: Any) -> Any:
+    return node._entries[key] if isinstance(node, TensorDict) else node[key]
+
+
+def _merge(head: Any, group: list[tuple[str, Any]]) -> Any:
     """The value under `head`, from pairs of the rest of a key and its value."""
     if len(group) == 1 and not group[0][0]:
         return _freeze(group[0][1])
@@ -177,114 +354,74 @@ def _merge(head: str, group: list[tuple[str, Any]]) -> Any:
     return TensorDict(pairs)
 
 
-def _is_branch(node: object) -> bool:
-    """A list is a leaf here, as it is to NumPy, though dm-tree would look inside it."""
-    return isinstance(node, (Mapping, tuple))
+def _freeze(node: Any, whole: bool = False) -> Any:
+    """The same nest, with a `TensorDict` for each mapping. With `whole`, keys are not paths."""
+    if isinstance(node, tuple):
+        return branches.tuple_like(node, (_freeze(part, whole) for part in node))
+    if isinstance(node, TensorDict) or not isinstance(node, Mapping):
+        return node
+    if whole:
+        node = {branches.keep_whole(key): _freeze(part, whole) for key, part in node.items()}
+    return TensorDict(node)
 
 
-def _freeze(value: Any) -> Any:
-    """The same nest, with a `TensorDict` for each mapping."""
-
-    def convert(node: Any) -> Any:
-        if isinstance(node, Mapping):
-            return node if isinstance(node, TensorDict) else TensorDict(node)
-        return None if _is_branch(node) else node  # None tells dm-tree to go on.
-
-    return tree.traverse(convert, value) if _is_branch(value) else value
-
-
-def _thaw(value: Any) -> Any:
+def _thaw(node: Any) -> Any:
     """The same nest, with a plain dict for each `TensorDict`."""
-
-    def convert(node: Any) -> Any:
-        if isinstance(node, TensorDict):
-            return {key: _thaw(part) for key, part in node.items()}
-        return None if _is_branch(node) else node
-
-    return tree.traverse(convert, value)
-
-
-def _nodes(nest: Nest) -> dict[str, Any]:
-    """Every branch and leaf by its path, parents first."""
-    nodes = {}
-
-    def visit(path: Path, node: Any) -> Any:
-        nodes["/".join(map(str, path))] = node
-        return None if _is_branch(node) else node
-
-    tree.traverse_with_path(visit, nest)
-    return nodes
-
-
-def _outline(node: Any) -> str:
     if isinstance(node, TensorDict):
-        return f"the keys {list(node)}"
-    return f"a tuple of {len(node)}" if isinstance(node, tuple) else "a leaf"
+        keys = (str(key) if isinstance(key, branches.WholeKey) else key for key in node)
+        return {key: _thaw(node[key]) for key in keys}
+    return branches.tuple_like(node, map(_thaw, node)) if isinstance(node, tuple) else node
 
 
-def _tensorflow_for(*values: Any) -> Any:
-    """The TensorFlow module if a value is a tensor, in which case it is imported already."""
-    tf = sys.modules.get("tensorflow")
-    return tf if tf is not None and any(map(tf.is_tensor, values)) else None
+def _stated(node: Any, batch_shape: Sequence[int | None]) -> Any:
+    """The same nest, with this batch shape for each `TensorDict`."""
+    if isinstance(node, tuple):
+        return branches.tuple_like(node, (_stated(part, batch_shape) for part in node))
+    return TensorDict(node, batch_shape) if isinstance(node, TensorDict) else node
 
 
-def _index(leaf: Any, index: Any) -> Any:
-    parts = index if isinstance(index, tuple) else (index,)
-    if any(part is Ellipsis for part in parts[:-1]):
-        raise ValueError("Batch axes come first, so an index cannot go on after '...'.")
-    tf = _tensorflow_for(leaf, *parts)
-    if tf is None:
-        return np.asarray(leaf)[index]
-    leaf = tf.convert_to_tensor(leaf)
-    arrays = [i for i, part in enumerate(parts) if isinstance(part, list) or _rank(part)]
-    if not arrays:
-        return leaf[index]
-    # Tensors have no advanced indexing. One array among slices is a gather or a mask.
-    axis = arrays[0]
-    others = (*parts[:axis], slice(None), *parts[axis + 1 :])
-    if not all(isinstance(part, slice) for part in others):
-        raise TypeError("On tensors, an index array can be combined only with slices.")
-    is_empty_list = isinstance(parts[axis], list) and not parts[axis]
-    chosen = tf.convert_to_tensor(parts[axis], tf.int64 if is_empty_list else None)
-    leaf = leaf[others]
-    if chosen.dtype == tf.bool:
-        return tf.boolean_mask(leaf, chosen, axis=axis)
-    chosen = tf.cast(chosen, tf.int64) if chosen.dtype.is_integer else chosen
-    length = tf.shape(leaf, tf.int64)[axis]
-    return tf.gather(leaf, tf.where(chosen < 0, chosen + length, chosen), axis=axis)
+def _only(node: Any, paths: list[tuple[Any, ...]]) -> Any:
+    """The parts at these paths. Those taken from a tuple get their positions as string keys."""
+    if () in paths:
+        return node
+    kept = {}
+    for key, part in branches.children(node):
+        if rest := [path[1:] for path in paths if path[0] == key]:
+            kept[str(key) if isinstance(node, tuple) else key] = _only(part, rest)
+    return kept
 
 
-def _rank(value: Any) -> int:
-    return len(getattr(value, "shape", ()))
+def _map(function: Callable[..., Any], node: Any, *others: Nest, path: str = "") -> Any:
+    """`function(path, leaf, *other_leaves)` at every leaf; each branch keeps its type."""
+    if isinstance(node, TensorDict):
+        whole = any(isinstance(key, branches.WholeKey) for key in node)
+        others = tuple(_keyed_like(other, whole) for other in others)
+    for other in others:
+        branches.require_alike(node, other, path)
+    if not branches.is_branch(node):
+        return function(path, node, *others)
+    parts = {
+        key: _map(function, part, *(each[key] for each in others), path=branches.below(path, key))
+        for key, part in branches.children(node)
+    }
+    if isinstance(node, tuple):
+        return branches.tuple_like(node, parts.values())
+    return type(node)(parts.items())
 
 
-def _check_axis(axis: int) -> None:
-    if axis < 0:
-        raise ValueError(f"axis counts batch axes from the front, so it cannot be {axis}.")
+def _keyed_like(other: Any, whole: bool) -> Any:
+    """A mapping's own keys in order, either whole or as paths; its branches wait their turn."""
+    if isinstance(other, TensorDict) or not isinstance(other, Mapping):
+        return other
+    if not whole and any(isinstance(key, str) and "/" in key for key in other):
+        return TensorDict(other)
+    return {key: other[key] for key in sorted_keys(other)}
 
 
-def _join(
-    items: Iterable[Mapping[str, Any]], axis: int, numpy_op: Callable[..., Any], name: str
-) -> TensorDict:
-    _check_axis(axis)
+def _join(items: Iterable[Mapping[str, Any]], axis: int, name: str) -> TensorDict:
     nests = list(items)
     if not nests:
         raise ValueError(f"There is nothing to {name}.")
-
-    def join(path: str, *leaves: Any) -> Any:
-        tf = _tensorflow_for(*leaves)
-        errors = (ValueError, tf.errors.InvalidArgumentError) if tf else (ValueError,)
-        try:
-            return (getattr(tf, name) if tf else numpy_op)(list(leaves), axis)
-        except errors as error:
-            kinds = list(dict.fromkeys(map(_describe, leaves)))
-            raise ValueError(f"{path}: cannot {name} {kinds} on axis {axis}.") from error
-
-    return TensorDict(nests[0]).map_with_path(join, *nests[1:])
-
-
-def _describe(leaf: Any) -> str:
-    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-        return repr(leaf)
-    unknown_rank = getattr(leaf.shape, "rank", 0) is None
-    return f"{leaf.dtype.name}{'[...]' if unknown_rank else list(leaf.shape)}"
+    first = TensorDict(nests[0])
+    first._check_axis(axis, is_new=name == "stack")
+    return _map(lambda path, *parts: leaves.join(name, parts, axis, path), first, *nests[1:])

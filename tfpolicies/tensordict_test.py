@@ -1,10 +1,14 @@
+import collections
 import copy
 import pickle
+from unittest import mock
 
+import hypothesis
 import numpy as np
 import tensorflow as tf
 import tree
 from absl.testing import absltest, parameterized
+from hypothesis import strategies as st
 
 from tfpolicies.tensordict import TensorDict
 
@@ -14,6 +18,18 @@ _PLAIN = {
 }
 _BATCH = TensorDict(_PLAIN)
 _BACKENDS = (np.asarray, tf.constant)
+_STATED = TensorDict(_PLAIN, (4,))  # Its leaves share (4, 3).
+_Pair = collections.namedtuple("_Pair", "left right")
+_ODD = {0: np.arange(4), "/a/b": {1: _Pair(np.ones(4), ()), 0: {}}, "a": np.eye(4), "": np.ones(4)}
+_ROUTES = (
+    ("dm_tree", lambda x: tree.map_structure(np.copy, x)),
+    ("tf_nest", lambda x: tf.nest.map_structure(np.copy, x)),
+    ("tf_function", lambda x: tf.function(lambda y: y.map(tf.identity))(x)),
+    ("tf_data", lambda x: next(iter(tf.data.Dataset.from_tensor_slices(x).batch(4)))),
+    ("tf_data_map", lambda x: next(iter(tf.data.Dataset.from_tensors(x).map(lambda y: y[:])))),
+    ("pickle", lambda x: pickle.loads(pickle.dumps(x))),
+    ("deepcopy", copy.deepcopy),
+)
 
 
 class StructureTest(parameterized.TestCase):
@@ -31,7 +47,7 @@ class StructureTest(parameterized.TestCase):
         self.assertEqual(TensorDict({"a/b": 1}, a={"c": 2}).to_dict(), {"a": {"b": 1, "c": 2}})
 
     @parameterized.parameters(
-        ([(1, 0)], TypeError), ([("a/", 0)], ValueError), ([("a", 0), ("a/b", 1)], ValueError)
+        ([([1], 0)], TypeError), ([("a/", 0)], ValueError), ([("a", 0), ("a/b", 1)], ValueError)
     )
     def test_bad_keys(self, pairs, error):
         with self.assertRaises(error):
@@ -111,16 +127,124 @@ class BatchTest(parameterized.TestCase):
             _BATCH.split(sizes, axis)
 
 
+class KeysTest(parameterized.TestCase):
+    def test_integer_is_a_key_where_keys_are_integers(self):
+        batch = TensorDict({1: np.arange(4), 0: {"a": np.arange(4) * 2}})
+        self.assertEqual(batch[1].tolist(), [0, 1, 2, 3])
+        self.assertEqual(batch[3, ...], {0: {"a": 6}, 1: 3})
+        self.assertIs(batch["0/a"], batch[0]["a"])
+        self.assertEqual(list(batch.select(1)), [1])
+        with self.assertRaises(KeyError):
+            batch[2]
+
+    def test_whole_keys(self):
+        batch = TensorDict.from_nest(_ODD)
+        self.assertEqual(list(batch.to_dict()), [0, "", "/a/b", "a"])
+        self.assertIsInstance(batch.to_dict()["/a/b"][1], _Pair)
+        self.assertIs(batch["/a/b/1/0"], _ODD["/a/b"][1].left)
+        self.assertEqual(batch, _ODD)
+        self.assertEqual(TensorDict.concat(batch.split(2)), _ODD)
+        self.assertEqual(list(batch.select("/a/b")), ["/a/b"])
+
+    def test_one_path_for_two_leaves_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "Two leaves"):
+            TensorDict({0: 1, "0": 2}).flatten()
+
+    def test_union(self):
+        self.assertEqual(_BATCH | {"o": 1, "n/m": 2}, {"r": _PLAIN["r"], "o": 1, "n": {"m": 2}})
+
+
+class BatchShapeTest(parameterized.TestCase):
+    def test_default_is_what_the_leaves_share(self):
+        self.assertEqual(_BATCH.batch_shape, (4, 3))
+        self.assertEqual((_BATCH | {"n": np.ones((4, 2))}).batch_shape, (4,))
+        self.assertEqual(TensorDict().batch_shape, ())
+        specs = TensorDict(a=tf.TensorSpec([None, 2]), b=tf.TensorSpec([None, 3]))
+        self.assertEqual(specs.batch_shape, (None,))
+
+    def test_misfit_is_named(self):
+        with self.assertRaisesRegex(ValueError, r"o/y/0: .* \(4, 3, 2\), got \(4, 3\)"):
+            TensorDict(_PLAIN, (4, 3, 2))
+        with self.assertRaisesRegex(ValueError, r"n: .* \(4,\), got \(5,\)"):
+            _STATED | {"n": np.ones(5)}
+        with self.assertRaisesRegex(ValueError, "b: "):
+            TensorDict({"a": np.ones(2), "b": np.ones(3)}, (None,))
+        with self.assertRaisesRegex(TypeError, "batch_shape"):
+            TensorDict(_PLAIN, 4)
+
+    def test_keyword_is_still_an_entry(self):
+        with self.assertLogs("tfpolicies", "WARNING"):
+            self.assertEqual(TensorDict(batch_shape=(4,))["batch_shape"], (4,))
+        self.assertEqual(TensorDict({}, (2,), batch_shape=np.eye(2)).batch_shape, (2,))
+
+    def test_stated_one_follows(self):
+        for batch, shape in (
+            (_STATED["o/y/1"], (4,)),
+            (_STATED.select("o/x"), (4,)),
+            (_STATED[0], ()),
+            (_STATED[None, 1:], (1, 3)),
+            (_STATED.map(lambda x: x.reshape(4, -1).sum(1)), (4,)),
+            (_STATED.map(lambda x: x[:2]), (2,)),
+            (TensorDict.stack([_STATED] * 2, axis=1), (4, 2)),
+            (TensorDict.concat([_STATED] * 2), (8,)),
+            (_STATED.split(2)[1], (2,)),
+            (_STATED.reshape((2, -1))["o"], (2, 2)),
+        ):
+            self.assertEqual(batch.batch_shape, shape)
+
+    def test_other_axes_are_out_of_reach(self):
+        for call in (
+            lambda: _STATED[:, 0],
+            lambda: _STATED[np.eye(4, 3, dtype=bool)],
+            lambda: _STATED.split(3, axis=1),
+            lambda: TensorDict.concat([_STATED] * 2, axis=1),
+        ):
+            self.assertRaisesRegex(IndexError, "has no axis 1", call)
+        with self.assertRaisesRegex(ValueError, "Cannot reshape"):
+            _STATED.reshape((3, -1))
+
+    def test_graphs_tell_batch_shapes_apart(self):
+        rank = tf.function(lambda batch: len(batch.batch_shape))
+        batches = _BATCH, _STATED, TensorDict(_PLAIN, ()), _BATCH, _STATED
+        self.assertEqual([int(rank(each)) for each in batches], [2, 1, 0, 2, 1])
+        self.assertEqual(rank.experimental_get_tracing_count(), 3)
+
+    def test_dataset_adds_and_drops_axes(self):
+        rows = tf.data.Dataset.from_tensor_slices(_STATED)
+        self.assertEqual(rows.element_spec.batch_shape, ())
+        self.assertEqual(rows.batch(2).element_spec.batch_shape, (None,))
+        folded = rows.batch(4).map(lambda batch: batch.reshape((-1, 2)))
+        self.assertEqual(next(iter(folded)).batch_shape, (2, 2))
+
+    @hypothesis.settings(max_examples=40, deadline=None, derandomize=True, database=None)
+    @hypothesis.given(*[st.lists(st.integers(0, 3), max_size=2)] * 3, st.sampled_from(_BACKENDS))
+    def test_reshape_is_numpys(self, shape, first, second, backend):
+        random, count = np.random.default_rng(0), int(np.prod(shape))
+        a, b = random.random((*shape, *first)), random.random((*shape, *second))
+        flat = TensorDict({"a": backend(a), "b": (backend(b),)}, shape).reshape((-1,))
+        self.assertEqual(flat.batch_shape, (count,))
+        self.assertEqual(flat, {"a": a.reshape(count, *first), "b": (b.reshape(count, *second),)})
+
+
 class PassThroughTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        ("dm_tree", lambda x: tree.map_structure(np.copy, x)),
-        ("tf_nest", lambda x: tf.nest.map_structure(np.copy, x)),
-        ("tf_function", lambda x: tf.function(lambda y: y.map(tf.identity))(x)),
-        ("tf_data", lambda x: next(iter(tf.data.Dataset.from_tensor_slices(x).batch(4)))),
-        ("tf_data_map", lambda x: next(iter(tf.data.Dataset.from_tensors(x).map(lambda y: y[:])))),
-        ("pickle", lambda x: pickle.loads(pickle.dumps(x))),
-        ("deepcopy", copy.deepcopy),
-    )
+    @parameterized.named_parameters(*_ROUTES)
+    def test_batch_shape_and_odd_keys_survive(self, through):
+        result = through(_STATED)
+        self.assertEqual((result.batch_shape, result["o"].batch_shape), ((4,), (4,)))
+        self.assertEqual(result, _PLAIN)
+        for batch_shape in (None, (4,)):
+            self.assertEqual(through(TensorDict.from_nest(_ODD, batch_shape)), _ODD)
+
+    def test_tensorflow_does_not_warn(self):
+        # It warns once in a process, so the log itself may be silent already.
+        with mock.patch("tensorflow.python.platform.tf_logging.log_first_n") as log:
+            tf.nest.map_structure(np.copy, (_BATCH, _STATED))
+            log.assert_not_called()
+            with mock.patch.object(TensorDict, "__supported_by_tf_nest__", False):
+                tf.nest.map_structure(np.copy, _BATCH)
+            self.assertIn("Mapping types", log.call_args.args[1])
+
+    @parameterized.named_parameters(*_ROUTES)
     def test_type_and_values_survive(self, through):
         result = through(_BATCH)
         self.assertIsInstance(result, TensorDict)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfpolicies import specs
 from tfpolicies.specs import Array, Key, Nest, Path, Space, Spec
+from tfpolicies.tensordict import TensorDict
 
 Shape = tuple[int | None, ...]
 Builder = Callable[[Iterator[Nest]], Nest]
@@ -166,6 +167,13 @@ def as_array(value: object, spec: Spec, name: str) -> Array:
     return cast
 
 
+def _nests_slashes(nest: dict[Any, Nest], value: TensorDict) -> bool:
+    """Whether `value` has just these keys, but took each `/` in them for a branch."""
+    return all(key in value for key in nest) and (
+        value.select(*nest).flatten().keys() == value.flatten().keys()
+    )
+
+
 def _collect(nest: Nest, value: Nest, path: Path, found: dict[Path, Nest]) -> None:
     """Puts the leaves of `value` into `found`, or says where it departs from the specs."""
     if isinstance(nest, Spec):
@@ -181,6 +189,8 @@ def _collect(nest: Nest, value: Nest, path: Path, found: dict[Path, Nest]) -> No
                 f"got {type(value).__name__}."
             )
         if nest.keys() != value.keys():
+            if isinstance(value, TensorDict) and _nests_slashes(nest, value):
+                return _collect(nest, {key: value[key] for key in nest}, path, found)
             key = next(key for key in (*nest, *value) if key not in nest or key not in value)
             raise ValueError(
                 f"{path_name((*path, key))} is {'missing' if key in nest else 'unexpected'}: "

@@ -176,3 +176,17 @@ def litert_converter() -> Any:
     if converter is None:
         raise LiteRtMissing(f"LiteRT's converter is missing from TensorFlow {tf.__version__}.")
     return converter
+
+
+def custom_nest_type(value: Any, context: Any) -> Any:
+    """The trace type of `value.__tf_flatten__`, which `tf.function` ignores in a mapping.
+
+    Raises:
+        ImportError: This TensorFlow has moved it. Sharing a trace would be silently wrong.
+    """
+    from tensorflow.core.function import trace_type
+    from tensorflow.core.function.trace_type.custom_nest_trace_type import CustomNestTraceType
+
+    metadata, parts = value.__tf_flatten__()
+    types = tuple(trace_type.from_value(part, context) for part in parts)
+    return CustomNestTraceType(type(value), metadata, types)
