@@ -20,8 +20,8 @@ from tfpolicies.learners.optimizer import Optimizer
 from tfpolicies.learners.settings import Count, Fraction, Settings, Weight
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
+from tfpolicies.tensordict import TensorDict
 
-Batch = dict[str, Nest]
 Metrics = dict[str, tf.Tensor]
 
 
@@ -103,11 +103,11 @@ class OnPolicyLearner(Learner):
         self._train_one = self.compile(self._train_on, xla=self._xla)
         self._train_all = self.compile(self._train_on_each, xla=self._xla)
 
-    def _update(self, batch: Batch) -> Metrics:
+    def _update(self, batch: TensorDict) -> Metrics:
         """Learns from a whole rollout."""
         raise NotImplementedError
 
-    def _train_step(self, minibatch: Batch) -> Metrics:
+    def _train_step(self, minibatch: TensorDict) -> Metrics:
         """One optimiser step. Metrics, like losses, are sums weighted by `minibatch["weight"]`."""
         raise NotImplementedError
 
@@ -125,8 +125,9 @@ class OnPolicyLearner(Learner):
         self._normalizers.update(rollout["observation"])
         return metrics
 
-    def _make_batch(self, rollout: Batch, critic_state: Nest) -> tuple[Batch, Nest]:
-        """The rollout with advantages, as rows or sequences; and the critic's last state."""
+    def _make_batch(self, steps: Nest, critic_state: Nest) -> tuple[TensorDict, Nest]:
+        """Rows `[N T]` or sequences `[N T / L, L]` with advantages; and the critic's last state."""
+        rollout, length = TensorDict.from_nest(steps), self._sequence_length
         before, after = self._critic_states(rollout, critic_state)
         predicted = self.critic(rollout["observation"], before, first=rollout["first"])
         next_values = self.critic(rollout["next_observation"], after)
@@ -134,40 +135,31 @@ class OnPolicyLearner(Learner):
             rollout["reward"], predicted, next_values, rollout["terminated"], rollout["truncated"],
             self.settings.gamma, self.settings.gae_lambda,
         )  # fmt: skip
-        kept = ("observation", "state", "first", "action", "log_prob", "info", "valid")
-        batch = {name: rollout[name] for name in kept}
-        batch.update(advantage=advantages, target=advantages + predicted, critic_state=before)
-        steps = self.settings.rollout_steps
-        if padding := -steps % self._sequence_length:  # Copies of the last step, with no weight.
-            times = np.arange(steps + padding)
-            batch = tree.map_structure(lambda x: tf.gather(x, np.minimum(times, steps - 1)), batch)
-            batch["valid"] &= times[:, None] < steps
-        batch = tree.map_structure(self._as_sequences, batch)
-        if self._sequence_length > 1:
-            for name in ("state", "critic_state"):
-                batch[name] = tree.map_structure(lambda leaf: leaf[:, 0], batch[name])
+        batch = rollout.select(*"observation state first action log_prob info valid".split())
+        batch |= {"advantage": advantages, "target": advantages + predicted, "critic_state": before}
+        count = self.settings.rollout_steps
+        if padding := -count % length:  # Copies of the last step, with no weight.
+            times = np.arange(count + padding)
+            batch = batch[np.minimum(times, count - 1)]
+            batch |= {"valid": batch["valid"] & (times[:, None] < count)}
+        batch = batch.map(lambda leaf: tf.transpose(leaf, [1, 0, *range(2, leaf.shape.rank)]))
+        batch = batch.reshape((-1, length) if length > 1 else (-1,))
+        if length > 1:
+            batch |= batch.select("state", "critic_state")[:, 0]
         return batch, tuple(leaf[-1] for leaf in after)
 
-    def _critic_states(self, rollout: Batch, start: Nest) -> tuple[Nest, Nest]:
+    def _critic_states(self, rollout: TensorDict, start: Nest) -> tuple[Nest, Nest]:
         """The critic's state before and after each step."""
         if not start:
             return (), ()
 
-        def advance(state: Nest, now: tuple[Nest, tf.Tensor]) -> Nest:
-            observation, first = tree.map_structure(lambda leaf: leaf[:, None], now)
-            return self.critic.unroll(observation, state, first=first)[1]
+        def advance(state: Nest, now: TensorDict) -> Nest:
+            return self.critic.unroll(now["observation"], state, first=now["first"])[1]
 
-        after = tf.scan(advance, (rollout["observation"], rollout["first"]), start)
+        after = tf.scan(advance, rollout.select("observation", "first")[:, :, None], start)
         return tuple(tf.concat([a[None], b[:-1]], 0) for a, b in zip(start, after)), after
 
-    def _as_sequences(self, leaf: tf.Tensor) -> tf.Tensor:
-        """`[T, N, ...]` as rows `[N T, ...]`, or as sequences `[N T / L, L, ...]`."""
-        steps, num_envs, *event = leaf.shape
-        leaf = tf.transpose(leaf, [1, 0, *range(2, leaf.shape.rank)])
-        time_axis = [self._sequence_length] if self._sequence_length > 1 else []
-        return tf.reshape(leaf, [steps * num_envs // self._sequence_length, *time_axis, *event])
-
-    def _train(self, batch: Batch) -> Metrics:
+    def _train(self, batch: TensorDict) -> Metrics:
         """Runs `_train_step` over shuffled minibatches, for all epochs; returns mean metrics."""
         count = len(batch["valid"])
         size = min(max(self.settings.batch_size // self._sequence_length, 1), count)
@@ -182,7 +174,7 @@ class OnPolicyLearner(Learner):
         results = [self._train_one(batch, rows) for rows in minibatches]
         return tree.map_structure(lambda *each: np.mean(each), *results)
 
-    def _train_on_each(self, batch: Batch, minibatches: tf.Tensor) -> Metrics:
+    def _train_on_each(self, batch: TensorDict, minibatches: tf.Tensor) -> Metrics:
         def train(index: tf.Tensor, totals: Metrics) -> tuple[tf.Tensor, Metrics]:
             metrics = self._train_on(batch, minibatches[index])
             return index + 1, {name: totals[name] + metrics[name] / count for name in totals}
@@ -191,23 +183,23 @@ class OnPolicyLearner(Learner):
         start = 0, dict.fromkeys(self._metric_names, 0.0)
         return tf.while_loop(lambda index, _: index < count, train, start, parallel_iterations=1)[1]
 
-    def _train_on(self, batch: Batch, rows: tf.Tensor) -> Metrics:
+    def _train_on(self, batch: TensorDict, rows: tf.Tensor) -> Metrics:
         rows = self._replicas.local_part(rows)
-        minibatch = tree.map_structure(lambda leaf: tf.gather(leaf, tf.maximum(rows, 0)), batch)
+        minibatch = batch[tf.maximum(rows, 0)]
         not_padding = rows[:, None] >= 0 if self._sequence_length > 1 else rows >= 0
-        minibatch["valid"] &= not_padding
+        minibatch |= {"valid": minibatch["valid"] & not_padding}
         return replicas.total(self._train_step(self._weigh(minibatch)))
 
-    def _weigh(self, batch: Batch) -> Batch:
+    def _weigh(self, batch: TensorDict) -> TensorDict:
         """Adds each step's `weight` in a mean, and standardises the advantages."""
         counted = tf.cast(batch["valid"], tf.float32)
         weights = counted / tf.maximum(replicas.total(tf.reduce_sum(counted)), 1.0)
         advantages = batch["advantage"]
         if self.settings.normalize_advantages:
             advantages = scaling.standardize(advantages, weights)
-        return {**batch, "weight": weights, "advantage": advantages}
+        return batch | {"weight": weights, "advantage": advantages}
 
-    def _distribution(self, batch: Batch) -> distributions.Distribution:
+    def _distribution(self, batch: TensorDict) -> distributions.Distribution:
         """The policy's distribution now. With `info`, saturation cannot corrupt its ratios."""
         given = batch["observation"], batch["state"]
         options = {"first": batch["first"], "info": batch["info"]}
@@ -215,7 +207,7 @@ class OnPolicyLearner(Learner):
             return self.policy.unroll(*given, **options)[0]
         return self.policy.distribution(*given, **options)
 
-    def _value_loss(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    def _value_loss(self, batch: TensorDict) -> tuple[tf.Tensor, tf.Tensor]:
         """The critic's mean squared error, and the losses that its layers add."""
         given = batch["observation"], batch["critic_state"]
         with training_pass(*[self.critic] if self._critic_is_apart else []) as losses:
@@ -235,7 +227,7 @@ class OnPolicyLearner(Learner):
             self._critic_state, self._reward_scale.returns = state["critic_state"], returns
 
 
-def mean(batch: Batch, per_step: tf.Tensor) -> tf.Tensor:
+def mean(batch: TensorDict, per_step: tf.Tensor) -> tf.Tensor:
     """This replica's part of the mean over the valid steps."""
     return tf.reduce_sum(batch["weight"] * per_step)
 

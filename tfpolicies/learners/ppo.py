@@ -13,10 +13,11 @@ from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import clipped_objective
-from tfpolicies.learners.on_policy import Batch, Metrics, OnPolicyLearner, OnPolicySettings, mean
+from tfpolicies.learners.on_policy import Metrics, OnPolicyLearner, OnPolicySettings, mean
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Positive, Weight
 from tfpolicies.policies.policy import Policy
+from tfpolicies.tensordict import TensorDict
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,10 +77,10 @@ class PPO(OnPolicyLearner):
         if "kl" in policy.info_spec:
             self._metric_names.append("latent_kl")
 
-    def _update(self, batch: Batch) -> Metrics:
+    def _update(self, batch: TensorDict) -> Metrics:
         return self._train(batch)
 
-    def _train_step(self, minibatch: Batch) -> Metrics:
+    def _train_step(self, minibatch: TensorDict) -> Metrics:
         settings = self.settings
         with tf.GradientTape() as tape:
             with training_pass() as losses:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,9 @@ import tree
 
 from tfpolicies._core import graphs
 from tfpolicies.specs import Nest
+from tfpolicies.tensordict import TensorDict
 
+_Rows = TypeVar("_Rows", tf.Tensor, TensorDict)
 _logger = logging.getLogger(__name__)
 
 
@@ -72,12 +74,9 @@ class Replicas:
         run, results = self._strategy.run, self._strategy.experimental_local_results
         return lambda *arguments: results(run(function, arguments))[0]
 
-    def local_part(self, rows: Nest) -> Nest:
+    def local_part(self, rows: _Rows) -> _Rows:
         """Inside `compile`: this replica's part of its worker's rows."""
-        if self._local == 1:
-            return rows
-        start = _replica_id() % self._local
-        return tree.map_structure(lambda leaf: leaf[start :: self._local], rows)
+        return rows if self._local == 1 else rows[_replica_id() % self._local :: self._local]
 
     def gather(self, rows: Nest) -> Nest:
         """All workers' arrays, of one shape, joined on axis 0 as float64."""

@@ -30,6 +30,7 @@ from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest
+from tfpolicies.tensordict import TensorDict
 from tfpolicies.values.critics import Critic
 
 # How many of a given pool's newest rows set the normalisers' first statistics.
@@ -197,8 +198,9 @@ class SAC(Learner):
             batch[name] = self.random.standard_normal(shape, np.float32)
         return batch
 
-    def _train_step(self, batch: dict[str, Nest]) -> tf.Tensor:
-        batch, actions = self._replicas.local_part(batch), self._actions
+    def _train_step(self, rows: dict[str, Nest]) -> tf.Tensor:
+        # Wrapped here, while tracing, so that it costs nothing at each step.
+        batch, actions = self._replicas.local_part(TensorDict.from_nest(rows)), self._actions
         observation = batch["observation"]
         temperature = tf.exp(self._log_temperature)
 
