@@ -220,7 +220,7 @@ class TensorDict(Mapping[Any, Any]):
 
     def _is_key(self, key: Any) -> bool:
         """Whether `key` names an entry, rather than rows."""
-        if isinstance(key[0] if isinstance(key, tuple) and key else key, str):
+        if any(isinstance(part, str) for part in (key if isinstance(key, tuple) else (key,))):
             return True
         if isinstance(next(iter(self._entries), ""), str):  # Other keys would come first.
             return False
@@ -317,8 +317,13 @@ class _Stated(TensorDict):
 
 @functools.cache
 def _stated_type(plain: type[TensorDict], event_rank: int) -> type[TensorDict]:
-    bases = (_Stated,) if plain is TensorDict else (_Stated, plain)
-    members = {"__slots__": (), "_plain": plain, "_event_rank": event_rank}
+    bases = (_Stated,) if plain is TensorDict else (plain, _Stated)
+    members = {
+        "__slots__": (),
+        "__module__": plain.__module__,
+        "_plain": plain,
+        "_event_rank": event_rank,
+    }
     return type(plain.__name__, bases, members)
 
 

@@ -133,6 +133,7 @@ class KeysTest(parameterized.TestCase):
         self.assertEqual(batch[1].tolist(), [0, 1, 2, 3])
         self.assertEqual(batch[3, ...], {0: {"a": 6}, 1: 3})
         self.assertIs(batch["0/a"], batch[0]["a"])
+        self.assertIs(batch[0, "a"], batch[0]["a"])
         self.assertEqual(list(batch.select(1)), [1])
         with self.assertRaises(KeyError):
             batch[2]
@@ -191,6 +192,14 @@ class BatchShapeTest(parameterized.TestCase):
             (_STATED.reshape((2, -1))["o"], (2, 2)),
         ):
             self.assertEqual(batch.batch_shape, shape)
+
+    def test_subclass_can_state_it(self):
+        class Own(TensorDict):
+            pass
+
+        rows = Own(_PLAIN, (4,))[:2]
+        self.assertIsInstance(rows, Own)
+        self.assertEqual(rows.batch_shape, (2,))
 
     def test_other_axes_are_out_of_reach(self):
         for call in (

@@ -23,6 +23,8 @@ def layering_problems(root: pathlib.Path) -> list[str]:
     """Each import of a package that is not among the importer's `deps`, or theirs."""
     library = root / _LIBRARY
     deps = {build.parent.name: _declared_deps(build) for build in library.glob("*/BUILD")}
+    if (library / "BUILD").is_file():
+        deps[_BASE] = _declared_deps(library / "BUILD")
     homes = _lazy_homes(library / "__init__.py")
     problems = []
     for path in sorted(library.rglob("*.py")):
