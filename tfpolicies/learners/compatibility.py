@@ -11,6 +11,7 @@ from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
 from tfpolicies.learners.collector import Collector
+from tfpolicies.networks.branches import padded_sets
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
@@ -99,18 +100,32 @@ def normalizes(model: keras.Layer) -> bool:
 
 
 def critic_options(policy: Policy) -> dict[str, Any]:
-    """The `normalize` and `encodings` with which a critic reads observations as the policy does."""
+    """The options with which a critic reads observations as the policy does."""
+    encoders = [part for part in compat.all_layers(policy) if isinstance(part, Encoder)]
     given = {
         (_within_observation(path), spec): encoding
-        for part in compat.all_layers(policy)
-        if isinstance(part, Encoder)
-        for path, spec, encoding in part.given_encodings()
+        for encoder in encoders
+        for path, spec, encoding in encoder.given_encodings()
     }
     layout, encodings = Layout(policy.observation_spec, "observation"), {}
     for path, spec in zip(layout.paths, layout.specs, strict=True):
         if encoding := given.get((_within_observation(path), spec)):
             encodings[path] = encoding
-    return {"normalize": normalizes(policy), "encodings": encodings or None}
+    readers = {
+        _within_observation(path): layer
+        for encoder in encoders
+        for path, layer in encoder.new_set_encoders().items()
+    }
+    preprocessors = {
+        each.path: readers.pop(_within_observation(each.path))
+        for each in padded_sets(layout, range(len(layout.specs)))
+        if _within_observation(each.path) in readers
+    }
+    return {
+        "normalize": normalizes(policy),
+        "encodings": encodings or None,
+        "preprocessors": preprocessors or None,
+    }
 
 
 def has_images(policy: Policy) -> bool:
