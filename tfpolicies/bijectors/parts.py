@@ -54,7 +54,8 @@ def of(step: steps.Step, free: Free, dtype: tf.DType) -> Part:
     declared = None if step.keywords else _declared_tensors(bijector, dtype)
     if declared is None:
         return traced(lambda given: [step._replace(keywords=given)], step.keywords, free, dtype)
-    if tf.executing_eagerly() or not declared:
+    # A NaN parameter, such as a bad row's, is no fault of the bijector.
+    if all(tf.executing_eagerly() and np.isfinite(each).all() for each in declared.values()):
         with tf.init_scope():
             steps.require_onto(step._replace(bijector=bijector.copy()), free.size, dtype)
 

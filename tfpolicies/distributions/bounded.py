@@ -87,16 +87,6 @@ class Bounded(Distribution):
             "saturation": self._sum(tf.reduce_mean(tf.cast(near, value.dtype), axis=0)) / free,
         }
 
-    def _mean(self) -> tf.Tensor:
-        return self._as_statistic(tf.reduce_mean(self._fixed_values(), axis=0))
-
-    def _variance(self) -> tf.Tensor:
-        return self._as_statistic(tf.math.reduce_variance(self._fixed_values(), axis=0))
-
-    def _fixed_values(self) -> tf.Tensor:
-        anchor, offset, _ = self._draw_unbounded(self._fixed_noise())
-        return self._to_bounds(anchor + offset)
-
     def _as_statistic(self, flat: tf.Tensor) -> tf.Tensor:
         return tf.cast(self._unflatten_event(flat), self.dtype)
 

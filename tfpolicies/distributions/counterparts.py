@@ -11,12 +11,14 @@ from tfpolicies.distributions.squashed_normal import SquashedNormal
 from tfpolicies.distributions.transformed import BoundedNormal
 
 tfb, tfd = tfp.bijectors, tfp.distributions
+# Around a bijector that is no composite tensor, TransformedDistribution makes its base class.
+_TRANSFORMED = tfd.TransformedDistribution.__bases__[0]
 
 
 def _as_ours(theirs: tfd.Distribution, ours: BoundedNormal) -> SquashedNormal:
     """The `SquashedNormal` that equals `theirs`, if that is over the same space as `ours`."""
     base, low, high = theirs, -np.inf, np.inf
-    if not _is_diagonal_normal(base) and isinstance(base, tfd.TransformedDistribution):
+    if not _is_diagonal_normal(base) and isinstance(base, _TRANSFORMED):
         found = steps.unchain(base.bijector)
         squash = found[0].bijector if len(found) == 1 and not found[0].inverted else None
         if isinstance(squash, Bounds):
@@ -53,6 +55,6 @@ def _from_theirs(p: tfd.Distribution, q: BoundedNormal, name: str | None = None)
     return _as_ours(p, q).kl_divergence(q)
 
 
-for _kind in (tfd.MultivariateNormalDiag, tfd.Independent, tfd.TransformedDistribution):
+for _kind in (tfd.MultivariateNormalDiag, tfd.Independent, _TRANSFORMED):
     tfd.RegisterKL(BoundedNormal, _kind)(_to_theirs)
     tfd.RegisterKL(_kind, BoundedNormal)(_from_theirs)

@@ -26,8 +26,8 @@ class Flow(Transformed):
     """`bounds(loc + scale * flow(temperature * noise | context))`.
 
     Like every other distribution it is a snapshot: it reads its conditioners' weights once,
-    when it is made. The greedy action is the image of zero noise. Entropy, KL, mean and
-    variance are estimates from 128 fixed, stratified samples of each distribution.
+    when it is made. The greedy action is the image of zero noise. Entropy and KL are
+    estimates from 128 fixed, stratified samples, and mean and variance from 1,024.
 
     Args:
         loc: The shift after the couplings, `[..., D]`.

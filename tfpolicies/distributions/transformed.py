@@ -91,8 +91,8 @@ class Transformed(BoundedNormal):
     """`bounds(bijector(loc + scale * noise))` for standard normal noise `[..., D]`.
 
     A sample and its log-prob come from one forward pass, so they are exact however far the
-    sample saturates. The greedy action is the image of zero noise. With a bijector, entropy, KL,
-    mean and variance are estimates from 128 fixed, stratified samples.
+    sample saturates. The greedy action is the image of zero noise. With a bijector, entropy and
+    KL are estimates from 128 fixed, stratified samples, and mean and variance from 1,024.
 
     It is a snapshot: it reads the bijector's parameters and weights once, when it is made, so
     make it inside the `GradientTape`.

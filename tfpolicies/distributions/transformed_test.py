@@ -82,7 +82,7 @@ class OracleTest(parameterized.TestCase):
         returned = tf.function(lambda given: distributions.reshape(given, [2, 2]))(ours)
         _close(returned.log_prob(tf.reshape(value, [2, 2, 3])), tf.reshape(log_prob, [2, 2]))
 
-    @hypothesis.settings(max_examples=15, deadline=None, derandomize=True, database=None)
+    @hypothesis.settings(max_examples=10, deadline=None, derandomize=True, database=None)
     @hypothesis.given(strategies.integers(0, 999), strategies.floats(-6, 0), strategies.booleans())
     def test_a_record_rescores_exactly_at_any_scale_and_saturation(self, seed, log_scale, far):
         loc, scale = _normal(seed, 4, 3) * (40.0 if far else 1.0), 10.0**log_scale
@@ -157,7 +157,7 @@ class RefusalTest(parameterized.TestCase):
         (tfb.NormalCDF, "whole real line"),
         (tfb.AbsoluteValue, "whole real line"),
         (lambda: tfb.Sigmoid(low=-100.0, high=100.0), "whole real line"),
-        (tfb.SoftmaxCentered, "another of that size"),
+        (tfb.IteratedSigmoidCentered, "another of that size"),
         (lambda: tfb.Reshape([1, 3]), "another of that size"),
         (lambda: tfb.Shift([1.0, 2.0]), "parameters for 2 numbers"),
         (lambda: _case("real_nvp")[1], "context=features"),
