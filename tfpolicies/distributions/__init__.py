@@ -1,6 +1,5 @@
 """TensorFlow Probability distributions that sample and score in one pass."""
 
-from tfpolicies.distributions import counterparts  # noqa: F401 (registers its KLs)
 from tfpolicies.distributions.batching import concat, detach, reshape, split
 from tfpolicies.distributions.beta import Beta
 from tfpolicies.distributions.categorical import Bernoulli, Categorical
