@@ -1,5 +1,6 @@
 """TensorFlow Probability distributions that sample and score in one pass."""
 
+from tfpolicies.distributions import adapter as _adapter  # noqa: F401  Registers the KLs to TFP.
 from tfpolicies.distributions.batching import concat, detach, reshape, split
 from tfpolicies.distributions.beta import Beta
 from tfpolicies.distributions.categorical import Bernoulli, Categorical

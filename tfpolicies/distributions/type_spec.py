@@ -13,12 +13,14 @@ import tensorflow_probability as tfp
 
 from tfpolicies._core.graphs import Cache
 from tfpolicies._system import compat
+from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.specs import Spec
 
 if TYPE_CHECKING:
     from tfpolicies.distributions.distribution import Distribution
 
 _MADE_FROM_PARAMETERS = (tfp.distributions.Distribution, tfp.bijectors.Bijector)
+_FUNCTIONS = (functools.partial, types.MethodType, types.FunctionType)
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, tf.DType, Spec)
 
 
@@ -122,6 +124,8 @@ def _key(value: object, known: Mapping[int, Hashable]) -> Hashable:
     parts = _parts(value)
     if parts is None:
         return id(value)  # The template keeps it alive.
+    if isinstance(value, _FUNCTIONS):  # What it holds is never replaced, visited or not.
+        known = {at: key for at, key in known.items() if key == "cycle"}
     known = {**known, id(value): "cycle"}
     return type(value), *(_key(each, known) for each in parts)
 
@@ -131,8 +135,10 @@ def _parts(value: object) -> Sequence[object] | None:
         return value
     if isinstance(value, Mapping):
         return list(value.items())
+    if isinstance(value, Snapshot):
+        return [(part.run, part.kind) for part in value.parts]
     if isinstance(value, _MADE_FROM_PARAMETERS):
-        return list(value.parameters.items()) or None
+        return list((value.parameters or {}).items()) or None
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, types.MethodType):

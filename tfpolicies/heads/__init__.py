@@ -4,5 +4,15 @@ from tfpolicies.heads.continuous import Beta, Deterministic, Gaussian
 from tfpolicies.heads.discrete import Bernoulli, Categorical
 from tfpolicies.heads.flow import Flow
 from tfpolicies.heads.head import Head
+from tfpolicies.heads.mixture import Mixture
 
-__all__ = ["Bernoulli", "Beta", "Categorical", "Deterministic", "Flow", "Gaussian", "Head"]
+__all__ = [
+    "Bernoulli",
+    "Beta",
+    "Categorical",
+    "Deterministic",
+    "Flow",
+    "Gaussian",
+    "Head",
+    "Mixture",
+]

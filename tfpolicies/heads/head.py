@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import choices
+from tfpolicies._core import choices, graphs
 from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
+from tfpolicies.distributions.adapter import adapt, is_foreign
 from tfpolicies.specs import Spec
 
 
@@ -41,8 +43,8 @@ class Head(Layer):
 
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None
-    ) -> Distribution:
-        """The distribution for `N` rows, made with `spec=self.spec`.
+    ) -> tfp.distributions.Distribution:
+        """The distribution for `N` rows: one of ours made with `spec=self.spec`, or one of TFP's.
 
         Args:
             features: `[N, feature_size]`.
@@ -58,8 +60,9 @@ def distribute(
     temperature: tf.Tensor | None = None,
     mask: tf.Tensor | None = None,
 ) -> Distribution:
-    """The head's distribution, as a policy uses it."""
-    return head.distribution(features, temperature, mask)
+    """The head's distribution, as a policy uses it: one of TFP's is adapted, and masked."""
+    given = head.distribution(features, temperature, mask)
+    return adapt(given, head.spec, type(head).__name__, mask)
 
 
 def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
@@ -73,14 +76,19 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     except ValueError as error:
         raise ValueError(f"{name}: the {type(head).__name__} head does not fit: {error}") from None
     # One call builds the layers that set_up only created.
-    example = distribute(head, tf.ones([1, feature_size]))
+    given = head.distribution(tf.ones([1, feature_size]), None, None)
+    example = adapt(given, spec, f"{name}: {type(head).__name__}")
     if not isinstance(example, Distribution) or example.spec != spec:
         raise TypeError(
             f"{name}: expected {type(head).__name__}.distribution to return a "
-            f"tfpolicies.distributions.Distribution made with spec=self.spec, got {example}."
+            f"tfpolicies.distributions.Distribution made with spec=self.spec, or one of TFP's, "
+            f"got {example}."
         )
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
+        if is_foreign(given):  # Only a trace shows which of its tensors depend on the features.
+            rows = tf.TensorSpec([None, feature_size])
+            graphs.trace(lambda features: distribute(head, features).draw(None).value, [rows])
     if head is not original:
         copy_frozen_weights(original, head)
     pass_on_freezing(head)

@@ -18,6 +18,7 @@ from tfpolicies._core.rows import Rows, Unpacked, example_rows
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
 from tfpolicies.policies import probing
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
@@ -86,7 +87,7 @@ class Policy(models.Model):
 
         Returns:
             A `distributions.Distribution` with batch shape `[N]`, or a nest of them like the
-            action; and the next state, which is `()` without memory.
+            action, in which TFP's own may stand; and the next state, `()` without memory.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement forward.")
 
@@ -115,6 +116,7 @@ class Policy(models.Model):
             after the rows. Given `rows.info`, it scores that step's action exactly.
         """
         parts, state = self.forward(rows)
+        parts = adapt_parts(parts, models.arguments(self).spaces["action"])
         joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
         return joint.with_record(rows.info["unsquashed"]) if rows.info else joint, state
 
