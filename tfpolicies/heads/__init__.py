@@ -4,6 +4,7 @@ from tfpolicies.heads.continuous import Beta, Deterministic, Gaussian
 from tfpolicies.heads.discrete import Bernoulli, Categorical
 from tfpolicies.heads.flow import Flow
 from tfpolicies.heads.head import Head
+from tfpolicies.heads.mixture import Mixture
 from tfpolicies.heads.pointer import Pointer
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "Flow",
     "Gaussian",
     "Head",
+    "Mixture",
     "Pointer",
 ]
