@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,7 @@ from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies.specs import Key
 
 # For each part of the action that has any, its parents.
-DependsOn: TypeAlias = "Mapping[Key, Sequence[Key] | str | int] | None"
+DependsOn: TypeAlias = "Mapping[Any, Sequence[Key] | str | int] | None"
 
 
 class Table(NamedTuple):

@@ -53,12 +53,12 @@ def reading(variables: Sequence[tf.Variable], values: Sequence[TensorLike]) -> I
 
 
 @contextlib.contextmanager
-def with_weights(weights: Sequence[keras.Variable], values: Sequence[TensorLike]) -> Iterator[None]:
+def with_weights(
+    weights: Sequence[keras.Variable | tf.Variable], values: Sequence[TensorLike]
+) -> Iterator[None]:
     """`reading` for a model's weights, whether Keras layers, modules or bijectors read them."""
-    with (
-        reading(tf_variables(weights), values),
-        keras.StatelessScope(state_mapping=list(zip(weights, values, strict=True))),
-    ):
+    mapping = [pair for pair in zip(weights, values) if isinstance(pair[0], keras.Variable)]
+    with reading(tf_variables(weights), values), keras.StatelessScope(state_mapping=mapping):
         yield
 
 

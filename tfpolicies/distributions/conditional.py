@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core import foreign, substitution, tensors
+from tfpolicies._core import substitution, tensors
 from tfpolicies._core.layout import Layout
 from tfpolicies.distributions.batching import reshape
 from tfpolicies.distributions.distribution import (
@@ -44,7 +44,7 @@ class Recipe:
 
     make: Maker
     parents: Mapping[int, Spec]
-    variables: Sequence[keras.Variable]
+    variables: Sequence[keras.Variable | tf.Variable]
     example: Distribution
 
     def make_with(self, weights: Sequence[tf.Tensor], *arguments: Nest) -> Distribution:
@@ -55,7 +55,7 @@ class Recipe:
                 return self.make(*arguments)
 
         # A tf.Module's variables can be replaced only in a graph.
-        if tf.executing_eagerly() and any(map(foreign.is_foreign, self.variables)):
+        if tf.executing_eagerly() and any(isinstance(each, tf.Variable) for each in self.variables):
             return tf.function(make, autograph=False)(weights, arguments)
         return make(weights, arguments)
 
@@ -137,10 +137,13 @@ class Conditional(Distribution):
         recipe, example = self.recipe, self.recipe.example.standard()
         if example is None:
             return None
-        standard = dataclasses.replace(
-            recipe, make=lambda *arguments: recipe.make(*arguments).standard(), example=example
+
+        def make(*arguments: Nest) -> Distribution:
+            return cast(Distribution, recipe.make(*arguments).standard())
+
+        return self.copy(
+            recipe=dataclasses.replace(recipe, make=make, example=example), record=None
         )
-        return self.copy(recipe=standard, record=None)
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
         require_same_kind(self, *others)
@@ -163,7 +166,7 @@ class Conditional(Distribution):
         batch_rank = len(context[name].shape) - ranks[name]
         return Conditional(self.recipe, context, batch_rank, weights, record)
 
-    def _needs_parents(self, *_: object) -> NoReturn:
+    def _needs_parents(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "This part of the action depends on others, so it has no distribution of its own. "
             "Use the whole distribution's log_prob_parts, entropy_parts or given(action)."

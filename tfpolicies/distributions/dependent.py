@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +58,8 @@ class Dependent(Joint):
     def draw(self, noise: tf.Tensor | None) -> Draw:
         leaves = self._aligned() if noise is None else self._leaves
         starts = np.cumsum([0, *(leaf.noise_size for leaf in leaves)]).tolist()
-        draws, values = {}, {}
+        draws: dict[int, Draw] = {}
+        values: dict[int, tf.Tensor] = {}
         for index in topological_order(list(map(_parents, leaves))):
             own = None if noise is None else noise[..., starts[index] : starts[index + 1]]
             draws[index] = _given(leaves[index], values).draw(own)
@@ -169,8 +170,8 @@ def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
     )
 
 
-def _parents(part: Distribution) -> Collection[int]:
-    return part.recipe.parents if isinstance(part, Conditional) else ()
+def _parents(part: Distribution) -> list[int]:
+    return list(part.recipe.parents) if isinstance(part, Conditional) else []
 
 
 def _given(part: Distribution, values: Mapping[int, tf.Tensor]) -> Distribution:

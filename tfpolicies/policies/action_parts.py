@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies import bijectors, distributions
-from tfpolicies._core import choices
+from tfpolicies._core import choices, foreign
 from tfpolicies._core.dependencies import Dependencies, Table
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
@@ -74,6 +74,7 @@ class ActionPart:
         if parents:
             _warn_of_activity_losses(part.head, name)
             weights = [*part.head.weights, *(mixer.weights if mixer else ())]
+            weights += [variable for variable, _ in foreign.unlisted_variables(part.head)]
             part.recipe = Recipe(part._make, parents, weights, part._make(context, rows, values))
         return part
 

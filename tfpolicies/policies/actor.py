@@ -15,7 +15,7 @@ from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.dependent import Dependent
-from tfpolicies.networks.encoder import Preprocessors
+from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies import pointing
@@ -33,15 +33,16 @@ class ActorPolicy(LeafwisePolicy):
         observation_space: A Gymnasium or `gym` space, or a nest of specs.
         action_space: Likewise.
         torso: Any Keras 3 model from the encoded observation `[N, F]` to an embedding or a
-            dict of named ones; or a `networks.Recurrent`. Default: `networks.MLP()`.
+            dict of named ones; or a `networks.Recurrent`. One with named inputs, or with
+            `input_keys`, gets the observation's parts by key. Default: `networks.MLP()`.
         head: One head for every action leaf, or a nest of heads like the action, in which
             any part may be left out. Default: Gaussian, Categorical or Bernoulli, by leaf.
         mask_key: Where the observation holds the action mask; `None` for nowhere. The
             default is used only if the observation has it.
         observation_keys: The leaves that the torso sees, as keys or paths such as
             `"arm/angle"`. Default: all but the mask.
-        preprocessors: A Keras model for each key that has one, or one model if the
-            observation is a single array.
+        preprocessors: A Keras model for each leaf or branch that has one, such as a
+            `networks.SetEncoder`, or one model for the whole observation.
         normalize: Whether to standardise numeric observations with running statistics,
             which `update_normalizer` changes and which are saved and exported.
         encodings: How to read Box leaves, where their dtype misleads: a name for each key that

@@ -21,7 +21,7 @@ def observations(interface: Interface, batch_size: int) -> Nest:
 def with_ordered_bounds(interface: Interface, observations: Nest) -> Nest:
     """Made-up observations, in which each low of an action's bounds is now below its high."""
     part = interface.observation
-    leaves, places = part.flatten(observations), part.by_name(range(len(part.specs)))
+    leaves, places = part.flatten(observations), part.by_name([*range(len(part.specs))])
     for name, size in interface.rules.bounds.items():
         leaf, spec = leaves[places[name]], part.specs[places[name]]
         ordered = np.sort(leaf.reshape(-1, 2, size), axis=1).reshape(leaf.shape)

@@ -40,6 +40,7 @@ def _other_continuous_heads():
     head = {
         "beta": heads.Beta(embedding="a"),
         "clipped": heads.Gaussian(squash=False, scale="global", embedding="b"),
+        "mixture": heads.Mixture(2, embedding="a"),
         "point": heads.Deterministic(embedding="b"),
     }
     return ActorPolicy(_VECTOR, spaces.Dict(dict.fromkeys(head, _ACTION)), torso, head)
