@@ -89,7 +89,7 @@ def clone(model: _LayerT, *, reinitialize: bool = False) -> _LayerT:
         ValueError: A layer cannot be rebuilt from its config.
     """
     try:
-        with keras.saving.custom_object_scope(configs.own_objects(model)):
+        with keras.saving.custom_object_scope(configs.own_objects(model)), compat.sharing_objects():
             # The config is made here from live objects, so it is safe, even with a Lambda in it.
             config = configs.with_keras_functions(keras.saving.serialize_keras_object(model))
             config["config"]["name"] = None

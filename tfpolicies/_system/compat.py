@@ -6,7 +6,9 @@ Any release may remove these. So each has a public fallback or fails loudly, and
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -209,6 +211,22 @@ class MixtureSelector:
         return self._selector_logits()
 
 
+def sharing_objects() -> contextlib.AbstractContextManager[object]:
+    """A context in which Keras's configs keep a layer that is used twice as one layer.
+
+    Without it, such a layer comes back as two, and `clone` raises.
+    """
+    library = sys.modules.get("keras.src.saving.serialization_lib")
+    scope, state = _find(library, "ObjectSharingScope"), _find(library, "global_state")
+    # Leaving an inner scope would end the outer one, such as that of a file that is loading.
+    if (
+        None in (scope, state)
+        or state.get_global_attribute("shared_objects/id_to_obj_map") is not None
+    ):
+        return contextlib.nullcontext()
+    return scope()
+
+
 def litert_interpreter() -> type:
     """LiteRT's `Interpreter` class. Some platforms have no wheel of it."""
     try:
@@ -232,9 +250,14 @@ def custom_nest_type(value: Any, context: Any) -> Any:
     Raises:
         ImportError: This TensorFlow has moved it. Sharing a trace would be silently wrong.
     """
-    from tensorflow.core.function import trace_type
-    from tensorflow.core.function.trace_type.custom_nest_trace_type import CustomNestTraceType
-
+    library = sys.modules.get("tensorflow.core.function.trace_type.trace_type_builder")
+    nest_type = _find(_find(library, "custom_nest_trace_type"), "CustomNestTraceType")
+    from_value = _find(library, "from_value")
+    if nest_type is None or from_value is None:
+        raise ImportError(
+            f"TensorFlow {tf.__version__} cannot trace a TensorDict whose batch shape is stated. "
+            "Pass its to_dict() instead."
+        )
     metadata, parts = value.__tf_flatten__()
-    types = tuple(trace_type.from_value(part, context) for part in parts)
-    return CustomNestTraceType(type(value), metadata, types)
+    types = tuple(from_value(part, context) for part in parts)
+    return nest_type(type(value), metadata, types)

@@ -50,6 +50,22 @@ class CompatTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "expected finite"):
             policy.act([np.nan, 0])
 
+    def test_a_layer_that_is_used_twice_is_cloned_as_one_or_not_at_all(self):
+        shared = keras.layers.Dense(3)
+        preprocessors = {"a": shared, "b": shared}
+        policy = tfpolicies.ActorPolicy({"a": _BOX, "b": _BOX}, _BOX, preprocessors=preprocessors)
+        copy = learners.clone(policy)
+        np.testing.assert_equal(copy.get_weights(), policy.get_weights())
+        self.assertNoCommonElements(map(id, copy.weights), map(id, policy.weights))
+        self.remove("ObjectSharingScope")
+        with self.assertRaisesRegex(ValueError, "Cannot copy"):
+            learners.clone(policy)
+
+    def test_without_its_trace_type_a_stated_tensordict_is_refused(self):
+        self.remove("CustomNestTraceType")
+        with self.assertRaisesRegex(ImportError, "to_dict"):
+            tf.function(lambda batch: batch["x"])(tfpolicies.TensorDict({"x": _ROWS}, (2,)))
+
     def test_without_the_session_s_fast_call_an_export_runs(self):
         policy = _policy()
         self.remove("_make_callable_from_options")
