@@ -66,9 +66,9 @@ def asinh(x: tf.Tensor) -> tf.Tensor:
     """The inverse of `sinh`."""
     if not _tracing_for_litert.get():
         return tf.asinh(x)
-    size, square = tf.abs(x), tf.square(x)
-    series = x * polynomial((1.0, -1 / 6, 3 / 40, -15 / 336), square)
-    far = tf.math.log(size + tf.sqrt(square + 1.0))
+    size = tf.abs(x)
+    series = x * polynomial((1.0, -1 / 6, 3 / 40, -15 / 336), tf.square(tf.minimum(size, 1.0)))
+    far = tf.math.log(size) + tf.math.log(1.0 + tf.sqrt(1.0 + tf.square(1.0 / size)))
     return tf.where(size < 0.2, series, tf.where(x < 0, -far, far))
 
 

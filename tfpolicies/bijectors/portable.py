@@ -28,10 +28,11 @@ def forward(bijector: tfb.Bijector, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]
 def _sinh_arcsinh(bijector: tfb.SinhArcsinh, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     tailweight = tf.convert_to_tensor(bijector.tailweight)
     multiplier = 2.0 / special.sinh(tailweight * float(np.arcsinh(2.0)))
-    inner = (special.asinh(x) + bijector.skewness) * tailweight
-    log_cosh = special.softplus(2.0 * inner) - inner - special.LOG_2
-    log_det = log_cosh + tf.math.log(tailweight * multiplier) - 0.5 * tf.math.log(1.0 + x * x)
-    return special.sinh(inner) * multiplier, log_det
+    before = special.asinh(x)
+    after = (before + bijector.skewness) * tailweight
+    # The slope has cosh(after) / cosh(before), and log(2 cosh(a)) = softplus(2a) - a.
+    top, bottom = (special.softplus(2.0 * each) - each for each in (after, before))
+    return special.sinh(after) * multiplier, top - bottom + tf.math.log(tailweight * multiplier)
 
 
 def _lower_triangular(matrix: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -207,10 +207,10 @@ class CitizenTest(parameterized.TestCase):
             ours = SquashedNormal(loc, scale, low, high)
             _close(tfd.kl_divergence(ours, theirs), same.kl_divergence(other))
             _close(tfd.kl_divergence(theirs, ours), other.kl_divergence(same))
-        with self.assertRaisesRegex(ValueError, "same shape, dtype and bounds"):
+        with self.assertRaisesRegex(ValueError, "leaves the action's bounds"):
             tfd.kl_divergence(SquashedNormal(loc, scale), other)
-        with self.assertRaisesRegex(NotImplementedError, "no KL between"):
-            tfd.kl_divergence(ours, tfd.TransformedDistribution(other, tfb.Exp()))
+        with self.assertRaisesRegex(TypeError, "Laplace is not among"):
+            tfd.kl_divergence(ours, tfd.Independent(tfd.Laplace(loc, scale), 1))
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class Autoregressive(_Base):
         )
 
     def extra(self, features, rest):
-        flow = tfb.MaskedAutoregressiveFlow(lambda x, **given: 0.1 * self.made(x, **given))
+        flow = tfb.MaskedAutoregressiveFlow(lambda x, **given: tf.tanh(self.made(x, **given)))
         return {"bijector": flow, "context": {"conditional_input": features}}
 
 
