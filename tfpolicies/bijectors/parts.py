@@ -47,7 +47,7 @@ class Part(NamedTuple):
     variables: tuple[tf.Variable, ...] = ()
 
 
-def of(step: steps.Step, free: Free, dtype: tf.DType) -> Part:
+def part_of(step: steps.Step, free: Free, dtype: tf.DType) -> Part:
     """The part for one step: rebuilt from its parameters if they say all, else traced."""
     steps.require_fit(step, free, dtype)
     bijector = step.bijector
@@ -60,7 +60,8 @@ def of(step: steps.Step, free: Free, dtype: tf.DType) -> Part:
             steps.require_onto(step._replace(bijector=bijector.copy()), free.size, dtype)
 
     constants = {name: each for name, each in bijector.parameters.items() if name not in declared}
-    make = functools.partial(type(bijector), **constants)
+    kind: Callable[..., Any] = type(bijector)
+    make = functools.partial(kind, **constants)
     run = functools.partial(_run_anew, make, tuple(declared), step.inverted, free)
     ranks = []
     for name, value in declared.items():
@@ -86,7 +87,7 @@ def traced(
     if tf.executing_eagerly():  # This also builds the layers.
         for step in make_steps([tf.ones([1, spec.shape[1]], spec.dtype) for spec in specs[1:]]):
             steps.require_fit(step, free, dtype)
-            _as_one_row(lambda step=step: steps.require_onto(step, free.size, dtype))
+            _require_onto_for_one_row(step, free.size, dtype)
     variables, kind = _inspect(make_steps, specs, free)
 
     def on_rows(inverse: bool, x: tf.Tensor, *values: tf.Tensor) -> Result:
@@ -161,9 +162,9 @@ def _inspect(
     return tuple(found), tuple(kinds)
 
 
-def _as_one_row(call: Callable[[], None]) -> None:
+def _require_onto_for_one_row(step: steps.Step, size: int, dtype: tf.DType) -> None:
     try:
-        call()
+        steps.require_onto(step, size, dtype)
     except tf.errors.InvalidArgumentError as error:
         raise ValueError(f"{_CLOSURE} Or else it fails on one row: {error.message}") from error
 
@@ -211,7 +212,7 @@ def _is_constant(value: object) -> bool:
     return all(isinstance(leaf, plain) for leaf in tree.flatten(value))
 
 
-def _kind(step: steps.Step, declared: dict[str, tf.Tensor]) -> Hashable:
+def _kind(step: steps.Step, declared: dict[str, tf.Tensor]) -> tuple[object, ...]:
     settings = [
         (name, repr(np.asarray(value, object).tolist()))
         for name, value in (step.bijector.parameters or {}).items()

@@ -11,7 +11,7 @@ from tfpolicies._math import special
 tfb = tfp.bijectors
 
 
-def forward(bijector: tfb.Bijector, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
+def forward(bijector: tfp.bijectors.Bijector, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
     """The image and the log-determinant, or `None` where TFP's own code will do.
 
     A policy's step only runs forward, so the inverses are always TFP's.
@@ -25,7 +25,7 @@ def forward(bijector: tfb.Bijector, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]
     return None
 
 
-def _sinh_arcsinh(bijector: tfb.SinhArcsinh, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _sinh_arcsinh(bijector: tfp.bijectors.SinhArcsinh, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     tailweight = tf.convert_to_tensor(bijector.tailweight)
     multiplier = 2.0 / special.sinh(tailweight * float(np.arcsinh(2.0)))
     before = special.asinh(x)

@@ -10,21 +10,20 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies.bijectors import parts, steps
+from tfpolicies.bijectors import steps
+from tfpolicies.bijectors.parts import Part, part_of, traced
 
-tfb = tfp.bijectors
 
-
-class Snapshot(tfb.Bijector):
+class Snapshot(tfp.bijectors.Bijector):
     """A bijector on vectors with the values that its parameters and weights had when it was taken.
 
     Attributes:
         parts: What it runs, in order.
     """
 
-    parts: tuple[parts.Part, ...]
+    parts: tuple[Part, ...]
 
-    def __init__(self, pieces: tuple[parts.Part, ...]) -> None:
+    def __init__(self, pieces: tuple[Part, ...]) -> None:
         super().__init__(forward_min_event_ndims=1, parameters={"pieces": pieces}, name="snapshot")
         object.__setattr__(self, "parts", pieces)  # tf.Module would wrap the tuples.
 
@@ -42,19 +41,19 @@ class Snapshot(tfb.Bijector):
         """Checks and reads the `bijector` and `context` of a `distributions.Transformed`."""
         if isinstance(bijector, Snapshot):
             return bijector
-        if not isinstance(bijector, tfb.Bijector) and callable(bijector):
+        if not isinstance(bijector, tfp.bijectors.Bijector) and callable(bijector):
             if context is None or isinstance(bijector, type):
                 raise TypeError(
                     f"bijector: expected a TFP bijector, or a function together with the context "
                     f"that it takes, got {bijector}."
                 )
-            return cls((parts.traced(lambda c: steps.unchain(bijector(c)), context, free, dtype),))
+            return cls((traced(lambda c: steps.unchain(bijector(c)), context, free, dtype),))
         if not (context is None or isinstance(context, Mapping)):
             raise TypeError(
                 "context: expected a dict of keyword arguments for the bijector. To use a lone "
                 "tensor, pass as bijector a function that takes it and returns the bijector."
             )
-        return cls(tuple(parts.of(step, free, dtype) for step in steps.unchain(bijector, context)))
+        return cls(tuple(part_of(step, free, dtype) for step in steps.unchain(bijector, context)))
 
     @classmethod
     def _parameter_properties(cls, dtype: tf.DType) -> dict[str, Any]:

@@ -22,15 +22,17 @@ _INVERTS = (tfb.Invert, tfb.Invert.__bases__[0])
 class Step(NamedTuple):
     """A bijector that is no chain, whether it runs backwards, and its methods' keywords."""
 
-    bijector: tfb.Bijector
+    bijector: tfp.bijectors.Bijector
     inverted: bool = False
     keywords: Mapping[str, Any] = {}
 
 
-def unchain(bijector: tfb.Bijector, keywords: Mapping[str, Any] | None = None) -> list[Step]:
+def unchain(
+    bijector: tfp.bijectors.Bijector, keywords: Mapping[str, Any] | None = None
+) -> list[Step]:
     """The steps in the order in which they run. As in TFP, a chain routes keywords by name."""
     keywords = keywords or {}
-    if not isinstance(bijector, tfb.Bijector):
+    if not isinstance(bijector, tfp.bijectors.Bijector):
         raise TypeError(f"bijector: expected a TFP bijector, got {type(bijector).__name__}.")
     if type(bijector) in _INVERTS:
         inner = unchain(bijector.bijector, keywords)
@@ -103,7 +105,7 @@ def require_onto(step: Step, size: int, dtype: tf.DType) -> None:
                 )
 
 
-def _width(elementwise: tfb.Bijector) -> int | None:
+def _width(elementwise: tfp.bijectors.Bijector) -> int | None:
     """The size of the last axis of its parameters, where TFP can tell."""
     try:
         shape = elementwise.experimental_batch_shape()

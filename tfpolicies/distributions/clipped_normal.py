@@ -10,7 +10,7 @@ import tensorflow_probability as tfp
 
 from tfpolicies._math import special
 from tfpolicies.distributions.distribution import Draw, require_same_spec
-from tfpolicies.distributions.transformed import BoundedNormal, normal_properties
+from tfpolicies.distributions.transformed import NORMAL_PROPERTIES, BoundedNormal
 from tfpolicies.specs import Spec, TensorLike
 
 # Stands in for an infinite bound, in standard deviations.
@@ -34,7 +34,7 @@ class ClippedNormal(BoundedNormal):
     """
 
     _reparameterized = False
-    _parameter_properties = classmethod(normal_properties)
+    _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(
         self,

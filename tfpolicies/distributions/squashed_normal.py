@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tfpolicies.distributions.transformed import BoundedNormal, Transformed, normal_properties
+from tfpolicies.distributions.transformed import NORMAL_PROPERTIES, BoundedNormal, Transformed
 from tfpolicies.specs import Spec, TensorLike
 
 
@@ -26,7 +26,7 @@ class SquashedNormal(Transformed):
         name: The distribution's name.
     """
 
-    _parameter_properties = classmethod(normal_properties)
+    _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(
         self,

@@ -40,17 +40,20 @@ _NODES = np.linspace(-6.0, 6.0, 257)
 _ROUND_TRIP = 32
 
 
-def normal_properties(cls: type, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-    """TFP's `_parameter_properties`, which each class with a constructor must name itself."""
+def _properties(cls: type, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
     ranks = {"loc": 1, "scale": 1, "record": 2}
     return {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
+
+
+# TFP warns unless each class that has a constructor names its `_parameter_properties` itself.
+NORMAL_PROPERTIES: Any = classmethod(_properties)
 
 
 class BoundedNormal(Bounded):
     """A diagonal normal that a subclass brings into the bounds in its own way."""
 
     _reparameterized = True
-    _parameter_properties = classmethod(normal_properties)
+    _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(self, loc: TensorLike, scale: TensorLike, **parameters: Any) -> None:
         self.loc, self.scale = as_parameters(loc, scale)
@@ -115,13 +118,13 @@ class Transformed(BoundedNormal):
     """
 
     _snapshot: Snapshot | None = None
-    _parameter_properties = classmethod(normal_properties)
+    _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(
         self,
         loc: TensorLike,
         scale: TensorLike,
-        bijector: tfb.Bijector | Callable[[Nest], tfb.Bijector] | None = None,
+        bijector: tfp.bijectors.Bijector | Callable[[Nest], tfp.bijectors.Bijector] | None = None,
         low: TensorLike = -1.0,
         high: TensorLike = 1.0,
         *,
@@ -145,7 +148,7 @@ class Transformed(BoundedNormal):
             self.record_spec = Spec((3, self.spec.size), self.record_spec.dtype)
 
     @property
-    def bijector(self) -> tfb.Bijector:
+    def bijector(self) -> tfp.bijectors.Bijector:
         """The whole chain that takes standard normal noise `[..., D]` to a flat value."""
         own = [] if self._snapshot is None else [self._snapshot]
         affine = [tfb.Shift(self.loc), tfb.Scale(self.scale)]
@@ -165,7 +168,7 @@ class Transformed(BoundedNormal):
         if self._snapshot is None:
             return super().map_parameters(function, *others)
         # One copy for all of them: half-mapped, their batch shapes would not agree.
-        changed = {"bijector": self._snapshot.map_parameters(function, *snapshots)}
+        changed: dict[str, Any] = {"bijector": self._snapshot.map_parameters(function, *snapshots)}
         for name, rank in (("loc", 1), ("scale", 1), ("record", 2)):
             values = [getattr(each, name) for each in (self, *others)]
             if len({each is None for each in values}) > 1:
@@ -201,7 +204,7 @@ class Transformed(BoundedNormal):
         log_density = self._score_affine(anchor, offset + (source - held))
         return self._within_support(value, log_density + log_det - self._log_det(point))
 
-    def _on_noise(self) -> Sequence[tfb.Bijector]:
+    def _on_noise(self) -> Sequence[tfp.bijectors.Bijector]:
         """The bijectors that a subclass runs before the scale, in order."""
         return ()
 
