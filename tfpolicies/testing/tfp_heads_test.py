@@ -96,7 +96,17 @@ class TfpHeadsTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             observations, spaces.Dict(actions), networks.MLP((8,)), chosen
         )
-        testing.check_policy(policy, skip=["threads", "forks"])
+        checks = [
+            "space",
+            "rescoring",
+            "saturation",
+            "density",
+            "saving",
+            "xla",
+            "litert",
+            "export",
+        ]
+        testing.check_policy(policy, only=checks)
 
     def test_forward_may_return_them(self):
         policy, observations = _Custom(), np.float32([[0.5, -1], [1, 0]])
