@@ -10,6 +10,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfpolicies._core.graphs import no_autograph
 from tfpolicies.bijectors import steps
 from tfpolicies.bijectors.parts import Part, part_of, traced
 
@@ -35,6 +36,7 @@ class Snapshot(tfp.bijectors.Bijector):
         return id(self)
 
     @classmethod
+    @no_autograph
     def take(
         cls, bijector: Any, context: Any, free: npt.NDArray[np.bool_], dtype: tf.DType
     ) -> Snapshot:
@@ -74,6 +76,7 @@ class Snapshot(tfp.bijectors.Bijector):
         """Equal for snapshots that differ only in their tensors."""
         return tuple((part.kind, part.ranks) for part in self.parts)
 
+    @no_autograph
     def run(self, x: tf.Tensor, inverse: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """The image of `x` `[..., D]` and the log-determinant `[...]`, in one pass."""
         total = tf.zeros_like(x[..., 0])

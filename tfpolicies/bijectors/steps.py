@@ -118,7 +118,8 @@ def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Ten
     bijector, keywords = step.bijector, step.keywords
     if isinstance(bijector, CouplingFlow):
         return bijector.inverse_and_log_det(x) if inverse else bijector.forward_and_log_det(x)
-    if not inverse and (result := portable.forward(bijector, x)) is not None:
+    result = None if inverse else portable.forward(bijector, x)
+    if result is not None:
         return result
     if type(bijector) is tfb.MaskedAutoregressiveFlow:
         bijector = bijector.copy(unroll_loop=True)  # A loop is slower, and has no fast Hessian.

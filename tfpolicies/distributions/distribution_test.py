@@ -53,6 +53,13 @@ _KINDS = {
     "Flow": lambda x: ds.Flow([0], [1, 0.5, 2], x, _conditioners(), _LOW, _HIGH, spline_bins=3),
     "Joint": _joint,
     "SquashedNormal": lambda x: ds.SquashedNormal(x, 0.7, _LOW, _HIGH),
+    "Transformed": lambda x: ds.Transformed(
+        tf.constant([0.1, 0.2, 0.3], x.dtype),
+        0.7,
+        tfp.bijectors.Scale(tf.exp(0.3 * x)),
+        _LOW,
+        _HIGH,
+    ),
     "WithLatent": _with_latent,
 }
 _each_kind = parameterized.named_parameters(*_KINDS.items())

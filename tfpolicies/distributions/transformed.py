@@ -215,18 +215,20 @@ class Transformed(BoundedNormal):
 
     def _draw_affine(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The shift and the scaled noise, not yet added, and the log-density of their sum."""
-        if not (first := self._on_noise()):
+        first = [steps.Step(each) for each in self._on_noise()]
+        if not first:
             return super()._draw_unbounded(noise)
         noise = self._full_noise(noise) + tf.zeros([self.spec.size], self.bounds.dtype)
-        moved, log_det = steps.run(list(map(steps.Step, first)), noise, self.bounds.free)
+        moved, log_det = steps.run(first, noise, self.bounds.free)
         log_density = self._log_density(noise) - log_det
         return tf.convert_to_tensor(self.loc), self.scale * moved, log_density
 
     def _score_affine(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-        if not (first := self._on_noise()):
+        first = [steps.Step(each) for each in self._on_noise()]
+        if not first:
             return super()._score_unbounded(anchor, offset)
         moved = ((anchor - self.loc) + offset) / self.scale
-        noise, log_det = steps.run(list(map(steps.Step, first)), moved, self.bounds.free, True)
+        noise, log_det = steps.run(first, moved, self.bounds.free, True)
         return self._log_density(noise) + log_det
 
     def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
