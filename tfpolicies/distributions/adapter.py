@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +29,7 @@ from tfpolicies.distributions.transformed import Transformed
 from tfpolicies.specs import Nest, Spec
 
 tfb, tfd = tfp.bijectors, tfp.distributions
+Foreign: TypeAlias = tfp.distributions.Distribution
 Sizes = Sequence[tensors.Size]
 
 _DISCRETE = (tfd.Categorical, tfd.Bernoulli)
@@ -79,7 +81,7 @@ def adapt_parts(parts: Nest, action: Layout) -> Nest:
 
 
 def _convert(
-    given: tfd.Distribution, spec: Spec, batch_rank: int, mask: tf.Tensor | None = None
+    given: Foreign, spec: Spec, batch_rank: int, mask: tf.Tensor | None = None
 ) -> Distribution:
     """The axes after the first `batch_rank` are the elements of one value."""
     base, steps = _unwrap(given)
@@ -101,7 +103,7 @@ def _convert(
     return _discrete(base, spec, batch, event, mask)
 
 
-def _unwrap(given: tfd.Distribution) -> tuple[tfd.Distribution, list[Step]]:
+def _unwrap(given: Foreign) -> tuple[Foreign, list[Step]]:
     """The innermost distribution, and the steps that its samples then go through."""
     family = _family(given)
     if family is tfd.Independent:
@@ -126,7 +128,7 @@ def _unwrap(given: tfd.Distribution) -> tuple[tfd.Distribution, list[Step]]:
 
 
 def _discrete(
-    base: tfd.Distribution,
+    base: Foreign,
     spec: Spec,
     batch: Sizes,
     event: Sequence[int],
@@ -147,7 +149,7 @@ def _discrete(
 
 
 def _continuous(
-    base: tfd.Distribution, steps: Sequence[Step], spec: Spec, batch: Sizes, event: Sequence[int]
+    base: Foreign, steps: Sequence[Step], spec: Spec, batch: Sizes, event: Sequence[int]
 ) -> Distribution:
     steps, ends = support.split(steps, event)
     if steps and tuple(event) != (spec.size,):
@@ -171,7 +173,7 @@ def _continuous(
     return result if own == spec else Narrowed(result, spec)
 
 
-def _density(base: tfd.Distribution, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
+def _density(base: Foreign, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
     """Ours for a `base` whose samples broadcast to `shape`, with these elements as `batch`."""
     family = _family(base)
     if family is tfd.MixtureSameFamily:
@@ -194,7 +196,7 @@ def _density(base: tfd.Distribution, spec: Spec, shape: Sizes, batch: Sizes) -> 
     return CorrelatedNormal(flat(base.loc), tril, spec)
 
 
-def _mixture(base: tfd.Distribution, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
+def _mixture(base: Foreign, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
     selector, components = base.mixture_distribution, base.components_distribution
     if not isinstance(selector, Categorical) and _family(selector) is not tfd.Categorical:
         raise TypeError(f"a mixture's selector must be a Categorical, got {_name(selector)}.")
@@ -214,7 +216,7 @@ def _mixture(base: tfd.Distribution, spec: Spec, shape: Sizes, batch: Sizes) -> 
     )
 
 
-def _family(given: tfd.Distribution) -> type:
+def _family(given: Foreign) -> type:
     for kind in type(given).__mro__:
         if kind in _FAMILIES:
             return _FAMILIES[kind]
@@ -227,11 +229,11 @@ def _family(given: tfd.Distribution) -> type:
     )
 
 
-def _name(given: tfd.Distribution) -> str:
+def _name(given: Foreign) -> str:
     return type(given).__name__.lstrip("_")
 
 
-def _batch_sizes(given: tfd.Distribution) -> list[tensors.Size]:
+def _batch_sizes(given: Foreign) -> list[tensors.Size]:
     sizes = enumerate(given.batch_shape)
     return [given.batch_shape_tensor()[axis] if size is None else size for axis, size in sizes]
 
@@ -249,7 +251,7 @@ def _shaped(parameter: tf.Tensor, full: Sizes, wanted: Sizes) -> tf.Tensor:
     return parameter
 
 
-def _like(given: tfd.Distribution, ours: Distribution) -> Distribution:
+def _like(given: Foreign, ours: Distribution) -> Distribution:
     """`given` over the space of `ours`, whose values its last axes must hold."""
     if not isinstance(ours.spec, Spec):
         raise TypeError(f"No KL between a nest of values and a {_name(given)}: compare its parts.")
@@ -260,11 +262,11 @@ def _like(given: tfd.Distribution, ours: Distribution) -> Distribution:
     return adapted.base if isinstance(adapted, Narrowed) and type(ours) is not Narrowed else adapted
 
 
-def _kl_to(p: Distribution, q: tfd.Distribution, name: str | None = None) -> tf.Tensor:
+def _kl_to(p: Distribution, q: Foreign, name: str | None = None) -> tf.Tensor:
     return p.kl_divergence(_like(q, p))
 
 
-def _kl_from(p: tfd.Distribution, q: Distribution, name: str | None = None) -> tf.Tensor:
+def _kl_from(p: Foreign, q: Distribution, name: str | None = None) -> tf.Tensor:
     return _like(p, q).kl_divergence(q)
 
 

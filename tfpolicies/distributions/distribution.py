@@ -14,7 +14,7 @@ import tensorflow_probability as tfp
 import tree
 
 from tfpolicies._core import tensors
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.graphs import Cache, no_autograph
 from tfpolicies._core.layout import Layout
 from tfpolicies._math import seeds
 from tfpolicies._math.quadrature import stratified_noise
@@ -66,6 +66,7 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
 
     def __init__(self, spec: Nest, parameters: dict[str, Any], reparameterized: bool) -> None:
         self._layout = Layout(spec, "value")
+        self._visited = Cache()
         super().__init__(
             dtype=self._layout.map(lambda leaf: tf.as_dtype(leaf.dtype)),
             reparameterization_type=(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,13 @@ from tfpolicies.specs import Array, Spec
 tfb = tfp.bijectors
 # A shift and a scale that were meant to give the action's bounds miss them by about this share.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "AddV2": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "RealDiv": np.divide,
+    "Neg": np.negative,
+}
 
 
 class Support(NamedTuple):
@@ -61,7 +69,7 @@ def split(steps: Sequence[Step], shape: Sequence[int]) -> tuple[Sequence[Step], 
 def within(support: Support, spec: Spec) -> Spec:
     """`spec`, narrowed to the support, which must lie inside it up to rounding."""
     wanted, found = Bounds(spec.low.reshape(-1), spec.high.reshape(-1)), Bounds(*support[:2])
-    ends = np.abs(np.float64([wanted.low, wanted.high]))
+    ends = np.abs(np.array([wanted.low, wanted.high], np.float64))
     slack = _ROUNDING * np.where(np.isfinite(ends), ends, 0.0).max(axis=0)
     if np.any(found.low < wanted.low - slack) or np.any(found.high > wanted.high + slack):
         raise ValueError(
@@ -77,19 +85,28 @@ def within(support: Support, spec: Spec) -> Spec:
 
 def constant(value: object, shape: Sequence[int]) -> Array:
     """A number that decides the bounds, for each element of a value of `shape`; flat."""
-    known = tf.get_static_value(value) if tf.is_tensor(value) else value
-    try:
-        if known is not None:
-            return np.broadcast_to(np.asarray(known, np.float64), shape).reshape(-1)
-    except ValueError:
-        pass
+    known = _evaluate(value)
+    if known is not None:
+        with contextlib.suppress(ValueError):
+            ones = [1] * (known.ndim - len(shape))
+            return np.broadcast_to(known, [*ones, *shape]).reshape(-1)
     raise ValueError(
-        "the bijectors that set the bounds must take Python or NumPy constants that broadcast to "
+        "the bijectors that set the bounds must take constants that broadcast to "
         f"{tuple(shape)}, got {value}. For bounds that vary, use the policy's bounds_key."
     )
 
 
-def _squash(bijector: tfb.Bijector) -> tuple[object, object, float]:
+def _evaluate(value: Any) -> Array | None:
+    """The value, if it is known before the graph runs. TensorFlow itself folds no arithmetic."""
+    known = tf.get_static_value(value) if tf.is_tensor(value) else value
+    if known is None and tf.is_symbolic_tensor(value) and value.op.type in _ARITHMETIC:
+        inputs = [_evaluate(each) for each in value.op.inputs]
+        if all(each is not None for each in inputs):
+            known = _ARITHMETIC[value.op.type](*inputs)
+    return None if known is None else np.asarray(known, np.float64)
+
+
+def _squash(bijector: tfp.bijectors.Bijector) -> tuple[object, object, float]:
     if isinstance(bijector, Bounds):
         return bijector.low, bijector.high, 1.0
     if isinstance(bijector, tfb.Tanh):

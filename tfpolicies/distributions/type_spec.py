@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core.graphs import Cache
 from tfpolicies._system import compat
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.specs import Spec
@@ -89,7 +88,7 @@ class DistributionSpec(compat.TypeSpec):
 
 def _visit(distribution: Distribution) -> list[tf.Tensor]:
     """The tensors, listed once: after its graph has closed, a distribution cannot be copied."""
-    return vars(distribution).setdefault("_visited", Cache()).get((), lambda: _list(distribution))
+    return distribution._visited.get((), lambda: _list(distribution))
 
 
 def _list(distribution: Distribution) -> list[tf.Tensor]:
@@ -115,7 +114,7 @@ def _tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
 def _key(value: object, known: Mapping[int, Hashable]) -> Hashable:
     """What must be equal for two values to give the same graph. `known` has keys by `id`."""
     if isinstance(value, _PLAIN):
-        return type(value), value
+        return cast(Hashable, (type(value), value))
     if id(value) in known:
         return known[id(value)]
     if isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and hasattr(value, "numpy")):

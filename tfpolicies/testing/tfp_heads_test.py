@@ -33,7 +33,7 @@ def _mixture(x):
 _MAKERS = {
     "tanh": lambda x: tfd.TransformedDistribution(
         tfd.Normal(x[:, :2], 0.1 + tf.sigmoid(x[:, 2:4])),
-        tfb.Chain([tfb.Shift(0.5), tfb.Scale(1.5), tfb.Tanh()]),
+        tfb.Chain([tfb.Shift(0.5), tfb.Scale((2 - tf.constant([-1.0])) / 2), tfb.Tanh()]),
     ),
     "tril": _tril,
     "mixture": _mixture,

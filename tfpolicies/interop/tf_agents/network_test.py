@@ -121,6 +121,7 @@ class TrainingTest(parameterized.TestCase):
             "clipped": lambda: actor(heads.Gaussian(squash=False)),
             "beta": lambda: actor(heads.Beta()),
             "flow": lambda: actor(flow()),
+            "mixture": lambda: actor(heads.Mixture(2)),
             "masked_mixed": lambda: actor(None, MASKED, MIXED),
             "recurrent": lambda: actor(torso=networks.Recurrent(4, "lstm")),
         }.items()
