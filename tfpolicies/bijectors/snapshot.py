@@ -10,21 +10,21 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies.bijectors import parts, steps
+from tfpolicies._core.graphs import no_autograph
+from tfpolicies.bijectors import steps
+from tfpolicies.bijectors.parts import Part, part_of, traced
 
-tfb = tfp.bijectors
 
-
-class Snapshot(tfb.Bijector):
+class Snapshot(tfp.bijectors.Bijector):
     """A bijector on vectors with the values that its parameters and weights had when it was taken.
 
     Attributes:
         parts: What it runs, in order.
     """
 
-    parts: tuple[parts.Part, ...]
+    parts: tuple[Part, ...]
 
-    def __init__(self, pieces: tuple[parts.Part, ...]) -> None:
+    def __init__(self, pieces: tuple[Part, ...]) -> None:
         super().__init__(forward_min_event_ndims=1, parameters={"pieces": pieces}, name="snapshot")
         object.__setattr__(self, "parts", pieces)  # tf.Module would wrap the tuples.
 
@@ -36,25 +36,26 @@ class Snapshot(tfb.Bijector):
         return id(self)
 
     @classmethod
+    @no_autograph
     def take(
         cls, bijector: Any, context: Any, free: npt.NDArray[np.bool_], dtype: tf.DType
     ) -> Snapshot:
         """Checks and reads the `bijector` and `context` of a `distributions.Transformed`."""
         if isinstance(bijector, Snapshot):
             return bijector
-        if not isinstance(bijector, tfb.Bijector) and callable(bijector):
+        if not isinstance(bijector, tfp.bijectors.Bijector) and callable(bijector):
             if context is None or isinstance(bijector, type):
                 raise TypeError(
                     f"bijector: expected a TFP bijector, or a function together with the context "
                     f"that it takes, got {bijector}."
                 )
-            return cls((parts.traced(lambda c: steps.unchain(bijector(c)), context, free, dtype),))
+            return cls((traced(lambda c: steps.unchain(bijector(c)), context, free, dtype),))
         if not (context is None or isinstance(context, Mapping)):
             raise TypeError(
                 "context: expected a dict of keyword arguments for the bijector. To use a lone "
                 "tensor, pass as bijector a function that takes it and returns the bijector."
             )
-        return cls(tuple(parts.of(step, free, dtype) for step in steps.unchain(bijector, context)))
+        return cls(tuple(part_of(step, free, dtype) for step in steps.unchain(bijector, context)))
 
     @classmethod
     def _parameter_properties(cls, dtype: tf.DType) -> dict[str, Any]:
@@ -75,6 +76,7 @@ class Snapshot(tfb.Bijector):
         """Equal for snapshots that differ only in their tensors."""
         return tuple((part.kind, part.ranks) for part in self.parts)
 
+    @no_autograph
     def run(self, x: tf.Tensor, inverse: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """The image of `x` `[..., D]` and the log-determinant `[...]`, in one pass."""
         total = tf.zeros_like(x[..., 0])

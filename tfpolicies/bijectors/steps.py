@@ -22,15 +22,17 @@ _INVERTS = (tfb.Invert, tfb.Invert.__bases__[0])
 class Step(NamedTuple):
     """A bijector that is no chain, whether it runs backwards, and its methods' keywords."""
 
-    bijector: tfb.Bijector
+    bijector: tfp.bijectors.Bijector
     inverted: bool = False
     keywords: Mapping[str, Any] = {}
 
 
-def unchain(bijector: tfb.Bijector, keywords: Mapping[str, Any] | None = None) -> list[Step]:
+def unchain(
+    bijector: tfp.bijectors.Bijector, keywords: Mapping[str, Any] | None = None
+) -> list[Step]:
     """The steps in the order in which they run. As in TFP, a chain routes keywords by name."""
     keywords = keywords or {}
-    if not isinstance(bijector, tfb.Bijector):
+    if not isinstance(bijector, tfp.bijectors.Bijector):
         raise TypeError(f"bijector: expected a TFP bijector, got {type(bijector).__name__}.")
     if type(bijector) in _INVERTS:
         inner = unchain(bijector.bijector, keywords)
@@ -103,7 +105,7 @@ def require_onto(step: Step, size: int, dtype: tf.DType) -> None:
                 )
 
 
-def _width(elementwise: tfb.Bijector) -> int | None:
+def _width(elementwise: tfp.bijectors.Bijector) -> int | None:
     """The size of the last axis of its parameters, where TFP can tell."""
     try:
         shape = elementwise.experimental_batch_shape()
@@ -116,7 +118,8 @@ def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Ten
     bijector, keywords = step.bijector, step.keywords
     if isinstance(bijector, CouplingFlow):
         return bijector.inverse_and_log_det(x) if inverse else bijector.forward_and_log_det(x)
-    if not inverse and (result := portable.forward(bijector, x)) is not None:
+    result = None if inverse else portable.forward(bijector, x)
+    if result is not None:
         return result
     if type(bijector) is tfb.MaskedAutoregressiveFlow:
         bijector = bijector.copy(unroll_loop=True)  # A loop is slower, and has no fast Hessian.

@@ -33,7 +33,7 @@ def _mixture(x):
 _MAKERS = {
     "tanh": lambda x: tfd.TransformedDistribution(
         tfd.Normal(x[:, :2], 0.1 + tf.sigmoid(x[:, 2:4])),
-        tfb.Chain([tfb.Shift(0.5), tfb.Scale(1.5), tfb.Tanh()]),
+        tfb.Chain([tfb.Shift(0.5), tfb.Scale((2 - tf.constant([-1.0])) / 2), tfb.Tanh()]),
     ),
     "tril": _tril,
     "mixture": _mixture,
@@ -96,7 +96,17 @@ class TfpHeadsTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             observations, spaces.Dict(actions), networks.MLP((8,)), chosen
         )
-        testing.check_policy(policy, skip=["threads", "forks"])
+        checks = [
+            "space",
+            "rescoring",
+            "saturation",
+            "density",
+            "saving",
+            "xla",
+            "litert",
+            "export",
+        ]
+        testing.check_policy(policy, only=checks)
 
     def test_forward_may_return_them(self):
         policy, observations = _Custom(), np.float32([[0.5, -1], [1, 0]])
