@@ -136,6 +136,12 @@ class AdapterTest(parameterized.TestCase):
             np.testing.assert_allclose(again, draw.log_prob, rtol=1e-6, atol=1e-4)
             self.assertTrue(np.isfinite(ours.log_prob([_WIDE.low, _WIDE.high, _WIDE.low])).all())
 
+    def test_under_autograph(self):
+        for case in ("mixture", "narrower"):
+            ours = adapt(*_CASES[case](), "action")
+            traced = tf.function(lambda d: d.diagnostics())(ours)
+            np.testing.assert_allclose(traced["entropy"], ours.entropy(), atol=1e-5)
+
     def test_the_mask_is_applied_and_choices_start_at_the_offset(self):
         spec, mask = Spec((), np.int64, 5, 7, "discrete"), tf.constant([[False, True, True]])
         ours = adapt(tfd.Categorical([[9.0, 1.0, 0.0]]), spec, "action", mask)
