@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keras
 import numpy as np
+import tensorflow_probability as tfp
 import tree
 
 from tfpolicies._core import examples, training
@@ -67,7 +68,10 @@ def warn_of_keras_2(*models: keras.Layer) -> None:
     for weight in (each for model in models for each in model.trainable_variables):
         if isinstance(weight, ForeignWeight):
             modules = weight.holders[1:]
-            if weight.value.constraint or any(getattr(each, "losses", ()) for each in modules):
+            # `Transformed` applies such a network's masks, which are constraints, as it reads them.
+            is_mask = any(isinstance(each, tfp.bijectors.AutoregressiveNetwork) for each in modules)
+            is_constrained = weight.value.constraint and not is_mask
+            if is_constrained or any(getattr(each, "losses", ()) for each in modules):
                 warn_once(
                     f"The regularisers and constraints inside {weight.holders[0].name} belong to "
                     "Keras 2 or TensorFlow, and are not applied. Use Keras 3 layers for them."
