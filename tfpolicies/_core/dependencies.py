@@ -82,8 +82,8 @@ class Dependencies:
             return table
         sizes = self.sizes(parents)
         if not table.parents:
-            places = np.zeros(math.prod(sizes), np.int32)
-            return Table(parents, tf.gather(table.entries[:, None], places, axis=1))
+            repeated = np.zeros(math.prod(sizes), np.int32)
+            return Table(parents, tf.gather(table.entries[:, None], repeated, axis=1))
         grid = dict(zip(parents, np.indices(sizes).reshape(len(sizes), -1), strict=True))
         places = np.ravel_multi_index([grid[p] for p in table.parents], self.sizes(table.parents))
         return Table(parents, tf.gather(table.entries, places.astype(np.int32), axis=1))

@@ -66,6 +66,21 @@ class CompatTest(parameterized.TestCase):
         with self.assertRaisesRegex(ImportError, "to_dict"):
             tf.function(lambda batch: batch["x"])(tfpolicies.TensorDict({"x": _ROWS}, (2,)))
 
+    def test_without_composite_tensors_a_policy_still_gives_distributions(self):
+        code = """
+import keras, tensorflow as tf, tensorflow_probability
+tf.__internal__, kept = None, tf.__internal__
+from tfpolicies._system import compat
+tf.__internal__ = kept
+assert compat.Composite.__bases__ == (object,)
+import tfpolicies
+box = tfpolicies.specs.Spec((2,), low=-1, high=1)
+assert tfpolicies.ActorPolicy(box, box).distribution([0, 0]).entropy() > 0
+"""
+        root = pathlib.Path(tfpolicies.__file__).parents[1]
+        result = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True)
+        self.assertEqual(result.returncode, 0, result.stderr[-2000:])
+
     def test_without_the_session_s_fast_call_an_export_runs(self):
         policy = _policy()
         self.remove("_make_callable_from_options")

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._core import tensors
+from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.bijectors.bounds import Bounds, constant_bound
 from tfpolicies.distributions.distribution import Distribution, Draw, require_same_spec
 from tfpolicies.specs import Spec
@@ -19,6 +17,26 @@ from tfpolicies.specs import Spec
 _ESTIMATE_SAMPLES = 128
 # A value this near to a bound, as a share of the range, counts as saturated.
 _SATURATED = 0.005
+
+
+class Points(NamedTuple):
+    """Fixed points before the bounds, `anchor + offset`, that stand for a distribution.
+
+    Attributes:
+        anchor: Broadcast with `offset`.
+        offset: `[S, *batch_shape, D]`.
+        log_density: `[S, *batch_shape]`.
+        weights: Broadcast with `log_density`; they sum to 1 over the first axis.
+    """
+
+    anchor: tf.Tensor
+    offset: tf.Tensor
+    log_density: tf.Tensor
+    weights: tf.Tensor
+
+    def mean(self, values: tf.Tensor) -> tf.Tensor:
+        """The weighted mean of values `[S, *batch_shape]`."""
+        return tf.reduce_sum(self.weights * values, axis=0)
 
 
 class Bounded(Distribution):
@@ -29,6 +47,7 @@ class Bounded(Distribution):
     anchor survives. The record of a draw is that pair, `[..., 2, size]`.
     """
 
+    _has_mass_on_bounds = False
     _counted: tf.Tensor | None = None
 
     def __init__(self, like: tf.Tensor, parameters: dict[str, Any], reparameterized: bool = True):
@@ -75,12 +94,12 @@ class Bounded(Distribution):
             raise ValueError(f"record: expected shape (..., {rows}, {size}), got {record.shape}.")
         return self.copy(record=tf.stop_gradient(record))
 
-    def marginal(self, elements: tf.Tensor) -> Distribution:
+    def _counting(self, elements: tf.Tensor) -> Distribution:
         if not self._has_independent_elements:
             return self
-        marginal = self.copy()
-        marginal._counted = elements
-        return marginal
+        copy = self.copy()
+        copy._counted = elements
+        return copy
 
     def diagnostics(self) -> dict[str, tf.Tensor]:
         anchor, offset, _ = self._draw_unbounded(self._fixed_noise())
@@ -139,29 +158,32 @@ class Bounded(Distribution):
 
     def _fixed_noise(self, batch_rank: int | None = None) -> tf.Tensor:
         """Noise `[samples, 1, ..., noise_size]` for estimates: the same for every row."""
-        ones = [1] * (self.batch_shape.rank if batch_rank is None else batch_rank)
-        noise = latin_hypercube(self.noise_size).reshape(_ESTIMATE_SAMPLES, *ones, -1)
+        rank = self.batch_shape.rank if batch_rank is None else batch_rank
+        noise = stratified_noise(_ESTIMATE_SAMPLES, self.noise_size, rank)
         return tf.constant(noise, self.bounds.dtype)
+
+    def _points(self, batch_rank: int, sign: float) -> Points:
+        """Points with `batch_rank` batch axes. A `sign` of -1 mirrors the noise they come from."""
+        noise = sign * self._fixed_noise(batch_rank)
+        return Points(*self._draw_unbounded(noise), tf.ones_like(noise[..., 0]) / noise.shape[0])
 
 
 @tfp.distributions.RegisterKL(Bounded, Bounded)
 def estimated_kl(p: Bounded, q: Bounded, name: str | None = None) -> tf.Tensor:
     """The KL from fixed samples of both distributions."""
     require_same_spec(p, q)
-    if p.reparameterization_type != q.reparameterization_type:
+    if p._has_mass_on_bounds != q._has_mass_on_bounds:
         raise TypeError(f"{p.name} and {q.name} differ in having mass on the bounds: no KL.")
     rank = max(p.batch_shape.rank, q.batch_shape.rank)
-    anchor, offset, log_p = p._draw_unbounded(p._fixed_noise(rank))
-    from_p = q._score_unbounded(anchor, offset) - log_p
-    anchor, offset, log_q = q._draw_unbounded(-q._fixed_noise(rank))
-    from_q = log_q - p._score_unbounded(anchor, offset)
+    of_p, of_q = p._points(rank, 1.0), q._points(rank, -1.0)
 
     # With r = q / p, KL is the mean of (r - 1 - log r) / (1 + r) under p plus that under q.
     # No term is negative or grows with r, and at p = q the Hessian is the Fisher matrix.
-    def mean_term(log_r: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.sigmoid(log_r) - tf.sigmoid(-log_r) * (1.0 + log_r), axis=0)
+    def term(log_r: tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(log_r) - tf.sigmoid(-log_r) * (1.0 + log_r)
 
-    total = mean_term(from_p) + mean_term(from_q)
+    total = of_p.mean(term(q._score_unbounded(of_p.anchor, of_p.offset) - of_p.log_density))
+    total += of_q.mean(term(of_q.log_density - p._score_unbounded(of_q.anchor, of_q.offset)))
     # Rounding can leave it just below zero, where a plain clip would lose the Hessian.
     return total + tf.stop_gradient(tf.nn.relu(-total))
 
@@ -227,13 +249,3 @@ def _event_spec(like: tf.Tensor, parameters: dict[str, Any]) -> Spec:
     if not spec.is_continuous or spec.size != size:
         raise ValueError(f"Expected a floating-point spec of {size} numbers, got {spec}.")
     return spec
-
-
-@functools.cache
-def latin_hypercube(size: int) -> npt.NDArray[np.float64]:
-    """Normal quantiles with unit variance, shuffled separately in each of `size` columns."""
-    levels = (np.arange(_ESTIMATE_SAMPLES) + 0.5) / _ESTIMATE_SAMPLES
-    quantiles = np.array([statistics.NormalDist().inv_cdf(level) for level in levels])
-    # RandomState's stream is frozen, so estimates are the same under every NumPy.
-    order = np.random.RandomState(0).rand(_ESTIMATE_SAMPLES, size).argsort(axis=0)
-    return quantiles[order] / quantiles.std()

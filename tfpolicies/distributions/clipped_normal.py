@@ -33,7 +33,7 @@ class ClippedNormal(BoundedNormal):
     likelihood ratios.
     """
 
-    _reparameterized = False
+    _has_mass_on_bounds = True
     _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(

@@ -125,13 +125,6 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
         """The distribution whose arrays are independent, each given its parents in `value`."""
         return self
 
-    def marginal(self, elements: tf.Tensor) -> Distribution:
-        """A copy whose log-prob, entropy and KL count only the `elements`, bool `[..., size]`.
-
-        That takes independent elements. Any other distribution returns itself, and counts all.
-        """
-        return self
-
     def prior_kl(self) -> tf.Tensor:
         """The KL from a latent's posterior to its prior, with the batch shape; 0 without one."""
         return tf.zeros(self.batch_shape_tensor())
@@ -192,6 +185,13 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
             lambda leaf: tf.gather(tensors.rebatch(leaf, len(batch), [count]), rows), self
         )
 
+    def _counting(self, elements: tf.Tensor) -> Distribution:
+        """A copy whose log-prob, entropy and KL count only the `elements`, bool `[..., size]`.
+
+        That takes independent elements. Any other distribution returns itself, and counts all.
+        """
+        return self
+
     def _noise(self, sample_shape: TensorLike, seed: Seed) -> tf.Tensor:
         known = tf.get_static_value(sample_shape)
         if known is None:
@@ -235,6 +235,7 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
 
     def _estimate(self, statistic: Callable[..., tf.Tensor]) -> Nest:
         noise = stratified_noise(_MOMENT_SAMPLES, self.noise_size, self.batch_shape.rank)
+        noise = tf.constant(noise, tf.float32)
         noise = tf.broadcast_to(noise, [_MOMENT_SAMPLES, *self._batch_sizes(), self.noise_size])
         return self._layout.map(
             lambda _, values: statistic(as_parameters(values)[0], axis=0), self.draw(noise).value

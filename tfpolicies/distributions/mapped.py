@@ -10,14 +10,14 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies.bijectors.snapshot import Snapshot
-from tfpolicies.distributions.bounded import Bounded
+from tfpolicies.distributions.bounded import Bounded, Points
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     ParameterFunction,
     require_same_kind,
 )
-from tfpolicies.distributions.weighted import Points, Weighted, points
+from tfpolicies.distributions.weighted import Weighted
 from tfpolicies.specs import Array, Spec
 
 tfd = tfp.distributions
@@ -95,7 +95,7 @@ class Mapped(Weighted):
         return self.base._score_unbounded(anchor, offset) + (log_det - self._log_factor)
 
     def _points(self, batch_rank: int, sign: float) -> Points:
-        own = points(self.base, batch_rank, sign)
+        own = self.base._points(batch_rank, sign)
         return Points(*self._forward(own.anchor, own.offset, own.log_density), own.weights)
 
     def _batch_shape(self) -> tf.TensorShape:
@@ -143,6 +143,9 @@ class Narrowed(Distribution):
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
         require_same_kind(self, *others)
         return self.copy(base=self.base.map_parameters(function, *(each.base for each in others)))
+
+    def _counting(self, elements: tf.Tensor) -> Distribution:
+        return self.copy(base=self.base._counting(elements))
 
     def _entropy(self) -> tf.Tensor:
         return self.base.entropy()

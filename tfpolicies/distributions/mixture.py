@@ -12,9 +12,9 @@ import tensorflow_probability as tfp
 from tfpolicies._core import tensors
 from tfpolicies._math import special
 from tfpolicies._math.quadrature import stratified_noise
-from tfpolicies.distributions.bounded import Bounded
+from tfpolicies.distributions.bounded import Bounded, Points
 from tfpolicies.distributions.distribution import Distribution, ParameterFunction
-from tfpolicies.distributions.weighted import Points, Weighted
+from tfpolicies.distributions.weighted import Weighted
 from tfpolicies.specs import Spec
 
 _SAMPLES_PER_COMPONENT = 32

@@ -52,14 +52,15 @@ NORMAL_PROPERTIES: Any = classmethod(_properties)
 class BoundedNormal(Bounded):
     """A diagonal normal that a subclass brings into the bounds in its own way."""
 
-    _reparameterized = True
     _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(self, loc: TensorLike, scale: TensorLike, **parameters: Any) -> None:
         self.loc, self.scale = as_parameters(loc, scale)
         require_positive(self.scale, "scale")
         parameters = dict(loc=self.loc, scale=self.scale, **parameters)
-        super().__init__(broadcast_like(self.loc, self.scale), parameters, self._reparameterized)
+        super().__init__(
+            broadcast_like(self.loc, self.scale), parameters, not self._has_mass_on_bounds
+        )
         self.noise_size = self.spec.size
 
     @property

@@ -31,7 +31,7 @@ class WithinBounds(Distribution):
     """`middle + half_width * unit` for `unit ~ base` on [-1, 1], with each row's own bounds.
 
     An element whose bounds are equal has that value, and adds nothing to the log-prob, the
-    entropy or the KL; but see `Distribution.marginal`. The record holds `unit` beside the base's
+    entropy or the KL; but see `Distribution._counting`. The record holds `unit` beside the base's
     own, since a narrow interval far from zero rounds it away.
 
     Args:
@@ -112,7 +112,7 @@ class WithinBounds(Distribution):
         return self._half_width() >= _FLOAT32.tiny
 
     def _free_base(self) -> Distribution:
-        return self.base.marginal(self._is_free())
+        return self.base._counting(self._is_free())
 
     def _known_unit(self) -> tf.Tensor | None:
         """The base's draw if it is recorded, or if it is a point mass."""

@@ -100,6 +100,6 @@ class Rules(NamedTuple):
                 raise ValueError(f"{label}: a row allows no action; each needs at least one.")
         for name, size in self.bounds.items():
             pairs = inputs[name].reshape(len(inputs[name]), specs[name].size // (2 * size), 2, size)
-            if (pairs[:, :, 0] > pairs[:, :, 1]).any(2).all(1).any():
+            if np.all(np.any(pairs[:, :, 0] > pairs[:, :, 1], axis=2), axis=1).any():
                 label = f"{labels[name]} (low <= high)"
                 raise ValueError(f"{label}: a row allows no action; each needs at least one.")

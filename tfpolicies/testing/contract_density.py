@@ -9,6 +9,8 @@ import numpy as np
 from tfpolicies import distributions
 from tfpolicies._core import choices
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.mapped import Narrowed
+from tfpolicies.distributions.weighted import Weighted
 from tfpolicies.distributions.within_bounds import WithinBounds
 from tfpolicies.specs import Spec
 from tfpolicies.testing.contract_episode import Episode, expect
@@ -66,10 +68,17 @@ def _check_leaf(distribution: Distribution, name: str) -> None:
         float(drawn.mean()),
         f"Samples of {name} do not follow its density: the mean log_prob under the density",
     )
-    # A flow's entropy is itself an estimate.
-    slack = 0.1 * math.sqrt(spec.size) if isinstance(distribution, distributions.Flow) else 0.005
+    slack = 0.1 * math.sqrt(spec.size) if _estimates_entropy(distribution) else 0.005
     entropy = float(distribution.entropy())
     _expect_mean(-drawn, entropy, f"The entropy of {name}, measured from samples,", slack)
+
+
+def _estimates_entropy(distribution: Distribution) -> bool:
+    """Whether it is a flow or a mixture, whose entropy is itself an estimate."""
+    if isinstance(distribution, (Narrowed, WithinBounds)):
+        return _estimates_entropy(distribution.base)
+    has_bijector = distribution.parameters.get("bijector") is not None
+    return has_bijector or isinstance(distribution, (distributions.Flow, Weighted))
 
 
 def _expect_mean(values: np.ndarray, wanted: float, subject: str, slack: float = 0.005) -> None:
