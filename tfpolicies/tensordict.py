@@ -82,7 +82,10 @@ class TensorDict(Mapping[Any, Any]):
     ) -> TensorDict:
         """Like the constructor, but `/` does not nest: `to_dict` gives `nest` back."""
         if not isinstance(nest, Mapping):
-            raise TypeError(f"nest: expected a mapping, got {type(nest).__name__}.")
+            raise TypeError(
+                f"nest: expected a mapping, got {type(nest).__name__}. Put a tuple or an array "
+                "under a key, as in {'observation': nest}."
+            )
         return cls(_freeze(nest, whole=True), batch_shape)
 
     @property
@@ -118,10 +121,21 @@ class TensorDict(Mapping[Any, Any]):
         return _map(lambda _, leaf: leaves.take(leaf, key), self)
 
     def __or__(self, other: Mapping[Any, Any]) -> TensorDict:
-        """With these entries added or replaced, as for a dict."""
+        """With these entries added or replaced. A path sets that one part, and keeps the rest."""
         if not isinstance(other, Mapping):
             return NotImplemented
-        return self._with_entries({**self._entries, **TensorDict(other)})
+        entries = dict(self._entries)
+        for key, value in other.items():
+            is_path = type(key) is str and "/" in key and key not in entries
+            if is_path:
+                key, _, rest = key.partition("/")
+                branch = entries.get(key, TensorDict())
+                if not isinstance(branch, TensorDict):
+                    raise ValueError(f"Cannot set {rest!r} in {key!r}, which is no mapping.")
+                entries[key] = branch | {rest: value}
+            else:
+                entries[branches.keep_whole(key)] = _freeze(value, whole=True)
+        return self._with_entries(entries)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
@@ -406,7 +420,12 @@ def _map(function: Callable[..., Any], node: Any, *others: Nest, path: str = "")
     if not branches.is_branch(node):
         return function(path, node, *others)
     parts = {
-        key: _map(function, part, *(each[key] for each in others), path=branches.below(path, key))
+        key: _map(
+            function,
+            part,
+            *(each[key] for each in others),
+            path=branches.below(path, branches.label(node, key)),
+        )
         for key, part in branches.children(node)
     }
     if isinstance(node, tuple):

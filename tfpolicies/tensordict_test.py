@@ -267,5 +267,27 @@ class PassThroughTest(parameterized.TestCase):
         self.assertEqual(take.experimental_get_tracing_count(), 1)
 
 
+class PathTest(absltest.TestCase):
+    def test_or_with_a_path_keeps_the_siblings(self):
+        batch = TensorDict({"observation": {"arm": np.zeros(4), "goal": np.zeros(4)}}, (4,))
+        changed = (batch | {"observation/goal": np.ones(4)}).to_dict()
+        np.testing.assert_equal(changed, {"observation": {"arm": [0] * 4, "goal": [1] * 4}})
+        with self.assertRaisesRegex(ValueError, "observation/goal: expected a shape"):
+            TensorDict({"reward": np.zeros(4)}, (4,)) | {"observation/goal": np.ones(5)}
+        with self.assertRaisesRegex(ValueError, "no mapping"):
+            batch | {"observation/arm/angle": np.ones(4)}
+
+    def test_or_keeps_whole_keys_whole(self):
+        batch = TensorDict.from_nest({"a/b": 0, "seen": {"cam/rgb": 0}})
+        given = {"a/b": 1, "seen": {"cam/rgb": 2}, "next": {"/cam": 3}}
+        self.assertEqual((batch | given).to_dict(), given)
+
+    def test_a_namedtuples_parts_go_by_name_or_by_position(self):
+        batch = TensorDict(point=collections.namedtuple("Point", "x y")(1, 2))
+        self.assertEqual(batch.flatten(), {"point/x": 1, "point/y": 2})
+        self.assertEqual(TensorDict.unflatten(batch.flatten(), like=batch), batch)
+        self.assertEqual((batch["point/y"], batch["point/1"]), (2, 2))
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from tfpolicies._core.dependencies import Dependencies, Table
 from tfpolicies._core.layout import Layout, find_branch, path_name
-from tfpolicies.specs import Key, Nest, Path
+from tfpolicies.specs import Key, Nest, Path, Spec
 
+# How errors name a leaf of bounds.
+RULE = "{} (low <= high, within the action space)"
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -40,15 +42,12 @@ class ActionBounds:
             self.parents[leaf] = self._table_parents(leaf, source, dependencies)
 
     def __call__(self, observation: Nest) -> dict[int, Table]:
-        """For each action leaf that has them, its bounds: float32 entries `[2, spec.size]`."""
+        """For each action leaf that has them, its bounds as entries of `read_pairs`."""
         leaves, tables = self._observation.flatten(observation), {}
         for leaf, source in self._sources.items():
-            parents, size = self.parents[leaf], self._action.specs[leaf].size
-            spec = self._observation.specs[source]
-            shape = [spec.size // (2 * size), 2, size] if parents else [2, size]
-            pairs = tf.reshape(tf.cast(leaves[source], tf.float32), [-1, *shape])
-            is_rounded = spec.dtype == np.float64
-            tables[leaf] = Table(parents, _moved_inwards(pairs) if is_rounded else pairs)
+            spec, parents = self._observation.specs[source], self.parents[leaf]
+            pairs = read_pairs(leaves[source], spec, self._action.specs[leaf])
+            tables[leaf] = Table(parents, pairs if parents else pairs[:, 0])
         return tables
 
     def name(self, leaf: int) -> str:
@@ -87,17 +86,31 @@ class ActionBounds:
         return () if spec.shape == plain else parents
 
 
-def is_ordered(pairs: tf.Tensor) -> tf.Tensor:
-    """Whether bounds `[..., 2, size]` hold a value. NaN passes, since it is refused elsewhere."""
+def read_pairs(bounds: tf.Tensor, spec: Spec, action: Spec) -> tf.Tensor:
+    """Rows of bounds as float32 `[N, P, 2, action.size]`, cut to the action's own.
+
+    Where the two do not overlap, low is then above high.
+    """
+    count = spec.size // (2 * action.size)
+    pairs = tf.reshape(tf.cast(bounds, tf.float32), [-1, count, 2, action.size])
+    low, high = tf.unstack(pairs, num=2, axis=-2)
+    if not np.can_cast(spec.dtype, np.float32):
+        low, high = _moved_inwards(low, high)
+    with np.errstate(over="ignore"):
+        least, most = (each.ravel().astype(np.float32) for each in (action.low, action.high))
+    return tf.stack([tf.maximum(low, least), tf.minimum(high, most)], axis=-2)
+
+
+def hold_a_value(pairs: tf.Tensor) -> tf.Tensor:
+    """Whether bounds `[..., 2, size]` leave a value. NaN passes, since it is refused elsewhere."""
     low, high = tf.unstack(pairs, num=2, axis=-2)
     return ~tf.reduce_any(low > high, axis=-1)
 
 
-def _moved_inwards(pairs: tf.Tensor) -> tf.Tensor:
+def _moved_inwards(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Bounds that were rounded to float32, moved so that they lie inside the true ones."""
-    low, high = tf.unstack(pairs, num=2, axis=-2)
     room = tf.maximum(high / 2 - low / 2, 0.0)
     inner_low = low + tf.minimum(tf.abs(low) * _FLOAT32.eps, room)
     inner_high = high - tf.minimum(tf.abs(high) * _FLOAT32.eps, room)
     # Rounding must not make the two cross, nor mend a pair that came crossed.
-    return tf.stack([tf.where(low > high, low, tf.minimum(inner_low, inner_high)), inner_high], -2)
+    return tf.where(low > high, low, tf.minimum(inner_low, inner_high)), inner_high

@@ -12,7 +12,7 @@ from tfpolicies._core import errors, tensors
 from tfpolicies._core.layout import Layout, Shape, compatible
 from tfpolicies._core.tensors import Leaf, Size
 from tfpolicies._math import seeds
-from tfpolicies.specs import BatchSize, Nest, Seed, Space, Spec, TensorLike
+from tfpolicies.specs import BatchSize, Nest, Path, Seed, Space, Spec, TensorLike
 
 
 class Call(NamedTuple):
@@ -59,13 +59,23 @@ class Arguments:
     Attributes:
         spaces: The layouts of `observation`, `action`, `state` and `info`.
         working: Each argument's layout, in working dtypes.
+        bounded: The path of each observation leaf that holds bounds, and the spec of their action.
     """
 
-    def __init__(self, observation: Space, action: Space, state: Space, info: Space) -> None:
+    def __init__(
+        self,
+        observation: Space,
+        action: Space,
+        state: Space,
+        info: Space,
+        bounds_paths: Mapping[Path, Path] | None = None,
+    ) -> None:
         nests = {"observation": observation, "action": action, "state": state, "info": info}
         self.spaces = {name: Layout(nest, name) for name, nest in nests.items()}
         if not self.spaces["observation"].specs:
             raise ValueError("observation: expected a space with at least one array, got none.")
+        actions = dict(zip(self.spaces["action"].paths, self.spaces["action"].specs, strict=True))
+        self.bounded = {path: actions[leaf] for path, leaf in (bounds_paths or {}).items()}
         self.working = {name: tensors.working_layout(each) for name, each in self.spaces.items()}
         for name in ("first", "valid", "deterministic"):
             self.working[name] = Layout(Spec((), bool), name)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tfpolicies._core.layout import Layout
-from tfpolicies.specs import Array, Nest, Spec
+from tfpolicies.specs import Array, Nest, Path, Spec
 
 _WIDEST = 1e12  # Bounds further apart than this only stand for "unbounded".
 
@@ -27,8 +27,7 @@ def example(
     Args:
         layout: The specs.
         batch_shape: The leading axes.
-        random: Varies the rows. Without it, every number is the one nearest to 1, or
-            the least that also makes a leaf valid as the bounds of an action.
+        random: Varies the rows. Without it, every number is the one nearest to 1.
         with_zeros: Whether to zero about half of the odd places of each leaf that lies in
             [0, 1]. As a mask, it then forbids something.
     """
@@ -37,7 +36,7 @@ def example(
         shape = (*batch_shape, *spec.shape)
         ones = np.clip(np.ones(shape, spec.dtype), spec.low, spec.high)
         if random is None:
-            return _rising(np.asarray(ones), spec)
+            return np.asarray(ones)
         varied = _uniform(spec, shape, random)
         varied = np.where(varied == 0, ones, varied)
         if with_zeros and spec.shape and np.all(spec.low == 0) and np.all(spec.high == 1):
@@ -68,12 +67,29 @@ def spread(layout: Layout, batch_size: int, random: np.random.Generator) -> Nest
     return layout.map(values)
 
 
-def _rising(values: Array, spec: Spec) -> Array:
-    """The values raised, where the spec allows, so that they fall along no axis of size 2."""
-    for axis, size in enumerate(spec.shape, -len(spec.shape)):
-        if size == 2 and spec.kind == "box":
-            values = np.minimum(np.maximum.accumulate(values, axis), spec.high)
-    return values
+def with_valid_bounds(layout: Layout, made_up: Nest, bounded: Mapping[Path, Spec]) -> Nest:
+    """Made-up observations, changed so that each pair of bounds leaves its action some value.
+
+    Args:
+        layout: The observation's specs.
+        made_up: Arrays with any batch shape.
+        bounded: The path of each leaf that holds bounds, and the spec of their action.
+    """
+    leaves = dict(zip(layout.paths, layout.flatten(made_up), strict=True))
+    for path, action in bounded.items():
+        spec, shape = layout.specs[layout.paths.index(path)], leaves[path].shape
+        given, least, most = (
+            np.broadcast_to(each, shape).reshape(-1, 2, action.size).astype(np.float64)
+            for each in (leaves[path], spec.low, spec.high)
+        )
+        low = np.minimum(given.min(axis=1), np.minimum(action.high.ravel(), most[:, 1]))
+        low = np.maximum(low, least[:, 0])
+        high = np.maximum(given.max(axis=1), np.maximum(action.low.ravel(), low))
+        if not spec.is_continuous:
+            low, high = np.floor(low), np.ceil(high)
+        pairs = np.clip(np.stack([low, high], axis=1), least, most)
+        leaves[path] = pairs.reshape(shape).astype(spec.dtype)
+    return layout.unflatten(leaves.values())
 
 
 def _uniform(spec: Spec, shape: tuple[int, ...], random: np.random.Generator) -> Array:

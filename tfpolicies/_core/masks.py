@@ -131,9 +131,12 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
     shapes = [observation.specs[index].shape for index in found]
     form = _form(shapes, action)
     if form is None:
+        wanted = " or ".join(map(str, dict.fromkeys([exists.shape, (int(counts.sum()),)])))
+        hint = " A table needs depends_on, and has an axis for each parent that is one Discrete."
         raise ValueError(
-            f"{name}: expected a mask of shape {exists.shape} or ({counts.sum()},) for "
-            f"{action}, got {shapes[0] if len(shapes) == 1 else shapes}."
+            f"{name}: expected a mask of shape {wanted} for {action}, got "
+            f"{shapes[0] if len(shapes) == 1 else shapes}."
+            + (hint if len(shapes[0]) > exists.ndim else "")
         )
     three_valued = form == "flags" and bool(np.any(observation.specs[found[0]].high >= 2))
 

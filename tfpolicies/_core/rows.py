@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from tfpolicies._core.arguments import Arguments, Call, batch_sizes
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.timeline import Timeline
 from tfpolicies._math import seeds
-from tfpolicies.specs import Nest, Space, Spec
+from tfpolicies.specs import Nest, Path, Space, Spec
 from tfpolicies.step import Step
 
 
@@ -124,7 +124,9 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
         sequences = Timeline(first, None if valid is None else tf.reshape(valid, shape))
         if valid is not None:  # Padding may hold anything, so a valid row takes its place.
             for name in given.keys() & {"observation", "action"}:
-                given[name] = tensors.select(valid, given[name], _one_row(arguments.spaces[name]))
+                bounded = arguments.bounded if name == "observation" else None
+                row = _one_row(arguments.spaces[name], bounded)
+                given[name] = tensors.select(valid, given[name], row)
     elif "first" in given and "state" in given:
         state = tensors.reset(given["first"], state)
     temperature = given.get("temperature", given.get("temperatures"))
@@ -140,17 +142,22 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
     return Unpacked(rows, given, is_valid, shape)
 
 
-def example_rows(observation: Space, state: Space = ()) -> Rows:
-    """One valid row in the initial state, to build weights and to learn shapes from."""
+def example_rows(
+    observation: Space, state: Space = (), bounded: Mapping[Path, Spec] | None = None
+) -> Rows:
+    """One valid row in the initial state, to build weights and to learn shapes from.
+
+    `bounded` is as for `examples.with_valid_bounds`.
+    """
     zeros = tensors.working_layout(Layout(state, "state")).zeros([1])
-    row = _one_row(Layout(observation, "observation"))
+    row = _one_row(Layout(observation, "observation"), bounded)
     return Rows(row, tree.map_structure(tf.constant, zeros))
 
 
-def _one_row(layout: Layout) -> Nest:
+def _one_row(layout: Layout, bounded: Mapping[Path, Spec] | None = None) -> Nest:
     return layout.map(
         lambda spec, leaf: tf.constant(leaf.astype(tensors.working_dtype(spec))),
-        examples.example(layout, [1]),
+        examples.with_valid_bounds(layout, examples.example(layout, [1]), bounded or {}),
     )
 
 

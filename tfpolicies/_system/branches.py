@@ -40,9 +40,14 @@ def tuple_like(example: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...
     return getattr(type(example), "_make", type(example))(parts)
 
 
-def below(path: str, key: Any) -> str:
+def label(node: Any, key: Any) -> str:
+    """How paths spell a branch's key. A namedtuple's parts go by their names."""
+    return node._fields[key] if isinstance(node, tuple) and hasattr(node, "_fields") else str(key)
+
+
+def below(path: str, key: str) -> str:
     """The path of a branch's part, such as `"a/b"`."""
-    return f"{path}/{key}" if path else str(key)
+    return f"{path}/{key}" if path else key
 
 
 def named_leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -50,16 +55,17 @@ def named_leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if not is_branch(node):
         yield path, node
     for key, part in children(node):
-        yield from named_leaves(part, below(path, key))
+        yield from named_leaves(part, below(path, label(node, key)))
 
 
 def find(node: Any, path: str) -> tuple[Any, ...] | None:
     """The keys and positions that `path` spells, or `None`. A key may have a `/` of its own."""
     for key, part in children(node):
-        if path == str(key):
-            return (key,)
-        if path.startswith(f"{key}/") and (rest := find(part, path.removeprefix(f"{key}/"))):
-            return key, *rest
+        for name in {str(key), label(node, key)}:
+            if path == name:
+                return (key,)
+            if path.startswith(f"{name}/") and (rest := find(part, path.removeprefix(f"{name}/"))):
+                return key, *rest
     return None
 
 

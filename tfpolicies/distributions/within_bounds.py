@@ -36,7 +36,7 @@ class WithinBounds(Distribution):
 
     Args:
         base: A distribution over `unit_spec(spec)`.
-        low: Lower bounds, `[..., spec.size]`. A row with `low > high` scores NaN.
+        low: Lower bounds, `[..., spec.size]`. A row with `low > high` draws and scores NaN.
         high: Upper bounds, likewise.
         spec: The spec of the values.
         unit: The recorded draw of `base`, `[..., spec.size]`.
@@ -68,7 +68,8 @@ class WithinBounds(Distribution):
     def draw(self, noise: tf.Tensor | None) -> Draw:
         draw = self._free_base().draw(noise)
         unit = flatten_event(draw.value, self.spec)
-        value = unflatten_event(self._stretch(unit), self.spec)
+        value = tf.where(self.low <= self.high, self._stretch(unit), np.nan)
+        value = unflatten_event(value, self.spec)
         return Draw(
             value, self._stretch_score(draw.log_prob), (tf.stop_gradient(unit), draw.record)
         )

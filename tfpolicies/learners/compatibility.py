@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow_probability as tfp
 
-from tfpolicies._core import masks
+from tfpolicies._core import masks, models
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
 from tfpolicies.learners.collector import Collector
@@ -130,7 +130,29 @@ def critic_options(policy: Policy) -> dict[str, Any]:
         "normalize": normalizes(policy),
         "encodings": encodings or None,
         "preprocessors": preprocessors or None,
+        "observation_keys": _without_unread_tables(policy, encoders),
     }
+
+
+def _without_unread_tables(policy: Policy, encoders: list[Encoder]) -> list[Path] | None:
+    """A critic's keys, less the tables of bounds that the policy's torso skips; `None` if none.
+
+    Such a table has an entry for each slot of a set, so it holds their order and their padding.
+    """
+    layout, bounded = (
+        Layout(policy.observation_spec, "observation"),
+        models.arguments(policy).bounded,
+    )
+    read = {_within_observation(path) for encoder in encoders for path in encoder.part_paths()}
+    unread = [
+        path
+        for path, spec in zip(layout.paths, layout.specs, strict=True)
+        if path in bounded
+        and spec.size > 2 * bounded[path].size
+        and _within_observation(path) not in read
+    ]
+    hidden = {*unread, *masks.Masks(layout, None, masks.DEFAULT_KEY).paths}
+    return [path for path in layout.paths if path not in hidden] if unread else None
 
 
 def has_images(policy: Policy) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
-from tfpolicies import ActorPolicy, ReplayPool, learners, networks
+from tfpolicies import ActorPolicy, ReplayPool, heads, learners, networks, values
+from tfpolicies.learners import compatibility
 
 _TABLE = np.int8([[1, 1, 0], [0, 1, 1]])
 
@@ -49,6 +50,26 @@ class DependentTest(parameterized.TestCase):
         self.assertGreater(np.sum(policy.distribution(env.reset()[0]).prob(rewarded)), 0.85)
         for old, new in zip(before, policy.weights, strict=True):
             self.assertFalse(np.array_equal(old, new.numpy()), new.path)
+
+    def test_the_default_critic_ignores_the_order_and_the_padding_of_a_table(self):
+        jobs = spaces.Dict(features=spaces.Box(0, 1, (3, 1)), valid=spaces.MultiBinary(3))
+        policy = ActorPolicy(
+            {"jobs": jobs, "limits": {"amount": spaces.Box(0, np.inf, (3, 2))}},
+            {"job": spaces.Discrete(3), "amount": spaces.Box(0, 9, ())},
+            head={"job": heads.Pointer()}, preprocessors={"jobs": networks.SetEncoder(8)},
+            depends_on={"amount": ["job"]}, bounds_key="limits",
+        )  # fmt: skip
+        critic = values.StateValue(policy.observation_spec, **compatibility.critic_options(policy))
+        first, second = critic(
+            {
+                "jobs": {
+                    "features": [[[1], [0.5], [0]], [[0], [0.5], [1]]],
+                    "valid": [[1, 1, 0], [0, 1, 1]],
+                },
+                "limits": {"amount": [[[0, 1], [2, 3], [0, 0]], [[1e30, 1e30], [2, 3], [0, 1]]]},
+            }
+        )
+        np.testing.assert_allclose(first, second, 1e-4)
 
     def test_sac_refuses_bounds_from_the_observation(self):
         policy = ActorPolicy(

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import examples, training
+from tfpolicies._core import examples, models, training
 from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
@@ -25,7 +25,8 @@ def warn_of_inference_mode(model: Policy | StateValue, learner: str) -> None:
         model: The policy, or a critic that shares layers with it.
         learner: The learner's name.
     """
-    observation = examples.example(Layout(model.observation_spec, "observation"), [2])
+    layout, bounded = Layout(model.observation_spec, "observation"), models.arguments(model).bounded
+    observation = examples.with_valid_bounds(layout, examples.example(layout, [2]), bounded)
     owner = "critic" if isinstance(model, StateValue) else "policy"
 
     def run() -> Nest:
@@ -48,9 +49,9 @@ def warn_of_inference_mode(model: Policy | StateValue, learner: str) -> None:
         )
 
 
-def warn_of_cells(*models: keras.Layer) -> None:
+def warn_of_cells(*parts: keras.Layer) -> None:
     """Warns of recurrent cells with dropout or an activity regulariser."""
-    layers = [layer for model in models for layer in compat.all_layers(model)]
+    layers = [layer for model in parts for layer in compat.all_layers(model)]
     cells = [cell for layer in layers if isinstance(layer, Recurrent) for cell in layer.cells]
     for layer in (each for cell in cells for each in compat.all_layers(cell)):
         options = ("dropout", "recurrent_dropout", "activity_regularizer")
@@ -63,9 +64,9 @@ def warn_of_cells(*models: keras.Layer) -> None:
             )
 
 
-def warn_of_keras_2(*models: keras.Layer) -> None:
+def warn_of_keras_2(*parts: keras.Layer) -> None:
     """Warns of the regularisers and constraints of Keras 2 layers."""
-    for weight in (each for model in models for each in model.trainable_variables):
+    for weight in (each for model in parts for each in model.trainable_variables):
         if isinstance(weight, ForeignWeight):
             modules = weight.holders[1:]
             # `Transformed` applies such a network's masks, which are constraints, as it reads them.

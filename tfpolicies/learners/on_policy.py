@@ -135,7 +135,9 @@ class OnPolicyLearner(Learner):
             rollout["reward"], predicted, next_values, rollout["terminated"], rollout["truncated"],
             self.settings.gamma, self.settings.gae_lambda,
         )  # fmt: skip
-        batch = rollout.select(*"observation state first action log_prob info valid".split())
+        batch = rollout.select(
+            "observation", "state", "first", "action", "log_prob", "info", "valid"
+        )
         batch |= {"advantage": advantages, "target": advantages + predicted, "critic_state": before}
         count = self.settings.rollout_steps
         if padding := -count % length:  # Copies of the last step, with no weight.

@@ -56,7 +56,8 @@ class Branch:
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise ValueError(
                     f"preprocessors: the layer for {name} must take that branch, "
-                    f"{inputs.describe(given)}. The cause: {error}"
+                    f"{inputs.describe(given)}, which is not flattened. For a layer that takes one "
+                    f"vector, name a leaf. The cause: {type(error).__name__}: {error}"
                 ) from error
         if not tf.is_tensor(output):
             got = type(output).__name__

@@ -108,16 +108,40 @@ class BoundsTest(parameterized.TestCase):
     def test_crossed_bounds_are_loud(self):
         policy, observations = _vector(1), _observe([[0], [1]], 2)
         observations["limits"][1] = [[1], [0]]
-        message = r"observation/limits \(low <= high\): a row allows no action"
+        message = r"limits \(low <= high, within the action space\): a row allows no action"
         with self.assertRaisesRegex(ValueError, message):
             policy.act(observations)
         step = tfpolicies.CompiledPolicy(policy, 2).act(observations)
-        np.testing.assert_array_equal(np.isnan(step.log_prob), [False, True])
+        np.testing.assert_array_equal(np.isnan([step.log_prob, step.action[:, 0]]), [[0, 1]] * 2)
         with self.assertRaisesRegex(ValueError, message):
             serving.load_export(tfpolicies.export(policy, self.create_tempdir())).act(observations)
         p, q = (policy.distribution(_observe([[0], [high]])) for high in (1, 2))
         with self.assertRaisesRegex(ValueError, "the same bounds"):
             p.kl_divergence(q)
+
+    def test_bounds_beside_the_action_space_allow_nothing(self):
+        wide, amount = spaces.Box(-100, 100, (2, 1)), spaces.Box(20, 50, (1,))
+        policy, beside = _policy(amount, wide), _observe([[60], [70]])
+        for actor in (
+            policy,
+            serving.load_export(tfpolicies.export(policy, self.create_tempdir())),
+        ):
+            with self.assertRaisesRegex(ValueError, "allows no action"):
+                actor.act(beside)
+        padded = {key: leaf[None] for key, leaf in _observe([[60], [70]], 2).items()}
+        self.assertTrue(
+            np.isfinite(policy.unroll(padded, valid=[[False, False]])[0].entropy()).all()
+        )
+        action = {"job": spaces.Discrete(2), "amount": amount}
+        tables = {"amount": spaces.Box(-100, 100, (2, 2, 1))}
+        policy = _policy(action, tables, depends_on={"amount": ["job"]})
+        observation = {"x": [0, 0, 0], "limits": {"amount": [[[60], [70]], [[0], [30]]]}}
+        np.testing.assert_array_equal(policy.distribution(observation).sample(50)["job"], 1)
+
+    def test_integer_bounds_that_float32_rounds(self):
+        policy = _policy(spaces.Box(0, 1e9, (1,)), spaces.Box(0, 10**9, (2, 1), np.int64))
+        actions = policy.actions(_observe([[2**24 + 1], [2**24 + 19]], 200), temperature=20.0)
+        np.testing.assert_allclose(np.float64(actions), 2**24 + 10, 0, 9)
 
     def test_a_space_whose_ones_would_cross(self):
         bounds = spaces.Box(np.float32([[2], [0]]), np.float32([[3], [5]]))

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfpolicies import bijectors, distributions
@@ -19,7 +18,7 @@ from tfpolicies.distributions.conditional import Conditional, Context, Recipe
 from tfpolicies.distributions.within_bounds import WithinBounds, unit_spec
 from tfpolicies.heads.head import Head, attach, distribute, require_masking
 from tfpolicies.networks.feedforward import MLP
-from tfpolicies.policies.head_inputs import Inputs
+from tfpolicies.policies.head_inputs import Inputs, chosen
 from tfpolicies.specs import Spec
 
 _MIXER_SIZES = (64, 64)
@@ -112,8 +111,8 @@ class ActionPart:
         features, specs = inputs["features"], self.dependencies.action.specs
         if self.mixer is not None:
             seen = [
-                inputs[f"chosen {parent}"]
-                if f"chosen {parent}" in inputs
+                inputs[chosen(parent)]
+                if chosen(parent) in inputs
                 else _encode(values[parent], specs[parent])
                 for parent in self.dependencies.parents[self.index]
             ]
@@ -129,16 +128,9 @@ class ActionPart:
         return tf.reshape(beside_each, [-1, count * width])
 
     def _low_and_high(self, inputs: Context) -> tuple[tf.Tensor, tf.Tensor]:
-        """The rows' bounds `[M, size]`, within those of the action space."""
-        spec = self.dependencies.action.specs[self.index]
-        space = bijectors.Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
-        given = tf.unstack(inputs["bounds"], num=2, axis=1)
-        low, high = (tf.minimum(tf.maximum(each, space.low), space.high) for each in given)
-        if self.table_parents[
-            "bounds"
-        ]:  # An empty entry has a forbidden parent, which scores -inf.
-            return low, tf.maximum(low, high)
-        return low, tf.where(given[0] > given[1], -np.inf, high)  # Clipping must not mend a row.
+        low, high = tf.unstack(inputs["bounds"], num=2, axis=1)
+        # A table's empty entry has a forbidden parent, so it must score -inf, and not NaN.
+        return low, tf.maximum(low, high) if self.table_parents["bounds"] else high
 
 
 def _encode(value: tf.Tensor, spec: Spec) -> tf.Tensor:

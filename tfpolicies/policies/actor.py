@@ -97,7 +97,9 @@ class ActorPolicy(LeafwisePolicy):
         }
         embeddings = {index: each.embedding for index, each in chosen.items()}
         self._inputs = HeadInputs(self._dependencies, self._masks, bounds, embeddings, sets)
-        example, _ = self._head_inputs(example_rows(observation_space, self._trunk.state_spec))
+        bounded = {path: specs[self._action.paths.index(at)] for path, at in bounds.paths.items()}
+        row = example_rows(observation_space, self._trunk.state_spec, bounded)
+        example, _ = self._head_inputs(row)
         self._parts = [
             ActionPart.set_up(index, self._dependencies, each, example[index])
             for index, each in chosen.items()

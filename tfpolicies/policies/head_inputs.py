@@ -19,8 +19,13 @@ from tfpolicies.specs import Path
 #   "features" [F], the only one that is always there;
 #   "temperature" [1], "mask" [*S, K] and "bounds" [2, size];
 #   "candidates" [K, D], the entities that a pointer chooses among;
-#   "chosen 3" [D], the entity that the parent with index 3 points at.
+#   `chosen(parent)` [D], the entity that a parent points at.
 Inputs = dict[str, Table]
+
+
+def chosen(parent: int) -> str:
+    """The name of the input that holds what this parent points at."""
+    return f"chosen {parent}"
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,12 +69,13 @@ class HeadInputs:
             masks[leaf].append(Constraint(Table((), valid), (name,)))
             for child, parents in enumerate(self.dependencies.parents):
                 if leaf in parents:
-                    inputs[child][f"chosen {leaf}"] = Table((leaf,), candidates)
+                    inputs[child][chosen(leaf)] = Table((leaf,), candidates)
         intervals = {}
         for leaf, table in self.bounds(rows.observation).items():
             inputs[leaf]["bounds"] = table
-            is_ordered = Table(table.parents, action_bounds.is_ordered(table.entries))
-            intervals[leaf] = Constraint(is_ordered, (f"{self.bounds.name(leaf)} (low <= high)",))
+            has_room = Table(table.parents, action_bounds.hold_a_value(table.entries))
+            source = action_bounds.RULE.format(self.bounds.name(leaf))
+            intervals[leaf] = Constraint(has_room, (source,))
         for leaf, mask in feasibility.propagate(self.dependencies, masks, intervals).items():
             inputs[leaf]["mask"] = mask
         return inputs

@@ -23,7 +23,8 @@ def find_set(
         sets = list(map(path_name, shapes))
         raise ValueError(
             f"{name}: expected Pointer(entities={head.entities!r}) to name one branch whose "
-            f"preprocessor is a networks.SetEncoder; the policy has {sets or 'none'}."
+            f"preprocessor is a networks.SetEncoder; the policy has {sets or 'none'}. One that is "
+            "inside another layer, or has a `call` of its own, does not count."
         )
     slots = shapes[found[0]][0]
     if spec.is_continuous or spec.size != 1 or choice_count(spec) < slots:

@@ -14,7 +14,7 @@ from tfpolicies import distributions
 from tfpolicies._core import errors, models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies._core.rows import Rows, Unpacked, example_rows
+from tfpolicies._core.rows import Rows, Unpacked
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import Distribution
@@ -69,8 +69,9 @@ class Policy(models.Model):
                 f"{type(part).__name__}, and never its own act. Move any change to pure_step."
             )
         if info_space is None:
-            models.set_arguments(self, Arguments(*spaces, {}))  # `forward` may read the specs.
-            example, _ = self.pure_distribution(example_rows(observation_space, state_space))
+            # `forward` may read the specs.
+            models.set_arguments(self, Arguments(*spaces, {}, self.bounds_paths))
+            example = probing.example_distribution(self)
             if example.spec != self.action_spec:
                 raise ValueError(
                     f"{type(self).__name__}.forward: expected distributions made with the spec "
@@ -78,7 +79,7 @@ class Policy(models.Model):
                 )
             info_space, base_noise = record_info(example.record_spec), example.base_noise
         self._base_noise = np.array(base_noise, bool)
-        models.set_arguments(self, Arguments(*spaces, info_space))
+        models.set_arguments(self, Arguments(*spaces, info_space, self.bounds_paths))
 
     def forward(self, rows: Rows) -> tuple[Nest, Nest]:
         """From `N` rows to the distribution of their actions, and the state after them.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from tfpolicies._core import models
-from tfpolicies._core.rows import example_rows
+from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies._system import compat
 from tfpolicies.distributions import Distribution
 
@@ -28,9 +28,15 @@ def overrides_act(policy: Policy) -> bool:
     return getattr(policy.act, "__func__", None) not in _plain_acts
 
 
+def example_row(policy: Policy) -> Rows:
+    """One row that is valid for the policy, in which every mask allows everything."""
+    bounded = models.arguments(policy).bounded
+    return example_rows(policy.observation_spec, policy.state_spec, bounded)
+
+
 def example_distribution(policy: Policy) -> Distribution:
-    """The policy's distribution for one valid row, in which every mask allows everything."""
-    return policy.pure_distribution(example_rows(policy.observation_spec, policy.state_spec))[0]
+    """The policy's distribution for `example_row`."""
+    return policy.pure_distribution(example_row(policy))[0]
 
 
 def require_density(policy: Policy) -> None:
@@ -46,7 +52,7 @@ def require_density(policy: Policy) -> None:
 
 def build_layers(policy: Policy) -> None:
     """Builds and lists what was made after `set_specs`, as a wrapper's own layers are."""
-    specs = policy.observation_spec, policy.state_spec
+    models.arguments(policy)  # Refuses a policy that has no specs.
     if not all(layer.built for layer in compat.all_layers(policy)):
-        policy.pure_step(example_rows(*specs), None)
+        policy.pure_step(example_row(policy), None)
     models.list_weights(policy)

@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core.layers import register
-from tfpolicies._core.rows import Rows, example_rows
+from tfpolicies._core.rows import Rows
 from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.policies.probing import example_row
 from tfpolicies.specs import Nest, Path, Space
 from tfpolicies.step import Step
 
@@ -99,7 +100,7 @@ class PolicyWrapper(Policy):
 
     def check_likelihood_ratios(self) -> None:
         super().check_likelihood_ratios()
-        rows = example_rows(self.observation_spec, self.state_spec)
+        rows = example_row(self)
         for noise in np.random.default_rng(0).normal(0, 2, (4, 1, self.noise_size)):
             step = self.pure_step(rows, tf.constant(noise, tf.float32) if noise.size else None)
             distribution, _ = self.pure_distribution(rows._replace(info=step.info))

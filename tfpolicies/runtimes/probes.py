@@ -13,20 +13,17 @@ def observations(interface: Interface, batch_size: int) -> Nest:
     Several rows vary; a lone one is all ones, which is short enough to show in a request.
     """
     random = np.random.default_rng(0) if batch_size > 1 else None
-    return with_ordered_bounds(
+    return with_valid_bounds(
         interface, examples.example(interface.observation, [batch_size], random)
     )
 
 
-def with_ordered_bounds(interface: Interface, observations: Nest) -> Nest:
-    """Made-up observations, in which each low of an action's bounds is now below its high."""
+def with_valid_bounds(interface: Interface, observations: Nest) -> Nest:
+    """Made-up observations, changed so that each pair of bounds leaves its action some value."""
     part = interface.observation
-    leaves, places = part.flatten(observations), part.by_name([*range(len(part.specs))])
-    for name, size in interface.rules.bounds.items():
-        leaf, spec = leaves[places[name]], part.specs[places[name]]
-        ordered = np.sort(leaf.reshape(-1, 2, size), axis=1).reshape(leaf.shape)
-        leaves[places[name]] = np.clip(ordered, spec.low, spec.high)
-    return part.unflatten(leaves)
+    paths = part.by_name(part.paths)
+    bounded = {paths[name]: action for name, action in interface.rules.bounds.items()}
+    return examples.with_valid_bounds(part, observations, bounded)
 
 
 def inputs(interface: Interface, batch_size: int) -> Arrays:
@@ -46,7 +43,7 @@ def spread(interface: Interface, batch_size: int) -> Arrays:
     """The observation's tensors, with rows that are far apart. Known masks allow something."""
     part = interface.observation
     far_apart = examples.spread(part, batch_size, np.random.default_rng(0))
-    leaves = part.flatten(with_ordered_bounds(interface, far_apart))
+    leaves = part.flatten(with_valid_bounds(interface, far_apart))
     arrays = {
         name: leaf.astype(part.rows[name].dtype) for name, leaf in part.by_name(leaves).items()
     }

@@ -19,7 +19,8 @@ from tfpolicies.specs import Array, Path, Spec
 
 def find_rules(policy: Policy, interface: Interface) -> Rules:
     """The rules that the policy holds its observations to."""
-    part = interface.observation
+    part, bounds = interface.observation, find_bounds(policy, interface)
+    interface.rules.bounds.update(bounds)  # The probes need them.
     valid = part.by_name(part.flatten(probes.observations(interface, 1)))
 
     def refuses(changes: Arrays) -> bool:
@@ -35,15 +36,15 @@ def find_rules(policy: Policy, interface: Interface) -> Rules:
         for mask in _possible_masks(policy, interface)
         if refuses({name: np.zeros_like(valid[name]) for name in mask.tensors})
     ]
-    return Rules(values, masks, find_bounds(policy, interface))
+    return Rules(values, masks, bounds)
 
 
-def find_bounds(policy: Policy, interface: Interface) -> dict[str, int]:
-    """The tensors that hold an action's bounds, and the size of that action."""
+def find_bounds(policy: Policy, interface: Interface) -> dict[str, Spec]:
+    """The tensors that hold an action's bounds, and the spec of that action."""
     part, bounded = interface.observation, getattr(policy, "bounds_paths", {})
     actions = dict(zip(interface.action.paths, interface.action.specs))
     paths = part.by_name(part.paths)
-    return {name: actions[bounded[path]].size for name, path in paths.items() if path in bounded}
+    return {name: actions[bounded[path]] for name, path in paths.items() if path in bounded}
 
 
 def _refuses(policy: Policy, interface: Interface, leaves: Arrays) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpolicies.specs import Array, Spec
+from tfpolicies._core import action_bounds
+from tfpolicies.specs import Array, Spec, from_json, to_json
 
 
 class Mask(NamedTuple):
@@ -40,13 +41,13 @@ class Rules(NamedTuple):
     Attributes:
         values: The tensors whose floats must be finite, or whose categories must exist.
         masks: The masks that must allow something.
-        bounds: The tensors that hold an action's bounds, and the size of that action. A row needs
-            a pair of bounds in which no low is above its high.
+        bounds: The tensors that hold an action's bounds, and the spec of that action. A row needs
+            a pair of bounds that leaves it a value.
     """
 
     values: list[str]
     masks: list[Mask]
-    bounds: dict[str, int]
+    bounds: dict[str, Spec]
 
     @classmethod
     def usual(cls, specs: Mapping[str, Spec]) -> Rules:
@@ -62,12 +63,13 @@ class Rules(NamedTuple):
     def from_json(cls, data: Mapping[str, Any], specs: Mapping[str, Spec]) -> Rules:
         """Reverses `to_json`; raises unless the rules fit the tensors' specs."""
         masks = [Mask(**mask) for mask in data["masks"]]
-        rules = cls(list(data["values"]), masks, dict(data.get("bounds", {})))
+        bounds = {name: from_json(action) for name, action in data.get("bounds", {}).items()}
+        rules = cls(list(data["values"]), masks, bounds)
         if unknown := {*rules.values, *rules.bounds} - set(specs):
             raise KeyError(min(unknown))
-        for name, size in rules.bounds.items():
-            if size < 1 or specs[name].size % (2 * size):
-                raise ValueError(f"{name} cannot hold bounds for {size} numbers")
+        for name, action in rules.bounds.items():
+            if not action.size or specs[name].size % (2 * action.size):
+                raise ValueError(f"{name} cannot hold bounds for {action}")
         for mask in rules.masks:
             size = sum(specs[name].size for name in mask.tensors)
             if not all(0 <= a < b <= size for a, b in zip(mask.starts, mask.stops, strict=True)):
@@ -76,7 +78,11 @@ class Rules(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         """The rules as dicts and lists."""
-        return {**self._asdict(), "masks": [mask._asdict() for mask in self.masks]}
+        return {
+            "values": self.values,
+            "masks": [mask._asdict() for mask in self.masks],
+            "bounds": {name: to_json(action) for name, action in self.bounds.items()},
+        }
 
     def require(
         self, inputs: Mapping[str, Array], specs: Mapping[str, Spec], labels: Mapping[str, str]
@@ -98,8 +104,10 @@ class Rules(NamedTuple):
             if mask.empty(inputs).any():
                 label = ", ".join(labels[name] for name in mask.tensors)
                 raise ValueError(f"{label}: a row allows no action; each needs at least one.")
-        for name, size in self.bounds.items():
-            pairs = inputs[name].reshape(len(inputs[name]), specs[name].size // (2 * size), 2, size)
-            if np.all(np.any(pairs[:, :, 0] > pairs[:, :, 1], axis=2), axis=1).any():
-                label = f"{labels[name]} (low <= high)"
+        for name, action in self.bounds.items():
+            pairs = inputs[name].reshape(-1, specs[name].size // (2 * action.size), 2, action.size)
+            low = np.maximum(pairs[:, :, 0], action.low.ravel()).astype(np.float32)
+            high = np.minimum(pairs[:, :, 1], action.high.ravel()).astype(np.float32)
+            if np.all(np.any(low > high, axis=2), axis=1).any():
+                label = action_bounds.RULE.format(labels[name])
                 raise ValueError(f"{label}: a row allows no action; each needs at least one.")

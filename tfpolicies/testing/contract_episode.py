@@ -71,7 +71,7 @@ class Episode:
         random, layout = np.random.default_rng(seed), self.interface.observation
         if self._pool is None:
             made_up = examples.example(layout, batch_shape, random, with_zeros=True)
-            return probes.with_ordered_bounds(self.interface, made_up)
+            return probes.with_valid_bounds(self.interface, made_up)
         rows = random.integers(len(self._pool[0]), size=batch_shape)
         return layout.unflatten(leaf[rows] for leaf in self._pool)
 

@@ -48,6 +48,6 @@ def expect_legal(
         if bounded.get(at) == path:
             is_table = table.ndim > 2 + len(spec.shape)
             pairs = entry(table, dependencies.table_parents(index) if is_table else ())
-            low, high = np.clip(np.moveaxis(pairs, 1, 0), spec.low, spec.high).astype(np.float32)
+            low, high = np.moveaxis(pairs, 1, 0).astype(np.float32)
             value = values[index].astype(np.float32)
             expect((low <= value) & (value <= high), f"{subject} is outside its row's bounds.")

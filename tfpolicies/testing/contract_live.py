@@ -11,6 +11,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes import probes
 from tfpolicies.specs import Nest, Spec, TensorLike
 from tfpolicies.step import Step
 from tfpolicies.testing.contract_episode import (
@@ -147,6 +148,7 @@ def check_saturation(episode: Episode) -> None:
         return np.sign(leaf) * spec.dtype.type(min(1e30, float(np.finfo(spec.dtype).max)))
 
     huge = episode.interface.observation.map(enlarge, ordinary)
+    huge = probes.with_valid_bounds(episode.interface, huge)
     with eagerly():
         step = to_numpy(episode.policy.act(huge, seed=0))
         _expect_valid(episode, huge, step, "With huge observations")

@@ -10,11 +10,12 @@ import tree
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType
 
-from tfpolicies._core import masks, tensors
+from tfpolicies._core import action_bounds, masks, models, tensors
 from tfpolicies._core.layout import Layout
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec
 from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.policies.probing import example_row
 from tfpolicies.specs import Nest, Spec, TensorLike
 
 
@@ -50,6 +51,7 @@ class Bridge:
         self.state_spec = as_tensor_spec(policy.state_spec, "state")
         self.stateful = bool(tree.flatten(self.state_spec))
         self.mask_paths = policy.mask_paths
+        self._bounded = models.arguments(policy).bounded
 
     def read(
         self, observation: Nest, step_type: TensorLike | None, state: Nest, idle: TensorLike = False
@@ -64,6 +66,9 @@ class Bridge:
                 _fill_empty_mask(leaf, len(batch_shape), idle) if path in self.mask_paths else leaf
                 for leaf, path in zip(leaves, self.observation.paths, strict=True)
             ]
+            for path, action in self._bounded.items():
+                index = self.observation.paths.index(path)
+                leaves[index] = self._fill_empty_bounds(leaves[index], index, action, idle)
         given = state is not None and tree.flatten(state)
         return Inputs(
             self.observation.unflatten(map(tf.convert_to_tensor, leaves)),
@@ -78,8 +83,13 @@ class Bridge:
         This is TF-Agents' `observation_and_action_constraint_splitter`, which its random and
         epsilon-greedy policies call. It can describe only an action that is one choice.
         """
+        if self._bounded:
+            raise ValueError(
+                "TF-Agents draws random actions from the whole space, which would break the bounds "
+                "in the observation. Explore with the policy's own samples."
+            )
         spec = self.action.nest
-        if not isinstance(spec, Spec) or spec.is_continuous or spec.shape not in ((), (1,)):
+        if not isinstance(spec, Spec) or spec.shape not in ((), (1,)):
             raise ValueError(
                 f"TF-Agents can mask only one Discrete action, not {spec}. For random legal "
                 "actions, use as_tf_policy(tfpolicies.UniformPolicy(...))."
@@ -102,6 +112,19 @@ class Bridge:
             return distribution, ()
         greedy = self.policy.act(observation, state, first=first, deterministic=True)
         return distribution, greedy.state
+
+    def _fill_empty_bounds(
+        self, bounds: TensorLike, index: int, action: Spec, idle: tf.Tensor
+    ) -> tf.Tensor:
+        """As `_fill_empty_mask`, for the observation's leaf at `index`."""
+        bounds, spec = tf.convert_to_tensor(bounds), self.observation.specs[index]
+        has_room = action_bounds.hold_a_value(action_bounds.read_pairs(bounds, spec, action))
+        batch = tf.shape(bounds)[: bounds.shape.rank - len(spec.shape)]
+        empty = idle & ~tf.reshape(tf.reduce_any(has_room, axis=1), batch)
+        example = self.observation.flatten(example_row(self.policy).observation)[index]
+        valid = tf.cast(example[0], bounds.dtype)
+        filled = tf.where(empty[(..., *[None] * len(spec.shape))], valid, bounds)
+        return tf.ensure_shape(filled, bounds.shape)
 
 
 def _fill_empty_mask(mask: TensorLike, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:

@@ -47,8 +47,12 @@ class DependentTest(absltest.TestCase):
         np.testing.assert_allclose(
             rebuilt.log_prob(actions), policy.log_probs(observation, actions), 1e-5
         )
+        last = time_step.termination(
+            {"limits": tf.constant([[[5.0], [4.0]], [[2.0], [2.0]]])}, tf.zeros(2)
+        )
+        self.assertEqual(tf_agents.as_tf_policy(policy).action(last).action[1], 2)
         explorer = epsilon_greedy_policy.EpsilonGreedyPolicy
-        with self.assertRaises((NotImplementedError, ValueError)):
+        with self.assertRaisesRegex((NotImplementedError, ValueError), "bounds|BoundedTensorSpec"):
             explorer(tf_agents.as_tf_policy(policy), 0.5).action(time_step.restart(observation, 50))
 
 
