@@ -138,6 +138,8 @@ class ContractTest(absltest.TestCase):
 class TrainingTest(parameterized.TestCase):
     @parameterized.parameters(
         (learners.PPO, Autoregressive, dict(rollout_steps=64, epochs=2)),
+        (learners.PPO, Predicted, dict(rollout_steps=64, epochs=2)),
+        (learners.PPO, Coupled, dict(rollout_steps=64, epochs=2)),
         (learners.TRPO, Autoregressive, dict(rollout_steps=64, epochs=1)),
         (learners.SAC, Coupled, dict(learning_starts=48, batch_size=16)),
     )

@@ -133,7 +133,8 @@ class EncodingsTest(parameterized.TestCase):
             critic = soft_values.for_policy(policy, None).default_critic()
             self.assertEqual(shapes(critic), shapes(wanted))
         found = compatibility.critic_options(latent(space, encodings={"eye": "image"}))
-        self.assertEqual(found, {"normalize": False, "encodings": {("eye",): "image"}})
+        unset = {"preprocessors": None, "observation_keys": None}
+        self.assertEqual(found, {"normalize": False, "encodings": {("eye",): "image"}, **unset})
 
     def test_sac_trains_on_float_pixels(self):
         pool = tfpolicies.ReplayPool.for_transitions(PIXELS, ACTION, 8)

@@ -96,17 +96,7 @@ class TfpHeadsTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             observations, spaces.Dict(actions), networks.MLP((8,)), chosen
         )
-        checks = [
-            "space",
-            "rescoring",
-            "saturation",
-            "density",
-            "saving",
-            "xla",
-            "litert",
-            "export",
-        ]
-        testing.check_policy(policy, only=checks)
+        testing.check_policy(policy)
 
     def test_forward_may_return_them(self):
         policy, observations = _Custom(), np.float32([[0.5, -1], [1, 0]])
