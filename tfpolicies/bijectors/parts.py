@@ -22,8 +22,8 @@ Result = tuple[tf.Tensor, tf.Tensor]
 
 _CLOSURE = (
     "bijector: it holds a tensor that cannot follow the distribution's rows, such as the features "
-    "in a closure. Pass that tensor as context, and as bijector a function of it: "
-    "Transformed(loc, scale, lambda features: make_bijector(features), context=features)."
+    "in a closure. Return tfpolicies.distributions.Transformed(loc, scale, make_bijector, "
+    "context=features, spec=self.spec), where make_bijector is a function of the features."
 )
 
 

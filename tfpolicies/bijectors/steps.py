@@ -100,8 +100,9 @@ def require_onto(step: Step, size: int, dtype: tf.DType) -> None:
             if not fits:
                 raise ValueError(
                     f"bijector: {type(step.bijector).__name__} must map the whole real line one "
-                    f"to one onto itself, but fails at {point:g}. Leave squashing to the bounds: "
-                    "low and high, or the spec, add a tanh or a softplus that stays exact."
+                    f"to one onto itself, but fails at {point:g}. Leave squashing to the bounds, "
+                    "which stay exact: the spec of a distributions.Transformed, or as the last "
+                    "step of a TransformedDistribution, bijectors.Bounds, Tanh or Softplus."
                 )
 
 

@@ -83,10 +83,10 @@ def adapt_parts(parts: Nest, action: Layout) -> Nest:
 def _convert(
     given: Foreign, spec: Spec, batch_rank: int, mask: tf.Tensor | None = None
 ) -> Distribution:
-    """The axes after the first `batch_rank` are the elements of one value."""
+    """The axes after the first `batch_rank` are a value's elements; a scalar serves them all."""
     base, steps = _unwrap(given)
     shape = given.batch_shape.concatenate(given.event_shape)
-    event = tuple(shape[batch_rank:])
+    event = tuple(shape[batch_rank:]) if shape.rank else (spec.size,)
     fits = event == spec.shape or event == (spec.size,) or (not event and spec.size == 1)
     if not fits or given.batch_shape.rank < batch_rank:
         raise ValueError(
@@ -223,9 +223,12 @@ def _family(given: Foreign) -> type:
         if kind.__module__.startswith("tensorflow_probability.") or _DENSITY & vars(kind).keys():
             break
     names = ", ".join(each.__name__ for each in (*_PLAIN, *_WRAPPERS))
+    advice = "Use one of those, or write a subclass of tfpolicies.distributions.Distribution."
+    if _name(given) == "Sample":
+        advice = "For repeated normals, use MultivariateNormalDiag."
     raise TypeError(
         f"{_name(given)} is not among the families of TFP that can draw from our noise: {names}. "
-        "Use one of those, or write a subclass of tfpolicies.distributions.Distribution."
+        + advice
     )
 
 

@@ -52,6 +52,60 @@ def _every_kind(x, name=None):
     ]
 
 
+class _Unnamed(distributions.SquashedNormal):
+    def __init__(self, loc, scale, low=-1.0, high=1.0, *, spec=None, record=None):
+        super().__init__(loc, scale, low, high, spec=spec, record=record)
+
+
+class _FromLogScale(distributions.SquashedNormal):
+    def __init__(self, loc, log_scale):
+        super().__init__(loc, tf.exp(log_scale))
+
+
+class _Doubled(distributions.SquashedNormal):
+    def __init__(self, loc, scale, **options):
+        super().__init__(loc, 2.0 * scale, **options)
+
+
+class SubclassTest(parameterized.TestCase):
+    def test_one_that_takes_no_name_is_copied(self):
+        row = _Unnamed(tf.constant([[0.0], [1.0]]), 1.0)[1]
+        np.testing.assert_allclose(row.mode(), np.tanh([1.0]), 1e-6)
+
+    @parameterized.parameters(_FromLogScale, _Doubled)
+    def test_one_that_cannot_be_copied_is_passed_as_it_is(self, kind):
+        holder = tf.Module()
+        holder.distribution = kind(tf.Variable([0.3]), tf.constant([0.5]))
+        self.assertLen(holder.trainable_variables, 1)
+        entropy = tf.function(lambda distribution: distribution.entropy())
+        np.testing.assert_allclose(
+            entropy(holder.distribution), holder.distribution.entropy(), 1e-5
+        )
+        holder.trainable_variables[0].assign([2.0])
+        with tf.GradientTape() as tape:
+            got = entropy(holder.distribution)
+        np.testing.assert_allclose(got, holder.distribution.entropy(), 1e-5)
+        self.assertLess(tape.gradient(got, holder.trainable_variables[0]), 0)
+
+    def test_one_that_holds_a_variable_stays_live_in_a_function(self):
+        loc = tf.Variable([0.3])
+        mode = tf.function(lambda distribution: distribution.mode())
+        live = distributions.SquashedNormal(loc, 1.0)
+        made = tf.function(lambda: distributions.SquashedNormal(loc, 1.0))
+        for value in (0.3, -0.7):
+            loc.assign([value])
+            with tf.GradientTape() as tape:
+                got = mode(live)
+            np.testing.assert_allclose([got, made().mode()], np.tanh([[value]] * 2), 1e-6)
+            np.testing.assert_allclose(tape.gradient(got, loc), 1 - np.tanh([value]) ** 2, 1e-5)
+
+    def test_a_scalar_prior_serves_every_element(self):
+        loc = np.float32([[0, 1, 2], [3, 4, 5]])
+        ours, prior = distributions.SquashedNormal(loc, 1.0, -np.inf, np.inf), tfd.Normal(0.0, 2.0)
+        wanted = tf.reduce_sum(tfd.Normal(loc, 1.0).kl_divergence(prior), -1)
+        np.testing.assert_allclose(ours.kl_divergence(prior), wanted, 1e-5)
+
+
 class FunctionTest(parameterized.TestCase):
     def test_every_kind_is_returned_and_passed(self):
         def make(x):

@@ -82,7 +82,7 @@ class Dependent(Joint):
         return {name: points.mean(each) for name, each in independent.diagnostics().items()}
 
     def _with(self, parts: Nest) -> Joint:
-        return Dependent(parts, name=self.parameters["name"])
+        return Dependent(parts, name=self.parameters.get("name"))
 
     def _entropy(self) -> tf.Tensor:
         points = _Points.of(self)

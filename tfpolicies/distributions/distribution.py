@@ -66,6 +66,8 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
 
     def __init__(self, spec: Nest, parameters: dict[str, Any], reparameterized: bool) -> None:
         self._layout = Layout(spec, "value")
+        if parameters.get("name") is None:  # Copies must suit a subclass that takes no name.
+            parameters = {key: value for key, value in parameters.items() if key != "name"}
         self._visited = Cache()
         super().__init__(
             dtype=self._layout.map(lambda leaf: tf.as_dtype(leaf.dtype)),

@@ -114,7 +114,7 @@ class Joint(Distribution):
         return self._with(parts)
 
     def _with(self, parts: Nest) -> Joint:
-        return Joint(parts, name=self.parameters["name"])
+        return Joint(parts, name=self.parameters.get("name"))
 
     def _aligned(self) -> list[Distribution]:
         """The parts, each with the whole batch shape."""

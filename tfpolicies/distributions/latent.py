@@ -106,7 +106,7 @@ class WithLatent(Distribution):
         )
         drawn = function(0, *(each.drawn for each in (self, *others)))
         prior = None if self.prior is None else part("prior")
-        name = self.parameters["name"]
+        name = self.parameters.get("name")
         return WithLatent(part("action"), part("posterior"), prior, latent, drawn, name=name)
 
     def _entropy(self) -> tf.Tensor:

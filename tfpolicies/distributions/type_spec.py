@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfpolicies._core.graphs import Cache
 from tfpolicies._system import compat
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.specs import Spec
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _MADE_FROM_PARAMETERS = (tfp.distributions.Distribution, tfp.bijectors.Bijector)
 _FUNCTIONS = (functools.partial, types.MethodType, types.FunctionType)
+_LIVE = (tf.Variable, tfp.util.DeferredTensor)
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, tf.DType, Spec)
 
 
@@ -35,7 +38,10 @@ class Template:
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        return _key(self.distribution, {id(each): "tensor" for each in _visit(self.distribution)})
+        visited = _visit(self.distribution)
+        if visited is None:
+            return id(_original(self.distribution))
+        return _key(self.distribution, {id(each): "tensor" for each in visited})
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Template) and self._key == other._key)
@@ -76,8 +82,16 @@ class DistributionSpec(compat.TypeSpec):
         return _tensors(value)
 
     def build(self, parts: Sequence[tf.Tensor]) -> Distribution:
-        rest = iter(parts)
-        return self._template.distribution.map_parameters(lambda *_: next(rest))
+        rest, template = iter(parts), self._template.distribution
+        if _visit(template) is not None:
+            return template.map_parameters(lambda *_: next(rest))
+        # It computes with its own variables, but TensorFlow must find these among its parts.
+        same = copy.copy(template)
+        same._visited = Cache()
+        same._visited.get("tensors", lambda: None)
+        same._visited.get("original", lambda: _original(template))
+        same._visited.get("variables", lambda: tuple(parts))
+        return same
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DistributionSpec) and self.arguments() == other.arguments()
@@ -86,28 +100,47 @@ class DistributionSpec(compat.TypeSpec):
         return hash(self.arguments())
 
 
-def _visit(distribution: Distribution) -> list[tf.Tensor]:
-    """The tensors, listed once: after its graph has closed, a distribution cannot be copied."""
-    return distribution._visited.get((), lambda: _list(distribution))
+def _visit(distribution: Distribution) -> list[tf.Tensor] | None:
+    """The tensors, listed once: after its graph has closed, a distribution cannot be copied.
+
+    `None` if its constructor cannot make it again from them. It is then passed as the object
+    that it is, and cannot be returned.
+    """
+
+    def list_if_copied() -> list[tf.Tensor] | None:
+        try:
+            found, rebuilt = _list(distribution)
+            again, _ = _list(rebuilt)
+        except (AttributeError, NotImplementedError, TypeError):
+            return None
+        return found if list(map(id, found)) == list(map(id, again)) else None
+
+    return distribution._visited.get("tensors", list_if_copied)
 
 
-def _list(distribution: Distribution) -> list[tf.Tensor]:
+def _original(distribution: Distribution) -> Distribution:
+    """The object that a `tf.function` was given, if this is the stand-in for it."""
+    return distribution._visited.get("original", lambda: distribution)
+
+
+def _list(distribution: Distribution) -> tuple[list[tf.Tensor], Distribution]:
+    """The tensors, and a copy made from them."""
     found = []
 
     def collect(_: int | None, leaf: tf.Tensor) -> tf.Tensor:
         found.append(leaf)
         return leaf
 
-    distribution.map_parameters(collect)
-    return found
+    return found, distribution.map_parameters(collect)
 
 
 def _tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
     """Variables stay variables, so that a `tf.Module` that holds the distribution lists them."""
-    live = (tf.Variable, tfp.util.DeferredTensor)
+    visited = _visit(distribution)
+    if visited is None:
+        return distribution._visited.get("variables", lambda: tuple(distribution.variables))
     return tuple(
-        each if isinstance(each, live) else tf.convert_to_tensor(each)
-        for each in _visit(distribution)
+        each if isinstance(each, _LIVE) else tf.convert_to_tensor(each) for each in visited
     )
 
 
