@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tfpolicies._system import files
+from tfpolicies.policies.policy import Policy
 from tfpolicies.replay import copies
 from tfpolicies.replay.pool import ReplayPool
 
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 _INDEX, _POOL = "checkpoint.json", "pool"
 
 
-def write(path: files.PathLike, state: dict[str, Any]) -> None:
+def write(path: files.PathLike, state: dict[str, Any], policy: Policy | None = None) -> None:
     """Writes JSON data that may hold arrays and pools, whole or not at all."""
     with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 

@@ -232,7 +232,7 @@ class Learner:
             "pool": self.pool,
             "pools": tracking.pools_by_attribute(self),
         }
-        checkpoint.write(path, {**state, **own})
+        checkpoint.write(path, {**state, **own}, self.policy)
         self._own_checkpoints.add(files.expand(path))
 
     def restore(self: _Self, path: files.PathLike) -> _Self:
