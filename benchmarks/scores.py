@@ -56,7 +56,7 @@ def result(learner: learners.Learner, env: Any, episodes: int = 100) -> Result:
 def with_preset(algo: str, env_id: str, seed: int, head: str | None = None) -> Result:
     """What `tfpolicies train --algo ALGO --env ENV_ID --seed SEED` does."""
     plan = recipe.Recipe(env_id, algo, head, seed, presets.preset(algo, env_id))
-    learner, env = plan.build().learn(plan.options["steps"]), recipe.make_env(env_id)
+    learner, env = plan.build().learn(plan.options["steps"]), recipe.make_env(plan.task)
     if env_id.startswith("Taxi"):
         counted = CountIllegal(env)
         learners.evaluate(learner.policy, counted, deterministic=False)

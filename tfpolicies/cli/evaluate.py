@@ -1,9 +1,13 @@
-"""Plays episodes with the newest export of the run in DIR, and prints the mean return.
+"""Plays episodes with the policy of the run in DIR, and prints the mean return.
 
-The export runs in TensorFlow's Session runtime, as it would in TF Serving.
+It takes the run's newest export, which runs in TensorFlow's Session runtime as it would in
+TF Serving; without one, policy.keras or the checkpoint. DIR may also be one of the run's files,
+such as best.keras. A run that was made in Python needs --env.
 """
 
 import contextlib
+import dataclasses
+import functools
 import pathlib
 import sys
 from typing import Any
@@ -12,7 +16,7 @@ from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, recipe, run_file
+from tfpolicies.cli import command, policy_source, run_file, score_file, task
 from tfpolicies.cli.command import UserError
 
 ARGUMENTS = ("DIR",)
@@ -22,6 +26,7 @@ _MOST_CUT = 3
 
 def define_flags(options: flags.FlagValues) -> None:
     into = {"flag_values": options}
+    task.define_flags(options, "Default, as for the next four: the run's.")
     flags.DEFINE_integer("episodes", 100, "How many to play.", lower_bound=1, **into)
     flags.DEFINE_integer("seed", 0, "Episode i is reset with seed + i.", lower_bound=0, **into)
     longest = (
@@ -31,32 +36,70 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_integer("max_steps", 10_000, longest, lower_bound=1, **into)
     flags.DEFINE_boolean("sample", False, "Sample actions; the default is greedy.", **into)
     flags.DEFINE_boolean("video", False, "Also write an episode to DIR/episode.gif.", **into)
+    flags.DEFINE_boolean("save", False, "Store the result in DIR/score.json, for compare.", **into)
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
-    folder = pathlib.Path(directory)
-    env_id = run_file.read_env(folder)
-    if not (folder / "export").is_dir():
-        raise UserError(f"{folder} has no export yet. Finish the run with `train --resume`.")
+    path = pathlib.Path(directory)
+    folder = path.parent if path.is_file() else path
+    chosen = _task(options, folder)
+    source = path / "export" if (path / "export").is_dir() else policy_source.find(path)
+    if options.save and (options.sample or path.is_file()):
+        raise UserError("--save stores a run's final greedy score: give its DIR, without --sample.")
     how = {"seed": options.seed, "deterministic": not options.sample}
-    with command.user_input(), tfpolicies.serving.load_export(folder / "export") as policy:
+    with command.user_input(), _actor(source, chosen) as policy:
+        observed = policy.observation_spec
+        make_env = functools.partial(
+            task.make_env, chosen, masked=isinstance(observed, dict) and "action_mask" in observed
+        )
         # One environment at a time, which is all that some simulators allow.
-        with contextlib.closing(recipe.make_env(env_id)) as env:
+        with contextlib.closing(make_env()) as env:
             if options.video and "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise UserError(f"{env_id} does not render to rgb_array, so there is no video.")
-            returns = _score(policy, env, options, how)
-        if len(returns) < options.episodes:
+                raise UserError(f"{chosen.env} does not render to rgb_array, so there is no video.")
+            episodes = _score(policy, env, options, how)
+        if len(episodes["return"]) < options.episodes:
             print(
-                f"Stopped early, since {env_id} has no time limit. To play every episode, run "
+                f"Stopped early, since {chosen.env} has no time limit. To play every episode, run "
                 "`tfpolicies evaluate` with --max-steps.",
                 file=sys.stderr,
             )
         if options.video:
-            _record(policy, env_id, folder / "episode.gif", how)
+            with contextlib.closing(make_env(render_mode="rgb_array")) as env:
+                _record(policy, env, folder / "episode.gif", how)
+    returns, lengths, successes = map(episodes.get, ("return", "length", "is_success"))
+    spread = max(abs(returns.mean()), returns.std())
+    digits = 3 if spread < 2 else 1  # Many tasks pay between 0 and 1.
     print(
-        f"Mean return {returns.mean():.1f} (standard deviation {returns.std():.1f}) over "
-        f"{len(returns)} {'sampled' if options.sample else 'greedy'} episodes of {env_id}"
+        f"Mean return {returns.mean():.{digits}f} (standard deviation {returns.std():.{digits}f}) "
+        f"over {len(returns)} {'sampled' if options.sample else 'greedy'} episodes of {chosen.env}"
     )
+    success = "" if successes is None else f", success rate {successes.mean():.0%}"
+    print(f"Mean length {lengths.mean():.1f}{success}; the policy is {source}")
+    if options.save:
+        steps = _steps_trained(folder)
+        score_file.write(folder, steps=steps, returns=returns, lengths=lengths, successes=successes)
+
+
+def _task(options: flags.FlagValues, folder: pathlib.Path) -> task.Task:
+    """The run's own task, in which each flag that is given replaces its part."""
+    given = task.given_fields(options)
+    if (folder / run_file.FILE).exists():
+        return dataclasses.replace(run_file.read_task(folder), **given)
+    if "env" not in given:
+        raise UserError(
+            f"{folder} has no {run_file.FILE}. For a run that was made in Python, pass --env."
+        )
+    return task.Task(**given)
+
+
+def _actor(source: pathlib.Path, chosen: task.Task) -> contextlib.AbstractContextManager[Any]:
+    if source.is_dir():
+        return tfpolicies.serving.load_export(source)
+    return contextlib.nullcontext(policy_source.load(source, chosen.imports))
+
+
+def _steps_trained(folder: pathlib.Path) -> int | None:
+    return None
 
 
 def _score(policy: Any, env: Any, options: flags.FlagValues, how: dict[str, Any]) -> Any:
@@ -64,24 +107,23 @@ def _score(policy: Any, env: Any, options: flags.FlagValues, how: dict[str, Any]
 
     limited = options["max_steps"].present or (env.spec and env.spec.max_episode_steps)
     with tqdm.tqdm(total=options.episodes, unit=" episodes", leave=False, disable=None) as bar:
-        return tfpolicies.learners.evaluate(
+        return tfpolicies.learners.play_episodes(
             policy, env, options.episodes, **how, max_steps=options.max_steps,
             on_step=lambda episode: bar.update(episode - bar.n),
             max_cut=None if limited else _MOST_CUT,
         )  # fmt: skip
 
 
-def _record(policy: Any, env_id: str, path: pathlib.Path, how: dict[str, Any]) -> None:
+def _record(policy: Any, env: Any, path: pathlib.Path, how: dict[str, Any]) -> None:
     from PIL import Image
 
     frames = []
-    with contextlib.closing(recipe.make_env(env_id, render_mode="rgb_array")) as env:
 
-        def capture(_: int) -> None:
-            frames.append(Image.fromarray(_render(env)).quantize())
+    def capture(_: int) -> None:
+        frames.append(Image.fromarray(_render(env)).quantize())
 
-        tfpolicies.learners.evaluate(policy, env, 1, **how, max_steps=_MOST_FRAMES, on_step=capture)
-        milliseconds = max(1000 / env.metadata.get("render_fps", 30), 20)
+    tfpolicies.learners.evaluate(policy, env, 1, **how, max_steps=_MOST_FRAMES, on_step=capture)
+    milliseconds = max(1000 / env.metadata.get("render_fps", 30), 20)
     with files.atomic_path(path) as scratch:
         frames[0].save(
             scratch, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0

@@ -1,20 +1,21 @@
-"""Exports the policy file POLICY as a new version in DIR, for TF Serving.
+"""Exports POLICY, a policy file, a checkpoint or a run, as a new version in DIR for TF Serving.
 
 The version appears only after it has been loaded and compared with the policy, so DIR may be
 one that a server is watching. An existing version is never overwritten.
 """
 
-import os
+import pathlib
 
 from absl import flags
 
 import tfpolicies
-from tfpolicies.cli import command, shell
+from tfpolicies.cli import command, policy_source, shell, user_code
 
 ARGUMENTS = ("POLICY", "DIR")
 
 
 def define_flags(options: flags.FlagValues) -> None:
+    user_code.define_flag(options)
     flags.DEFINE_integer(
         "version",
         None,
@@ -38,10 +39,9 @@ def define_flags(options: flags.FlagValues) -> None:
 
 
 def run(options: flags.FlagValues, policy_file: str, directory: str) -> None:
-    if not os.path.exists(policy_file):  # Said before the wait for TensorFlow.
-        raise command.UserError(f"The policy file {policy_file} is missing.")
+    source = policy_source.find(pathlib.Path(policy_file))  # Before the wait for TensorFlow.
     with command.user_input():
-        policy = tfpolicies.load(policy_file)
+        policy = policy_source.load(source, options["import"].value or ())
         path = tfpolicies.export(
             policy,
             directory,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfpolicies._system.notices import warn_once
-from tfpolicies.cli import spellings
+from tfpolicies.cli import presets, spellings
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.presets import Preset
 
@@ -35,14 +35,24 @@ def _encodings(value: object) -> str | None:
     return None if spellings.is_none(value) else spellings.choice(value, known)
 
 
+def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if spellings.is_none(value) else read(value)
+
+
+# These are set by flags of their own.
+FLAGS = ("steps", "num_envs", "processes", "memory", "eval_every")
 # The learner checks the rest, which are its settings.
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("steps", "num_envs"), functools.partial(spellings.whole, least=1)),
-    **dict.fromkeys(("normalize", "decay"), spellings.truth),
+    **dict.fromkeys(("normalize", "decay", "processes"), spellings.truth),
     "hidden_sizes": spellings.sizes,
     "activation": _activation,
     "encodings": _encodings,
     "init_scale": spellings.number,
+    "memory": _optional(functools.partial(spellings.choice, known=presets.CELLS)),
+    "eval_every": _optional(lambda value: spellings.whole(value, least=0) or None),
+    "eval_episodes": functools.partial(spellings.whole, least=1),
+    "stop_at": _optional(spellings.number),
 }
 
 
@@ -64,7 +74,7 @@ def parse(assignments: Iterable[str]) -> Preset:
             name, parsed = read(name, value.strip()) if equals else ("", None)
         except ValueError as error:
             raise UserError(f"--set {error}") from None
-        if name in ("", "steps", "num_envs"):
+        if name in ("", *FLAGS):
             raise UserError(f"--set takes NAME=VALUE for a setting with no flag, got {text!r}.")
         changes[name] = parsed
     return changes

@@ -1,15 +1,28 @@
 """How `train` sets up each algorithm, and what is tuned for particular tasks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 Preset = dict[str, Any]
 
 # Everything else in a preset, or in `--set`, goes to the learner.
-NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize", "init_scale", "encodings")
-RUN_OPTIONS = ("steps", "num_envs", "decay")
+NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize", "init_scale", "encodings", "memory")
+RUN_OPTIONS = (
+    *("steps", "num_envs", "processes", "decay"),
+    *("eval_every", "eval_episodes", "stop_at"),
+)
+# What a run.json means by leaving these out, as release 0.1's does.
+LATER_OPTIONS: Preset = {
+    "encodings": None,
+    "memory": None,
+    "processes": False,
+    "eval_every": None,
+    "eval_episodes": 20,
+    "stop_at": None,
+}
 
 _ON_POLICY: Preset = {"hidden_sizes": [64, 64], "activation": "tanh"}
 _SHARED: Preset = {
+    **LATER_OPTIONS,
     "steps": 100_000,
     "num_envs": 1,
     "decay": False,
@@ -23,6 +36,28 @@ _ALGORITHMS: dict[str, Preset] = {
 }
 ALGORITHMS = tuple(_ALGORITHMS)
 HEADS = ("gaussian", "beta", "flow", "spline", "categorical", "bernoulli")
+CELLS = ("gru", "lstm")
+
+# For a task that has no preset of its own. `rollout_steps` is shared among the environments.
+_UNTUNED_PPO: Preset = {
+    "rollout_steps": 2048,
+    "batch_size": 256,
+    "learning_rate": 1e-3,
+    "decay": True,
+    "normalize": True,
+    "normalize_rewards": True,
+}
+_FOR_DISCRETE_ACTIONS: Preset = {"entropy_cost": 0.01}
+# Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
+_FOR_PIXELS: Preset = {
+    "hidden_sizes": [],
+    "rollout_steps": 1024,
+    "epochs": 3,
+    "learning_rate": 3e-4,
+}
+_SHORTEST_ROLLOUT = 16
+# The steps for which SAC's fresh critics learn a given policy's values before it follows them.
+_CRITIC_WARMUP = 5000
 
 # fmt: off
 _TASKS: dict[tuple[str, str], Preset] = {
@@ -68,7 +103,41 @@ _TASKS: dict[tuple[str, str], Preset] = {
 # fmt: on
 
 
-def preset(algorithm: str, env_id: str) -> Preset:
+class Traits(NamedTuple):
+    """What the defaults depend on, besides the environment's id.
+
+    Attributes:
+        continuous: Whether all actions are.
+        pixels: Whether the observation has a picture, and there is no GPU for it.
+        memory: Whether the policy has any.
+        warm: Whether the policy is already trained.
+        num_envs: The environments on each worker, if the user has chosen.
+    """
+
+    continuous: bool = False
+    pixels: bool = False
+    memory: bool = False
+    warm: bool = False
+    num_envs: int = 1
+
+
+def default_algorithm(traits: Traits) -> str:
+    """SAC where it can run, and at a fair speed: it makes an update for every step."""
+    return "sac" if traits.continuous and not (traits.pixels or traits.memory) else "ppo"
+
+
+def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
     """The options for an environment such as `CartPole-v1`, whatever its version."""
-    task = _TASKS.get((algorithm, env_id.rpartition("-v")[0] or env_id), {})
-    return {**_SHARED, **_ALGORITHMS[algorithm], **task}
+    traits = traits or Traits()
+    # A wrapper may have turned a known task into another.
+    task = None if traits.pixels else _TASKS.get((algorithm, env_id.rpartition("-v")[0] or env_id))
+    options = {**_SHARED, **_ALGORITHMS[algorithm], **(task or {})}
+    if algorithm == "ppo" and task is None:
+        options |= _UNTUNED_PPO
+        options |= {} if traits.continuous else _FOR_DISCRETE_ACTIONS
+        options |= _FOR_PIXELS if traits.pixels else {}
+        shared = options["rollout_steps"] // traits.num_envs
+        options["rollout_steps"] = max(shared, _SHORTEST_ROLLOUT)
+    if algorithm == "sac" and traits.warm:
+        options["critic_warmup"] = _CRITIC_WARMUP
+    return options

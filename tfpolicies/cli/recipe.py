@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
-import json
-import os
 import pathlib
-import sys
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import tfpolicies
-from tfpolicies._system import files
-from tfpolicies.cli import presets, run_file
+from tfpolicies.cli import policy_source, presets, run_file
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.task import Task, make_env, make_processes
 
 if TYPE_CHECKING:
-    import gymnasium
     import keras
 
-    from tfpolicies.learners import Learner
+    from tfpolicies.learners import Evaluation, Learner
     from tfpolicies.specs import Nest, Space
+
+# A cell is as wide as the first hidden layer, or this if there is none.
+_CELL_SIZE = 128
+_SECONDS_TO_CLOSE = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,37 +32,77 @@ class Recipe:
     head: str | None
     seed: int
     options: presets.Preset
+    # The rest of the `Task`.
+    env_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    wrappers: list[str] = dataclasses.field(default_factory=list)
+    observation_keys: list[str] = dataclasses.field(default_factory=list)
+    imports: list[str] = dataclasses.field(default_factory=list)
+    # Where the first policy came from, if it was not new. The run keeps a copy.
+    init: str | None = None
+
+    @property
+    def task(self) -> Task:
+        return Task(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Task)})
 
     def write(self, directory: pathlib.Path) -> None:
-        data = {"format_version": run_file.FORMAT_VERSION, **dataclasses.asdict(self)}
-        with files.atomic_path(directory / run_file.FILE) as scratch:
-            scratch.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+        run_file.write(directory, dataclasses.asdict(self))
 
     @classmethod
     def read(cls, directory: pathlib.Path) -> Recipe:
         return cls(**run_file.read(directory))
 
-    def build(self, closing: contextlib.ExitStack | None = None) -> Learner:
+    def build(
+        self, closing: contextlib.ExitStack | None = None, directory: pathlib.Path | None = None
+    ) -> Learner:
         """The learner, with its policy and its environments, which `closing` will close."""
         import keras
 
         keras.utils.set_random_seed(self.seed)
-        options, envs = self.options, []
-        for _ in range(options["num_envs"]):
-            envs.append(make_env(self.env))
-            if closing is not None:
-                closing.callback(envs[-1].close)
-        observations, actions = envs[0].observation_space, envs[0].action_space
-        policy = tfpolicies.ActorPolicy(
-            observations,
-            actions,
-            self._torso(),
-            self._heads(actions),
-            normalize=options["normalize"],
-            encodings=options["encodings"],
-        )
+        closing, count = closing or contextlib.ExitStack(), self.options["num_envs"]
+        envs: Any
+        if self.options["processes"]:
+            envs = make_processes(self.task, count)
+            closing.callback(envs.close, timeout=_SECONDS_TO_CLOSE)
+            spaces = envs.single_observation_space, envs.single_action_space
+        else:
+            envs = [
+                closing.enter_context(contextlib.closing(make_env(self.task))) for _ in range(count)
+            ]
+            spaces = envs[0].observation_space, envs[0].action_space
+        policy = self.make_policy(*spaces, directory)
         learner = self.learner_type()
         return learner(policy, envs, self.seed, critic=self._critic(policy), **self.settings())
+
+    def make_policy(
+        self, observations: Space, actions: Space, directory: pathlib.Path | None = None
+    ) -> tfpolicies.Policy:
+        """The policy before training. `directory` is the run's, which may hold a copy of `init`."""
+        if self.init is not None:
+            copy = None if directory is None else directory / policy_source.INIT
+            path = copy if copy is not None and copy.is_file() else pathlib.Path(self.init)
+            return policy_source.load(policy_source.find(path), self.imports)
+        return tfpolicies.ActorPolicy(
+            observations,
+            actions,
+            self._torso(self.options["memory"]),
+            self._heads(actions),
+            normalize=self.options["normalize"],
+            encodings=self.options["encodings"],
+        )
+
+    def callbacks(self, closing: contextlib.ExitStack) -> list[Evaluation]:
+        """The evaluation, if the run has one, on an environment that `closing` will close."""
+        every, episodes, stop_at = (
+            self.options[n] for n in ("eval_every", "eval_episodes", "stop_at")
+        )
+        if every is None:
+            if stop_at is not None:
+                raise UserError("stop_at is an evaluation's score, so it needs --eval-every.")
+            return []
+        env = closing.enter_context(contextlib.closing(make_env(self.task)))
+        return [
+            tfpolicies.learners.Evaluation(env, every=every, episodes=episodes, stop_at=stop_at)
+        ]
 
     def learner_type(self) -> Any:
         return getattr(tfpolicies.learners, self.algo.upper())
@@ -75,21 +113,25 @@ class Recipe:
         decay = {"decay_steps": self.options["steps"]} if self.options["decay"] else {}
         return {name: value for name, value in self.options.items() if name not in own} | decay
 
-    def _torso(self) -> keras.Layer:
+    def _torso(self, cell: str | None) -> keras.Layer:
         import keras
 
         initializer = (
             "glorot_uniform" if self.algo == "sac" else keras.initializers.Orthogonal(2**0.5)
         )
         sizes, activation = self.options["hidden_sizes"], self.options["activation"]
-        return tfpolicies.networks.MLP(sizes, activation, kernel_initializer=initializer)
+        layers = tfpolicies.networks.MLP(sizes, activation, kernel_initializer=initializer)
+        if cell is None:
+            return layers
+        return tfpolicies.networks.Recurrent(sizes[0] if sizes else _CELL_SIZE, cell, after=layers)
 
-    def _critic(self, policy: tfpolicies.ActorPolicy) -> keras.Layer:
+    def _critic(self, policy: tfpolicies.Policy) -> keras.Layer:
         from tfpolicies.learners import compatibility, soft_values
 
-        torso = self._torso()
         if self.algo == "sac":
+            torso = self._torso(None)
             return soft_values.for_policy(policy, None).default_critic(torso)
+        torso = self._torso((self.options["memory"] or "gru") if policy.has_memory else None)
         return tfpolicies.values.StateValue(
             policy.observation_spec, torso, **compatibility.critic_options(policy)
         )
@@ -114,42 +156,3 @@ class Recipe:
         if self.head and not any(spec.is_continuous == continuous for spec in layout.specs):
             return make()
         return layout.map(lambda spec: make() if spec.is_continuous == continuous else None)
-
-
-def make_env(env_id: str, **options: Any) -> gymnasium.Env:
-    """The environment, with its action mask moved into the observation if it has one."""
-    import gymnasium
-
-    from tfpolicies import specs
-    from tfpolicies.environments.mask_wrapper import ActionMaskWrapper, offers_mask
-
-    if ":" in env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # As `python -m` does, for a module beside the user.
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # An outdated version warns, and then raises the same.
-            env = _make(env_id, options)
-    except (gymnasium.error.Error, ModuleNotFoundError) as error:
-        hint = ""
-        if isinstance(error, gymnasium.error.UnregisteredEnv) and ":" not in env_id:
-            module = "ale_py" if env_id.startswith("ALE/") else "my_module"
-            hint = f" If a package registers it, install that and name it: {module}:{env_id}."
-        raise UserError(f"Cannot make the environment {env_id}: {error}{hint}") from None
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(env.close)
-        specs.from_space(env.observation_space, "observation")
-        specs.from_space(env.action_space, "action")
-        env = ActionMaskWrapper(env) if offers_mask(env) else env
-        on_failure.pop_all()
-    return env
-
-
-def _make(env_id: str, options: dict[str, Any]) -> gymnasium.Env:
-    import gymnasium
-
-    with contextlib.suppress(gymnasium.error.UnregisteredEnv):
-        return gymnasium.make(env_id, **options)
-    # Atari's ids, with `ALE/` or without, exist only once their package has been imported.
-    with contextlib.suppress(ModuleNotFoundError):
-        importlib.import_module("ale_py")
-    return gymnasium.make(env_id, **options)

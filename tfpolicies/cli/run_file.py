@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import pathlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tfpolicies._system import files
 from tfpolicies._system.notices import warn_once
-from tfpolicies.cli import overrides, presets, spellings
+from tfpolicies.cli import calls, overrides, presets, spellings
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.task import Task
 
 FILE = "run.json"
 FORMAT_VERSION = 1
 LARGEST_SEED = 2**32 - 1
+
+
+def write(directory: pathlib.Path, fields: dict[str, Any]) -> None:
+    """Writes the fields of a `Recipe`, whole or not at all."""
+    used = {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
+    text = json.dumps({"format_version": FORMAT_VERSION, **used}, indent=2)
+    with files.atomic_path(directory / FILE) as scratch:
+        scratch.write_text(text + "\n", encoding="utf-8")
 
 
 def read(directory: pathlib.Path) -> dict[str, Any]:
@@ -25,17 +36,18 @@ def read(directory: pathlib.Path) -> dict[str, Any]:
             raise ValueError(f"{min(unknown)} is not one of its keys, {', '.join(_READERS)}.")
         fields = {key: _field(data, key) for key in _READERS}
         fields["options"] = dict(overrides.read(*item) for item in fields["options"].items())
-        fields["options"].setdefault("encodings", None)  # Release 0.1 had no such option.
+        fields["options"] = {**presets.LATER_OPTIONS, **fields["options"]}
         for name in (*presets.RUN_OPTIONS, *presets.NETWORK_OPTIONS):
             if name not in fields["options"]:
                 raise ValueError(f"{name} is missing from the options.")
         return fields
 
 
-def read_env(directory: pathlib.Path) -> str:
-    """The environment's id, whatever the state of the other keys."""
+def read_task(directory: pathlib.Path) -> Task:
+    """The environment, whatever the state of the other keys."""
     with blamed(directory):
-        return _field(_load(directory), "env")
+        data = _load(directory)
+        return Task(**{field.name: _field(data, field.name) for field in dataclasses.fields(Task)})
 
 
 @contextlib.contextmanager
@@ -76,6 +88,8 @@ def _load(directory: pathlib.Path) -> dict[str, Any]:
 
 
 def _field(data: dict[str, Any], key: str) -> Any:
+    if key in _OPTIONAL and not data.get(key):
+        return _OPTIONAL[key]()
     if key not in data:
         raise ValueError(f"{key} is missing.")
     try:
@@ -100,10 +114,33 @@ def _options(value: object) -> dict[str, Any]:
     return value
 
 
+def _wrappers(value: object) -> list[str]:
+    return calls.checked(value if isinstance(value, list) else [value])
+
+
+def _path(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected the path of a policy, got {value!r}")
+    return value
+
+
+# The keys that are written only if they are in use, and how to make their empty values.
+_OPTIONAL: dict[str, Callable[[], Any]] = {
+    "env_args": dict,
+    "wrappers": list,
+    "observation_keys": list,
+    "imports": list,
+    "init": lambda: None,
+}
 _READERS: dict[str, Callable[[Any], Any]] = {
     "env": _env,
     "algo": lambda value: spellings.choice(value, presets.ALGORITHMS),
     "head": _head,
     "seed": lambda value: spellings.whole(value, 0, LARGEST_SEED),
     "options": _options,
+    "env_args": _options,
+    "wrappers": _wrappers,
+    "observation_keys": calls.names,
+    "imports": calls.names,
+    "init": _path,
 }

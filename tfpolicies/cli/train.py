@@ -1,7 +1,7 @@
 """Trains a policy on a Gymnasium environment, exports it, and scores the export.
 
-DIR receives metrics.csv, curve.png, tensorboard/, checkpoint.zip, policy.keras and
-export/<version>/. Ctrl-C and SIGTERM save a checkpoint. With TF_CONFIG set, the workers
+DIR receives metrics.csv, curve.png, tensorboard/, checkpoint.zip, policy.keras,
+score.json and export/<version>/. Ctrl-C and SIGTERM save a checkpoint. With TF_CONFIG set, the workers
 that it lists train one policy together, and only the first writes.
 """
 
@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
+import math
 import os
 import pathlib
 import shutil
@@ -21,39 +23,47 @@ from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files, locks, origins
-from tfpolicies.cli import command, overrides, presets, recipe, run_file, shell
+from tfpolicies.cli import command, planning, policy_source, presets, run_file, shell, task
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.policy_source import BEST, CHECKPOINT, INIT, POLICY
 from tfpolicies.cli.recipe import Recipe
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from tfpolicies.learners import Learner
+    from tfpolicies.learners import Evaluation, Learner
 
 ARGUMENTS = ()
-_CHECKPOINT, _POLICY, _EXPORT = "checkpoint.zip", "policy.keras", "export"
-_RUN_FILES = (run_file.FILE, _CHECKPOINT, _POLICY, _EXPORT, "metrics.csv", "curve.png")
-_FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
+_EXPORT = "export"
+_RUN_FILES = (run_file.FILE, CHECKPOINT, POLICY, BEST, INIT, _EXPORT, "metrics.csv", "curve.png")
 
 
 def define_flags(options: flags.FlagValues) -> None:
     into = {"flag_values": options}
-    flags.DEFINE_string("env", None, "A Gymnasium id, or module:Name-v0 for your own.", **into)
+    task.define_flags(options)
     flags.DEFINE_string("out", None, "The run's directory, DIR.", **into)
-    algo = "Default: sac if all actions are continuous, else ppo."
+    algo = "Default: sac if all actions are continuous and there are no pixels or memory, else ppo."
     flags.DEFINE_enum("algo", None, presets.ALGORITHMS, algo, **into)
     flags.DEFINE_enum("head", None, presets.HEADS, "Default: what fits each action.", **into)
+    flags.DEFINE_enum("memory", None, presets.CELLS, "A recurrent cell. Default: none.", **into)
+    init = "Start from this policy file, checkpoint or run. SAC's critics then warm up first."
+    flags.DEFINE_string("init", None, init, **into)
     steps = "Environment steps in all. Default: the task's preset, else 100,000."
     flags.DEFINE_integer("steps", None, steps, lower_bound=1, **into)
     num_envs = "Environments on each worker. Default: the task's preset, else 1."
     flags.DEFINE_integer("num_envs", None, num_envs, lower_bound=1, **into)
+    processes = "Run each environment in a process of its own, which pays for slow simulators."
+    flags.DEFINE_boolean("processes", False, processes, **into)
+    evaluation = "Score the greedy policy this often, in steps, and keep the best as best.keras."
+    flags.DEFINE_integer("eval_every", None, evaluation, lower_bound=0, **into)
     seed = "Seeds everything. Default: 0."
     flags.DEFINE_integer(
         "seed", None, seed, lower_bound=0, upper_bound=run_file.LARGEST_SEED, **into
     )
     override = (
         "NAME=VALUE; may be repeated. NAME is a setting of the learner, such as learning_rate, "
-        "or hidden_sizes (as in 64,64), activation, normalize, encodings, init_scale or decay."
+        "or hidden_sizes (as in 64,64), activation, normalize, encodings, init_scale, decay, "
+        "eval_episodes, or stop_at (an evaluation's score that ends the run)."
     )
     flags.DEFINE_multi_string("set", None, override, **into)
     flags.DEFINE_boolean("resume", False, "Go on from DIR's last checkpoint, if any.", **into)
@@ -76,16 +86,19 @@ def run(options: flags.FlagValues) -> None:
         # Closed before the scoring makes its own, which is all that some simulators allow.
         with contextlib.ExitStack() as environments:
             with command.user_input():
-                plan = _recipe(options, directory)
+                plan = planning.plan(options, directory)
                 with strategy.scope() if strategy else contextlib.nullcontext():
-                    learner = plan.build(environments)
-                if (directory / _CHECKPOINT).exists():
-                    learner.restore(directory / _CHECKPOINT)
+                    learner = plan.build(environments, directory)
+                callbacks = plan.callbacks(environments)
+                if chief and plan.init is not None and not (directory / INIT).exists():
+                    tfpolicies.save(learner.policy, directory / INIT)
+                if (directory / CHECKPOINT).exists():
+                    learner.restore(directory / CHECKPOINT)
             if chief:
                 _begin(learner, plan, directory)
-            _learn(learner, plan, directory, options.checkpoint_seconds)
+            _learn(learner, plan, directory, callbacks, options.checkpoint_seconds)
         if chief:
-            _publish(learner.policy, directory, options.episodes)
+            _publish(learner.policy, plan, directory, options.episodes)
 
 
 def _require_nothing_to_lose(directory: pathlib.Path, resume: bool) -> None:
@@ -94,12 +107,12 @@ def _require_nothing_to_lose(directory: pathlib.Path, resume: bool) -> None:
         return
     if not resume:
         raise UserError(f"{directory} holds a run. Pass --resume, or choose another --out.")
-    run_file.read_env(directory)
+    run_file.read_task(directory)
     # A run that was killed before its first checkpoint has neither, and starts again.
-    trained = [name for name in (_POLICY, _EXPORT) if name in found]
-    if trained and _CHECKPOINT not in found:
+    trained = [name for name in (POLICY, _EXPORT) if name in found]
+    if trained and CHECKPOINT not in found:
         raise UserError(
-            f"Cannot resume: {directory} has no {_CHECKPOINT}, and starting again would replace "
+            f"Cannot resume: {directory} has no {CHECKPOINT}, and starting again would replace "
             f"its trained {trained[0]}. Put the checkpoint back, or choose another --out."
         )
 
@@ -111,42 +124,6 @@ def _require_writable(directory: pathlib.Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise UserError(f"Cannot write to {directory}: {error.strerror}.") from None
-
-
-def _recipe(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
-    changes = overrides.parse(options["set"].value or ())
-    changes.update({n: options[n].value for n in ("steps", "num_envs") if options[n].value})
-    if (directory / run_file.FILE).exists():
-        stored = Recipe.read(directory)
-        _check_stored_settings(stored, changes, directory)
-        before = {**stored.options, **vars(stored)}
-        given = {n: options[n].value for n in ("env", "algo", "head", "seed") if options[n].present}
-        for name, value in {**given, **changes}.items():
-            if name in (*given, *_FIXED_AT_START) and value != before.get(name):
-                raise UserError(
-                    f"Cannot resume with {name} {value}: the run has {before.get(name)}."
-                )
-        return dataclasses.replace(stored, options=overrides.apply(stored.options, changes))
-    if not options.env:
-        raise UserError("--env is required: a Gymnasium id, such as Pendulum-v1.")
-    from tfpolicies._core.layout import Layout
-
-    with contextlib.closing(recipe.make_env(options.env)) as env:
-        continuous = all(spec.is_continuous for spec in Layout(env.action_space, "action").specs)
-    algo = options.algo or ("sac" if continuous else "ppo")
-    chosen = overrides.apply(presets.preset(algo, options.env), changes)
-    return Recipe(options.env, algo, options.head, options.seed or 0, chosen)
-
-
-def _check_stored_settings(
-    stored: Recipe, changes: presets.Preset, directory: pathlib.Path
-) -> None:
-    """The learner would refuse a bad one too, but without saying which file it is in."""
-    from tfpolicies.learners import settings
-
-    kept = {name: value for name, value in stored.settings().items() if name not in changes}
-    with run_file.blamed(directory):
-        settings.read(stored.learner_type().settings_type, kept)
 
 
 def _strategy() -> tuple[tf.distribute.Strategy | None, bool]:
@@ -163,14 +140,33 @@ def _strategy() -> tuple[tf.distribute.Strategy | None, bool]:
 
 
 def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
+    from tfpolicies.policies import summary
+
     _remove_partial_files(directory)
     options_used = {**dataclasses.asdict(learner.settings), **plan.options}
     dataclasses.replace(plan, options=options_used).write(directory)
     start = f", from step {learner.steps:,}" if learner.steps else ""
     if not learner.steps and (directory / "metrics.csv").exists():
         start = ", from the start: there is no checkpoint to go on from"
-    print(f"{plan.algo.upper()} on {plan.env} for {plan.options['steps']:,} steps{start}")
+    print(
+        f"{plan.algo.upper()} on {plan.env} for {_last_step(learner, plan):,} steps{start}", end=""
+    )
+    print(f" | {summary.one_line(learner.policy)}")
     sys.stdout.flush()
+
+
+def _last_step(learner: Learner, plan: Recipe) -> int:
+    """Where the run will end, since a learner takes whole rollouts."""
+    rollout = getattr(learner.settings, "rollout_steps", 1) * plan.options["num_envs"]
+    rollout *= _worker_count()
+    return learner.steps + rollout * math.ceil(
+        max(plan.options["steps"] - learner.steps, 0) / rollout
+    )
+
+
+def _worker_count() -> int:
+    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+    return len([*cluster.get("chief", ()), *cluster.get("worker", ())]) or 1
 
 
 def _remove_partial_files(directory: pathlib.Path) -> None:
@@ -183,7 +179,11 @@ def _remove_partial_files(directory: pathlib.Path) -> None:
 
 
 def _learn(
-    learner: Learner, plan: Recipe, directory: pathlib.Path, checkpoint_seconds: float
+    learner: Learner,
+    plan: Recipe,
+    directory: pathlib.Path,
+    callbacks: list[Evaluation],
+    checkpoint_seconds: float,
 ) -> None:
     import tensorflow as tf
 
@@ -192,8 +192,9 @@ def _learn(
     try:
         with command.user_input():
             learner.learn(
-                steps, directory=directory, progress=True, checkpoint_seconds=checkpoint_seconds
-            )
+                steps, directory=directory, progress=True, checkpoint_seconds=checkpoint_seconds,
+                callbacks=callbacks,
+            )  # fmt: skip
     except BaseException as error:
         if isinstance(error, (KeyboardInterrupt, SystemExit)) or origins.in_environment(error):
             print(f"Stopped at step {learner.steps:,}. {resume}", file=sys.stderr)
@@ -204,14 +205,19 @@ def _learn(
         raise
 
 
-def _publish(policy: tfpolicies.Policy, directory: pathlib.Path, episodes: int) -> None:
+def _publish(
+    policy: tfpolicies.Policy, plan: Recipe, directory: pathlib.Path, episodes: int
+) -> None:
     with command.user_input(), files.named_errors(directory / _EXPORT):
-        tfpolicies.save(policy, directory / _POLICY)
+        tfpolicies.save(policy, directory / POLICY)
         # From the file: that tests it, and leaves any strategy behind.
-        exported = tfpolicies.export(tfpolicies.load(directory / _POLICY), directory / _EXPORT)
-    print(f"Saved {directory / _POLICY} and exported {exported}", flush=True)
+        stored = policy_source.load(directory / POLICY, plan.imports)
+        exported = tfpolicies.export(stored, directory / _EXPORT)
+    print(f"Saved {directory / POLICY} and exported {exported}", flush=True)
+    if (directory / BEST).exists():
+        print(f"The policy with the best evaluation is {directory / BEST}", flush=True)
     if episodes:
-        words = ["evaluate", f"--episodes={episodes}", "--", str(directory)]
+        words = ["evaluate", "--save", f"--episodes={episodes}", "--", str(directory)]
         environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
         program = [sys.executable, "-m", "tfpolicies", *words]
         if subprocess.run(program, stderr=sys.stderr, env=environment, check=False).returncode:

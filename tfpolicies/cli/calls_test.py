@@ -1,0 +1,62 @@
+import hypothesis
+from absl.testing import absltest, parameterized
+from hypothesis import strategies
+
+from tfpolicies.cli import calls
+
+_JSON = strategies.recursive(
+    strategies.none()
+    | strategies.booleans()
+    | strategies.integers()
+    | strategies.floats(allow_nan=False, allow_infinity=False)
+    | strategies.text(),
+    lambda parts: strategies.lists(parts) | strategies.dictionaries(strategies.text(), parts),
+    max_leaves=5,
+)
+
+
+class CallsTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("8", 8),
+        ("-1e-3", -0.001),
+        ("False", False),
+        ("true", True),
+        ("none", None),
+        ("rgb_array", "rgb_array"),
+        ("4x4", "4x4"),
+        ("007", "007"),
+        ("'8'", "8"),
+        ("84,84", [84, 84]),
+        ("[SF, HG]", ["SF", "HG"]),
+        ("maps/a b.xml", "maps/a b.xml"),
+        ("a=b", "a=b"),
+        ("__import__('os').getcwd()", "__import__('os').getcwd()"),
+        ("", ""),
+    )
+    def test_a_value_is_a_literal_or_stays_text(self, text, value):
+        (found,) = calls.keyword_arguments([f"name={text}"]).values()
+        self.assertEqual((found, type(found)), (value, type(value)))
+
+    @hypothesis.settings(max_examples=100, deadline=None, derandomize=True, database=None)
+    @hypothesis.given(_JSON)
+    def test_any_value_comes_back_from_its_repr(self, value):
+        self.assertEqual(calls.keyword_arguments([f"x={value!r}"]), {"x": value})
+        self.assertEqual(calls.parse(f"m:C(x={value!r})").kwargs, {"x": value})
+
+    @parameterized.parameters(
+        ("a.b:Wrapper", ("a.b", "Wrapper", [], {})),
+        ("a.b.Wrapper", ("a.b", "Wrapper", [], {})),
+        ("mine.py:Wrapper(0.5)", ("mine.py", "Wrapper", [0.5], {})),
+        ("Resize((84, 84), mode=zero)", ("", "Resize", [(84, 84)], {"mode": "zero"})),
+    )
+    def test_calls(self, text, call):
+        self.assertEqual(calls.parse(text), call)
+
+    @parameterized.parameters("", "a:B(", "a:B(open('x'))", "a:B()()", "a:B(x=1) + f()", "a:B,x=1")
+    def test_anything_else_is_refused(self, text):
+        with self.assertRaisesRegex(ValueError, "expected module:Class"):
+            calls.parse(text)
+
+
+if __name__ == "__main__":
+    absltest.main()

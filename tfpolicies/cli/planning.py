@@ -1,0 +1,89 @@
+"""Turns the flags of `train` into a recipe: a new one that fits the task, or a stored one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pathlib
+from typing import Any
+
+from absl import flags
+
+from tfpolicies._system import files
+from tfpolicies.cli import overrides, policy_source, presets, run_file, task
+from tfpolicies.cli.command import UserError
+from tfpolicies.cli.recipe import Recipe
+
+_FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
+# A policy that is given has these already. Its critics still take the widths and the activation.
+_ONLY_FOR_NEW_POLICIES = ("head", "memory", "normalize", "init_scale", "encodings")
+
+
+def plan(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
+    """The recipe of the run in `directory`, as the flags make or change it."""
+    changes = overrides.parse(options["set"].value or ())
+    changes.update(
+        overrides.read(n, options[n].value) for n in overrides.FLAGS if options[n].present
+    )
+    given = task.given_fields(options)
+    given.update({n: options[n].value for n in ("algo", "head", "seed") if options[n].present})
+    if options.init:
+        given["init"] = str(files.expand(options.init))
+    if (directory / run_file.FILE).exists():
+        return _resumed(given, changes, directory)
+    if "env" not in given:
+        raise UserError("--env is required: a Gymnasium id, such as Pendulum-v1.")
+    if "init" in given and (fixed := {*given, *changes} & {*_ONLY_FOR_NEW_POLICIES}):
+        raise UserError(f"The policy of --init keeps its network, so {min(fixed)} cannot be set.")
+    draft = Recipe(**{"algo": "", "head": None, "seed": 0, "options": {}, **given})
+    traits = _traits(draft, changes)
+    algo = draft.algo or presets.default_algorithm(traits)
+    chosen = overrides.apply(presets.preset(algo, draft.env, traits), changes)
+    return dataclasses.replace(draft, algo=algo, options=chosen)
+
+
+def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
+    init = None if draft.init is None else policy_source.find(pathlib.Path(draft.init))
+    with contextlib.closing(task.make_env(draft.task)) as env:
+        spaces = env.observation_space, env.action_space
+
+    import tensorflow as tf
+
+    from tfpolicies._core.layout import Layout
+    from tfpolicies.networks import encodings
+
+    observed, actions = (Layout(space, "space").specs for space in spaces)
+    has_picture = any(
+        encodings.choose(spec, "auto", normalize=True) == "image" for spec in observed
+    )
+    remembers = init is not None and policy_source.load(init, draft.imports).has_memory
+    return presets.Traits(
+        continuous=all(spec.is_continuous for spec in actions),
+        pixels=has_picture and not tf.config.list_physical_devices("GPU"),
+        memory=remembers or changes.get("memory") is not None,
+        warm=init is not None,
+        num_envs=changes.get("num_envs", 1),
+    )
+
+
+def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.Path) -> Recipe:
+    stored = Recipe.read(directory)
+    _check_stored_settings(stored, changes, directory)
+    before = {**stored.options, **vars(stored)}
+    imports = given.pop("imports", stored.imports)  # Code may have moved since.
+    for name, value in {**given, **changes}.items():
+        if name in (*given, *_FIXED_AT_START) and value != before.get(name):
+            raise UserError(f"Cannot resume with {name} {value}: the run has {before.get(name)}.")
+    options = overrides.apply(stored.options, changes)
+    return dataclasses.replace(stored, options=options, imports=imports)
+
+
+def _check_stored_settings(
+    stored: Recipe, changes: presets.Preset, directory: pathlib.Path
+) -> None:
+    """The learner would refuse a bad one too, but without saying which file it is in."""
+    from tfpolicies.learners import settings
+
+    kept = {name: value for name, value in stored.settings().items() if name not in changes}
+    with run_file.blamed(directory):
+        settings.read(stored.learner_type().settings_type, kept)
