@@ -3,7 +3,8 @@
 A command is a module of this package that is listed in `main.COMMANDS` and has:
 
 - a docstring, which is its `--help` text;
-- `ARGUMENTS`, the names of its positional arguments, such as `("DIR",)`;
+- `ARGUMENTS`, the names of its positional arguments, such as `("DIR",)`; a last name such as
+  `DIR...` takes one or more;
 - `define_flags(options)`, which defines absl flags with `flag_values=options`;
 - `run(options, *arguments)`, which does the work or raises `UserError`.
 

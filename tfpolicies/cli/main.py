@@ -20,6 +20,7 @@ from tfpolicies.cli.command import UserError
 COMMANDS = {
     "train": "Train a policy on a Gymnasium environment, and export it.",
     "evaluate": "Play episodes with an exported policy.",
+    "compare": "Compare runs in a table and a plot, with intervals over their seeds.",
     "export": "Export a saved policy for TF Serving.",
     "check": "Test an export against TF Serving's contract, and show how to call it.",
     "serve": "Serve an export over REST and gRPC.",
@@ -100,8 +101,10 @@ def _parse(
     except flags.Error as error:
         raise _UsageError(f"{str(error).rstrip('.')}. {see}") from None
     if len(arguments) < len(expected):
-        raise _UsageError(f"Missing {' and '.join(expected[len(arguments) :])}. {see}")
-    if len(arguments) > len(expected):
+        missing = " and ".join(expected[len(arguments) :]).removesuffix("...")
+        raise _UsageError(f"Missing {missing}. {see}")
+    repeats = bool(expected) and expected[-1].endswith("...")
+    if len(arguments) > len(expected) and not repeats:
         raise _UsageError(f"Unexpected argument {arguments[len(expected)]!r}. {see}")
     # Every argument is a path, and a shell leaves a quoted `~` alone.
     return [str(files.expand(each)) if each.startswith("~") else each for each in arguments]

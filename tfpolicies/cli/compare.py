@@ -1,0 +1,33 @@
+"""Compares runs in a table and a plot, with 95% intervals over their seeds.
+
+Each DIR is a run, or a directory that holds runs. Runs that differ only in their seed form a
+group. A run's score is the greedy one in score.json, else its last evaluation, else the mean
+return of its last training episodes; the table says which.
+"""
+
+from absl import flags
+
+from tfpolicies._system import files
+from tfpolicies.cli.command import UserError
+
+ARGUMENTS = ("DIR...",)
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def define_flags(options: flags.FlagValues) -> None:
+    out = f"The picture's file: {', '.join(_FORMATS)}."
+    flags.DEFINE_string("out", "compare.png", out, flag_values=options)
+
+
+def run(options: flags.FlagValues, *directories: str) -> None:
+    from tfpolicies.cli import compare_plot, compare_table, groups, results
+
+    picture = files.expand(options.out)
+    if picture.suffix.lower() not in _FORMATS:
+        raise UserError(f"--out must end in one of {', '.join(_FORMATS)}, got {options.out!r}.")
+    sections = groups.by_environment(results.find(map(files.expand, directories)))
+    for env, members in sections.items():
+        print(f"{env}\n{compare_table.table(members)}\n".lstrip("\n"), flush=True)
+    with files.atomic_path(picture) as scratch:
+        compare_plot.draw(sections).savefig(scratch)
+    print(f"Saved {picture}")
