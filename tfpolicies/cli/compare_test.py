@@ -109,6 +109,26 @@ class TableTest(Folder):
             self.assertEqual(self.sizes(), {"ppo": 1, "ppo (unfinished)": 1})
         self.assertIn("no rows", logs.output[0])
 
+    def test_a_run_that_stopped_at_its_target_is_finished(self):
+        common = dict(evaluated=True, options={"stop_at": 15})
+        self.write("early", 0, returns=[5], **common)
+        self.write("late", 1, returns=[1, 2], **common)
+        self.write("killed", 2, returns=[1], **common)
+        expected = [["ppo", "2", "100 to 200"], ["ppo (unfinished)", "1", "100"]]
+        self.assertEqual([row[:3] for row in self.rows()], expected)
+
+    @parameterized.parameters(
+        ("{", "is damaged"),
+        ('{"format_version": 2}', "upgrade tfpolicies"),
+        ('{"seed": 0}', "env: expected"),
+        ('{"env": "Toy-v0"}', "seed: expected"),
+        ('{"env": "Toy-v0", "seed": 0, "options": {"steps": "many"}}', "steps: expected"),
+    )
+    def test_refuses_a_bad_run_file(self, text, message):
+        (self.write("a") / "run.json").write_text(text)
+        with self.assertRaisesRegex(UserError, f"run.json.*{message}"):
+            self.rows()
+
 
 class GroupTest(Folder):
     def test_absent_is_null_false_or_empty_but_not_zero(self):
@@ -163,6 +183,9 @@ class MetricsFileTest(Folder):
         expected = [{"steps": 1000, "seconds": 1.5}, {"steps": 2000, "seconds": 3}]
         expected[1]["return"] = -1234.5
         self.assertEqual(self.read(text), expected)
+
+    def test_a_column_s_name_may_be_in_words(self):
+        self.assertEqual(self.read("Steps,Seconds,Eval Return\n1,2,3\n")[0]["eval_return"], 3)
 
     @parameterized.parameters(
         ("epoch,loss\n1,2\n", "no header"),

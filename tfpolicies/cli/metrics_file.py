@@ -64,7 +64,7 @@ def _table(text: str) -> tuple[list[str], dict[int, list[str]]]:
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
-            header = [cell.strip().lower() for cell in cells]
+            header = ["_".join(cell.lower().split()) for cell in cells]
             if set(_REQUIRED) <= set(header):
                 if twice := [name for name in _COLUMNS if header.count(name) > 1]:
                     raise ValueError(f"two columns are named {twice[0]}")

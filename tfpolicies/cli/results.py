@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from tfpolicies.cli.command import UserError
 
 SMOOTHING = 0.05  # Training returns are averaged over this part of a run's steps.
 _MARKERS = (metrics_file.FILE, run_file.FILE)
+_STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 
 # A key of run.json, or a key within one, such as ("options", "gamma").
 Setup = dict[tuple[str, ...], Any]
@@ -47,7 +47,9 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return self.score is not None or self.steps >= self.setup.get(("options", "steps"), 0)
+        """Whether it took all its steps, or reached the score that ends it early."""
+        reached = self.evaluations.returns[-1:] >= self.setup.get(_STOP_AT, np.inf)
+        return self.steps >= self.setup.get(_STEPS, 0) or bool(reached.any())
 
     def final(self) -> tuple[float, str] | None:
         """The best measure there is of the last policy, and where it comes from."""
@@ -110,16 +112,16 @@ def _read(directory: pathlib.Path) -> Run | None:
 
 def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
     """Not `run_file.read`, which needs Keras and refuses keys that it does not know."""
-    env = run_file.read_env(directory)  # Refuses a damaged or newer file.
     with run_file.blamed(directory):
-        data = json.loads((directory / run_file.FILE).read_bytes())
-        data.pop("format_version", None)
+        data = run_file._load(directory)
+        if not isinstance(env := data.get("env"), str):
+            raise ValueError(f"env: expected a Gymnasium id, got {env!r}.")
         try:
             seed = spellings.whole(data.pop("seed", None), 0)
         except ValueError as error:
             raise ValueError(f"seed: {error}.") from None
         setup: Setup = {}
-        for key, value in {**data, "env": env}.items():
+        for key, value in data.items():
             if key == "options" and isinstance(value, dict):
                 plain = {name: _plain(each) for name, each in value.items()}
                 setup.update({(key, name): v for name, v in plain.items() if _is_set(v)})
@@ -128,8 +130,9 @@ def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
                 setup.update({(key, name): each for name, each in value.items()})
             elif _is_set(value):
                 setup[key,] = value
-        if not isinstance(planned := setup.get(("options", "steps"), 0), (int, float)):
-            raise ValueError(f"steps: expected a whole number, got {planned!r}.")
+        for goal in (_STEPS, _STOP_AT):
+            if not isinstance(setup.get(goal, 0), (int, float)):
+                raise ValueError(f"{goal[-1]}: expected a number, got {setup[goal]!r}.")
     return setup, seed
 
 
