@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
+from matplotlib.typing import LineStyleType
 
 from tfpolicies.cli import intervals
 from tfpolicies.cli.groups import Group
@@ -19,6 +20,7 @@ from tfpolicies.cli.groups import Group
 _PANEL_INCHES, _LEGEND_LINE_INCHES = 4.0, 0.22
 _LEGEND_CHARACTERS = 125
 _FEW_POINTS = 12
+_DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")  # For when the colours run out.
 
 Line = tuple[np.ndarray, np.ndarray]
 
@@ -45,7 +47,7 @@ def _section(part: SubFigure, env: str, groups: Sequence[Group]) -> None:
         else ("seconds", 1)
     )
     by_steps, by_time = part.subplots(1, 2, sharey=True)
-    styles = itertools.product(("-", "--", ":", "-."), matplotlib.color_sequences["tab10"])
+    styles = itertools.product(_DASHES, matplotlib.color_sequences["tab10"])
     handles = []
     for group, (dashes, color) in zip(groups, itertools.cycle(styles)):
         handle = Line2D([], [], color=color, linestyle=dashes, linewidth=1.8)
