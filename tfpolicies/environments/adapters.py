@@ -16,7 +16,7 @@ import numpy as np
 
 from tfpolicies._core.layout import Layout, as_array
 from tfpolicies._system import notices
-from tfpolicies.environments import gym_api
+from tfpolicies.environments import gym_api, infos
 from tfpolicies.environments.statistics import Statistics
 from tfpolicies.specs import Nest, Space, Spec
 
@@ -61,6 +61,7 @@ class Single:
         self.actions = Layout(action_space, "action")
         self._env = env
         self._statistics = Statistics(env)
+        self._endings: list[infos.Numbers] = []
         # Each action, with a checksum of the observation that it answered, and its reward.
         self._history: list[tuple[Nest, int, Any]] | None = []
 
@@ -71,14 +72,20 @@ class Single:
 
     def step(self, action: Nest) -> Outcome:
         given = gym_api.plain_action(self.actions, _copy(self.actions, action))
-        observation, reward, terminated, truncated, _ = gym_api.step(self._env, given)
+        observation, reward, terminated, truncated, info = gym_api.step(self._env, given)
         self._remember(action, reward)
         self.observation, self.first = self._observe(observation, "step"), False
         outcome = Outcome(self.observation, reward, terminated, truncated, True)
         if terminated or truncated:
+            self._endings.append(infos.numbers(info))
             # A full-period congruential step: no two episodes share a seed.
             self.reset((1103515245 * self._seed + 12345) % 2**31)
         return outcome
+
+    def take_endings(self) -> list[infos.Numbers]:
+        """The numbers in the last `info` of each episode that ended since the last call."""
+        endings, self._endings = self._endings, []
+        return endings
 
     def history(self) -> dict[str, Any] | None:
         """What `replay` needs to get here again, if that is short enough."""
@@ -164,6 +171,8 @@ class Vector(Single):
         successor = observed = self._observe(observed, "step")
         ended, valid = np.logical_or(terminated, truncated), ~self._resetting
         self.first = ended
+        for index in ended.nonzero()[0].tolist():
+            self._endings.append(infos.vector_numbers(info, index, self._mode is modes.SAME_STEP))
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
             # The next action is ignored there. A final observation may allow none at all.
@@ -246,6 +255,9 @@ class Several:
         rows = map(self.actions.unflatten, zip(*self.actions.flatten(action), strict=True))
         successors, *rest = zip(*map(Single.step, self._members, rows), strict=True)
         return Outcome(stack(self.observations, successors), *rest)
+
+    def take_endings(self) -> list[infos.Numbers]:
+        return [ending for each in self._members for ending in each.take_endings()]
 
     def history(self) -> list[Any] | None:
         histories = [each.history() for each in self._members]

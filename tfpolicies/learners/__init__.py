@@ -4,10 +4,11 @@ from tfpolicies._core.layers import clone
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.mask_wrapper import ActionMaskWrapper
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.evaluation import evaluate
+from tfpolicies.learners.evaluation import evaluate, play_episodes
 from tfpolicies.learners.formulas import clipped_objective, generalized_advantages, polyak_update
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
+from tfpolicies.learners.periodic import Evaluation
 from tfpolicies.learners.ppo import PPO
 from tfpolicies.learners.sac import SAC
 from tfpolicies.learners.settings import Settings
@@ -19,6 +20,7 @@ __all__ = [
     "TRPO",
     "ActionMaskWrapper",
     "Collector",
+    "Evaluation",
     "Learner",
     "Optimizer",
     "Settings",
@@ -26,6 +28,7 @@ __all__ = [
     "clone",
     "evaluate",
     "generalized_advantages",
+    "play_episodes",
     "polyak_update",
     "training_pass",
 ]

@@ -13,7 +13,7 @@ import tree
 from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
-from tfpolicies.environments import adapters, statistics
+from tfpolicies.environments import adapters, infos, statistics
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.probing import overrides_act
 from tfpolicies.policies.wrapper import PolicyWrapper
@@ -46,13 +46,14 @@ class Collector:
     def __init__(
         self, policy: Policy, env: adapters.Environments, seed: GeneratorSeed = None
     ) -> None:
-        self._env = adapters.adapt(env)
-        _require_same_spaces(policy.observation_spec, self._env.observations)
-        _require_same_spaces(policy.action_spec, self._env.actions)
+        self._given_env, self._env = env, adapters.adapt(env)
+        require_same_spaces(policy.observation_spec, self._env.observations)
+        require_same_spaces(policy.action_spec, self._env.actions)
         self._statistics = statistics.Statistics(env)
         self._statistics.warn_if_observations_are_scaled()
         self.num_envs = math.prod(self._env.batch_shape)
         self.episodes: list[tuple[float, int]] = []
+        self._info_means = infos.Means()
         self.policy = policy
         self._random = np.random.default_rng(seed)
         # A user's own `act` may change an action and not its log-prob. The wrapper warns of that.
@@ -94,6 +95,7 @@ class Collector:
         env, act, rows = self._env, self._actor.act, []
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
         self._collecting = True
+        env.take_endings()  # Those of a replay, or of a rollout that was cut short.
         for _ in range(steps):
             observation, state, first = env.observation, self._state, env.first
             if stateful:
@@ -114,6 +116,7 @@ class Collector:
         for name in ("reward", "next_observation"):
             require_finite(rollout[name], name.removeprefix("next_"))
         self._count_episodes(rollout)
+        self._info_means.add(env.take_endings())
         self._collecting = False
         return rollout
 
@@ -124,12 +127,14 @@ class Collector:
             "state": self._states.flatten(self._state),
             "running": self._running,
             "statistics": self._statistics.read(),
+            "info": self._info_means.read(),
         }
 
     def _restore(self, snapshot: dict[str, Any]) -> bool:
         """Returns whether the episodes go on where they were; if not, new ones start."""
         self._random.bit_generator.state = snapshot["random"]
         self._collecting, history = False, snapshot["history"]
+        self._info_means.write(snapshot.get("info") or infos.Means().read())
         fits = history and snapshot["running"].shape == self._running.shape
         replayed = bool(fits) and self._env.replay(history)
         if not self._statistics.write(snapshot.get("statistics", [])):
@@ -177,7 +182,9 @@ def require_finite(values: Nest, name: str) -> None:
             raise FloatingPointError(f"The environment gave a non-finite {name}: {bad}.")
 
 
-def _require_same_spaces(ours: Nest, theirs: Layout) -> None:
+def require_same_spaces(ours: Nest, theirs: Layout) -> None:
+    """Raises `ValueError` unless a policy's space is the environment's."""
+
     def essentials(spec: Spec) -> object:
         """Float dtypes, and the bounds of a box of observations, may differ harmlessly."""
         if not spec.is_continuous:

@@ -11,12 +11,13 @@ import numpy.typing as npt
 
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
-from tfpolicies.environments import gym_api
+from tfpolicies.environments import gym_api, infos
 from tfpolicies.learners.collector import require_finite
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import CompiledPolicy
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Array, Nest
 from tfpolicies.step import Actor
+from tfpolicies.tensordict import TensorDict
 
 _logger = logging.getLogger(__name__)
 
@@ -44,35 +45,81 @@ def evaluate(
         on_step: Called with the episode's number before each step, for example to render.
         max_cut: Stops once `max_steps` has ended this many episodes, and so returns fewer.
     """
+    return play(
+        policy, env, episodes, seed=seed, deterministic=deterministic, max_steps=max_steps,
+        on_step=on_step, max_cut=max_cut,
+    )["return"]  # fmt: skip
+
+
+def play_episodes(
+    policy: Actor,
+    env: gym_api.Env,
+    episodes: int = 100,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_steps: int = 10_000,
+    on_step: Callable[[int], None] | None = None,
+    max_cut: int | None = None,
+) -> TensorDict:
+    """As `evaluate`, with the same arguments, but it tells more of each episode.
+
+    Returns:
+        NumPy arrays `[episodes]`: the float64 `return`, the int64 `length` and, if the `info` of
+        any episode's last step has it, the boolean `is_success`, false where it is missing.
+    """
+    played = play(
+        policy, env, episodes, seed=seed, deterministic=deterministic, max_steps=max_steps,
+        on_step=on_step, max_cut=max_cut,
+    )  # fmt: skip
+    return TensorDict(played, played["return"].shape)
+
+
+def play(
+    policy: Actor,
+    env: gym_api.Env,
+    episodes: int,
+    *,
+    seed: int,
+    max_steps: int,
+    deterministic: bool = True,
+    on_step: Callable[[int], None] | None = None,
+    max_cut: int | None = None,
+    warn: Callable[[str], None] = _logger.warning,
+) -> dict[str, Array]:
+    """The arrays of `play_episodes`. `warn` is told of episodes that were cut."""
     episodes = checks.integer(episodes, "episodes")
     max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
     actor: Actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
     actions = Layout(actor.action_spec, "action")
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
-    returns, cut = np.zeros(episodes), 0
+    returns, lengths, successes, cut = np.zeros(episodes), np.zeros(episodes, np.int64), [], 0
     for episode in range(episodes):
-        observation, state = gym_api.reset(env, seed + episode)[0], None
+        observation, state, info = gym_api.reset(env, seed + episode)[0], None, None
         for _ in range(max_steps):
             if on_step is not None:
                 on_step(episode)
             action, state = _act(actor, observation, state, options)
             action = gym_api.plain_action(actions, action)
-            observation, reward, terminated, truncated, _ = gym_api.step(env, action)
+            observation, reward, terminated, truncated, info = gym_api.step(env, action)
             returns[episode] += reward
+            lengths[episode] += 1
             if terminated or truncated:
                 break
         else:
             cut += 1
             if cut == 1 and episode + 1 < episodes:  # Said at once, as the rest may take minutes.
-                _logger.warning(
-                    "Episode %d did not end, and was cut at %d steps.", episode + 1, max_steps
-                )
-            if cut == max_cut:
-                returns = returns[: episode + 1]
-                break
+                warn(f"Episode {episode + 1} did not end, and was cut at {max_steps} steps.")
+        successes.append(infos.numbers(info).get(infos.SUCCESS))
+        if cut == max_cut:
+            break
+    count = len(successes)
     if cut:
-        _logger.warning("%d of %d episodes were cut at %d steps.", cut, len(returns), max_steps)
-    return returns
+        warn(f"{cut} of {count} episodes were cut at {max_steps} steps.")
+    played: dict[str, Array] = {"return": returns[:count], "length": lengths[:count]}
+    if any(each is not None for each in successes):
+        played[infos.SUCCESS] = np.array([bool(each) for each in successes])
+    return played
 
 
 def _act(

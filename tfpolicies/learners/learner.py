@@ -16,6 +16,7 @@ from tfpolicies._system import checks, files
 from tfpolicies._system.notices import warn_once
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import checkpoint, compatibility, tracking
+from tfpolicies.learners.callbacks import Callback, Callbacks
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.logger import Row
 from tfpolicies.learners.loop import Loop
@@ -70,6 +71,7 @@ class Learner:
 
     settings_type: ClassVar[type[Settings]] = Settings
     settings: Settings
+    _callbacks: Callbacks | None = None  # While `learn` runs.
 
     def __init__(
         self,
@@ -188,6 +190,7 @@ class Learner:
         directory: files.PathLike | None = None,
         progress: bool = False,
         checkpoint_seconds: float = 60.0,
+        callbacks: Sequence[Callback] | None = (),
     ) -> _Self:
         """Trains for `steps` more steps, rounded up to whole iterations.
 
@@ -197,6 +200,9 @@ class Learner:
                 `checkpoint.zip`. Ctrl-C, SIGTERM and an environment that raises then save first.
             progress: Whether to show a progress bar.
             checkpoint_seconds: The time between checkpoints; one is also written at the end.
+            callbacks: Functions `f(learner, metrics)`, such as an `Evaluation`, called in order
+                for each logged row. One may add numbers to that dict, and return True to stop.
+                If one raises, the row is logged and a checkpoint is written first.
 
         Raises:
             FloatingPointError: A loss, reward or observation is not finite. The last
@@ -213,7 +219,9 @@ class Learner:
             warn_once("checkpoint_seconds is NaN, so no checkpoint is written before the end.")
         chief = self._replicas.worker == 0
         folder = files.expand(directory) if directory is not None and chief else None
-        Loop(self, span, folder, checkpoint_seconds).run(progress and chief)
+        Loop(self, span, folder, checkpoint_seconds, Callbacks(self, callbacks)).run(
+            progress and chief
+        )
         return self
 
     def save(self, path: files.PathLike) -> None:

@@ -11,22 +11,40 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
-from tfpolicies._system import files
+from tfpolicies.learners import curve
 from tfpolicies.learners.table import Table
 
 Row = dict[str, float]
 OWN_COLUMNS = ("steps", "seconds", "episodes", "return", "length")
+_ON_BAR = ("return", "eval_return")
+
+
+def as_number(name: str, value: object, source: str) -> float:
+    """A metric that `source` gave, if it is one number under a name that is free."""
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf" or name in OWN_COLUMNS:
+        raise ValueError(
+            f"{source}: expected one number for each metric, under a name other than "
+            f"{OWN_COLUMNS}; got {name!r}, {array.dtype} of shape {array.shape}."
+        )
+    return float(array.item())
 
 
 class Logger:
     """Appends rows to `history`, and to the files, during one call of `learn`."""
 
     def __init__(
-        self, history: list[Row], directory: pathlib.Path | None, span: range, progress: bool
+        self,
+        history: list[Row],
+        directory: pathlib.Path | None,
+        span: range,
+        progress: bool,
+        labels: curve.Labels,
     ) -> None:
         self._history = history
+        self._shown: dict[str, str] = {}
         self._started = time.monotonic() - (history[-1]["seconds"] if history else 0.0)
-        self._files = None if directory is None else _Files(directory, history)
+        self._files = None if directory is None else _Files(directory, history, labels)
         self._bar = tqdm.tqdm(
             initial=span.start, total=span.stop, unit=" steps", disable=not progress,
             mininterval=0.5, dynamic_ncols=True,
@@ -37,18 +55,32 @@ class Logger:
         self._bar.total = max(self._bar.total, steps)
         self._bar.update(steps - self._bar.n)
 
-    def record(
+    @contextlib.contextmanager
+    def new_row(
         self, steps: int, episodes: Sequence[tuple[float, int]], metrics: Mapping[str, float]
-    ) -> None:
-        """Adds a row, with the mean return and length of the episodes since the last."""
+    ) -> Iterator[Row]:
+        """Adds a row, with the mean return and length of the episodes since the last.
+
+        The block may add to it, and the files get it however that ends.
+        """
         row = {"steps": steps, "seconds": round(time.monotonic() - self._started, 2)}
         row["episodes"] = len(episodes)
         if episodes:
             row["return"], row["length"] = np.mean(episodes, axis=0).tolist()
-            self._bar.set_postfix_str(f"return {row['return']:.1f}", refresh=False)
-        self._history.append({**row, **metrics})
+        row.update(metrics)
+        self._history.append(row)
+        try:
+            yield row
+        finally:
+            self._shown |= {name: f"{name} {row[name]:.1f}" for name in _ON_BAR if name in row}
+            self._bar.set_postfix_str(", ".join(self._shown.values()), refresh=False)
+            if self._files is not None:
+                self._files.update()
+
+    def draw(self) -> None:
+        """Brings the plot up to date."""
         if self._files is not None:
-            self._files.update()
+            self._files.draw()
 
     def close(self) -> None:
         """Ends the bar and brings the files up to date."""
@@ -60,8 +92,9 @@ class Logger:
 class _Files:
     """The table, the events and the plot in a run's directory."""
 
-    def __init__(self, directory: pathlib.Path, history: list[Row]) -> None:
-        self._directory, self._history = directory, history
+    def __init__(self, directory: pathlib.Path, history: list[Row], labels: curve.Labels) -> None:
+        self._directory, self._history, self._labels = directory, history, labels
+        self._rows_drawn: int | None = None
         self._table = Table(directory / "metrics.csv", history, OWN_COLUMNS)
         with self._writing_events() as folder:
             self._events = tf.summary.create_file_writer(folder)
@@ -77,7 +110,12 @@ class _Files:
         with self._writing_events():
             self._events.close()
         self._table.update()
-        _plot(self._history, self._directory / "curve.png")
+        self.draw()
+
+    def draw(self) -> None:
+        if self._rows_drawn != len(self._history):
+            curve.draw(self._history, self._directory / "curve.png", self._labels)
+            self._rows_drawn = len(self._history)
 
     @contextlib.contextmanager
     def _writing_events(self) -> Iterator[str]:
@@ -87,24 +125,3 @@ class _Files:
             yield folder
         except tf.errors.OpError as error:
             raise OSError(f"Cannot write to {folder}: {error.message}") from error
-
-
-def _plot(history: Sequence[Row], path: pathlib.Path) -> None:
-    from matplotlib.figure import Figure  # Slow to import, and not always needed.
-
-    # Without episodes there are no returns, so the first metric stands in.
-    names = [
-        name for row in history for name in row if name not in ("steps", "seconds", "episodes")
-    ]
-    shown = "return" if "return" in names or not names else names[0]
-    points = [(row["steps"], row[shown]) for row in history if shown in row]
-    figure = Figure(figsize=(6.4, 3.6), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    axes.plot(*zip(*points, strict=True), marker="o", markersize=3 if len(points) < 60 else 0)
-    axes.set(xlabel="steps", ylabel=shown)
-    if shown == "return":
-        axes.set(xlabel="environment steps", ylabel="mean return of training episodes")
-    axes.set_xlim(0, max((row["steps"] for row in history), default=1) * 1.02)
-    axes.grid(alpha=0.3)
-    with files.atomic_path(path) as scratch:
-        figure.savefig(scratch)

@@ -85,6 +85,10 @@ def work(folder):
     ppo.collector.collect = record
     ppo.learn(32).save(f"{folder}/ppo-{index}")
     sac.learn(12).save(f"{folder}/sac-{index}")
+    # Only the second worker wants to stop, at the first row.
+    ppo.collector.collect = collect
+    stopped = ppo.learn(9000, callbacks=[lambda *_: True] * index)
+    absltest.TestCase().assertEqual(stopped.steps, 64 + 1024)
     with absltest.TestCase().assertRaisesRegex(ValueError, "workers differ"):
         ppo.learn(32 + index)
 

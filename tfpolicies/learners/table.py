@@ -54,7 +54,12 @@ class Table:
         text = io.StringIO()
         writer = csv.DictWriter(text, list(self._columns))
         if header:
-            writer.writeheader()
+            writer.writerow({name: _as_text(name) for name in self._columns})
         for row in rows:
             writer.writerow({k: v if isinstance(v, int) else f"{v:.6g}" for k, v in row.items()})
         return text.getvalue().encode()
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
