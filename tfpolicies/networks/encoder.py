@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -19,6 +20,13 @@ from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.inputs import Parts
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.specs import Array, Nest, Path, Spec
+
+
+class Reading(NamedTuple):
+    """What happens to one leaf, in words and in order, and the layers that do it."""
+
+    steps: list[str]
+    layers: list[keras.Layer]
 
 
 class Encoder(keras.Layer):
@@ -111,6 +119,25 @@ class Encoder(keras.Layer):
             (layout.paths[i], layout.specs[i], names[i] if names[i] in rules.NAMES else "auto")
             for i in self._given
         ]
+
+    def readings(self) -> dict[int, Reading]:
+        """For a summary: how each leaf in use is read, by its index."""
+        readers = {
+            index: self._preprocessors[key]
+            for key, branch in self._branches.items()
+            for index in branch.leaves
+        }
+        found = {}
+        for index in sorted({*self._plain, *readers}):
+            encoding, reader = self._encodings[index], readers.get(index)
+            normalizer = self._normalizers.get(str(index))
+            if reader is None and encoding == "image":
+                reader = self._convnets.get(_image_size(self._layout.specs[index]))
+            words = {"discrete": "one-hot" if reader is None else "index", "bytes": "scaled"}
+            steps = [words.get(encoding, encoding) if normalizer is None else "normalised"]
+            steps += [] if reader is None else [type(reader).__name__]
+            found[index] = Reading(steps, [x for x in (normalizer, reader) if x is not None])
+        return found
 
     def encode(self, observation: Nest) -> tuple[tf.Tensor, dict[Path, sets.Entities]]:
         """Features `[N, F]` for rows in working dtypes, and each `SetEncoder`'s entities."""

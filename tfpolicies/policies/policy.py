@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -309,6 +309,19 @@ class Policy(models.Model):
         """
         statistics = self.distribution(observations, state, **options).diagnostics()
         return {name: tf.reduce_mean(values) for name, values in statistics.items()}
+
+    def summary(self, print_fn: Callable[[str], object] | None = None) -> None:
+        """Prints a table of the leaves' encodings, the torso, the heads, the state and the weights.
+
+        Running statistics count as frozen weights, and a shared layer counts once.
+
+        Args:
+            print_fn: Called with each line, in place of `print`.
+        """
+        from tfpolicies.policies import summary  # It knows the subclasses.
+
+        for line in summary.table(self):
+            (print_fn or print)(line)
 
     def call(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
