@@ -13,6 +13,7 @@ import tfpolicies
 from tests import samples
 from tfpolicies import serving
 from tfpolicies.cli import recipe
+from tfpolicies.learners.checkpoint import load_policy
 
 TESTDATA = pathlib.Path(__file__).absolute().parent / "testdata"
 RELEASES = ("release-0.1",)
@@ -33,6 +34,8 @@ class FormatsTest(parameterized.TestCase):
         learner = samples.learner(name).restore(TESTDATA / release / f"{name}.zip")
         self.assert_recorded(samples.outputs(learner.policy), release, name)
         self.assertEqual(learner.learn(4).steps, 12)
+        policy = load_policy(TESTDATA / release / f"{name}.zip", learner.policy)
+        self.assert_recorded(samples.outputs(policy), release, name)
 
     @parameterized.parameters(RELEASES)
     def test_pool_export_and_run(self, release):

@@ -1,29 +1,39 @@
-"""The checkpoint file: one zip archive of JSON, NumPy arrays and the replay pool."""
+"""The checkpoint file: one zip archive of JSON, NumPy arrays, the replay pool and the policy."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
+import logging
 import os
 import pathlib
 import tempfile
+import warnings
 import zipfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tfpolicies._system import files
-from tfpolicies.policies.policy import Policy
+from tfpolicies.learners import tracking
+from tfpolicies.policies import saving
+from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay import copies
 from tfpolicies.replay.pool import ReplayPool
 
 FILE = "checkpoint.zip"
 FORMAT_VERSION = 1
-_INDEX, _POOL = "checkpoint.json", "pool"
+_INDEX, _POOL, _POLICY = saving.CHECKPOINT_INDEX, "pool", "policy.keras"
+_logger = logging.getLogger(__name__)
 
 
 def write(path: files.PathLike, state: dict[str, Any], policy: Policy | None = None) -> None:
-    """Writes JSON data that may hold arrays and pools, whole or not at all."""
+    """Writes JSON data that may hold arrays and pools, whole or not at all.
+
+    The `policy` goes in as a policy file, if it can be saved as one. Only `load_policy` reads it.
+    """
     with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
         def store(value: object) -> dict[str, Any]:
@@ -42,6 +52,8 @@ def write(path: files.PathLike, state: dict[str, Any], policy: Policy | None = N
 
         index = json.dumps({"format_version": FORMAT_VERSION, **state}, default=store)
         archive.writestr(_INDEX, index)
+        if policy is not None:
+            _add_policy(archive, policy, scratch.parent)
 
 
 def read(path: files.PathLike) -> dict[str, Any]:
@@ -51,15 +63,83 @@ def read(path: files.PathLike) -> dict[str, Any]:
         FileNotFoundError: There is no such file.
         ValueError: It is damaged, or from a newer release.
     """
+    with _opened(files.expand(path)) as (archive, index):
+        return json.loads(index, object_hook=lambda entry: _fetch(archive, entry))
+
+
+def load_policy(
+    path: files.PathLike,
+    policy: Policy | None = None,
+    *,
+    custom_objects: Mapping[str, object] | None = None,
+) -> Policy:
+    """The policy in a learner's checkpoint. As with `tfpolicies.load`, nothing in the file is run.
+
+    Args:
+        path: The checkpoint, or the directory of a run. Its replay pool is not read.
+        policy: A policy built like the one that was trained, which then gets all the weights or
+            none, and is returned. It is needed for a checkpoint of release 0.1, and for a policy
+            that `tfpolicies.save` refuses. Only the weights' shapes can be checked.
+        custom_objects: As for `tfpolicies.load`.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: It is not a checkpoint, is damaged, or is from a newer release; or `policy` is
+            needed, or does not fit.
+    """
     path = files.expand(path)
+    path = path / FILE if path.is_dir() else path
+    if policy is None:
+        return _rebuild_policy(path, custom_objects)
+    require_policy(policy, "policy")
+    with _opened(path) as (archive, index):
+        weights = [_fetch(archive, each) for each in json.loads(index)["variables"]["policy"]]
+    tracking.assign({"policy": policy.weights}, {"policy": weights}, str(path))
+    return policy
+
+
+def _add_policy(archive: zipfile.ZipFile, policy: Policy, parent: pathlib.Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=parent) as folder:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Keras's are about a file that nobody asked for.
+                saving.write(policy, pathlib.Path(folder, _POLICY))
+        except Exception as error:  # noqa: BLE001 - A user's get_config may raise anything.
+            _logger.debug("The checkpoint holds only the policy's weights: %s", error)
+        else:
+            archive.write(pathlib.Path(folder, _POLICY), _POLICY)
+
+
+def _rebuild_policy(path: pathlib.Path, custom_objects: Mapping[str, object] | None) -> Policy:
+    with tempfile.TemporaryDirectory() as folder:
+        with _opened(path) as (archive, _), files.named_errors(folder):
+            file = archive.extract(_POLICY, folder) if _POLICY in archive.namelist() else None
+        if file is None:
+            raise ValueError(
+                f"{path} holds only the policy's weights: it is from release 0.1, or the policy "
+                "is one that tfpolicies.save refuses. Build a policy in the same way, and pass "
+                "it: learners.load_policy(path, policy)."
+            )
+        policy = saving.read(pathlib.Path(file), f"The policy in {path}", custom_objects)
+    if not isinstance(policy, Policy):
+        raise ValueError(f"{path} is damaged: its policy is a {type(policy).__name__}.")
+    return policy
+
+
+@contextlib.contextmanager
+def _opened(path: pathlib.Path) -> Iterator[tuple[zipfile.ZipFile, bytes]]:
+    """The archive and its index. An error in the block counts as damage to the file."""
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such checkpoint.")
     try:
         with zipfile.ZipFile(path) as archive:
+            if saving.MANIFEST in archive.namelist():
+                raise ValueError("it is a policy file, which tfpolicies.load reads.")
             index = archive.read(_INDEX)
             version = json.loads(index)["format_version"]
             if version <= FORMAT_VERSION:
-                return json.loads(index, object_hook=lambda entry: _fetch(archive, entry))
+                yield archive, index
+                return
     except Exception as error:  # Bad bytes make zipfile and NumPy raise a dozen classes.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise  # The system's trouble, not the file's.

@@ -22,7 +22,9 @@ from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.values.critics import Critic
 
 FORMAT_VERSION = 1
-_MANIFEST, _CONFIG = "tfpolicies.json", "config.json"
+MANIFEST, _CONFIG = "tfpolicies.json", "config.json"
+# The member by which a learner's checkpoint is known.
+CHECKPOINT_INDEX = "checkpoint.json"
 # What zipfile, json, h5py and Keras raise for bytes or settings that make no sense.
 _DAMAGE = (
     ArithmeticError,
@@ -50,12 +52,17 @@ def save(policy: Policy | Critic, path: files.PathLike) -> None:
     if pathlib.Path(path).suffix != ".keras":
         raise ValueError(f"{path}: expected a file name that ends in .keras.")
     with files.atomic_path(path) as scratch:
-        keras.saving.save_model(policy, scratch)
-        with zipfile.ZipFile(scratch, "a") as archive:
-            config = configs.with_keras_functions(json.loads(archive.read(_CONFIG)))
-            allowlist.refuse_code(config, "The policy")
-            _warn_of_library_functions(policy, config)
-            archive.writestr(_MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
+        _warn_of_library_functions(policy, write(policy, scratch))
+
+
+def write(policy: Policy | Critic, path: pathlib.Path) -> Any:
+    """Writes the archive straight to `path`, and returns its config."""
+    keras.saving.save_model(policy, path)
+    with zipfile.ZipFile(path, "a") as archive:
+        config = configs.with_keras_functions(json.loads(archive.read(_CONFIG)))
+        allowlist.refuse_code(config, "The policy")
+        archive.writestr(MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
+    return config
 
 
 def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = None) -> Any:
@@ -73,13 +80,18 @@ def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = Non
     path = files.expand(path)
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such policy file.")
+    return read(path, str(path), custom_objects)
+
+
+def read(path: pathlib.Path, name: str, custom_objects: Mapping[str, object] | None) -> Any:
+    """`load`, for a file that errors call `name`."""
     known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
     with tempfile.TemporaryDirectory() as scratch:
         # Keras picks its reader by the file's name, and must read the bytes that were checked.
         copy = shutil.copyfile(path, pathlib.Path(scratch, "policy.keras"))
-        config = _read_config(copy, str(path))
-        allowlist.refuse_code(config, str(path))
-        allowlist.refuse_unknown(configs.with_keras_functions(config), known, str(path))
+        config = _read_config(copy, name)
+        allowlist.refuse_code(config, name)
+        allowlist.refuse_unknown(configs.with_keras_functions(config), known, name)
         try:
             available = limits.stored_bytes(copy)
             limits.check_config(config, available)
@@ -87,11 +99,11 @@ def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = Non
                 policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
         except _DAMAGE as error:
             raise ValueError(
-                f"{path} is damaged, or needs a newer Keras than {keras.__version__}: "
+                f"{name} is damaged, or needs a newer Keras than {keras.__version__}: "
                 f"{configs.reason(error)}"
             ) from error
     if not isinstance(policy, (Policy, Critic)):
-        raise ValueError(f"{path} is not a policy file: it holds a {type(policy).__name__}.")
+        raise ValueError(f"{name} is not a policy file: it holds a {type(policy).__name__}.")
     return policy
 
 
@@ -114,14 +126,20 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
             raise ValueError(f"{name} is not a policy file: expected a .keras archive.")
     try:
         with zipfile.ZipFile(path) as archive:
-            if member := archive.testzip():
+            has_manifest = MANIFEST in archive.namelist()
+            is_checkpoint = CHECKPOINT_INDEX in archive.namelist()
+            if not is_checkpoint and (member := archive.testzip()):
                 raise zipfile.BadZipFile(f"{member} fails its checksum.")
-            has_manifest = _MANIFEST in archive.namelist()
-            version = json.loads(archive.read(_MANIFEST))["format_version"] if has_manifest else 0
-            if version == FORMAT_VERSION:
+            version = json.loads(archive.read(MANIFEST))["format_version"] if has_manifest else 0
+            if version == FORMAT_VERSION and not is_checkpoint:
                 return json.loads(archive.read(_CONFIG))
     except _DAMAGE as error:
         raise ValueError(f"{name} is cut short or damaged: {configs.reason(error)}") from None
+    if is_checkpoint:
+        raise ValueError(
+            f"{name} is not a policy file, but a learner's checkpoint. Take the policy from it "
+            "with learners.load_policy."
+        )
     if not has_manifest:
         raise ValueError(f"{name} is not a policy file: tfpolicies.save did not write it.")
     if not isinstance(version, int) or version < FORMAT_VERSION:
