@@ -37,6 +37,9 @@ from tfpolicies.values.critics import Critic
 _CALIBRATION_ROWS = 100_000
 # XLA saves the overhead of small operations, but its large matrix products are slower.
 _XLA_WEIGHTS = 50_000
+# Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
+_WARMUP_TAU = 0.1
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,10 @@ class SACSettings(Settings):
         learn_temperature: Whether that weight is tuned to meet `target_entropy`.
         target_entropy: Default: minus the number of continuous dimensions, for actions
             rescaled to [-1, 1]; or half the largest entropy of a discrete action.
+        critic_warmup: For a policy that is already good, which fresh critics would ruin. For
+            these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
+            its statistics and the temperature hold still. Over as many steps again, the actor
+            takes part in a growing share of the updates.
     """
 
     capacity: Count | None = None
@@ -67,6 +74,7 @@ class SACSettings(Settings):
     temperature: Positive = 1.0
     learn_temperature: bool = True
     target_entropy: float | None = None
+    critic_warmup: Annotated[int, NOT_NEGATIVE] = 0
 
 
 class SAC(Learner):
@@ -125,8 +133,9 @@ class SAC(Learner):
             self.critics = [first, clone(first, reinitialize=True)]
             self.target_critics = list(map(clone, self.critics))
         layer_warnings.warn_of_keras_2(policy, first)
-        models = [policy, *self.critics, *self.target_critics]
-        self._normalizers = scaling.Normalizers(models, self._replicas.gather)
+        critics, gather = [*self.critics, *self.target_critics], self._replicas.gather
+        self._normalizers = scaling.Normalizers([policy, *critics], gather)
+        self._critic_normalizers = scaling.Normalizers(critics, gather)
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
         # A user's optimizer may decay its weights, and the temperature is no weight.
         temperature, apart = [self._log_temperature], isinstance(optimizer, keras.Optimizer)
@@ -148,21 +157,37 @@ class SAC(Learner):
     def iterate(self) -> Metrics:
         settings = self.settings
         if not self.steps and len(self.pool):  # The pool came with rows of its own.
-            self._normalizers.update(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
+            self._update_normalizers(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
         if self.collector is not None:
             rollout = self.collect(settings.rollout_steps)
             self.pool.add_rollout(rollout)
-            self._normalizers.update(rollout["observation"])
+            self._update_normalizers(rollout["observation"])
             if self.steps <= settings.learning_starts:
                 return {}
-        for _ in range(settings.updates):
-            metrics = self._update(self._sample())
+        for update in range(settings.updates):
+            metrics = self._update(self._sample(), self._actor_learns(update))
         return dict(zip(("critic_loss", "actor_loss", "entropy", "temperature"), metrics.numpy()))
 
     def checkpoint_variables(self) -> Groups:
         groups = super().checkpoint_variables()
         groups["temperature"] = groups.pop("log temperature")  # Its name in the format.
         return groups
+
+    def _actor_learns(self, update: int) -> bool:
+        """Whether the actor takes part in this update of the round.
+
+        Skipping updates eases in any optimizer. The golden ratio's multiples spread the turns
+        evenly, and unlike a random draw they are the same on all workers.
+        """
+        if not self.settings.critic_warmup:
+            return True
+        share = self.steps / self.settings.critic_warmup - 1
+        return (self.steps * self.settings.updates + update) * _GOLDEN_RATIO % 1 < share
+
+    def _update_normalizers(self, observations: Nest) -> None:
+        warmup = self.settings.critic_warmup
+        holds_still = warmup and self.steps <= warmup
+        (self._critic_normalizers if holds_still else self._normalizers).update(observations)
 
     def _set_up_pool(self, pool: ReplayPool | None) -> None:
         spaces, capacity = (
@@ -198,7 +223,7 @@ class SAC(Learner):
             batch[name] = self.random.standard_normal(shape, np.float32)
         return batch
 
-    def _train_step(self, rows: dict[str, Nest]) -> tf.Tensor:
+    def _train_step(self, rows: dict[str, Nest], actor_learns: bool) -> tf.Tensor:
         # Wrapped here, while tracing, so that it costs nothing at each step.
         batch, actions = self._replicas.local_part(TensorDict.from_nest(rows)), self._actions
         observation = batch["observation"]
@@ -214,7 +239,7 @@ class SAC(Learner):
             following.q + temperature * following.entropy
         )
         with tf.GradientTape() as actor_tape:
-            with training.training_pass(self.policy) as losses:
+            with training.training_pass(*[self.policy] if actor_learns else []) as losses:
                 now = actions.value(list(map(_judging, self.critics)), observation, batch["noise"])
             actor_loss = -mean(now.q + temperature * now.entropy)
             loss = actor_loss + replicas.part_of(losses)
@@ -231,12 +256,14 @@ class SAC(Learner):
 
         # Both gradients see the old weights, so that two cores can work on them at once.
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
-        actor_gradients = actor_optimizer.gradients(actor_tape, loss)
+        actor_gradients = actor_optimizer.gradients(actor_tape, loss) if actor_learns else []
         critic_optimizer.minimize(critic_tape, critic_total)
-        actor_optimizer.apply(actor_gradients)
-        for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
-            optimizer.apply([mean(now.entropy_error)])
-        polyak_update(self.target_critics, self.critics, self.settings.tau)
+        if actor_learns:
+            actor_optimizer.apply(actor_gradients)
+            for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
+                optimizer.apply([mean(now.entropy_error)])
+        tau = self.settings.tau if actor_learns else max(self.settings.tau, _WARMUP_TAU)
+        polyak_update(self.target_critics, self.critics, tau)
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
         return tf.concat([metrics, [temperature]], axis=0)
 
