@@ -16,7 +16,7 @@ from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, policy_source, run_file, score_file, task
+from tfpolicies.cli import command, metrics_file, policy_source, run_file, score_file, task
 from tfpolicies.cli.command import UserError
 
 ARGUMENTS = ("DIR",)
@@ -76,7 +76,7 @@ def run(options: flags.FlagValues, directory: str) -> None:
     success = "" if successes is None else f", success rate {successes.mean():.0%}"
     print(f"Mean length {lengths.mean():.1f}{success}; the policy is {source}")
     if options.save:
-        steps = _steps_trained(folder)
+        steps = _steps_trained(folder, source)
         score_file.write(folder, steps=steps, returns=returns, lengths=lengths, successes=successes)
 
 
@@ -98,8 +98,12 @@ def _actor(source: pathlib.Path, chosen: task.Task) -> contextlib.AbstractContex
     return contextlib.nullcontext(policy_source.load(source, chosen.imports))
 
 
-def _steps_trained(folder: pathlib.Path) -> int | None:
-    return None
+def _steps_trained(folder: pathlib.Path, source: pathlib.Path) -> int | None:
+    """The run's last step, unless it has trained on since `source` was written."""
+    checkpoint, rows = folder / policy_source.CHECKPOINT, metrics_file.read(folder)
+    if not rows or (checkpoint.exists() and checkpoint.stat().st_mtime > source.stat().st_mtime):
+        return None
+    return int(rows[-1]["steps"])
 
 
 def _score(policy: Any, env: Any, options: flags.FlagValues, how: dict[str, Any]) -> Any:

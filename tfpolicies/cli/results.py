@@ -113,7 +113,7 @@ def _read(directory: pathlib.Path) -> Run | None:
 def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
     """Not `run_file.read`, which needs Keras and refuses keys that it does not know."""
     with run_file.blamed(directory):
-        data = run_file._load(directory)
+        data = run_file.load(directory)
         if not isinstance(env := data.get("env"), str):
             raise ValueError(f"env: expected a Gymnasium id, got {env!r}.")
         try:

@@ -31,7 +31,7 @@ def write(directory: pathlib.Path, fields: dict[str, Any]) -> None:
 def read(directory: pathlib.Path) -> dict[str, Any]:
     """The fields of a `Recipe`. None is guessed: a wrong guess would resume another network."""
     with blamed(directory):
-        data = _load(directory)
+        data = load(directory)
         if unknown := data.keys() - _READERS.keys():
             raise ValueError(f"{min(unknown)} is not one of its keys, {', '.join(_READERS)}.")
         fields = {key: _field(data, key) for key in _READERS}
@@ -46,7 +46,7 @@ def read(directory: pathlib.Path) -> dict[str, Any]:
 def read_task(directory: pathlib.Path) -> Task:
     """The environment, whatever the state of the other keys."""
     with blamed(directory):
-        data = _load(directory)
+        data = load(directory)
         return Task(**{field.name: _field(data, field.name) for field in dataclasses.fields(Task)})
 
 
@@ -59,7 +59,8 @@ def blamed(directory: pathlib.Path) -> Iterator[None]:
         raise UserError(f"{directory / FILE}: {error}") from None
 
 
-def _load(directory: pathlib.Path) -> dict[str, Any]:
+def load(directory: pathlib.Path) -> dict[str, Any]:
+    """The file's keys and values, unchecked but for the version."""
     path = directory / FILE
     if not path.is_file():
         raise UserError(f"{directory} is not a run of `tfpolicies train`: it has no {FILE}.")

@@ -93,7 +93,8 @@ class TrainTest(parameterized.TestCase):
         self.assertEqual([line for line in err.splitlines() if line and "steps/s" not in line], [])
         self.assertCountEqual(
             os.listdir(self.run_dir),
-            "run.json checkpoint.zip metrics.csv curve.png tensorboard policy.keras export".split(),
+            "run.json checkpoint.zip metrics.csv curve.png tensorboard policy.keras export".split()
+            + ["score.json"],
         )
         with open(self.run_dir / "metrics.csv") as file:
             logged = [int(row["steps"]) for row in csv.DictReader(file)]
