@@ -1,8 +1,8 @@
 """Trains a policy on a Gymnasium environment, exports it, and scores the export.
 
-DIR receives metrics.csv, curve.png, tensorboard/, checkpoint.zip, policy.keras,
-score.json and export/<version>/. Ctrl-C and SIGTERM save a checkpoint. With TF_CONFIG set, the workers
-that it lists train one policy together, and only the first writes.
+DIR receives metrics.csv, curve.png, tensorboard/, checkpoint.zip, policy.keras, score.json and
+export/<version>/. Ctrl-C and SIGTERM save a checkpoint. With TF_CONFIG set, the workers that it
+lists train one policy together, and only the first writes.
 """
 
 from __future__ import annotations
