@@ -216,6 +216,17 @@ class EvaluationTest(Case):
         found = [(row["eval_return"], row["eval_length"]) for row in history]
         self.assertEqual(found, [(5, 5), (0, 5), (5, 5)])
 
+    def test_running_statistics_are_lent_and_left_as_they_were(self):
+        env, other = (gymnasium.wrappers.NormalizeObservation(CountingEnv()) for _ in range(2))
+        learner, counts = Idle(env), []
+        evaluation = learners.Evaluation(other, episodes=1)
+        for _ in range(2):
+            learner.learn(6, callbacks=[evaluation])
+            counts.append((round(env.obs_rms.count), round(other.obs_rms.count)))
+            other.obs_rms = env.obs_rms
+        # An episode has 4 observations, and a rollout has 2 episodes.
+        self.assertEqual(counts, [(9, 13), (17, 17)])
+
     def test_play_episodes_tells_lengths_and_successes(self):
         env = Telling()
         actor = tfpolicies.CompiledPolicy(_policy(env))
