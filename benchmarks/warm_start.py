@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--warmups", nargs="+", type=int, default=[0, 3000])
     parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11, 12])
     parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--every", type=int, default=200, help="steps between evaluations")
+    parser.add_argument("--every", type=int, default=250, help="steps between evaluations")
     options = parser.parse_args()
     for seed, warmup, name in itertools.product(options.seeds, options.warmups, options.settings):
         policy, env = tfpolicies.load(options.policy), gymnasium.make(ENV)

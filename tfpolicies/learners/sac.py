@@ -39,7 +39,8 @@ _CALIBRATION_ROWS = 100_000
 _XLA_WEIGHTS = 50_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
 _WARMUP_TAU = 0.1
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# The weight of imitation when the warm-up ends, in units of the mean |Q|.
+_IMITATION = 0.5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,8 +61,9 @@ class SACSettings(Settings):
             rescaled to [-1, 1]; or half the largest entropy of a discrete action.
         critic_warmup: For a policy that is already good, which fresh critics would ruin. For
             these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
-            its statistics and the temperature hold still. Over as many steps again, the actor
-            takes part in a growing share of the updates.
+            its statistics and the temperature hold still. Then the actor also imitates the
+            pool's actions, with the weight `mean |Q| * (critic_warmup / steps)**2 / 2`, so a
+            pool or a collector of your own should act about as well as the policy.
     """
 
     capacity: Count | None = None
@@ -164,8 +166,9 @@ class SAC(Learner):
             self._update_normalizers(rollout["observation"])
             if self.steps <= settings.learning_starts:
                 return {}
-        for update in range(settings.updates):
-            metrics = self._update(self._sample(), self._actor_learns(update))
+        imitation = _IMITATION * (settings.critic_warmup / max(self.steps, 1)) ** 2
+        for _ in range(settings.updates):
+            metrics = self._update(self._sample(), not self._is_warming_up(), imitation)
         return dict(zip(("critic_loss", "actor_loss", "entropy", "temperature"), metrics.numpy()))
 
     def checkpoint_variables(self) -> Groups:
@@ -173,21 +176,12 @@ class SAC(Learner):
         groups["temperature"] = groups.pop("log temperature")  # Its name in the format.
         return groups
 
-    def _actor_learns(self, update: int) -> bool:
-        """Whether the actor takes part in this update of the round.
-
-        Skipping updates eases in any optimizer. The golden ratio's multiples spread the turns
-        evenly, and unlike a random draw they are the same on all workers.
-        """
-        if not self.settings.critic_warmup:
-            return True
-        share = self.steps / self.settings.critic_warmup - 1
-        return (self.steps * self.settings.updates + update) * _GOLDEN_RATIO % 1 < share
+    def _is_warming_up(self) -> bool:
+        return self.settings.critic_warmup > 0 and self.steps <= self.settings.critic_warmup
 
     def _update_normalizers(self, observations: Nest) -> None:
-        warmup = self.settings.critic_warmup
-        holds_still = warmup and self.steps <= warmup
-        (self._critic_normalizers if holds_still else self._normalizers).update(observations)
+        normalizers = self._critic_normalizers if self._is_warming_up() else self._normalizers
+        normalizers.update(observations)
 
     def _set_up_pool(self, pool: ReplayPool | None) -> None:
         spaces, capacity = (
@@ -223,7 +217,9 @@ class SAC(Learner):
             batch[name] = self.random.standard_normal(shape, np.float32)
         return batch
 
-    def _train_step(self, rows: dict[str, Nest], actor_learns: bool) -> tf.Tensor:
+    def _train_step(
+        self, rows: dict[str, Nest], actor_learns: bool, imitation: tf.Tensor
+    ) -> tf.Tensor:
         # Wrapped here, while tracing, so that it costs nothing at each step.
         batch, actions = self._replicas.local_part(TensorDict.from_nest(rows)), self._actions
         observation = batch["observation"]
@@ -243,6 +239,10 @@ class SAC(Learner):
                 now = actions.value(list(map(_judging, self.critics)), observation, batch["noise"])
             actor_loss = -mean(now.q + temperature * now.entropy)
             loss = actor_loss + replicas.part_of(losses)
+            if self.settings.critic_warmup:
+                # Critics that saw only good actions misjudge the rest (Fujimoto and Gu, 2021).
+                weight = imitation * tf.stop_gradient(tf.reduce_mean(tf.abs(now.q)))
+                loss -= weight * mean(self.policy.log_probs(observation, batch["action"]))
             if self.settings.learn_temperature:
                 loss += self._log_temperature * tf.stop_gradient(mean(now.entropy_error))
 

@@ -28,29 +28,39 @@ def changed(model, before):
 
 
 class WarmupTest(absltest.TestCase):
-    def test_the_actor_holds_still_then_eases_in_and_resumes_exactly(self):
+    def test_the_actor_holds_still_then_learns_and_resumes_exactly(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip")
-        learner = sac(critic_warmup=30, optimizer=keras.optimizers.AdamW(weight_decay=0.1))
+        learner = sac(critic_warmup=8, optimizer=keras.optimizers.AdamW(weight_decay=0.1))
         policy, critic = learner.policy.get_weights(), learner.critics[0].get_weights()
-        learner.learn(25).save(path)
-        learner.learn(5)
+        learner.learn(5).save(path)
+        learner.learn(3)
         self.assertFalse(any(changed(learner.policy, policy)))
         self.assertTrue(all(changed(learner.critics[0], critic)))
         self.assertEqual(learner.temperature, 1.0)
 
-        turns = []
-        for _ in range(45):
-            before = learner.policy.torso.get_weights()
-            turns.append(any(changed(learner.learn(1).policy.torso, before)))
-        # A share that grows evenly from 0 to 1 averages 1/4, then 3/4.
-        np.testing.assert_allclose(np.reshape(turns, (3, 15)).mean(1), [0.25, 0.75, 1], atol=0.12)
-        self.assertTrue(all(turns[30:]))
+        learner.learn(3)
         self.assertTrue(all(changed(learner.policy, policy)))
 
-        resumed = sac(critic_warmup=30, optimizer=keras.optimizers.AdamW(weight_decay=0.1))
-        resumed.restore(path).learn(50)
-        np.testing.assert_equal(resumed.policy.get_weights(), learner.policy.get_weights())
-        self.assertEqual(resumed.temperature, learner.temperature)
+        weights, temperature = learner.policy.get_weights(), learner.temperature
+        learner.restore(path).learn(6)
+        np.testing.assert_equal(learner.policy.get_weights(), weights)
+        self.assertEqual(learner.temperature, temperature)
+
+    def test_the_actor_first_imitates_the_pool_and_then_follows_the_rewards(self):
+        spaces = gymnasium.spaces.Box(-1, 1, (1,)), gymnasium.spaces.Discrete(2)
+        policy = tfpolicies.ActorPolicy(*spaces, networks.MLP(()))
+        pool = tfpolicies.ReplayPool.for_transitions(*spaces, 10)
+        action = np.array([0] * 9 + [1])  # The rare action pays more.
+        rows = {name: np.zeros((10, 1, *x.shape), x.dtype) for name, x in pool.fields.items()}
+        rows["action"][:, 0], rows["reward"][:, 0], rows["terminated"][:] = action, 9 + action, True
+        pool.add_rollout(rows)
+        learner = learners.SAC(
+            policy, pool=pool, critic=values.DiscreteActionValues(*spaces, networks.MLP(())),
+            critic_warmup=150, learning_rate=0.1, temperature=0.1, learn_temperature=False,
+            xla=False,
+        )  # fmt: skip
+        self.assertEqual(learner.learn(190).policy.actions([0.0], deterministic=True), 0)
+        self.assertEqual(learner.learn(600).policy.actions([0.0], deterministic=True), 1)
 
     def test_refuses_a_negative_length(self):
         with self.assertRaisesRegex(ValueError, "critic_warmup: expected a number that is not"):
