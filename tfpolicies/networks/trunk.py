@@ -81,6 +81,11 @@ class Trunk(keras.Layer):
         return {tuple(path): (shape[0], shape[1]) for path, shape in self._entity_shapes}
 
     @property
+    def embedding_sizes(self) -> dict[str | None, int]:
+        """The width of each of the torso's embeddings, under its name or `None` for a lone one."""
+        return dict(self._sizes)
+
+    @property
     def state_spec(self) -> Nest:
         """The torso's state, or `()`."""
         return self.torso.state_spec if isinstance(self.torso, Recurrent) else ()
@@ -103,7 +108,7 @@ class Trunk(keras.Layer):
 
     def embedding_size(self, name: str | None, reader: str) -> int:
         """The width of the embedding that `reader` asks for."""
-        sizes = dict(self._sizes)
+        sizes = self.embedding_sizes
         if name not in sizes:
             offered = "one unnamed embedding" if None in sizes else f"the embeddings {list(sizes)}"
             raise ValueError(f"{reader}: asks for embedding={name!r}; the torso returns {offered}.")

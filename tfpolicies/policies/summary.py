@@ -73,10 +73,9 @@ def _parts(policy: Policy) -> Iterator[_Part]:
     if not any(each.observation_spec == policy.observation_spec for each in inner):
         yield from _observations(policy)
     if isinstance(policy, ActorPolicy):
-        sizes = [
-            f"{name}: ({size},)" if name else f"({size},)" for name, size in policy._trunk._sizes
-        ]
-        yield _Part("torso", ", ".join(sizes), _layer_name(policy.torso), [policy.torso])
+        sizes = policy._trunk.embedding_sizes.items()
+        shape = ", ".join(f"{key}: ({size},)" if key else f"({size},)" for key, size in sizes)
+        yield _Part("torso", shape, _layer_name(policy.torso), [policy.torso])
     for layer in compat.held_layers(policy):
         name = next((key for key, value in vars(policy).items() if value is layer), None)
         if isinstance(layer, Policy):
