@@ -108,7 +108,8 @@ def _actions(policy: Policy) -> Iterator[_Part]:
     parts = {each.index: each for each in policy._parts} if isinstance(policy, ActorPolicy) else {}
     limits = {"masked": policy.mask_paths.values(), "bounded": policy.bounds_paths.values()}
     for index, (path, spec) in enumerate(zip(layout.paths, layout.specs, strict=True)):
-        words, layers = [], []
+        words: list[str] = []
+        layers: list[keras.Layer] = []
         if part := parts.get(index):
             words.append(type(part.head).__name__)
             layers = [part.head] if part.mixer is None else [part.head, part.mixer]
