@@ -73,10 +73,9 @@ def _parts(policy: Policy) -> Iterator[_Part]:
     if not any(each.observation_spec == policy.observation_spec for each in inner):
         yield from _observations(policy)
     if isinstance(policy, ActorPolicy):
-        sizes = [
-            f"{name}: ({size},)" if name else f"({size},)" for name, size in policy._trunk._sizes
-        ]
-        yield _Part("torso", ", ".join(sizes), _layer_name(policy.torso), [policy.torso])
+        sizes = policy._trunk.embedding_sizes.items()
+        shape = ", ".join(f"{key}: ({size},)" if key else f"({size},)" for key, size in sizes)
+        yield _Part("torso", shape, _layer_name(policy.torso), [policy.torso])
     for layer in compat.held_layers(policy):
         name = next((key for key, value in vars(policy).items() if value is layer), None)
         if isinstance(layer, Policy):
@@ -109,7 +108,8 @@ def _actions(policy: Policy) -> Iterator[_Part]:
     parts = {each.index: each for each in policy._parts} if isinstance(policy, ActorPolicy) else {}
     limits = {"masked": policy.mask_paths.values(), "bounded": policy.bounds_paths.values()}
     for index, (path, spec) in enumerate(zip(layout.paths, layout.specs, strict=True)):
-        words, layers = [], []
+        words: list[str] = []
+        layers: list[keras.Layer] = []
         if part := parts.get(index):
             words.append(type(part.head).__name__)
             layers = [part.head] if part.mixer is None else [part.head, part.mixer]
