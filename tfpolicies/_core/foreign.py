@@ -84,11 +84,22 @@ def _held_variables(layer: keras.Layer) -> Iterator[Held]:
     for leaf in compat.attribute_leaves(layer):
         if isinstance(leaf, tf.Variable):
             yield leaf, []
+        elif _is_template(leaf):
+            yield from ((variable, []) for variable in leaf.variables)
         elif isinstance(leaf, tf.Module):
             # Freezing a Keras 2 layer does not show in its variables, so ask each part.
             parts = [(part, set(map(id, _variables(part)))) for part in (leaf, *leaf.submodules)]
             for variable in _variables(leaf):
                 yield variable, [part for part, held in parts if id(variable) in held]
+            for part, _ in parts:
+                for template in filter(_is_template, vars(part).values()):
+                    yield from ((variable, [part]) for variable in template.variables)
+
+
+def _is_template(value: object) -> bool:
+    """Whether it is from `make_template`, as TFP's default networks for flows are."""
+    kind = type(value)
+    return kind.__name__.endswith("Template") and kind.__module__.startswith("tensorflow.")
 
 
 def _variables(module: tf.Module) -> Sequence[tf.Variable]:

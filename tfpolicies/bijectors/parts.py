@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,8 @@ Result = tuple[tf.Tensor, tf.Tensor]
 _CLOSURE = (
     "bijector: it holds a tensor that cannot follow the distribution's rows, such as the features "
     "in a closure. Return tfpolicies.distributions.Transformed(loc, scale, make_bijector, "
-    "context=features, spec=self.spec), where make_bijector is a function of the features."
+    "context=features, spec=self.spec), where make_bijector is a function of the features. "
+    "If the tensor is a constant, make the bijector once, in set_up."
 )
 
 
@@ -188,7 +190,9 @@ def _declared_tensors(bijector: Any, dtype: tf.DType) -> dict[str, tf.Tensor] | 
         properties = bijector.parameter_properties()
     except NotImplementedError:
         return None
-    if bijector.parameters is None:
+    try:
+        inspect.signature(type(bijector).__init__).bind(bijector, **bijector.parameters)
+    except TypeError:  # It has none, or they are its base class's.
         return None
     found = {}
     for name, value in bijector.parameters.items():

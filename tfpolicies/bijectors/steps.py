@@ -16,6 +16,7 @@ from tfpolicies.bijectors.coupling_flow import CouplingFlow
 tfb = tfp.bijectors
 # Around a bijector that is no composite tensor, these classes make an instance of their base.
 _CHAINS = (tfb.Chain, tfb.Chain.__bases__[0])
+_BLOCKWISE = (tfb.Blockwise, tfb.Blockwise.__bases__[0])
 _INVERTS = (tfb.Invert, tfb.Invert.__bases__[0])
 
 
@@ -86,6 +87,11 @@ def require_fit(step: Step, free: npt.NDArray[np.bool_], dtype: tf.DType) -> Non
 
 def require_onto(step: Step, size: int, dtype: tf.DType) -> None:
     """Eagerly tries a few points, and refuses a step that leaves out part of the real line."""
+    if isinstance(step.bijector, _BLOCKWISE):  # A block may hide an elementwise squash.
+        sizes = tf.get_static_value(step.bijector.block_sizes)
+        for block, width in zip(step.bijector.bijectors, sizes, strict=True):
+            for each in unchain(block):
+                require_onto(each, int(width), dtype)
     # A network may overflow far from zero, so only elementwise steps are tried there.
     is_elementwise = step.bijector.forward_min_event_ndims == 0
     for point in (1.5, -1.5, 1e6, -1e6) if is_elementwise else (1.5, -1.5):

@@ -157,20 +157,39 @@ def _continuous(
             f"{type(steps[0].bijector).__name__} must act on flat values [N, {spec.size}], got "
             f"values of shape {tuple(event)}. They are reshaped for you afterwards."
         )
-    parts = [tfb.Invert(step.bijector) if step.inverted else step.bijector for step in steps]
-    if parts:  # It refuses a step that bounds the values in a way that `support` does not know.
-        free = Bounds(ends.low, ends.high).free
-        bijector = Snapshot.take(tfb.Chain(parts[::-1]), None, free, base.dtype)
     own = support.within(ends, spec)
     result = _density(base, own, [*batch, *event], batch)
     is_scaled = np.any(ends.factor != 1)
-    if isinstance(result, SquashedNormal) and not parts and is_scaled:
+    if isinstance(result, SquashedNormal):
+        result, steps = _fold_affine(result, steps)
+    if steps:
+        parts = [tfb.Invert(step.bijector) if step.inverted else step.bijector for step in steps]
+        parts += [tfb.Scale(ends.factor.astype(np.float32))] if is_scaled else []
+        # It refuses a step that bounds the values in a way that `support` does not know.
+        free = Bounds(ends.low, ends.high).free
+        bijector = Snapshot.take(tfb.Chain(parts[::-1]), None, free, base.dtype)
+        if isinstance(result, SquashedNormal):
+            result = Transformed(result.loc, result.scale, bijector, spec=own)
+        else:
+            result = Mapped(result, bijector, np.ones_like(ends.factor), own)
+    elif is_scaled and isinstance(result, SquashedNormal):
         result = result.copy(loc=result.loc * ends.factor, scale=result.scale * abs(ends.factor))
-    elif isinstance(result, SquashedNormal) and parts and not is_scaled:
-        result = Transformed(result.loc, result.scale, bijector, spec=own)
-    elif parts or is_scaled:
-        result = Mapped(result, bijector if parts else None, ends.factor, own)
+    elif is_scaled:
+        result = Mapped(result, None, ends.factor, own)
     return result if own == spec else Narrowed(result, spec)
+
+
+def _fold_affine(normal: SquashedNormal, steps: Sequence[Step]) -> tuple[Bounded, Sequence[Step]]:
+    """Moves leading shifts and scales into the normal, where a tiny scale stays exact."""
+    loc, scale = normal.loc, normal.scale
+    while steps and not steps[0].inverted and type(steps[0].bijector) in (tfb.Shift, tfb.Scale):
+        first, steps = steps[0].bijector, steps[1:]
+        if isinstance(first, tfb.Shift):
+            loc = loc + first.shift
+        else:
+            factor = tf.exp(first.log_scale) if first.scale is None else first.scale
+            loc, scale = loc * factor, scale * tf.abs(factor)
+    return normal.copy(loc=loc, scale=scale), steps
 
 
 def _density(base: Foreign, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
@@ -224,6 +243,8 @@ def _family(given: Foreign) -> type:
             break
     names = ", ".join(each.__name__ for each in (*_PLAIN, *_WRAPPERS))
     advice = "Use one of those, or write a subclass of tfpolicies.distributions.Distribution."
+    if isinstance(given, Distribution):
+        raise TypeError(f"{_name(given)} is ours: return it as it is, or use only TFP's parts.")
     if _name(given) == "Sample":
         advice = "For repeated normals, use MultivariateNormalDiag."
     raise TypeError(

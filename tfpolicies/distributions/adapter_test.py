@@ -94,6 +94,23 @@ def _oracle(theirs, values):
 
 
 class AdapterTest(parameterized.TestCase):
+    @parameterized.parameters("sigmoid", "tril", "affine")
+    def test_a_tiny_scale_rescores_exactly(self, case):
+        loc, skew = 3.0 + _random(3, 2), tfb.SinhArcsinh(0.2)
+        base, *chain = {
+            "sigmoid": (tfd.Normal(loc, 1e-6), tfb.Sigmoid(-1.0, 1.0), skew),
+            "tril": (tfd.MultivariateNormalTriL(loc, 1e-6 * tf.eye(2)), tfb.Tanh(), skew),
+            "affine": (tfd.Normal(0 * loc, 1.0), tfb.Tanh(), tfb.Shift(loc), tfb.Scale(1e-6)),
+        }[case]
+        ours = adapt(_Transformed(base, tfb.Chain(chain)), _UNIT, "action")
+        value, log_prob, record = ours.draw(tf.constant(_random(50, 3, ours.noise_size)))
+        np.testing.assert_allclose(ours.with_record(record).log_prob(value), log_prob, atol=1e-4)
+
+    def test_a_squash_inside_a_blockwise_is_refused(self):
+        blocks = tfb.Blockwise([tfb.Identity(), tfb.Sigmoid(-2.0, 2.0)], [1, 1])
+        with self.assertRaisesRegex(ValueError, "Sigmoid must map the whole real line"):
+            adapt(_Transformed(tfd.Independent(_normal(2), 1), blocks), _FREE, "action")
+
     @parameterized.parameters(*_CASES)
     def test_it_is_the_same_distribution(self, case):
         theirs, spec = _CASES[case]()

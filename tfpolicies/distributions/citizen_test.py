@@ -1,5 +1,7 @@
 """Our distributions among TensorFlow's and TFP's own things."""
 
+import functools
+
 import numpy as np
 import scipy.stats
 import tensorflow as tf
@@ -67,12 +69,21 @@ class _Doubled(distributions.SquashedNormal):
         super().__init__(loc, 2.0 * scale, **options)
 
 
+class _WithBonus(distributions.SquashedNormal):
+    def __init__(self, *arguments, bonus=0.0, **options):
+        super().__init__(*arguments, **options)
+        self.bonus = bonus
+
+    def _entropy(self):
+        return super()._entropy() + self.bonus
+
+
 class SubclassTest(parameterized.TestCase):
     def test_one_that_takes_no_name_is_copied(self):
         row = _Unnamed(tf.constant([[0.0], [1.0]]), 1.0)[1]
         np.testing.assert_allclose(row.mode(), np.tanh([1.0]), 1e-6)
 
-    @parameterized.parameters(_FromLogScale, _Doubled)
+    @parameterized.parameters(_FromLogScale, _Doubled, functools.partial(_WithBonus, bonus=5.0))
     def test_one_that_cannot_be_copied_is_passed_as_it_is(self, kind):
         holder = tf.Module()
         holder.distribution = kind(tf.Variable([0.3]), tf.constant([0.5]))

@@ -17,14 +17,15 @@ from tfpolicies.distributions.distribution import (
     ParameterFunction,
     require_same_kind,
 )
+from tfpolicies.distributions.through_bijector import ThroughBijector
 from tfpolicies.distributions.weighted import Weighted
 from tfpolicies.specs import Array, Spec
 
 tfd = tfp.distributions
 
 
-class Mapped(Weighted):
-    """`bounds(factor * bijector(x))`, where `x` is the point that `base` draws before its bounds.
+class Mapped(ThroughBijector, Weighted):
+    """`bounds(bijector(factor * x))`, where `x` is the point that `base` draws before its bounds.
 
     Args:
         base: It has the whole batch shape, and the same spec.
@@ -42,7 +43,7 @@ class Mapped(Weighted):
         spec: Spec,
         record: tf.Tensor | None = None,
     ) -> None:
-        self.base, self._snapshot, self._factor = base, bijector, factor
+        self.base, self._factor = base, factor
         self._log_factor = float(np.log(np.abs(factor))[base.bounds.free].sum())
         self.noise_size = base.noise_size
         parameters = dict(base=base, bijector=bijector, factor=factor, spec=spec, record=record)
@@ -51,6 +52,7 @@ class Mapped(Weighted):
             parameters,
             base.reparameterization_type == tfd.FULLY_REPARAMETERIZED,
         )
+        self._use(bijector)
 
     @classmethod
     def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
@@ -76,27 +78,21 @@ class Mapped(Weighted):
         bijector = self._snapshot.map_parameters(function, *(other._snapshot for other in others))
         return mapped.copy(base=base, bijector=bijector)
 
-    def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        return self._forward(*self.base._draw_unbounded(noise))
+    def _draw_source(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        return self._scaled(*self.base._draw_unbounded(noise))
 
-    def _forward(
-        self, anchor: tf.Tensor, offset: tf.Tensor, log_density: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        if self._snapshot is not None:
-            anchor, log_det = self._snapshot.run(anchor + offset)
-            offset, log_density = tf.zeros_like(anchor), log_density - log_det
-        return anchor * self._factor, offset * self._factor, log_density - self._log_factor
-
-    def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-        anchor, offset, log_det = anchor / self._factor, offset / self._factor, 0.0
-        if self._snapshot is not None:
-            anchor, log_det = self._snapshot.run(anchor + offset, inverse=True)
-            offset = tf.zeros_like(anchor)
-        return self.base._score_unbounded(anchor, offset) + (log_det - self._log_factor)
+    def _score_source(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        log_density = self.base._score_unbounded(anchor / self._factor, offset / self._factor)
+        return log_density - self._log_factor
 
     def _points(self, batch_rank: int, sign: float) -> Points:
-        own = self.base._points(batch_rank, sign)
-        return Points(*self._forward(own.anchor, own.offset, own.log_density), own.weights)
+        *source, weights = self.base._points(batch_rank, sign)
+        return Points(*self._through(*self._scaled(*source)), weights)
+
+    def _scaled(
+        self, anchor: tf.Tensor, offset: tf.Tensor, log_density: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        return anchor * self._factor, offset * self._factor, log_density - self._log_factor
 
     def _batch_shape(self) -> tf.TensorShape:
         return self.base.batch_shape

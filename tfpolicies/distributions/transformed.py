@@ -20,24 +20,21 @@ from tfpolicies.distributions.bounded import (
     estimated_kl,
     make_bounds,
     require_positive,
-    tolerance,
 )
 from tfpolicies.distributions.distribution import (
     Distribution,
-    Draw,
     ParameterFunction,
     as_parameters,
     needs_broadcast,
     require_same_kind,
     require_same_spec,
 )
+from tfpolicies.distributions.through_bijector import ThroughBijector
 from tfpolicies.specs import Nest, Spec, TensorLike
 
 tfb = tfp.bijectors
 # Evenly spaced noise, on which the trapezoid rule converges fast for smooth functions.
 _NODES = np.linspace(-6.0, 6.0, 257)
-# How far a bijector and its inverse may move a point, in units of the last place.
-_ROUND_TRIP = 32
 
 
 def _properties(cls: type, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
@@ -91,7 +88,7 @@ class BoundedNormal(Bounded):
         return self.loc + tf.zeros_like(self.scale), self.scale + tf.zeros_like(self.loc)
 
 
-class Transformed(BoundedNormal):
+class Transformed(ThroughBijector, BoundedNormal):
     """`bounds(bijector(loc + scale * noise))` for standard normal noise `[..., D]`.
 
     A sample and its log-prob come from one forward pass, so they are exact however far the
@@ -118,7 +115,6 @@ class Transformed(BoundedNormal):
         name: The distribution's name.
     """
 
-    _snapshot: Snapshot | None = None
     _parameter_properties = NORMAL_PROPERTIES
 
     def __init__(
@@ -143,10 +139,7 @@ class Transformed(BoundedNormal):
             snapshot = Snapshot.take(bijector, context, bounds.free, loc.dtype)
             loc = _with_batch_of(snapshot, loc, scale)
         super().__init__(loc, scale, bijector=snapshot, **shared)
-        if snapshot is not None:
-            self._snapshot = snapshot
-            # The point before the bounds, and the anchor and the offset that it came from.
-            self.record_spec = Spec((3, self.spec.size), self.record_spec.dtype)
+        self._use(snapshot)
 
     @property
     def bijector(self) -> tfp.bijectors.Bijector:
@@ -177,34 +170,6 @@ class Transformed(BoundedNormal):
             changed[name] = None if values[0] is None else function(rank, *values)
         return self.copy(**changed)
 
-    def draw(self, noise: tf.Tensor | None) -> Draw:
-        if self._snapshot is None:
-            return super().draw(noise)
-        noise = None if noise is None else tf.cast(noise, self.bounds.dtype)
-        anchor, offset, log_density = self._draw_affine(noise)
-        point, log_det = self._snapshot.run(anchor + offset)
-        return Draw(
-            self._unflatten_event(self._to_bounds(point)),
-            log_density - log_det - self._log_det(point),
-            tf.stop_gradient(tf.stack([point, anchor + tf.zeros_like(offset), offset], axis=-2)),
-        )
-
-    def score(self, value: tf.Tensor) -> tf.Tensor:
-        if self._snapshot is None or self.record is None:
-            return super().score(value)
-        value = self._flatten_event(value)
-        point, anchor, offset = tf.unstack(self.record, num=3, axis=-2)
-        recorded = tf.abs(self._to_bounds(point) - value) <= tolerance(self.spec, value)
-        point = tf.where(recorded, point, self.bounds.inverse(tf.identity(value)))
-        source, log_det = self._snapshot.run(point, inverse=True)
-        # While the bijector is the one that drew it, the pair is the source without rounding.
-        slack = _ROUND_TRIP * np.finfo(self.bounds.low.dtype).eps * (1.0 + tf.abs(source))
-        exact = tf.abs(source - (anchor + offset)) <= slack
-        held = tf.stop_gradient(source)
-        anchor, offset = tf.where(exact, anchor, held), offset * tf.cast(exact, held.dtype)
-        log_density = self._score_affine(anchor, offset + (source - held))
-        return self._within_support(value, log_density + log_det - self._log_det(point))
-
     def _on_noise(self) -> Sequence[tfp.bijectors.Bijector]:
         """The bijectors that a subclass runs before the scale, in order."""
         return ()
@@ -218,36 +183,23 @@ class Transformed(BoundedNormal):
     def _has_independent_elements(self) -> bool:
         return self._is_normal
 
-    def _draw_affine(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _draw_source(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The shift and the scaled noise, not yet added, and the log-density of their sum."""
         first = [steps.Step(each) for each in self._on_noise()]
         if not first:
-            return super()._draw_unbounded(noise)
+            return BoundedNormal._draw_unbounded(self, noise)
         noise = self._full_noise(noise) + tf.zeros([self.spec.size], self.bounds.dtype)
         moved, log_det = steps.run(first, noise, self.bounds.free)
         log_density = self._log_density(noise) - log_det
         return tf.convert_to_tensor(self.loc), self.scale * moved, log_density
 
-    def _score_affine(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+    def _score_source(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         first = [steps.Step(each) for each in self._on_noise()]
         if not first:
-            return super()._score_unbounded(anchor, offset)
+            return BoundedNormal._score_unbounded(self, anchor, offset)
         moved = ((anchor - self.loc) + offset) / self.scale
         noise, log_det = steps.run(first, moved, self.bounds.free, True)
         return self._log_density(noise) + log_det
-
-    def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        anchor, offset, log_density = self._draw_affine(noise)
-        if self._snapshot is None:
-            return anchor, offset, log_density
-        point, log_det = self._snapshot.run(anchor + offset)
-        return point, tf.zeros_like(point), log_density - log_det
-
-    def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-        if self._snapshot is None:
-            return self._score_affine(anchor, offset)
-        source, log_det = self._snapshot.run(anchor + offset, inverse=True)
-        return self._score_affine(source, tf.zeros_like(source)) + log_det
 
     def _entropy(self) -> tf.Tensor:
         if not self._is_normal:

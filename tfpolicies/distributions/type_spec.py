@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _MADE_FROM_PARAMETERS = (tfp.distributions.Distribution, tfp.bijectors.Bijector)
 _FUNCTIONS = (functools.partial, types.MethodType, types.FunctionType)
 _LIVE = (tf.Variable, tfp.util.DeferredTensor)
+# Attributes in which TensorFlow and TFP note where and how an object has been used.
+_BOOKKEEPING = ("_self_", "_name", "_constructor_name_scope", "_parameters_sanitized")
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, tf.DType, Spec)
 
 
@@ -113,9 +115,20 @@ def _visit(distribution: Distribution) -> list[tf.Tensor] | None:
             again, _ = _list(rebuilt)
         except (AttributeError, NotImplementedError, TypeError):
             return None
-        return found if list(map(id, found)) == list(map(id, again)) else None
+        same_tensors = list(map(id, found)) == list(map(id, again))
+        return found if same_tensors and _settings(distribution) == _settings(rebuilt) else None
 
     return distribution._visited.get("tensors", list_if_copied)
+
+
+def _settings(distribution: Distribution) -> dict[str, Hashable]:
+    """Its plain attributes. A copy loses those that a subclass keeps out of `parameters`."""
+    return {
+        name: id(value) if tf.is_tensor(value) else _key(value, {})
+        for name, value in vars(distribution).items()
+        if not name.startswith(_BOOKKEEPING)
+        and (isinstance(value, (*_PLAIN, np.ndarray)) or tf.is_tensor(value))
+    }
 
 
 def _original(distribution: Distribution) -> Distribution:

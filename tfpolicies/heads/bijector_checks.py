@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfpolicies._core import foreign, graphs
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._system.notices import warn_once
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.distributions import Distribution
 
@@ -40,6 +41,23 @@ def check_bijectors(
         graphs.trace(traced, [tf.TensorSpec([None, feature_size])])
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def warn_of_unreached_weights(
+    head: keras.Layer, distribute: Callable[[], Distribution], name: str
+) -> None:
+    """TFP reads a Keras weight once, when an object is made, so one made in `set_up` is stale."""
+    weights = head.trainable_weights
+    with tf.GradientTape() as tape:
+        distribution = distribute()
+        log_prob = distribution.score(tf.stop_gradient(distribution.draw(None).value))
+    for weight, gradient in zip(weights, tape.gradient(log_prob, weights) if weights else ()):
+        if gradient is None:
+            warn_once(
+                f"{name}: the log-prob does not depend on {weight.path}, so it will not train. "
+                "Make TFP's distributions and bijectors from Keras weights in `distribution`, "
+                "not in `set_up`."
+            )
 
 
 def _snapshots(value: object) -> list[Snapshot]:

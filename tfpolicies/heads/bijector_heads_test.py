@@ -9,6 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from absl.testing import absltest, parameterized
 
+import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks, testing
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Spec
@@ -152,6 +153,47 @@ class TrainingTest(parameterized.TestCase):
         for old, new in zip(before, policy.trainable_weights, strict=True):
             self.assertTrue(np.isfinite(new.numpy()).all())
             self.assertFalse(np.array_equal(old, new.numpy()), new.path)
+
+
+@keras.saving.register_keras_serializable("test")
+class Templated(_Base):
+    """RealNVP over TFP's default network."""
+
+    def set_up(self, spec, feature_size):
+        super().set_up(spec, feature_size)
+        self.flow = tfb.RealNVP(1, shift_and_log_scale_fn=tfb.real_nvp_default_template([4]))
+
+    def extra(self, features, rest):
+        return {"bijector": self.flow}
+
+
+class _Stale(heads.Head):
+    def set_up(self, spec, feature_size):
+        self.scale = self.add_weight((2,), "ones", name="stale_scale")
+        self.base = tfp.distributions.MultivariateNormalDiag(tf.zeros(2), self.scale)
+
+    def distribution(self, features, temperature, mask):
+        return tfp.distributions.TransformedDistribution(self.base, tfb.Shift(features[:, :2]))
+
+
+class HeldObjectsTest(absltest.TestCase):
+    def test_a_templates_weights_are_listed_reached_and_saved(self):
+        policy = ActorPolicy(_OBSERVATION, _ACTION, networks.MLP((4,)), Templated())
+        self.assertLen(policy.trainable_weights, 8)
+        for weight in policy.trainable_weights:
+            weight.assign_add(np.full(weight.shape, 0.2))
+        with tf.GradientTape() as tape:
+            wanted = policy.log_probs(np.ones(3), [0.5, 1.0])
+        self.assertNotIn(
+            None, [g if g is None else 0 for g in tape.gradient(wanted, policy.trainable_weights)]
+        )
+        tfpolicies.save(policy, path := self.create_tempdir().full_path + "/policy.keras")
+        np.testing.assert_allclose(tfpolicies.load(path).log_probs(np.ones(3), [0.5, 1.0]), wanted)
+
+    def test_a_weight_that_tfp_has_read_once_gets_a_warning(self):
+        with self.assertLogs("tfpolicies") as logs:
+            ActorPolicy(_OBSERVATION, Spec((2,)), networks.MLP((4,)), _Stale())
+        self.assertRegex("".join(logs.output), "does not depend on .*stale_scale")
 
 
 class RefusalTest(absltest.TestCase):

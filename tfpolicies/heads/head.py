@@ -13,7 +13,7 @@ from tfpolicies._core import choices, graphs
 from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
 from tfpolicies.distributions.adapter import adapt, is_foreign
-from tfpolicies.heads.bijector_checks import check_bijectors
+from tfpolicies.heads.bijector_checks import check_bijectors, warn_of_unreached_weights
 from tfpolicies.specs import Spec
 
 
@@ -88,6 +88,10 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
         check_bijectors(head, example, lambda rows: distribute(head, rows), feature_size, name)
+        if is_foreign(given) or example.parameters.get("bijector") is not None:
+            warn_of_unreached_weights(
+                head, lambda: distribute(head, tf.ones([1, feature_size])), name
+            )
         if is_foreign(given):  # Only a trace shows which of its tensors depend on the features.
             rows = tf.TensorSpec([None, feature_size])
             graphs.trace(lambda features: distribute(head, features).draw(None).value, [rows])
