@@ -40,6 +40,7 @@ CELLS = ("gru", "lstm")
 
 # For a task that has no preset of its own. `rollout_steps` is shared among the environments.
 _UNTUNED_PPO: Preset = {
+    "gamma": 0.997,
     "rollout_steps": 2048,
     "batch_size": 256,
     "learning_rate": 1e-3,
@@ -50,6 +51,7 @@ _UNTUNED_PPO: Preset = {
 _FOR_DISCRETE_ACTIONS: Preset = {"entropy_cost": 0.01}
 # Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
 _FOR_PIXELS: Preset = {
+    "gamma": 0.99,
     "hidden_sizes": [],
     "rollout_steps": 1024,
     "epochs": 3,
@@ -57,7 +59,7 @@ _FOR_PIXELS: Preset = {
 }
 _SHORTEST_ROLLOUT = 16
 # The steps for which SAC's fresh critics learn a given policy's values before it follows them.
-_CRITIC_WARMUP = 5000
+_CRITIC_WARMUP = 3000
 
 # fmt: off
 _TASKS: dict[tuple[str, str], Preset] = {

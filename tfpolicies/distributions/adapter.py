@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -157,21 +159,21 @@ def _continuous(
             f"{type(steps[0].bijector).__name__} must act on flat values [N, {spec.size}], got "
             f"values of shape {tuple(event)}. They are reshaped for you afterwards."
         )
-    own = support.within(ends, spec)
-    result = _density(base, own, [*batch, *event], batch)
+    # A normal takes in leading shifts and scales, so that a tiny scale stays exact.
+    is_diagonal = _family(base) in (tfd.Normal, tfd.MultivariateNormalDiag)
+    affine = list(itertools.takewhile(_is_affine, steps)) if is_diagonal else []
+    parts = [tfb.Invert(s.bijector) if s.inverted else s.bijector for s in steps[len(affine) :]]
     is_scaled = np.any(ends.factor != 1)
-    if isinstance(result, SquashedNormal):
-        result, steps = _fold_affine(result, steps)
-    if steps:
-        parts = [tfb.Invert(step.bijector) if step.inverted else step.bijector for step in steps]
+    if parts:  # It refuses a step that bounds the values in a way that `support` does not know.
         parts += [tfb.Scale(ends.factor.astype(np.float32))] if is_scaled else []
-        # It refuses a step that bounds the values in a way that `support` does not know.
         free = Bounds(ends.low, ends.high).free
         bijector = Snapshot.take(tfb.Chain(parts[::-1]), None, free, base.dtype)
-        if isinstance(result, SquashedNormal):
-            result = Transformed(result.loc, result.scale, bijector, spec=own)
-        else:
-            result = Mapped(result, bijector, np.ones_like(ends.factor), own)
+    own = support.within(ends, spec)
+    result = functools.reduce(_moved, affine, _density(base, own, [*batch, *event], batch))
+    if parts and isinstance(result, SquashedNormal):
+        result = Transformed(result.loc, result.scale, bijector, spec=own)
+    elif parts:
+        result = Mapped(result, bijector, np.ones_like(ends.factor), own)
     elif is_scaled and isinstance(result, SquashedNormal):
         result = result.copy(loc=result.loc * ends.factor, scale=result.scale * abs(ends.factor))
     elif is_scaled:
@@ -179,17 +181,17 @@ def _continuous(
     return result if own == spec else Narrowed(result, spec)
 
 
-def _fold_affine(normal: SquashedNormal, steps: Sequence[Step]) -> tuple[Bounded, Sequence[Step]]:
-    """Moves leading shifts and scales into the normal, where a tiny scale stays exact."""
-    loc, scale = normal.loc, normal.scale
-    while steps and not steps[0].inverted and type(steps[0].bijector) in (tfb.Shift, tfb.Scale):
-        first, steps = steps[0].bijector, steps[1:]
-        if isinstance(first, tfb.Shift):
-            loc = loc + first.shift
-        else:
-            factor = tf.exp(first.log_scale) if first.scale is None else first.scale
-            loc, scale = loc * factor, scale * tf.abs(factor)
-    return normal.copy(loc=loc, scale=scale), steps
+def _is_affine(step: Step) -> bool:
+    return not step.inverted and type(step.bijector) in (tfb.Shift, tfb.Scale)
+
+
+def _moved(normal: Bounded, step: Step) -> Bounded:
+    """A diagonal normal after a `Shift` or a `Scale`."""
+    bijector = step.bijector
+    if isinstance(bijector, tfb.Shift):
+        return normal.copy(loc=normal.loc + bijector.shift)
+    factor = tf.exp(bijector.log_scale) if bijector.scale is None else bijector.scale
+    return normal.copy(loc=normal.loc * factor, scale=normal.scale * tf.abs(factor))
 
 
 def _density(base: Foreign, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
