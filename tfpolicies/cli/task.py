@@ -183,9 +183,10 @@ def _require_arguments(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], subject: str
 ) -> None:
     """Tells arguments that do not fit from a `TypeError` in the user's code."""
-    signature = inspect.signature(function.__init__ if isinstance(function, type) else function)
+    is_class = inspect.isclass(function)  # Its own signature may be that of `Generic.__new__`.
+    signature = inspect.signature(function.__init__ if is_class else function)
     try:
-        signature.bind(*[None] * isinstance(function, type), *args, **kwargs)
+        signature.bind(*([None] if is_class else []), *args, **kwargs)
     except TypeError as error:
         names = [name for name in signature.parameters if name not in ("self", "env")]
         hint = " Give them as in 'module:Class(name=4)'." if args else ""

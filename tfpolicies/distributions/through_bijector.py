@@ -15,7 +15,7 @@ _ROUND_TRIP = 32
 
 
 class ThroughBijector(Bounded):
-    """`bounds(bijector(source))`, where a subclass says what the source is. The bijector is optional."""
+    """`bounds(bijector(source))`, for a subclass's source. The bijector is optional."""
 
     _snapshot: Snapshot | None = None
 
@@ -27,7 +27,7 @@ class ThroughBijector(Bounded):
             self.record_spec = Spec((3, self.spec.size), self.record_spec.dtype)
 
     def _draw_source(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The source as an anchor and an offset, not yet added, and the log-density of their sum."""
+        """The source as an anchor and an offset, not yet added, and its log-density."""
         raise NotImplementedError
 
     def _score_source(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
