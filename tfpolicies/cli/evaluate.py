@@ -8,6 +8,7 @@ such as best.keras. A run that was made in Python needs --env.
 import contextlib
 import dataclasses
 import functools
+import os
 import pathlib
 import sys
 from typing import Any
@@ -16,7 +17,7 @@ from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, metrics_file, policy_source, run_file, score_file, task
+from tfpolicies.cli import command, policy_source, run_file, score_file, task
 from tfpolicies.cli.command import UserError
 
 ARGUMENTS = ("DIR",)
@@ -36,16 +37,18 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_integer("max_steps", 10_000, longest, lower_bound=1, **into)
     flags.DEFINE_boolean("sample", False, "Sample actions; the default is greedy.", **into)
     flags.DEFINE_boolean("video", False, "Also write an episode to DIR/episode.gif.", **into)
-    flags.DEFINE_boolean("save", False, "Store the result in DIR/score.json, for compare.", **into)
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
     path = pathlib.Path(directory)
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
     folder = path.parent if path.is_file() else path
     chosen = _task(options, folder)
     source = path / "export" if (path / "export").is_dir() else policy_source.find(path)
-    if options.save and (options.sample or path.is_file()):
-        raise UserError("--save stores a run's final greedy score: give its DIR, without --sample.")
+    if source.is_dir() and policy_source.has_trained_on(folder):
+        latest = folder / policy_source.CHECKPOINT
+        print(f"The run has trained on since its export; see also {latest}.", file=sys.stderr)
     how = {"seed": options.seed, "deterministic": not options.sample}
     with command.user_input(), _actor(source, chosen) as policy:
         observed = policy.observation_spec
@@ -75,35 +78,32 @@ def run(options: flags.FlagValues, directory: str) -> None:
     )
     success = "" if successes is None else f", success rate {successes.mean():.0%}"
     print(f"Mean length {lengths.mean():.1f}{success}; the policy is {source}")
-    if options.save:
-        steps = _steps_trained(folder, source)
-        score_file.write(folder, steps=steps, returns=returns, lengths=lengths, successes=successes)
+    if steps := os.environ.get(score_file.FINAL_STEPS):
+        score_file.write(
+            folder, steps=int(steps), returns=returns, lengths=lengths, successes=successes
+        )
 
 
 def _task(options: flags.FlagValues, folder: pathlib.Path) -> task.Task:
-    """The run's own task, in which each flag that is given replaces its part."""
+    """The run's own task, as the flags change it. Arguments and imports add to the run's."""
     given = task.given_fields(options)
-    if (folder / run_file.FILE).exists():
-        return dataclasses.replace(run_file.read_task(folder), **given)
-    if "env" not in given:
-        raise UserError(
-            f"{folder} has no {run_file.FILE}. For a run that was made in Python, pass --env."
-        )
-    return task.Task(**given)
+    if not (folder / run_file.FILE).exists():
+        if "env" not in given:
+            raise UserError(
+                f"{folder} has no {run_file.FILE}. For a run that was made in Python, pass --env."
+            )
+        return task.Task(**given)
+    stored = run_file.read_task(folder)
+    kept = stored.env_args if given.get("env", stored.env) == stored.env else {}
+    given["env_args"] = {**kept, **given.get("env_args", {})}
+    given["imports"] = [*stored.imports, *given.get("imports", [])]
+    return dataclasses.replace(stored, **given)
 
 
 def _actor(source: pathlib.Path, chosen: task.Task) -> contextlib.AbstractContextManager[Any]:
     if source.is_dir():
         return tfpolicies.serving.load_export(source)
     return contextlib.nullcontext(policy_source.load(source, chosen.imports))
-
-
-def _steps_trained(folder: pathlib.Path, source: pathlib.Path) -> int | None:
-    """The run's last step, unless it has trained on since `source` was written."""
-    checkpoint, rows = folder / policy_source.CHECKPOINT, metrics_file.read(folder)
-    if not rows or (checkpoint.exists() and checkpoint.stat().st_mtime > source.stat().st_mtime):
-        return None
-    return int(rows[-1]["steps"])
 
 
 def _score(policy: Any, env: Any, options: flags.FlagValues, how: dict[str, Any]) -> Any:

@@ -6,8 +6,11 @@ import io
 import json
 import os
 import pathlib
+import signal
+import subprocess
 import sys
 import tempfile
+import time
 from unittest import mock
 
 import gymnasium
@@ -16,7 +19,7 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners
-from tfpolicies.cli import main, presets, recipe, score_file, task, train
+from tfpolicies.cli import main, policy_source, presets, recipe, score_file, task, train
 
 _MODULE = '''
 import os
@@ -114,7 +117,8 @@ class OwnTaskTest(parameterized.TestCase):
         self.succeed("train", "--out", self.out, "--resume", "--steps=24", "--episodes=0")
         last = self.rows()[-1]
         self.assertEqual((last["steps"], last["return"], last["eval_return"]), ("24", "12", "12"))
-        said = self.succeed("evaluate", self.out, "--episodes=2", "--save")
+        with mock.patch.dict(os.environ, {score_file.FINAL_STEPS: "24"}):
+            said = self.succeed("evaluate", self.out, "--episodes=2")
         self.assertRegex(said, r"Mean return 12\.0 .*\nMean length 4\.0, success rate 100%")
         score = score_file.read(self.out)
         self.assertEqual((score.steps, score.mean_return, score.success_rate), (24, 12, 1))
@@ -122,6 +126,11 @@ class OwnTaskTest(parameterized.TestCase):
             "evaluate", self.out / "best.keras", "--episodes=1", "--env-arg=length=1"
         )
         self.assertIn("Mean return 3.0", said)
+        said = self.succeed("evaluate", self.out / "best.keras", "--episodes=1", "--env-arg=side=1")
+        self.assertIn("Mean length 4.0", said)  # The run's own length is kept.
+        self.assertEqual(score_file.read(self.out), score)
+        self.train("--resume", "--steps=32")
+        self.assertEqual(policy_source.find(self.out).name, "checkpoint.zip")
         status, said = call("train", "--out", self.out, "--resume", "--env-arg=length=6")
         self.assertEqual(status, 1)
         self.assertIn("the run has {'length': 5}", said)
@@ -152,7 +161,9 @@ class OwnTaskTest(parameterized.TestCase):
         self.succeed("export", python_run / "checkpoint.zip", self.folder / "export", flags[-1])
 
         small = ["--set=hidden_sizes=4", "--set=learning_starts=2", "--set=batch_size=2"]
-        self.assertStartsWith(self.train(*flags, *small, "--init", python_run, "--steps=4"), "SAC")
+        said = self.train(*flags, *small, "--init", python_run, "--steps=4")
+        self.assertRegex(said, "(?s)^SAC .* 3,000 steps for the critics.*policy has not changed")
+        self.assertIn("Its run had --import=", call("export", self.out, self.folder / "export")[1])
         (python_run / "checkpoint.zip").unlink()
         self.train("--resume", "--steps=8")
         warming = learners.load_policy(self.out / "checkpoint.zip", custom_objects=vars(own_layers))
@@ -175,6 +186,30 @@ class OwnTaskTest(parameterized.TestCase):
         self.train(*_ERRAND, "--env-arg=continuous=true", *words)
         plan = recipe.Recipe.read(self.out)
         self.assertEqual((plan.algo, plan.options["rollout_steps"]), (algo, rollout_steps))
+
+    def test_a_short_run_keeps_its_rate(self):
+        decays = [
+            presets.preset("ppo", "x", presets.Traits(steps=n))["decay"] for n in (4000, 10**5)
+        ]
+        self.assertEqual(decays, [False, True])
+
+    def test_sigterm_to_the_group_stops_the_processes_cleanly(self):
+        words = ["train", "--out", self.out, *_ERRAND, *_SMALL, "--num-envs=2", "--processes"]
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tfpolicies", *words, "--steps=99M"],
+            env={**os.environ, "PYTHONPATH": paths}, text=True, start_new_session=True,
+            stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
+        )  # fmt: skip
+        self.addCleanup(process.kill)
+        while not ((self.out / "metrics.csv").exists() and self.rows()):
+            self.assertIsNone(process.poll())
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGTERM)
+        said = process.communicate(timeout=300)[1]
+        self.assertEqual(process.returncode, 143, said)
+        self.assertNotIn("Traceback", said)
+        self.assertTrue((self.out / "checkpoint.zip").exists())
 
     def test_a_tuned_preset_is_left_alone(self):
         options = presets.preset("ppo", "CartPole-v1", presets.Traits(num_envs=2))

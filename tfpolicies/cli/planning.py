@@ -62,7 +62,7 @@ def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
         pixels=has_picture and not tf.config.list_physical_devices("GPU"),
         memory=remembers or changes.get("memory") is not None,
         warm=init is not None,
-        num_envs=changes.get("num_envs", 1),
+        **{name: changes[name] for name in ("num_envs", "steps") if name in changes},
     )
 
 

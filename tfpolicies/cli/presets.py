@@ -44,7 +44,6 @@ _UNTUNED_PPO: Preset = {
     "rollout_steps": 2048,
     "batch_size": 256,
     "learning_rate": 1e-3,
-    "decay": True,
     "normalize": True,
     "normalize_rewards": True,
 }
@@ -58,6 +57,7 @@ _FOR_PIXELS: Preset = {
     "learning_rate": 3e-4,
 }
 _SHORTEST_ROLLOUT = 16
+_FEWEST_DECAYING_ROLLOUTS = 20
 # The steps for which SAC's fresh critics learn a given policy's values before it follows them.
 _CRITIC_WARMUP = 3000
 
@@ -114,6 +114,7 @@ class Traits(NamedTuple):
         memory: Whether the policy has any.
         warm: Whether the policy is already trained.
         num_envs: The environments on each worker, if the user has chosen.
+        steps: The length of the run, likewise.
     """
 
     continuous: bool = False
@@ -121,6 +122,7 @@ class Traits(NamedTuple):
     memory: bool = False
     warm: bool = False
     num_envs: int = 1
+    steps: int = _SHARED["steps"]
 
 
 def default_algorithm(traits: Traits) -> str:
@@ -138,6 +140,8 @@ def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
         options |= _UNTUNED_PPO
         options |= {} if traits.continuous else _FOR_DISCRETE_ACTIONS
         options |= _FOR_PIXELS if traits.pixels else {}
+        # The last rollout trains at a rate of zero, which a short run cannot afford.
+        options["decay"] = traits.steps >= _FEWEST_DECAYING_ROLLOUTS * options["rollout_steps"]
         shared = options["rollout_steps"] // traits.num_envs
         options["rollout_steps"] = max(shared, _SHORTEST_ROLLOUT)
     if algorithm == "sac" and traits.warm:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tfpolicies
 from tfpolicies.cli import policy_source, presets, run_file
 from tfpolicies.cli.command import UserError
-from tfpolicies.cli.task import Task, make_env, make_processes
+from tfpolicies.cli.task import Task, close_processes, make_env, make_processes
 
 if TYPE_CHECKING:
     import keras
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # A cell is as wide as the first hidden layer, or this if there is none.
 _CELL_SIZE = 128
-_SECONDS_TO_CLOSE = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Recipe:
         envs: Any
         if self.options["processes"]:
             envs = make_processes(self.task, count)
-            closing.callback(envs.close, timeout=_SECONDS_TO_CLOSE)
+            closing.callback(close_processes, envs)
             spaces = envs.single_observation_space, envs.single_action_space
         else:
             envs = [
@@ -97,7 +96,7 @@ class Recipe:
         )
         if every is None:
             if stop_at is not None:
-                raise UserError("stop_at is an evaluation's score, so it needs --eval-every.")
+                raise UserError("stop_at needs --eval-every. To drop it, pass --set stop_at=none.")
             return []
         env = closing.enter_context(contextlib.closing(make_env(self.task)))
         return [

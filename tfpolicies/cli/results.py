@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpolicies._system.notices import warn_once
-from tfpolicies.cli import metrics_file, run_file, score_file, spellings
+from tfpolicies.cli import metrics_file, presets, run_file, score_file, spellings
 from tfpolicies.cli.command import UserError
 
 SMOOTHING = 0.05  # Training returns are averaged over this part of a run's steps.
 _MARKERS = (metrics_file.FILE, run_file.FILE)
+# What older runs mean by leaving these options out.
+_SAME_AS_ABSENT = {"eval_episodes": presets.LATER_OPTIONS["eval_episodes"], "critic_warmup": 0}
 _STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 
 # A key of run.json, or a key within one, such as ("options", "gamma").
@@ -125,6 +127,9 @@ def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
             if key == "options" and isinstance(value, dict):
                 plain = {name: _plain(each) for name, each in value.items()}
                 setup.update({(key, name): v for name, v in plain.items() if _is_set(v)})
+                for name, absent in _SAME_AS_ABSENT.items():
+                    if setup.get((key, name)) == absent:
+                        del setup[key, name]
             elif isinstance(value, dict):
                 # Here false is not absent: an environment's argument may be true by default.
                 setup.update({(key, name): each for name, each in value.items()})

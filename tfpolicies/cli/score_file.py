@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 FILE = "score.json"
 FORMAT_VERSION = 1
+# By this environment variable, `train` tells its `evaluate` to store the score, and of what step.
+FINAL_STEPS = "_TFPOLICIES_FINAL_STEPS"
 
 
 @dataclasses.dataclass(frozen=True)

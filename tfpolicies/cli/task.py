@@ -10,6 +10,7 @@ import inspect
 import multiprocessing
 import shlex
 import signal
+import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # These register their ids only when they are imported. Atari's may also lack the `ALE/`.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "popgym-": "popgym"}
+_SECONDS_TO_CLOSE = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +108,7 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
     return env
 
 
-def make_processes(task: Task, count: int) -> gymnasium.vector.VectorEnv:
+def make_processes(task: Task, count: int) -> gymnasium.vector.AsyncVectorEnv:
     """`count` of the task's environments, each in a process of its own."""
     from gymnasium import vector
 
@@ -119,10 +121,29 @@ def make_processes(task: Task, count: int) -> gymnasium.vector.VectorEnv:
     )
 
 
+def close_processes(envs: gymnasium.vector.AsyncVectorEnv) -> None:
+    """Closes the environments, and kills any that take too long: they ignore SIGTERM."""
+
+    def kill() -> None:
+        for process in envs.processes:
+            process.kill()
+
+    timer = threading.Timer(_SECONDS_TO_CLOSE, kill)
+    timer.start()
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):  # One has already died.
+            envs.close()
+    finally:
+        timer.cancel()
+        kill()
+
+
 def _make_for_worker(task: Task) -> gymnasium.Env:
     if multiprocessing.parent_process() is not None:
-        # Ctrl-C reaches the whole group, and the learner still needs us to end its rollout.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # A stop reaches the whole group, and the learner still needs us to end its rollout.
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
     return make_env(task)
 
 

@@ -23,7 +23,16 @@ from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files, locks, origins
-from tfpolicies.cli import command, planning, policy_source, presets, run_file, shell, task
+from tfpolicies.cli import (
+    command,
+    planning,
+    policy_source,
+    presets,
+    run_file,
+    score_file,
+    shell,
+    task,
+)
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.policy_source import BEST, CHECKPOINT, INIT, POLICY
 from tfpolicies.cli.recipe import Recipe
@@ -98,7 +107,7 @@ def run(options: flags.FlagValues) -> None:
                 _begin(learner, plan, directory)
             _learn(learner, plan, directory, callbacks, options.checkpoint_seconds)
         if chief:
-            _publish(learner.policy, plan, directory, options.episodes)
+            _publish(learner, plan, directory, options.episodes)
 
 
 def _require_nothing_to_lose(directory: pathlib.Path, resume: bool) -> None:
@@ -151,7 +160,10 @@ def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
     print(
         f"{plan.algo.upper()} on {plan.env} for {_last_step(learner, plan):,} steps{start}", end=""
     )
-    print(f" | {summary.one_line(learner.policy)}")
+    warmup = getattr(learner.settings, "critic_warmup", 0)
+    origin = f" | from {plan.init}" if plan.init else ""
+    origin += f", with {warmup:,} steps for the critics alone" if warmup else ""
+    print(f" | {summary.one_line(learner.policy)}{origin}")
     sys.stdout.flush()
 
 
@@ -189,6 +201,7 @@ def _learn(
 
     steps = max(plan.options["steps"] - learner.steps, 0)
     resume = "Pass --resume to go on from the last checkpoint."
+    before = [each.numpy() for each in learner.policy.trainable_weights]
     try:
         with command.user_input():
             learner.learn(
@@ -203,13 +216,20 @@ def _learn(
         elif isinstance(error, tf.errors.OpError) and os.environ.get("TF_CONFIG"):
             raise UserError(f"Lost a worker: {error.message.splitlines()[0]} {resume}") from None
         raise
+    after = learner.policy.trainable_weights
+    if learner.steps < plan.options["steps"]:
+        print(f"Reached stop_at, {plan.options['stop_at']:g}, by step {learner.steps:,}.")
+    elif steps and all((old == new.numpy()).all() for old, new in zip(before, after, strict=True)):
+        print(
+            "The policy has not changed: these steps only set its statistics or warmed up the "
+            "learner. Pass --resume with more --steps.",
+            file=sys.stderr,
+        )
 
 
-def _publish(
-    policy: tfpolicies.Policy, plan: Recipe, directory: pathlib.Path, episodes: int
-) -> None:
+def _publish(learner: Learner, plan: Recipe, directory: pathlib.Path, episodes: int) -> None:
     with command.user_input(), files.named_errors(directory / _EXPORT):
-        tfpolicies.save(policy, directory / POLICY)
+        tfpolicies.save(learner.policy, directory / POLICY)
         # From the file: that tests it, and leaves any strategy behind.
         stored = policy_source.load(directory / POLICY, plan.imports)
         exported = tfpolicies.export(stored, directory / _EXPORT)
@@ -217,8 +237,9 @@ def _publish(
     if (directory / BEST).exists():
         print(f"The policy with the best evaluation is {directory / BEST}", flush=True)
     if episodes:
-        words = ["evaluate", "--save", f"--episodes={episodes}", "--", str(directory)]
+        words = ["evaluate", f"--episodes={episodes}", "--", str(directory)]
         environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
+        environment[score_file.FINAL_STEPS] = str(learner.steps)
         program = [sys.executable, "-m", "tfpolicies", *words]
         if subprocess.run(program, stderr=sys.stderr, env=environment, check=False).returncode:
             raise UserError("The export was written, but scoring it failed.")

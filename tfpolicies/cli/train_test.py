@@ -96,6 +96,9 @@ class TrainTest(parameterized.TestCase):
             "run.json checkpoint.zip metrics.csv curve.png tensorboard policy.keras export".split()
             + ["score.json"],
         )
+        self.assertEqual(
+            json.loads((self.run_dir / "score.json").read_text())["steps"], steps + 1000
+        )
         with open(self.run_dir / "metrics.csv") as file:
             logged = [int(row["steps"]) for row in csv.DictReader(file)]
         self.assertEqual(logged, sorted(set(logged)))

@@ -1,4 +1,4 @@
-"""Imports the user's modules, and loads policies that need their layers."""
+"""Imports the modules that the user names."""
 
 from __future__ import annotations
 

@@ -139,11 +139,12 @@ def _labels(learner: Learner) -> curve.Labels:
     name = type(learner).__name__
     if learner.collector is None:
         return curve.Labels(name, "steps")
-    for layer in statistics.layers(learner.collector._given_env):
+    layers = list(statistics.layers(learner.collector._given_env))
+    for layer in layers:
         spec = getattr(getattr(layer, "unwrapped", layer), "spec", None)
         if env_id := getattr(spec, "id", None):
             return curve.Labels(f"{name} on {env_id}", "environment steps")
-    return curve.Labels(name, "environment steps")
+    return curve.Labels(f"{name} on {type(layers[-1]).__name__}", "environment steps")
 
 
 def _as_numbers(metrics: Metrics, steps: int) -> Row:
