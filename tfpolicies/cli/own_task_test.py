@@ -187,6 +187,10 @@ class OwnTaskTest(parameterized.TestCase):
         plan = recipe.Recipe.read(self.out)
         self.assertEqual((plan.algo, plan.options["rollout_steps"]), (algo, rollout_steps))
 
+    def test_a_run_that_only_set_its_statistics_says_so(self):
+        self.assertIn("has not changed", self.train(*_ERRAND, *_SMALL, "--steps=8"))
+        self.assertNotIn("has not changed", self.train("--resume", "--steps=16"))
+
     def test_a_short_run_keeps_its_rate(self):
         decays = [
             presets.preset("ppo", "x", presets.Traits(steps=n))["decay"] for n in (4000, 10**5)

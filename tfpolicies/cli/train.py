@@ -201,7 +201,6 @@ def _learn(
 
     steps = max(plan.options["steps"] - learner.steps, 0)
     resume = "Pass --resume to go on from the last checkpoint."
-    before = [each.numpy() for each in learner.policy.trainable_weights]
     try:
         with command.user_input():
             learner.learn(
@@ -216,15 +215,20 @@ def _learn(
         elif isinstance(error, tf.errors.OpError) and os.environ.get("TF_CONFIG"):
             raise UserError(f"Lost a worker: {error.message.splitlines()[0]} {resume}") from None
         raise
-    after = learner.policy.trainable_weights
     if learner.steps < plan.options["steps"]:
         print(f"Reached stop_at, {plan.options['stop_at']:g}, by step {learner.steps:,}.")
-    elif steps and all((old == new.numpy()).all() for old, new in zip(before, after, strict=True)):
+    elif steps and not _has_updated_policy(learner):
         print(
             "The policy has not changed: these steps only set its statistics or warmed up the "
             "learner. Pass --resume with more --steps.",
             file=sys.stderr,
         )
+
+
+def _has_updated_policy(learner: Learner) -> bool:
+    """Every update logs the entropy, and so do those that only warm up the critics."""
+    is_warm = learner.steps > getattr(learner.settings, "critic_warmup", 0)
+    return is_warm and "entropy" in learner.history[-1]
 
 
 def _publish(learner: Learner, plan: Recipe, directory: pathlib.Path, episodes: int) -> None:
