@@ -15,8 +15,8 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def define_flags(options: flags.FlagValues) -> None:
-    out = f"The picture's file: {', '.join(_FORMATS)}."
-    flags.DEFINE_string("out", "compare.png", out, flag_values=options)
+    picture = f"The picture's file: {', '.join(_FORMATS)}."
+    flags.DEFINE_string("out", "compare.png", picture, flag_values=options)
 
 
 def run(options: flags.FlagValues, *directories: str) -> None:

@@ -236,7 +236,8 @@ class LoadTest(parameterized.TestCase):
         interface = versions.read_manifest(version)
         checking.check(session.SessionModel(version), interface, version)
         self.assertEqual(
-            interface.rules, (["observation/action_mask", "observation/room", "observation/x"], [])
+            interface.rules,
+            (["observation/action_mask", "observation/room", "observation/x"], [], {}),
         )
 
     @parameterized.parameters(*_PROTOCOLS)

@@ -45,7 +45,7 @@ class DependentTest(absltest.TestCase):
         actions = distribution.sample(seed=0)
         np.testing.assert_allclose(actions, 4.5, atol=0.5)
         np.testing.assert_allclose(
-            rebuilt.log_prob(actions), policy.log_probs(observation, actions), 1e-5
+            rebuilt.log_prob(actions), policy.log_probs(observation, actions), atol=1e-5
         )
         last = time_step.termination(
             {"limits": tf.constant([[[5.0], [4.0]], [[2.0], [2.0]]])}, tf.zeros(2)
