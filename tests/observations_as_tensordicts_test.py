@@ -2,6 +2,7 @@
 
 import tempfile
 
+import keras
 import numpy as np
 import tree
 from absl.testing import absltest
@@ -15,6 +16,10 @@ _SPACE = {"arm/angle": _LEAF, "legs": {0: _LEAF, 1: (_LEAF, ())}}
 _RANDOM = np.random.default_rng(0)
 _PLAIN = tree.map_structure(lambda _: _RANDOM.random((3, 2), "f"), _SPACE)
 _BATCHES = TensorDict(_PLAIN), TensorDict.from_nest(_PLAIN, (3,))
+
+
+def setUpModule():
+    keras.utils.set_random_seed(0)
 
 
 class ObservationTest(absltest.TestCase):

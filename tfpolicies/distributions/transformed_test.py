@@ -19,6 +19,10 @@ _LOW, _HIGH = [-2.0, 0.0, -np.inf], [3.0, np.inf, np.inf]
 _close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-4)
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 def _normal(seed, *shape):
     return tf.constant(np.random.default_rng(seed).normal(0, 0.5, shape), tf.float32)
 

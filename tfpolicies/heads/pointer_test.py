@@ -1,5 +1,6 @@
 """The pointer head, through policies that read sets."""
 
+import keras
 import numpy as np
 from absl.testing import absltest
 from gymnasium import spaces
@@ -8,6 +9,10 @@ from tfpolicies import ActorPolicy, heads, networks
 
 _SET = spaces.Dict(features=spaces.Box(-np.inf, np.inf, (5, 3)), valid=spaces.MultiBinary(5))
 _FEATURES = np.random.default_rng(0).normal(size=(5, 3))
+
+
+def setUpModule():
+    keras.utils.set_random_seed(0)
 
 
 def _policy(observation, action, head, **options):

@@ -9,6 +9,7 @@ from unittest import mock
 
 import gymnasium
 import hypothesis
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
@@ -21,6 +22,10 @@ from tfpolicies.learners import best, checkpoint, curve, periodic
 from tfpolicies.testing import CountingEnv
 
 MODES = list(gymnasium.vector.AutoresetMode)
+
+
+def setUpModule():
+    keras.utils.set_random_seed(0)
 
 
 def _policy(env):

@@ -17,6 +17,10 @@ ENV = gymnasium.make("Pendulum-v1")
 OBSERVATIONS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 class Doubling(keras.Layer):
     def call(self, inputs):
         return 2 * inputs

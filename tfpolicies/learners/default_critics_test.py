@@ -11,6 +11,10 @@ _ON_POLICY = {"rollout_steps": 8, "batch_size": 8, "epochs": 1, "xla": False}
 _OFF_POLICY = {"learning_starts": 8, "batch_size": 4, "capacity": 32, "xla": False}
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 class _Jobs(gymnasium.Env):
     """Up to three jobs near 5, padded with -9."""
 

@@ -69,7 +69,7 @@ class DependentTest(parameterized.TestCase):
                 "limits": {"amount": [[[0, 1], [2, 3], [0, 0]], [[1e30, 1e30], [2, 3], [0, 1]]]},
             }
         )
-        np.testing.assert_allclose(first, second, 1e-4)
+        np.testing.assert_allclose(first, second, atol=1e-5)
 
     def test_sac_refuses_bounds_from_the_observation(self):
         policy = ActorPolicy(

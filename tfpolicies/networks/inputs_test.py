@@ -16,6 +16,10 @@ _SPACE = {"goal": _PAIR, "arm": {"tool": spaces.Discrete(3, start=1), "angle": _
 _ROW = {"goal": [[5.0, 6.0]], "arm": {"tool": [3], "angle": [[1.0, 2.0]]}}
 
 
+def setUpModule():
+    keras.utils.set_random_seed(0)
+
+
 class Spy(keras.Layer):
     """Keeps what it was last called with, and returns all its numbers."""
 

@@ -1,5 +1,6 @@
 """Dependent actions and bounds from the observation, under TF-Agents."""
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest
@@ -10,6 +11,10 @@ from tf_agents.trajectories import policy_step, time_step
 import tfpolicies
 from tfpolicies import networks
 from tfpolicies.interop import tf_agents
+
+
+def setUpModule():
+    keras.utils.set_random_seed(0)
 
 
 class DependentTest(absltest.TestCase):
