@@ -15,6 +15,7 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+from absl import logging
 from absl.testing import absltest, parameterized
 
 import tfpolicies
@@ -92,6 +93,8 @@ class OwnTaskTest(parameterized.TestCase):
         super().setUp()
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.out = self.folder / "run"
+        self.addCleanup(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.WARNING)  # As in the command; absltest turns INFO on.
 
     def succeed(self, *words):
         status, said = call(*words)
