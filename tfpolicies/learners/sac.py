@@ -15,6 +15,7 @@ from tfpolicies._core import tensors, training
 from tfpolicies._core.layers import clone
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import compatibility, layer_warnings, replicas, scaling, soft_values
+from tfpolicies.learners.anchor import Anchor
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
@@ -39,8 +40,10 @@ _CALIBRATION_ROWS = 100_000
 _XLA_WEIGHTS = 50_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
 _WARMUP_TAU = 0.1
-# The weight of imitation when the warm-up ends, in units of the mean |Q|.
-_IMITATION = 0.5
+# The anchor's weight when the warm-up ends, in units of the mean |Q|.
+_ANCHOR_WEIGHT = 0.5
+# The anchor holds the entropy up, so a temperature with no floor would sink out of reach.
+_TEMPERATURE_FLOOR = 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,9 +64,8 @@ class SACSettings(Settings):
             rescaled to [-1, 1]; or half the largest entropy of a discrete action.
         critic_warmup: For a policy that is already good, which fresh critics would ruin. For
             these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
-            its statistics and the temperature hold still. Then the actor also imitates the
-            pool's actions, with the weight `mean |Q| * (critic_warmup / steps)**2 / 2`, so a
-            pool or a collector of your own should act about as well as the policy.
+            its statistics and the temperature hold still. Then the actor also pays for its KL
+            to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
     """
 
     capacity: Count | None = None
@@ -148,6 +150,7 @@ class SAC(Learner):
         if apart:
             adam = keras.optimizers.Adam(self.settings.learning_rate)
             self._optimizers.append(Optimizer(adam, temperature))
+        self._anchor = Anchor(policy) if self.settings.critic_warmup else None
         small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
         self._update = self.compile(self._train_step, xla=small)
 
@@ -166,9 +169,9 @@ class SAC(Learner):
             self._update_normalizers(rollout["observation"])
             if self.steps <= settings.learning_starts:
                 return {}
-        imitation = _IMITATION * (settings.critic_warmup / max(self.steps, 1)) ** 2
+        anchoring = _ANCHOR_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
         for _ in range(settings.updates):
-            metrics = self._update(self._sample(), not self._is_warming_up(), imitation)
+            metrics = self._update(self._sample(), not self._is_warming_up(), anchoring)
         return dict(zip(("critic_loss", "actor_loss", "entropy", "temperature"), metrics.numpy()))
 
     def checkpoint_variables(self) -> Groups:
@@ -218,7 +221,7 @@ class SAC(Learner):
         return batch
 
     def _train_step(
-        self, rows: dict[str, Nest], actor_learns: bool, imitation: tf.Tensor
+        self, rows: dict[str, Nest], actor_learns: bool, anchoring: tf.Tensor
     ) -> tf.Tensor:
         # Wrapped here, while tracing, so that it costs nothing at each step.
         batch, actions = self._replicas.local_part(TensorDict.from_nest(rows)), self._actions
@@ -239,12 +242,18 @@ class SAC(Learner):
                 now = actions.value(list(map(_judging, self.critics)), observation, batch["noise"])
             actor_loss = -mean(now.q + temperature * now.entropy)
             loss = actor_loss + replicas.part_of(losses)
-            if self.settings.critic_warmup:
-                # Critics that saw only good actions misjudge the rest (Fujimoto and Gu, 2021).
-                weight = imitation * tf.stop_gradient(tf.reduce_mean(tf.abs(now.q)))
-                loss -= weight * mean(self.policy.log_probs(observation, batch["action"]))
+            entropy_error = mean(now.entropy_error)
+            if self._anchor is not None and actor_learns:
+                weight = anchoring * tf.stop_gradient(tf.reduce_mean(tf.abs(now.q)))
+                loss += weight * mean(
+                    self._anchor.divergence(self.policy, observation, batch["action"])
+                )
+                is_low = temperature < _TEMPERATURE_FLOOR * weight
+                entropy_error = tf.where(is_low, tf.minimum(entropy_error, 0.0), entropy_error)
+            elif self._anchor is not None:
+                self._anchor.follow(self.policy)
             if self.settings.learn_temperature:
-                loss += self._log_temperature * tf.stop_gradient(mean(now.entropy_error))
+                loss += self._log_temperature * tf.stop_gradient(entropy_error)
 
         with tf.GradientTape() as critic_tape:
             with training.training_pass(*self.critics) as losses:
@@ -261,7 +270,7 @@ class SAC(Learner):
         if actor_learns:
             actor_optimizer.apply(actor_gradients)
             for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
-                optimizer.apply([mean(now.entropy_error)])
+                optimizer.apply([entropy_error])
         tau = self.settings.tau if actor_learns else max(self.settings.tau, _WARMUP_TAU)
         polyak_update(self.target_critics, self.critics, tau)
         metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))

@@ -4,10 +4,12 @@ import tempfile
 import gymnasium
 import keras
 import numpy as np
-from absl.testing import absltest
+import tensorflow as tf
+from absl.testing import absltest, parameterized
 
 import tfpolicies
-from tfpolicies import learners, networks, values
+from tfpolicies import heads, learners, networks, values
+from tfpolicies.learners.anchor import Anchor
 
 
 def sac(**settings):
@@ -27,7 +29,7 @@ def changed(model, before):
     return [not np.array_equal(*pair) for pair in zip(model.get_weights(), before, strict=True)]
 
 
-class WarmupTest(absltest.TestCase):
+class WarmupTest(parameterized.TestCase):
     def test_the_actor_holds_still_then_learns_and_resumes_exactly(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip")
         learner = sac(critic_warmup=8, optimizer=keras.optimizers.AdamW(weight_decay=0.1))
@@ -46,12 +48,12 @@ class WarmupTest(absltest.TestCase):
         np.testing.assert_equal(learner.policy.get_weights(), weights)
         self.assertEqual(learner.temperature, temperature)
 
-    def test_the_actor_first_imitates_the_pool_and_then_follows_the_rewards(self):
+    def test_the_actor_leaves_its_start_only_as_the_weight_fades(self):
         spaces = gymnasium.spaces.Box(-1, 1, (1,)), gymnasium.spaces.Discrete(2)
         policy = tfpolicies.ActorPolicy(*spaces, networks.MLP(()))
-        pool = tfpolicies.ReplayPool.for_transitions(*spaces, 10)
-        action = np.array([0] * 9 + [1])  # The rare action pays more.
-        rows = {name: np.zeros((10, 1, *x.shape), x.dtype) for name, x in pool.fields.items()}
+        pool = tfpolicies.ReplayPool.for_transitions(*spaces, 2)
+        action = np.array([0, 1])
+        rows = {name: np.zeros((2, 1, *x.shape), x.dtype) for name, x in pool.fields.items()}
         rows["action"][:, 0], rows["reward"][:, 0], rows["terminated"][:] = action, 9 + action, True
         pool.add_rollout(rows)
         learner = learners.SAC(
@@ -59,8 +61,33 @@ class WarmupTest(absltest.TestCase):
             critic_warmup=150, learning_rate=0.1, temperature=0.1, learn_temperature=False,
             xla=False,
         )  # fmt: skip
-        self.assertEqual(learner.learn(190).policy.actions([0.0], deterministic=True), 0)
-        self.assertEqual(learner.learn(600).policy.actions([0.0], deterministic=True), 1)
+        policy.trainable_variables[-1].assign([2.0, 0.0])  # After the learner was made.
+        for steps in (230, 600):
+            chances = learner.learn(steps - learner.steps).policy.distribution([0.0]).prob(action)
+            # The maximiser of Q - weight * KL + temperature * entropy, in closed form.
+            weight = 0.5 * (9 + chances[1]) * (150 / steps) ** 2
+            best = (1 - 2 * weight) / (weight + 0.1)
+            self.assertAlmostEqual(np.log(chances[1] / chances[0]), best, delta=0.1)
+
+    @parameterized.parameters(heads.Gaussian, heads.Beta, lambda: heads.Flow(hidden_sizes=(4,)))
+    def test_the_anchor_keeps_every_weight_of_its_policy(self, head):
+        keras.utils.set_random_seed(0)
+        box = gymnasium.spaces.Box(0, 5, (2,))
+        policy = tfpolicies.ActorPolicy(box, box, networks.MLP((3,)), head(), normalize=True)
+        start, anchor = learners.clone(policy), Anchor(policy)
+        random = np.random.default_rng(0)
+        rows = random.uniform(0, 5, (4, 2)).astype(np.float32)
+        policy.update_normalizer(rows)
+        for weight in policy.trainable_variables:
+            weight.assign_add(random.normal(0, 0.3, weight.shape).astype(np.float32))
+        found = tf.function(lambda: anchor.divergence(policy, rows, rows), autograph=False)()
+        expected = policy.distribution(rows).kl_divergence(start.distribution(rows))
+        self.assertGreater(np.min(expected), 1e-3)
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+    def test_the_temperature_does_not_sink_while_the_anchor_holds_the_entropy_up(self):
+        learner = sac(critic_warmup=8, temperature=1e-4, learning_rate=0.05, target_entropy=-9.0)
+        self.assertAlmostEqual(learner.learn(20).temperature, 1e-4, delta=1e-9)
 
     def test_refuses_a_negative_length(self):
         with self.assertRaisesRegex(ValueError, "critic_warmup: expected a number that is not"):
