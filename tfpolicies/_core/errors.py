@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -28,6 +28,19 @@ def require(condition: tf.Tensor, message: str) -> None:
     elif not compat.under_xla():
         # The raw op, since tf.debugging.Assert wraps it in a slow conditional.
         tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
+
+
+def require_each(conditions: tf.Tensor, messages: Sequence[str]) -> None:
+    """`require` for each column of `conditions` `[N, K]`, with a message of its own."""
+    if tf.executing_eagerly():
+        holds = tf.reduce_all(conditions, 0).numpy()
+        if not holds.all():
+            raise ValueError(messages[holds.argmin()])
+    elif not compat.under_xla():
+        # One assertion could look its message up, but then XLA could not compile a loaded export.
+        columns = tf.unstack(tf.reduce_all(conditions, 0), len(messages))
+        for column, message in zip(columns, messages, strict=True):
+            tf.raw_ops.Assert(condition=column, data=[message])
 
 
 def require_rows(is_valid: tf.Tensor, message: str) -> None:

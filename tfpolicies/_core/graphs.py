@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -15,6 +17,7 @@ from tfpolicies.specs import Nest, TensorLike
 
 Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 no_autograph = tf.autograph.experimental.do_not_convert
+_may_trace = contextvars.ContextVar("may_trace", default=True)
 
 
 class Graph:
@@ -80,6 +83,25 @@ class Cache:
         if key not in self._items:
             self._items[key] = make()
         return self._items[key]
+
+    def has(self, key: Hashable) -> bool:
+        """Whether the item for `key` has been made."""
+        return key in self._items
+
+
+@contextlib.contextmanager
+def without_new_traces() -> Iterator[None]:
+    """A model's calls that have no graph yet run op by op, which is quicker for a single call."""
+    token = _may_trace.set(False)
+    try:
+        yield
+    finally:
+        _may_trace.reset(token)
+
+
+def may_trace() -> bool:
+    """False under `without_new_traces`."""
+    return _may_trace.get()
 
 
 def should_trace() -> bool:

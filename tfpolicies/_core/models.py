@@ -101,6 +101,8 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
     if not graphs.should_trace() or training.in_pass():  # A stored graph would add no losses.
         return inline(call)
     key = (key, len(call.batch_shape), *call.leaves)
+    if not (graphs.may_trace() or model._cache.has(key)):
+        return inline(call)
     return model._cache.get(key, lambda: graphs.Graph(inline, call))(call)
 
 

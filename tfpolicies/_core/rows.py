@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import errors, examples, tensors, timeline
+from tfpolicies._core import errors, examples, stacks, tensors, timeline
 from tfpolicies._core.arguments import Arguments, Call, batch_sizes
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.timeline import Timeline
@@ -130,11 +130,8 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
     elif "first" in given and "state" in given:
         state = tensors.reset(given["first"], state)
     temperature = given.get("temperature", given.get("temperatures"))
-    rows = Rows(given["observation"], state, temperature, given.get("info"), sequences)
-    is_valid = _check_values(arguments.spaces["observation"], rows.observation)
-    rows = rows._replace(
-        observation=arguments.spaces["observation"].map(_in_range, rows.observation)
-    )
+    observation, is_valid = _check_values(arguments.spaces["observation"], given["observation"])
+    rows = Rows(observation, state, temperature, given.get("info"), sequences)
     if temperature is not None and errors.may_drop_assertions():  # Else it is refused by now.
         for leaf in tree.flatten(temperature):
             positive = (leaf > 0) & (leaf < np.inf)
@@ -161,32 +158,45 @@ def _one_row(layout: Layout, bounded: Mapping[Path, Spec] | None = None) -> Nest
     )
 
 
-def _in_range(spec: Spec, leaf: tf.Tensor) -> tf.Tensor:
-    """Clips a category. Its row is refused anyway, but a lookup out of range would crash first."""
-    if spec.kind != "discrete" or not spec.size or leaf.dtype == tf.bool:
-        return leaf
-    low, high = spec.low.astype(np.int64), spec.high.astype(np.int64)
-    return tf.cast(tf.minimum(tf.maximum(tf.cast(leaf, tf.int64), low), high), leaf.dtype)
+def _check_values(layout: Layout, observation: Nest) -> tuple[Nest, tf.Tensor | None]:
+    """Asserts that floats are finite and categories in range.
 
-
-def _check_values(layout: Layout, observation: Nest) -> tf.Tensor | None:
-    """Asserts that floats are finite and categories in range; returns the rows that pass."""
-    is_valid = None
-    for leaf, spec, name in zip(
-        layout.flatten(observation), layout.specs, layout.names, strict=True
-    ):
-        if not spec.size or leaf.dtype == tf.bool or not (spec.is_continuous or spec.kind != "box"):
-            continue
-        axes = list(range(1, leaf.shape.rank))
+    Returns:
+        The observation, and the rows that pass. Categories are clipped: their rows are refused
+        anyway, but a lookup out of range would crash first.
+    """
+    leaves, is_valid = layout.flatten(observation), None
+    checked = [
+        index
+        for index, (leaf, spec) in enumerate(zip(leaves, layout.specs, strict=True))
+        if spec.size and leaf.dtype != tf.bool and (spec.is_continuous or spec.kind != "box")
+    ]
+    for group in stacks.groups(layout.specs, checked):
+        spec, values = stacks.stack_specs(layout.specs, group), stacks.stack(leaves, group)
+        axes = list(range(1 if len(group) == 1 else 2, values.shape.rank))
         if spec.is_continuous:
             # Summing is much faster than reducing booleans, and the factor rules out overflow.
-            passes = tf.math.is_finite(tf.reduce_sum(leaf * 2.0**-32, axes) if axes else leaf)
-            expected = "finite numbers, got NaN or infinity"
+            passes = tf.math.is_finite(tf.reduce_sum(values * 2.0**-32, axes) if axes else values)
         else:
-            leaf = tf.cast(leaf, tf.int64)
-            passes = (leaf >= spec.low.astype(np.int64)) & (leaf <= spec.high.astype(np.int64))
+            wide = tf.cast(values, tf.int64)
+            low, high = spec.low.astype(np.int64), spec.high.astype(np.int64)
+            passes = (wide >= low) & (wide <= high)
             passes = tf.reduce_all(passes, axes) if axes else passes
-            expected = f"values from {spec.low.min()} to {spec.high.max()}, within {spec}"
-        errors.require(passes, f"{name}: expected {expected}.")
+            if spec.kind == "discrete":
+                clipped = tf.cast(tf.minimum(tf.maximum(wide, low), high), values.dtype)
+                for index, leaf in zip(group, stacks.unstack(clipped, group), strict=True):
+                    leaves[index] = leaf
+        messages = [_expectation(layout.names[index], layout.specs[index]) for index in group]
+        if len(group) == 1:
+            errors.require(passes, messages[0])
+        else:
+            errors.require_each(passes, messages)
+            passes = tf.reduce_all(passes, 1)
         is_valid = passes if is_valid is None else is_valid & passes
-    return is_valid
+    return layout.unflatten(leaves), is_valid
+
+
+def _expectation(name: str, spec: Spec) -> str:
+    if spec.is_continuous:
+        return f"{name}: expected finite numbers, got NaN or infinity."
+    return f"{name}: expected values from {spec.low.min()} to {spec.high.max()}, within {spec}."

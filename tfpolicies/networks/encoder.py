@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices
+from tfpolicies._core import choices, stacks
 from tfpolicies._core.layout import Layout, as_array, find_leaves
 from tfpolicies.networks import branches, sets
 from tfpolicies.networks import encodings as rules
@@ -18,7 +18,7 @@ from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.inputs import Parts
-from tfpolicies.networks.normalizer import Normalizer
+from tfpolicies.networks.normalizer import _CLIP, Normalizer
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 
@@ -142,7 +142,8 @@ class Encoder(keras.Layer):
     def encode(self, observation: Nest) -> tuple[tf.Tensor, dict[Path, sets.Entities]]:
         """Features `[N, F]` for rows in working dtypes, and each `SetEncoder`'s entities."""
         layout = self._layout
-        parts, entities = self.parts(observation)
+        leaves = layout.flatten(observation)
+        parts, entities = self._parts(leaves, self._encode_stacks(leaves))
         pictures = {layout.paths[i]: layout.specs[i] for i in self._plain if self._is_image(i)}
         vectors = []
         images: dict[str, list[tf.Tensor]] = {size: [] for size in self._convnets}
@@ -154,16 +155,22 @@ class Encoder(keras.Layer):
         for size, group in images.items():
             vectors.append(_flat(self._convnets[size](tf.concat(group, axis=-1))))
         if not vectors:  # With nothing to observe, a constant leaves the torso its biases to learn.
-            return tf.ones([tf.shape(layout.flatten(observation)[0])[0], 1]), entities
+            return tf.ones([tf.shape(leaves[0])[0], 1]), entities
         return tf.concat(vectors, -1), entities
 
     def parts(self, observation: Nest) -> tuple[Parts, dict[Path, sets.Entities]]:
         """The encoded parts `[N, ...]`, not yet flattened, and each `SetEncoder`'s entities."""
+        return self._parts(self._layout.flatten(observation), {})
+
+    def _parts(
+        self, leaves: list[tf.Tensor], ready: dict[int, tf.Tensor]
+    ) -> tuple[Parts, dict[Path, sets.Entities]]:
         layout = self._layout
-        leaves = layout.flatten(observation)
         parts, entities = {}, {}
         for index in self._plain:
-            if self._encodings[index] == "discrete":
+            if index in ready:
+                value = ready[index]
+            elif self._encodings[index] == "discrete":
                 value = choices.one_hot(leaves[index], layout.specs[index])
             else:
                 value = self._scale(index, leaves[index])
@@ -177,6 +184,35 @@ class Encoder(keras.Layer):
             if found is not None:
                 entities[branch.path] = found
         return {path: parts[path] for path in self.part_paths()}, entities
+
+    def _encode_stacks(self, leaves: list[tf.Tensor]) -> dict[int, tf.Tensor]:
+        """The flat features of the leaves that are alike, in a few operations for each group."""
+        specs, encodings = self._layout.specs, self._encodings
+
+        def traits(index: int) -> Hashable:
+            spec, leaf = specs[index], leaves[index]
+            if self._is_image(index) or tuple(leaf.shape[1:]) != spec.shape:
+                return index  # It stays alone.
+            counts = choices.counts(spec).tobytes() if encodings[index] == "discrete" else None
+            bounds = (spec.low.min(), spec.high.max()) if encodings[index] == "bytes" else None
+            return tf.as_dtype(leaf.dtype), encodings[index], counts, bounds
+
+        found: dict[int, tf.Tensor] = {}
+        for group in stacks.groups(specs, self._plain, traits):
+            if len(group) == 1:
+                continue
+            value = stacks.stack(leaves, group)
+            if encodings[group[0]] == "discrete":
+                value = choices.one_hot(value, stacks.stack_specs(specs, group))
+            elif str(group[0]) in self._normalizers:
+                normalizers = [self._normalizers[str(index)] for index in group]
+                shift = tf.concat([each.shift for each in normalizers], 0)
+                gain = tf.concat([each.gain for each in normalizers], 0)
+                value = tf.clip_by_value((_flat(value) - shift) * gain, -_CLIP, _CLIP)
+            else:
+                value = _limit(_flat(self._scale(group[0], value)))
+            found.update(zip(group, tf.split(value, len(group), axis=1), strict=True))
+        return found
 
     def update(self, observations: Nest) -> None:
         """Adds observations, with any batch axes, to the running statistics.

@@ -151,7 +151,11 @@ def _widest_accepted(model: session.SessionModel, interface: Interface) -> Array
     That may be a mask that the manifest does not list, and that now allows nothing.
     """
     arrays = probes.inputs(interface, BATCH_SIZE)
-    for name, spread in probes.spread(interface, BATCH_SIZE).items():
+    far_apart = probes.spread(interface, BATCH_SIZE)
+    with contextlib.suppress(tf.errors.OpError):
+        model.run(SAMPLE, arrays | far_apart)
+        return arrays | far_apart
+    for name, spread in far_apart.items():
         with contextlib.suppress(tf.errors.OpError):
             model.run(SAMPLE, {**arrays, name: spread})
             arrays[name] = spread

@@ -29,7 +29,9 @@ def find_rules(policy: Policy, interface: Interface) -> Rules:
     values = [
         name
         for name in Rules.usual(part.tensor_specs).values
-        if (bad := _bad_row(part.tensor_specs[name])) is not None and refuses({name: bad})
+        if (bad := _bad_row(part.tensor_specs[name])) is not None
+        # `rows.unpack` refuses these, and only an `act` of the user's comes before that.
+        and (_has_plain_act(policy) or refuses({name: bad}))
     ]
     masks = [
         mask
@@ -47,13 +49,17 @@ def find_bounds(policy: Policy, interface: Interface) -> dict[str, Spec]:
     return {name: actions[bounded[path]] for name, path in paths.items() if path in bounded}
 
 
+def _has_plain_act(policy: Policy) -> bool:
+    return isinstance(policy, Policy) and not overrides_act(policy)
+
+
 def _refuses(policy: Policy, interface: Interface, leaves: Arrays) -> bool:
     observation = interface.observation.gather(
         leaves, lambda spec, leaf: np.zeros((1, *spec.shape), spec.dtype) if leaf is None else leaf
     )
     memory = {"state": interface.state.zeros([1]), "first": np.ones(1, bool)}
     try:
-        if isinstance(policy, Policy) and not overrides_act(policy):
+        if _has_plain_act(policy):
             # Op by op, because TensorFlow logs each assertion that fails in a graph.
             arguments = models.arguments(policy)
             policy.pure_step(rows.unpack(arguments, arguments.read(observation)).rows, None)

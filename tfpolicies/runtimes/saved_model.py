@@ -13,6 +13,7 @@ import tensorflow as tf
 from absl import logging
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfpolicies._core import graphs
 from tfpolicies._core.graphs import Concrete
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import compat
@@ -118,7 +119,12 @@ def _write(policy: Policy, interface: Interface, path: pathlib.Path) -> None:
     model = session.SessionModel(path)
     try:
         checking.check(model, interface, path)
-        _compare(policy, model, interface)
+        try:
+            with graphs.without_new_traces():
+                _compare(policy, model, interface)
+        except (ValueError, tf.errors.OpError):
+            # Op by op, low precision may be rounded otherwise, so the policy's graphs decide.
+            _compare(policy, model, interface)
         arrays = probes.inputs(interface, 1)
         arrays = {**model.run(SAMPLE, arrays), **arrays}
         warmup.write(path, {name: probes.select(arrays, interface, name) for name in functions})
@@ -134,7 +140,8 @@ def _variables(policy: Policy, functions: dict[str, Concrete]) -> list[tf.Variab
     for variable in variables:
         if variable.dtype.is_floating and np.isnan(variable.numpy()).any():
             raise ValueError(f"The policy's weight {variable.name} holds NaN; it has diverged.")
-    return variables
+    unread = set(map(id, signatures.constants(policy))) - set(map(id, used))
+    return [variable for variable in variables if id(variable) not in unread]
 
 
 def _tables(functions: dict[str, Concrete]) -> list[object]:

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import graphs
+from tfpolicies._core import graphs, substitution
+from tfpolicies._core.layers import tf_variables
+from tfpolicies._system import compat
+from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes import marking
 from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Interface, Part, Row
@@ -13,6 +18,8 @@ from tfpolicies.specs import Nest, Spec
 
 Tensors = dict[str, tf.Tensor]
 Body = Callable[[Tensors], Tensors]
+
+_LARGEST_CONSTANT = 1024  # Each signature holds a copy.
 
 
 def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
@@ -49,14 +56,29 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
     bodies: dict[str, Body] = {GREEDY: greedy, SAMPLE: sample, LOG_PROB: log_prob}
     if interface.marks_bad_rows:
         bodies = {name: marking.marked(body, interface) for name, body in bodies.items()}
+    fixed = constants(policy)
     return {
-        name: _concrete(body, interface.signatures[name].inputs) for name, body in bodies.items()
+        name: _concrete(body, interface.signatures[name].inputs, fixed)
+        for name, body in bodies.items()
     }
 
 
-def _concrete(body: Body, rows: dict[str, Row]) -> graphs.Concrete:
+def constants(policy: Policy) -> list[tf.Variable]:
+    """The variables whose values go into the graphs: the statistics of small leaves.
+
+    Each leaf has five, and a variable takes far longer than a constant to trace, save and load.
+    """
+    layers = compat.all_layers(policy) if isinstance(policy, keras.Layer) else []
+    small = [x for x in layers if isinstance(x, Normalizer) and x.size <= _LARGEST_CONSTANT]
+    return tf_variables([weight for each in small for weight in each.weights])
+
+
+def _concrete(body: Body, rows: dict[str, Row], fixed: list[tf.Variable]) -> graphs.Concrete:
+    values = [variable.numpy() for variable in fixed]
+
     def signature(*tensors: tf.Tensor) -> Tensors:
-        return body(_checked(dict(zip(rows, tensors))))
+        with substitution.reading(fixed, values):
+            return body(_checked(dict(zip(rows, tensors))))
 
     return graphs.trace(
         signature,
@@ -67,17 +89,22 @@ def _concrete(body: Body, rows: dict[str, Row]) -> graphs.Concrete:
 def _checked(inputs: Tensors) -> Tensors:
     """A server feeds whatever shape it is sent, and a wrong one could broadcast unnoticed."""
     shaped = {name: tf.ensure_shape(tensor, tensor.shape) for name, tensor in inputs.items()}
-    sizes = {name: tf.shape(tensor)[0] for name, tensor in shaped.items()}
-    leader, *others = sizes
+    leader, *others = shaped
+    if not others:
+        return shaped
+    # All shapes end to end, so that an input adds few operations.
+    shapes = tf.concat([tf.shape(tensor) for tensor in shaped.values()], 0)
+    starts = np.cumsum([tensor.shape.rank for tensor in shaped.values()])[:-1]
+    sizes = tf.gather(shapes, starts)
+    are_equal = tf.equal(sizes, shapes[0])
     checks = [
         tf.raw_ops.Assert(
-            condition=tf.equal(sizes[name], sizes[leader]),
-            data=[f"{name}: expected as many rows as {leader}, got", sizes[name]],
+            condition=is_equal, data=[f"{name}: expected as many rows as {leader}, got", size]
         )
-        for name in others
+        for name, size, is_equal in zip(others, tf.unstack(sizes), tf.unstack(are_equal))
     ]
-    with tf.control_dependencies(checks):
-        return {name: tf.identity(tensor) for name, tensor in shaped.items()}
+    with tf.control_dependencies([tf.group(checks)]):
+        return dict(zip(shaped, tf.identity_n(list(shaped.values()))))
 
 
 def _nest(part: Part, inputs: Tensors) -> Nest:
