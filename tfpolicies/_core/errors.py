@@ -15,6 +15,9 @@ _FAILED_ASSERTION = re.compile(r"assertion failed: \[(.*)\]")
 _collected: contextvars.ContextVar[list[tf.Tensor] | None] = contextvars.ContextVar(
     "collected", default=None
 )
+_unasserted: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar(
+    "unasserted", default=None
+)
 
 
 def require(condition: tf.Tensor, message: str) -> None:
@@ -25,7 +28,7 @@ def require(condition: tf.Tensor, message: str) -> None:
     if tf.executing_eagerly():
         if not tf.reduce_all(condition):
             raise ValueError(message)
-    elif not compat.under_xla():
+    elif _keeps_assertions():
         # The raw op, since tf.debugging.Assert wraps it in a slow conditional.
         tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
 
@@ -36,7 +39,7 @@ def require_each(conditions: tf.Tensor, messages: Sequence[str]) -> None:
         holds = tf.reduce_all(conditions, 0).numpy()
         if not holds.all():
             raise ValueError(messages[holds.argmin()])
-    elif not compat.under_xla():
+    elif _keeps_assertions():
         # One assertion could look its message up, but then XLA could not compile a loaded export.
         columns = tf.unstack(tf.reduce_all(conditions, 0), len(messages))
         for column, message in zip(columns, messages, strict=True):
@@ -61,6 +64,23 @@ def collecting_rows() -> Iterator[list[tf.Tensor]]:
         yield collected
     finally:
         _collected.reset(token)
+
+
+@contextlib.contextmanager
+def without_assertions() -> Iterator[None]:
+    """Leaves them out of the graph being traced, for a converter that would only remove them.
+
+    An inner `tf.function` keeps its own, since its trace may be used again.
+    """
+    token = _unasserted.set(tf.compat.v1.get_default_graph())
+    try:
+        yield
+    finally:
+        _unasserted.reset(token)
+
+
+def _keeps_assertions() -> bool:
+    return not compat.under_xla() and _unasserted.get() is not tf.compat.v1.get_default_graph()
 
 
 def may_drop_assertions() -> bool:

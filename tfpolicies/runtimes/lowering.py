@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import graphs, models, substitution
+from tfpolicies._core import errors, graphs, models, substitution
 from tfpolicies._core.arguments import Call
 from tfpolicies._core.rows import unpack
 from tfpolicies._math import special
@@ -85,7 +85,7 @@ def convert(signatures: Mapping[str, Signature]) -> tuple[bytes, Interpreter]:
     """
     converter_type, interpreter_type = compat.litert_converter(), compat.litert_interpreter()
     with special.tracing_for_litert():
-        functions = list(_traced(signatures))
+        functions = [_trace(name, *signature) for name, signature in signatures.items()]
     holder = tf.Module()  # Of the variables that could not be swapped for constants.
     holder.used = [variable for function in functions for variable in function.variables]
     try:
@@ -115,10 +115,15 @@ def _dtype_hint() -> str:
     )
 
 
-def _traced(signatures: Mapping[str, Signature]) -> Iterator[graphs.Concrete]:
-    for name, (function, inputs) in signatures.items():
-        function.__name__ = name  # The converter names each signature after its function.
-        yield graphs.trace(function, inputs)
+def _trace(
+    name: str, function: Callable[..., dict[str, tf.Tensor]], inputs: Sequence[tf.TensorSpec]
+) -> graphs.Concrete:
+    def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        with errors.without_assertions():
+            return function(*tensors)
+
+    signature.__name__ = name  # The converter names each signature after its function.
+    return graphs.trace(signature, inputs)
 
 
 def spec_of(array: Array, name: str | None = None) -> tf.TensorSpec:

@@ -92,8 +92,12 @@ def _checked(inputs: Tensors) -> Tensors:
     leader, *others = shaped
     if not others:
         return shaped
-    # All shapes end to end, so that an input adds few operations.
-    shapes = tf.concat([tf.shape(tensor) for tensor in shaped.values()], 0)
+    # All shapes end to end, from one operation for each dtype and not for each input.
+    found: Tensors = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in shaped.values()):
+        alike = {name: tensor for name, tensor in shaped.items() if tensor.dtype == dtype}
+        found.update(zip(alike, tf.shape_n(list(alike.values()))))
+    shapes = tf.concat([found[name] for name in shaped], 0)
     starts = np.cumsum([tensor.shape.rank for tensor in shaped.values()])[:-1]
     sizes = tf.gather(shapes, starts)
     are_equal = tf.equal(sizes, shapes[0])
