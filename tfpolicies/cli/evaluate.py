@@ -8,7 +8,6 @@ such as best.keras. A run that was made in Python needs --env.
 import contextlib
 import dataclasses
 import functools
-import os
 import pathlib
 import sys
 from typing import Any
@@ -40,7 +39,23 @@ def define_flags(options: flags.FlagValues) -> None:
 
 
 def run(options: flags.FlagValues, directory: str) -> None:
-    path = pathlib.Path(directory)
+    _evaluate(options, pathlib.Path(directory))
+
+
+def score_run(directory: pathlib.Path, episodes: int, steps: int) -> None:
+    """The command with its default flags. Stores the score, as that of a policy of `steps`."""
+    options = flags.FlagValues()
+    define_flags(options)
+    options(["evaluate", f"--episodes={episodes}"])
+    played = _evaluate(options, directory)
+    score_file.write(
+        directory, steps=steps, returns=played["return"], lengths=played["length"],
+        successes=played.get("is_success"),
+    )  # fmt: skip
+
+
+def _evaluate(options: flags.FlagValues, path: pathlib.Path) -> Any:
+    """Prints the score, and returns the episodes."""
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     folder = path.parent if path.is_file() else path
@@ -78,10 +93,7 @@ def run(options: flags.FlagValues, directory: str) -> None:
     )
     success = "" if successes is None else f", success rate {successes.mean():.0%}"
     print(f"Mean length {lengths.mean():.1f}{success}; the policy is {source}")
-    if steps := os.environ.get(score_file.FINAL_STEPS):
-        score_file.write(
-            folder, steps=int(steps), returns=returns, lengths=lengths, successes=successes
-        )
+    return episodes
 
 
 def _task(options: flags.FlagValues, folder: pathlib.Path) -> task.Task:

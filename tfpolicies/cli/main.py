@@ -1,6 +1,8 @@
 """Finds the command, parses its flags and runs it. `command.py` says what a command is."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import inspect
 import math
@@ -34,6 +36,8 @@ class _UsageError(UserError):
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `tfpolicies` with the words after its name, and returns the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # The process is ours.
+        _collect_garbage_less_often()
     try:
         with quiet.quiet_tensorflow():
             return _run_and_report(words)
@@ -44,6 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(stop.code, int):
             raise
         return stop.code
+
+
+def _collect_garbage_less_often() -> None:
+    """Importing TensorFlow makes a million lasting objects, and Python walks them many times.
+
+    That takes a second during the import, and another as it takes the modules apart on exit.
+    """
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+    atexit.register(gc.collect)  # Before that, so that a dropped environment closes its files.
 
 
 def _run_and_report(words: list[str]) -> int:

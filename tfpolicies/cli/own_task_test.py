@@ -120,8 +120,7 @@ class OwnTaskTest(parameterized.TestCase):
         self.succeed("train", "--out", self.out, "--resume", "--steps=24", "--episodes=0")
         last = self.rows()[-1]
         self.assertEqual((last["steps"], last["return"], last["eval_return"]), ("24", "12", "12"))
-        with mock.patch.dict(os.environ, {score_file.FINAL_STEPS: "24"}):
-            said = self.succeed("evaluate", self.out, "--episodes=2")
+        said = self.succeed("train", "--out", self.out, "--resume", "--episodes=2")
         self.assertRegex(said, r"Mean return 12\.0 .*\nMean length 4\.0, success rate 100%")
         score = score_file.read(self.out)
         self.assertEqual((score.steps, score.mean_return, score.success_rate), (24, 12, 1))

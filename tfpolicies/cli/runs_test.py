@@ -20,7 +20,7 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import testing
-from tfpolicies.cli import main, presets, recipe, train
+from tfpolicies.cli import main, presets, recipe, score_file, train
 from tfpolicies.learners import checkpoint
 from tfpolicies.testing import CountingEnv
 
@@ -176,11 +176,9 @@ class RunsTest(parameterized.TestCase):
         self.assertEqual(Simulator.instances, 0)
 
     def test_one_instance_is_enough_to_train_score_and_film(self):
-        def score(program, **_):  # In this process, where the instances are counted.
-            return subprocess.CompletedProcess(program, main.main(program[3:]))
-
-        with mock.patch.object(train, "subprocess", mock.Mock(run=score)):
-            self.assertIn("Mean return", self.train("--steps=8", "--episodes=1", publish=True))
+        said = self.train("--steps=8", "--episodes=1", publish=True)
+        self.assertRegex(said, "Mean return .*\n.*the policy is .*export")
+        self.assertEqual(score_file.read(self.out).steps, 8)
         self.assertEqual(call("evaluate", self.out, "--episodes=1", "--video")[0], 0)
         self.assertTrue((self.out / "episode.gif").exists())
 

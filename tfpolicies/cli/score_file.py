@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 FILE = "score.json"
 FORMAT_VERSION = 1
-# By this environment variable, `train` tells its `evaluate` to store the score, and of what step.
-FINAL_STEPS = "_TFPOLICIES_FINAL_STEPS"
 
 
 @dataclasses.dataclass(frozen=True)

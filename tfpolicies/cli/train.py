@@ -14,7 +14,6 @@ import math
 import os
 import pathlib
 import shutil
-import subprocess
 import sys
 import tempfile
 from typing import TYPE_CHECKING
@@ -25,11 +24,11 @@ import tfpolicies
 from tfpolicies._system import files, locks, origins
 from tfpolicies.cli import (
     command,
+    evaluate,
     planning,
     policy_source,
     presets,
     run_file,
-    score_file,
     shell,
     task,
 )
@@ -241,10 +240,8 @@ def _publish(learner: Learner, plan: Recipe, directory: pathlib.Path, episodes: 
     if (directory / BEST).exists():
         print(f"The policy with the best evaluation is {directory / BEST}", flush=True)
     if episodes:
-        words = ["evaluate", f"--episodes={episodes}", "--", str(directory)]
-        environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
-        environment[score_file.FINAL_STEPS] = str(learner.steps)
-        program = [sys.executable, "-m", "tfpolicies", *words]
-        if subprocess.run(program, stderr=sys.stderr, env=environment, check=False).returncode:
-            raise UserError("The export was written, but scoring it failed.")
+        try:
+            evaluate.score_run(directory, episodes, learner.steps)
+        except UserError as error:
+            raise UserError(f"The export was written, but scoring it failed. {error}") from None
     print(f"Serve it with:\n  {shell.serve_command(directory / _EXPORT)}")

@@ -125,6 +125,8 @@ class Client(abc.ABC):
         interface = self._interface
         leaves, batch = interface.observation.arrays(observations)
         inputs = _as_rows(interface.observation, leaves)
+        if state is None and first is None and not interface.has_state:
+            return inputs, batch
         state = interface.state.zeros(batch) if state is None else state
         inputs.update(_tensors(interface.state, state, batch))
         flags = layout.as_array(False if first is None else first, _FIRST, "first")
@@ -143,9 +145,10 @@ class Client(abc.ABC):
         deterministic: bool,
         scored: bool,
     ) -> Arrays:
-        if np.any(np.asarray(temperature) != 1):
+        is_usual = type(temperature) is float and temperature == 1  # Far quicker than NumPy's test.
+        if not is_usual and np.any(np.asarray(temperature) != 1):
             raise ValueError(f"temperature: an export acts only at 1, got {temperature}.")
-        if np.ndim(deterministic):
+        if type(deterministic) is not bool and np.ndim(deterministic):
             raise ValueError("deterministic: an export takes one flag for the whole batch.")
         if deterministic:
             return self._call([GREEDY, LOG_PROB] if scored else [GREEDY], inputs, batch)
