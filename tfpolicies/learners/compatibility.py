@@ -13,11 +13,11 @@ from tfpolicies._system import compat
 from tfpolicies.learners.collector import Collector
 from tfpolicies.networks.branches import padded_sets
 from tfpolicies.networks.encoder import Encoder
-from tfpolicies.networks.normalizer import Normalizer
+from tfpolicies.networks.normalizer import EPSILON, Normalizer
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.probing import example_distribution, require_density
 from tfpolicies.replay.pool import ReplayPool
-from tfpolicies.specs import Nest, Path
+from tfpolicies.specs import Nest, Path, Spec
 from tfpolicies.values.critics import Critic
 
 
@@ -126,8 +126,10 @@ def critic_options(policy: Policy) -> dict[str, Any]:
         for each in padded_sets(layout, range(len(layout.specs)))
         if _within_observation(each.path) in readers
     }
+    epsilons = [part.epsilon for part in compat.all_layers(policy) if isinstance(part, Normalizer)]
     return {
-        "normalize": normalizes(policy),
+        "normalize": bool(epsilons),
+        "normalize_epsilon": max(epsilons, default=EPSILON),
         "encodings": encodings or None,
         "preprocessors": preprocessors or None,
         "observation_keys": _without_unread_tables(policy, encoders),
@@ -157,8 +159,12 @@ def _without_unread_tables(policy: Policy, encoders: list[Encoder]) -> list[Path
 
 def has_images(policy: Policy) -> bool:
     """Whether it observes large grids, whose convolutions XLA runs slowly on a CPU."""
-    specs = Layout(policy.observation_spec, "observation").specs
-    return any(spec.kind == "box" and len(spec.shape) > 1 and spec.size > 256 for spec in specs)
+    return any(map(is_large_grid, Layout(policy.observation_spec, "observation").specs))
+
+
+def is_large_grid(spec: Spec) -> bool:
+    """Whether the leaf is a picture, or as large as a small one."""
+    return spec.kind == "box" and len(spec.shape) > 1 and spec.size > 256
 
 
 def _within_observation(path: Path) -> Path:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
 
 Activation: TypeAlias = "str | Callable[[tf.Tensor], tf.Tensor] | None"
+_RMS_EPSILON = 1e-6
 
 
 @register
@@ -21,6 +22,9 @@ class MLP(Layer):
         hidden_sizes: Each layer's width. Empty passes the input through.
         activation: A Keras activation, or its name.
         kernel_initializer: A Keras initializer, or its name.
+        rms_norm: Whether to divide each layer's outputs by their root mean square before the
+            activation (Zhang and Sennrich, 2019). That adds no weights. It lets a network
+            learn at a higher rate, and keeps a critic's values bounded far from its data.
         **kwargs: For `keras.Layer`. `dtype="mixed_bfloat16"` computes this network, and
             not the distribution after it, in bfloat16.
     """
@@ -31,6 +35,7 @@ class MLP(Layer):
         activation: Activation = "relu",
         *,
         kernel_initializer: str | keras.Initializer = "glorot_uniform",
+        rms_norm: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -39,12 +44,13 @@ class MLP(Layer):
         self.layers = [
             keras.layers.Dense(
                 size,
-                activation,
+                None if rms_norm else activation,
                 kernel_initializer=_unshared(kernel_initializer),
                 dtype=self.dtype_policy,
             )
             for size in hidden_sizes
         ]
+        self._after_norm = keras.activations.get(activation) if rms_norm else None
         saved_arguments(self)["activation"] = _by_name(activation)
         pass_on_freezing(self)
 
@@ -54,6 +60,9 @@ class MLP(Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         for layer in self.layers:
             inputs = layer(inputs)
+            if self._after_norm is not None:
+                normalized = keras.ops.rms_normalization(inputs, epsilon=_RMS_EPSILON)
+                inputs = self._after_norm(normalized)
         return inputs
 
 

@@ -143,6 +143,20 @@ class MaskTest(parameterized.TestCase):
             ActorPolicy({"action_mask": spaces.MultiBinary(3)}, action_space)
 
 
+class EpsilonTest(parameterized.TestCase):
+    def test_one_shrinks_large_numbers_and_leaves_small_ones_even_in_a_copy(self):
+        policy = _policy(_FREE, normalize=True, normalize_epsilon=1)
+        policy = ActorPolicy.from_config(policy.get_config())
+        rows = np.float32([[0.01, 300], [-0.01, 100]])
+        policy.update_normalizer(rows)
+        assert_allclose(_features(policy, rows), [[0.01, 1], [-0.01, -1]], rtol=1e-3)
+
+    @parameterized.parameters(0, -1.0, np.nan, np.inf, "1", None)
+    def test_refusals(self, epsilon):
+        with self.assertRaisesRegex(ValueError, "normalize_epsilon: expected a positive"):
+            _policy(_FREE, normalize=True, normalize_epsilon=epsilon)
+
+
 class TorsoTest(parameterized.TestCase):
     def test_mlp_against_numpy(self):
         mlp = networks.MLP((3, 3, 3), "tanh", kernel_initializer=keras.initializers.HeNormal())
@@ -152,6 +166,20 @@ class TorsoTest(parameterized.TestCase):
             value = np.tanh(value @ kernel + bias)
         assert_allclose(outputs, value, atol=1e-6)
         self.assertFalse(np.array_equal(weights[0], weights[2]))
+
+    def test_rms_norm_against_numpy_and_from_a_config(self):
+        mlp = networks.MLP((3, 4), tf.nn.elu, rms_norm=True)
+        value = inputs = np.float32([[1, -2, 3], [1e6, 0, 5]])
+        mlp(inputs)
+        weights = [each + 0.3 for each in mlp.get_weights()]
+        for kernel, bias in zip(weights[::2], weights[1::2]):
+            value = value @ kernel + bias
+            value = value / np.linalg.norm(value, axis=1, keepdims=True) * len(bias) ** 0.5
+            value = np.where(value > 0, value, np.expm1(value))
+        copy = networks.MLP.from_config(mlp.get_config())
+        copy(inputs)
+        copy.set_weights(weights)
+        assert_allclose(copy(inputs), value, atol=1e-5)
 
     @parameterized.parameters(
         lambda: {"torso": networks.MLP((4,), trainable=False)},

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfpolicies.specs import Array
 
 _CLIP = 10.0
-_MIN_VARIANCE = 1e-8
+EPSILON = 1e-8
 # Beyond this, the shift or the gain would not be an ordinary float32.
 _LARGEST = 1e30
 
@@ -20,11 +20,14 @@ def is_bookkeeping(weight: keras.Variable) -> bool:
 
 
 class Normalizer(keras.Layer):
-    """Standardises rows `[..., size]` and clips them to +-10. Only `update` changes it."""
+    """Standardises rows `[..., size]` and clips them to +-10. Only `update` changes it.
 
-    def __init__(self, size: int) -> None:
+    The divisor is `sqrt(variance + epsilon)`.
+    """
+
+    def __init__(self, size: int, epsilon: float = EPSILON) -> None:
         super().__init__(dtype="float32")
-        self.size = size
+        self.size, self.epsilon = size, epsilon
 
         def statistic(
             name: str, start: str, dtype: str, shape: tuple[int, ...] = (size,)
@@ -48,17 +51,18 @@ class Normalizer(keras.Layer):
         Returns:
             The mean and the variance of all rows so far.
         """
+        count, mean, variance = self.count.numpy(), self.mean.numpy(), self.variance.numpy()
         if not len(rows):
-            return self.mean.numpy(), self.variance.numpy()
+            return mean, variance
         rows = np.clip(rows.astype(np.float64), -_LARGEST, _LARGEST)
-        count = self.count.numpy() + len(rows)
+        count = count + len(rows)
         share = len(rows) / count
-        gap = rows.mean(axis=0) - self.mean.numpy()
-        mean = self.mean.numpy() + share * gap
-        variance = (1 - share) * (self.variance.numpy() + share * gap**2) + share * rows.var(axis=0)
+        gap = rows.mean(axis=0) - mean
+        mean = mean + share * gap
+        variance = (1 - share) * (variance + share * gap**2) + share * rows.var(axis=0)
         self.count.assign(count)
         self.mean.assign(mean)
         self.variance.assign(variance)
         self.shift.assign(mean.astype(np.float32))
-        self.gain.assign(((variance + _MIN_VARIANCE) ** -0.5).astype(np.float32))
+        self.gain.assign(((variance + self.epsilon) ** -0.5).astype(np.float32))
         return mean, variance

@@ -214,6 +214,7 @@ class ReplayPool:
         next_observation: str = "next_observation",
         terminated: str = "terminated",
         truncated: str | None = "truncated",
+        recency: float = 0.0,
     ) -> Nest:
         """`[batch_size, ...]` transitions that span up to `n` steps of one episode.
 
@@ -221,17 +222,21 @@ class ReplayPool:
         the last step, and all other fields from the first. The batch also has `discount`, float32
         `[batch_size]`, which is `gamma ** steps * (1 - terminated)`.
 
-        The keyword arguments name the fields. Pass `truncated=None` if there is no such field.
+        `recency` favours new rows: the density of a first step is `position ** recency`, where
+        the position runs from 0 at the oldest row to 1 at the newest. The other keyword arguments
+        name the fields. Pass `truncated=None` if there is no such field.
         """
         n = checks.integer(n, "n")
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
+        if not 0 <= recency < np.inf:
+            raise ValueError(f"recency must be finite and not negative, got {recency}.")
         self._check_room_for("discount")
         paid = self._leaf(reward)
         stops = [self._leaf(name, 1) for name in (terminated, truncated) if name is not None]
         latest = self._field(next_observation) + stops
         columns = self._ring.columns
-        starts = self._random_slots(batch_size, seed)
+        starts = self._random_slots(batch_size, seed, recency)
         dtype = columns[paid].dtype if columns[paid].dtype.kind == "f" else np.float32
         discount: Any = gamma
         if n == 1:
@@ -357,10 +362,12 @@ class ReplayPool:
             ends = np.logical_or(ends, leaves[leaf].ravel())
         return ends
 
-    def _random_slots(self, batch_size: int, seed: Seed) -> Array:
+    def _random_slots(self, batch_size: int, seed: Seed, recency: float = 0.0) -> Array:
         batch_size = checks.integer(batch_size, "batch_size")
         if not self._ring.size:
             raise ValueError("The pool is empty; add rows before sampling.")
+        if recency:
+            return sampling.recent_slots(self._ring, batch_size, recency, inputs.generator(seed))
         return inputs.generator(seed).integers(self._ring.size, size=batch_size)
 
     def _batch(self, slots: Array, episode_indices: bool = False) -> Nest:

@@ -144,6 +144,19 @@ class EpisodeTest(parameterized.TestCase):
         for name in ("terminated", "truncated"):
             self.assertEqual(row[name], name in ends)
 
+    @parameterized.parameters((9, 0.0), (9, 1.0), (5, 1.0), (5, 2.5))
+    def test_recency_is_a_power_of_the_position_also_once_the_ring_wraps(self, capacity, recency):
+        batch = _pool(capacity, 0, 7).random_n_step_batch(40_000, 1, 0.9, 0, recency=recency)
+        kept = min(capacity, 7)
+        shares = np.bincount(batch["observation"].astype(int) - (7 - kept)) / 40_000
+        points = (np.arange(1000 * kept) + 0.5).reshape(kept, -1) ** recency
+        assert_allclose(shares, points.sum(axis=1) / points.sum(), atol=0.01)
+
+    @parameterized.parameters(-1, np.nan, np.inf)
+    def test_refuses_a_bad_recency(self, recency):
+        with self.assertRaisesRegex(ValueError, "recency must be"):
+            _pool(9, 0, 4).random_n_step_batch(1, 1, 0.9, recency=recency)
+
     def test_n_step_with_other_names_stops_at_their_flags(self):
         pool = ReplayPool({"r": Spec((1,), int), "s": {"x": Spec()}, "over": Spec((1,), bool)}, 4)
         pool.add_samples({"r": [[1], [2], [4]], "s": {"x": [1, 2, 3]}, "over": [[0], [1], [0]]})

@@ -1,4 +1,4 @@
-"""Follows a ring's links: sequences, n-step returns and places within episodes."""
+"""Picks a ring's rows: recent ones, sequences, n-step returns and places within episodes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tfpolicies.replay.ring import Array, Ring
+
+
+def recent_slots(ring: Ring, count: int, power: float, random: np.random.Generator) -> Array:
+    """`[count]` slots, drawn with a density that rises as this power from the oldest row on."""
+    positions = random.random(count) ** (1 / (1 + power))  # The inverse of the cumulative density.
+    indices = np.minimum((positions * ring.size).astype(np.int64), ring.size - 1)
+    return (ring.written - ring.size + indices) % ring.capacity
 
 
 def windows(ring: Ring, starts: Array, length: int) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.normalizer import EPSILON
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Space, Spec, TensorLike
 from tfpolicies.values import functions
@@ -40,6 +41,7 @@ class Critic(models.Model):
         preprocessors: Preprocessors = None,
         normalize: bool = False,
         encodings: Encodings = None,
+        normalize_epsilon: float = EPSILON,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -47,7 +49,7 @@ class Critic(models.Model):
         self._masks = Masks(observation, action if action.specs else None, mask_key)
         self._trunk = Trunk(
             observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
-            action_size, encodings,
+            action_size, encodings, normalize_epsilon,
         )  # fmt: skip
         self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
         saved_arguments(self).update(observation_space=observation.nest, torso=self._trunk.torso)
@@ -65,10 +67,14 @@ class Critic(models.Model):
         outputs, state = self._outputs(given)
         return outputs[:, 0], state
 
-    def _outputs(self, given: Unpacked, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
+    def _outputs(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
+        embedding, state = self._embed(given)
+        return self._dense(embedding), state
+
+    def _embed(self, given: Unpacked, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
         rows = given.rows
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline, extra)
-        return self._dense(embeddings[None]), state
+        return embeddings[None], state
 
     @no_autograph
     def _evaluate(
@@ -110,8 +116,8 @@ class StateValue(ObservationCritic):
     Args:
         observation_space: As for `ActorPolicy`.
         torso: As for `ActorPolicy`; it may be recurrent.
-        **options: `mask_key`, `observation_keys`, `preprocessors`, `normalize` and `encodings`,
-            likewise.
+        **options: `mask_key`, `observation_keys`, `preprocessors`, `normalize`,
+            `normalize_epsilon` and `encodings`, likewise.
     """
 
     def __init__(
@@ -206,12 +212,29 @@ class ActionValue(Critic):
         given = {"action": actions, "state": state, "first": first, "valid": valid}
         return self._evaluate(observations, True, **given)
 
-    def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
+    @property
+    def embedding_size(self) -> int:
+        """`F`, the width of the torso's output."""
+        return self._trunk.embedding_size(None, "critic")
+
+    @no_autograph
+    def values_and_embeddings(
+        self, observations: Nest, actions: Nest
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The values, and the torso's output `[..., F]` that they came from, for a second loss."""
+
+        def evaluate(given: Unpacked) -> tuple[tf.Tensor, tf.Tensor]:
+            embedding, _ = self._embed(given)
+            return given.unflatten((given.mark_invalid(self._dense(embedding)[:, 0]), embedding))
+
+        call = models.arguments(self).read(observations, action=actions)
+        return models.run(self, "embeddings", evaluate, call)
+
+    def _embed(self, given: Unpacked, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
         layout = models.arguments(self).spaces["action"]
         pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
         encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
-        outputs, state = self._outputs(given, tf.concat(encoded, axis=-1))
-        return outputs[:, 0], state
+        return super()._embed(given, tf.concat(encoded, axis=-1))
 
 
 def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:
