@@ -17,7 +17,7 @@ from tfpolicies.environments import adapters, infos, statistics
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.probing import overrides_act
 from tfpolicies.policies.wrapper import PolicyWrapper
-from tfpolicies.runtimes.compiled import CompiledPolicy
+from tfpolicies.runtimes.compiled import TrainingActor
 from tfpolicies.specs import Nest, Spec
 
 GeneratorSeed: TypeAlias = "int | Sequence[int] | np.random.Generator | None"
@@ -58,7 +58,7 @@ class Collector:
         self._random = np.random.default_rng(seed)
         # A user's own `act` may change an action and not its log-prob. The wrapper warns of that.
         plain = PolicyWrapper(policy) if overrides_act(policy) else policy
-        self._actor = CompiledPolicy(plain, self.num_envs, random=self._random)
+        self._actor = TrainingActor(plain, self.num_envs, random=self._random)
         flag = Spec((), bool)
         fields = {
             "observation": policy.observation_spec,
@@ -111,8 +111,8 @@ class Collector:
             )
         rollout = {}
         for layout, column in zip(self._fields, zip(*rows, strict=True), strict=True):
-            leaves = layout.flatten(adapters.stack(layout, column))
-            rollout[layout.name] = layout.unflatten(x if batched else x[:, None] for x in leaves)
+            stacked = adapters.stack(layout, column)
+            rollout[layout.name] = stacked if batched else _with_env_axis(layout, stacked)
         for name in ("reward", "next_observation"):
             require_finite(rollout[name], name.removeprefix("next_"))
         self._count_episodes(rollout)
@@ -157,14 +157,23 @@ class Collector:
         self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
 
     def _count_episodes(self, rollout: dict[str, Nest]) -> None:
-        increments = np.stack([rollout["reward"] * rollout["valid"], rollout["valid"]], axis=-1)
-        totals = self._running + np.cumsum(increments, axis=0, dtype=np.float64)
-        counted = np.zeros_like(self._running)
-        for time, index in zip(*np.nonzero(rollout["terminated"] | rollout["truncated"])):
+        valid = rollout["valid"]
+        increments = np.empty((*valid.shape, 2))
+        increments[..., 0], increments[..., 1] = rollout["reward"] * valid, valid
+        totals = self._running + increments.cumsum(axis=0)
+        counted = np.zeros(self._running.shape)
+        for time, index in zip(*(rollout["terminated"] | rollout["truncated"]).nonzero()):
             total, length = totals[time, index] - counted[index]
             self.episodes.append((float(total), int(length)))
             counted[index] = totals[time, index]
         self._running = totals[-1] - counted
+
+
+def _with_env_axis(layout: Layout, steps: Nest) -> Nest:
+    """A single environment's steps `[T, ...]` as `[T, 1, ...]`."""
+    if isinstance(steps, np.ndarray):  # Most fields, for which a walk would take far longer.
+        return steps[:, None]
+    return layout.map(lambda _, leaf: leaf[:, None], steps) if layout.specs else steps
 
 
 def _explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:

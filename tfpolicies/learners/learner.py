@@ -72,6 +72,8 @@ class Learner:
     settings_type: ClassVar[type[Settings]] = Settings
     settings: Settings
     _callbacks: Callbacks | None = None  # While `learn` runs.
+    # Set by an update that has refreshed the collector; cleared before a user's code can run.
+    _collector_is_fresh = False
 
     def __init__(
         self,
@@ -117,7 +119,9 @@ class Learner:
         """
         if self.collector is None:
             raise ValueError(f"This {type(self).__name__} has no env or collector to collect with.")
-        self.collector.refresh()
+        if not self._collector_is_fresh:
+            self.collector.refresh()
+        self._collector_is_fresh = False
         rollout = self.collector.collect(steps)
         self._set_steps(self.steps + steps * self.collector.num_envs * self._replicas.workers)
         return rollout

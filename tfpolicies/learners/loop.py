@@ -53,6 +53,7 @@ class Loop:
             stopped = self._callbacks.start(folder)
             learner._callbacks = self._callbacks
             stack.callback(setattr, learner, "_callbacks", None)
+            stack.callback(setattr, learner, "_collector_is_fresh", False)
             interrupted = stack.enter_context(deferred_interrupt())
             logger = Logger(learner.history, folder, self._span, progress, _labels(learner))
             stack.callback(logger.close)
@@ -96,7 +97,7 @@ class Loop:
             episodes, metrics = collector.episodes, collector._info_means.take() | metrics
         with logger.new_row(self._learner.steps, episodes, metrics) as row:
             episodes.clear()
-            self._in_callback = True
+            self._in_callback, self._learner._collector_is_fresh = True, False
             stop = self._callbacks.run(row, last)
             self._in_callback = False
         return stop

@@ -115,7 +115,8 @@ class OnPolicyLearner(Learner):
         calibrating = not self.steps and compatibility.normalizes(self.policy)
         rollout = self.collect(self.settings.rollout_steps)
         if self.settings.normalize_rewards:
-            rollout["reward"] = self._reward_scale(rollout, self._replicas.gather)
+            self._reward_scale.update(rollout, self._replicas.gather)
+            rollout["reward"] = self._reward_scale.normalize(rollout["reward"])
         metrics: Metrics = {}
         if not calibrating:  # The first rollout only sets the normaliser's statistics.
             batch, state = self._prepare(rollout, tuple(self._critic_state))
@@ -220,13 +221,12 @@ class OnPolicyLearner(Learner):
         return mean(batch, tf.square(predicted - batch["target"])), replicas.part_of(losses)
 
     def get_state(self) -> dict[str, Any]:
-        scale = self._reward_scale
-        return {"critic_state": self._critic_state, "reward_scale": [scale.moments, scale.returns]}
+        return {"critic_state": self._critic_state, "reward_scale": self._reward_scale.get_state()}
 
     def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
-        self._reward_scale.moments, returns = state["reward_scale"]
+        self._reward_scale.set_state(state["reward_scale"], episodes_continue)
         if episodes_continue:
-            self._critic_state, self._reward_scale.returns = state["critic_state"], returns
+            self._critic_state = state["critic_state"]
 
 
 def mean(batch: TensorDict, per_step: tf.Tensor) -> tf.Tensor:

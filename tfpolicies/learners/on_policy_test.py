@@ -112,7 +112,9 @@ class FormulaTest(parameterized.TestCase):
     def test_rewards_are_scaled_by_the_deviation_of_the_return(self):
         ended = np.array([[False], [True], [False]])
         rollout = {"reward": np.ones((3, 1), "f"), "terminated": ended, "truncated": ended}
-        scaled = scaling.RewardScale(0.5, 1)(rollout, lambda rows: rows)
+        scale = scaling.RewardScale(0.5, 1)
+        scale.update(rollout, lambda rows: rows)
+        scaled = scale.normalize(rollout["reward"])
         np.testing.assert_allclose(scaled, 1 / np.std([1, 1.5, 1]), rtol=1e-5)
 
 

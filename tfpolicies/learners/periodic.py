@@ -20,7 +20,7 @@ from tfpolicies.learners import best, evaluation
 from tfpolicies.learners.collector import require_same_spaces
 from tfpolicies.learners.logger import Row
 from tfpolicies.policies import saving
-from tfpolicies.runtimes.compiled import CompiledPolicy
+from tfpolicies.runtimes.compiled import TrainingActor
 
 if TYPE_CHECKING:
     from tfpolicies.learners.learner import Learner
@@ -68,7 +68,7 @@ class Evaluation:
         self._episodes = checks.integer(episodes, "episodes")
         self._seed = checks.integer(seed, "seed", least=0, most=2**32 - 1)
         self._max_steps = checks.integer(max_steps, "max_steps")
-        self._actor: CompiledPolicy | None = None
+        self._actor: TrainingActor | None = None
 
     def __call__(self, learner: Learner, metrics: Row) -> bool:
         """Adds the scores to `metrics` if they are due, and returns whether to stop."""
@@ -114,7 +114,7 @@ class Evaluation:
 
     def _play(self, learner: Learner) -> Row:
         if self._actor is None or self._actor.policy is not learner.policy:
-            self._actor = CompiledPolicy(learner.policy)
+            self._actor = TrainingActor(learner.policy)
         self._actor.refresh()
         played = evaluation.play(
             self._actor, self._env, self._episodes, seed=self._seed, max_steps=self._max_steps,

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import graphs
+from tfpolicies.learners.compiled_update import CompiledUpdate
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
 
 _Rows = TypeVar("_Rows", tf.Tensor, TensorDict)
-_logger = logging.getLogger(__name__)
 
 
 class Replicas:
@@ -40,35 +38,10 @@ class Replicas:
             self._all_gather = tf.function(self._everywhere(_all_gather), vector, autograph=False)
 
     def compile(self, function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
-        """`function` as a graph that runs on every replica and returns the first's result.
-
-        `tf.function` would spend a millisecond of each call on checking the arguments.
-        """
-        xla = xla and not self.distributed
-        body = self._everywhere(function) if self.distributed else function
-        traces: dict[Hashable, tuple[Nest, graphs.Concrete]] = {}
-
-        def call(*arguments: Nest) -> Nest:
-            leaves = [np.float32(x) if type(x) is float else x for x in tree.flatten(arguments)]
-            arrays = [leaf for leaf in leaves if _is_array(leaf)]
-            key = tuple([(tuple(x.shape), x.dtype) if _is_array(x) else x for x in leaves])
-            if key in traces:
-                structure, graph = traces[key]
-                tree.assert_same_structure(structure, arguments, check_types=False)
-                return graphs.run(graph, arrays)
-            try:
-                graph = _trace(body, arguments, leaves, xla)
-                result = graphs.run(graph, arrays)
-            except tf.errors.InvalidArgumentError as error:
-                if not xla:
-                    raise
-                _logger.warning("Training without XLA: %s", error.message.splitlines()[0])
-                graph = _trace(body, arguments, leaves, xla=False)
-                result = graphs.run(graph, arrays)
-            traces[key] = tree.map_structure(lambda _: None, arguments), graph
-            return result
-
-        return call
+        """`function` as a graph that runs on every replica and returns the first's result."""
+        if self.distributed:
+            return CompiledUpdate(self._everywhere(function), xla=False)
+        return CompiledUpdate(function, xla)
 
     def _everywhere(self, function: Callable[..., Any]) -> Callable[..., Any]:
         run, results = self._strategy.run, self._strategy.experimental_local_results
@@ -106,24 +79,6 @@ def total(values: Nest) -> Nest:
     if not tf.distribute.has_strategy():
         return values
     return tf.distribute.get_replica_context().all_reduce("sum", values)
-
-
-def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, (np.ndarray, np.generic, tf.Tensor))
-
-
-def _trace(
-    function: Callable[..., Any], example: Nest, leaves: list[Any], xla: bool
-) -> graphs.Concrete:
-    """The graph for the example's structure, with arrays of these shapes; the rest is constant."""
-
-    def flat_function(*tensors: tf.Tensor) -> Nest:
-        given = iter(tensors)
-        merged = [next(given) if _is_array(leaf) else leaf for leaf in leaves]
-        return function(*tree.unflatten_as(example, merged))
-
-    inputs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves if _is_array(leaf)]
-    return graphs.trace(flat_function, inputs, jit_compile=xla)
 
 
 def _all_gather(vector: tf.Tensor) -> tf.Tensor:

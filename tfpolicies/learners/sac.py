@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,16 +17,11 @@ from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import compatibility, layer_warnings, replicas, scaling, soft_values
 from tfpolicies.learners.anchor import Anchor
 from tfpolicies.learners.collector import Collector
+from tfpolicies.learners.dynamics import DynamicsHeads
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
-from tfpolicies.learners.settings import (
-    NOT_NEGATIVE,
-    Count,
-    Fraction,
-    Positive,
-    Settings,
-)
+from tfpolicies.learners.sac_settings import SACSettings
 from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.pool import ReplayPool
@@ -36,6 +31,10 @@ from tfpolicies.values.critics import Critic
 
 # How many of a given pool's newest rows set the normalisers' first statistics.
 _CALIBRATION_ROWS = 100_000
+# A loop's batches are drawn beforehand, so its length is limited by their memory.
+_LONGEST_LOOP = 64
+# The actor's two come last, since an update may have none.
+_METRICS = ("critic_loss", "temperature", "actor_loss", "entropy")
 # XLA saves the overhead of small operations, but its large matrix products are slower.
 _XLA_WEIGHTS = 50_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
@@ -46,43 +45,8 @@ _ANCHOR_WEIGHT = 0.5
 _TEMPERATURE_FLOOR = 0.1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SACSettings(Settings):
-    """Adds to `Settings`.
-
-    Attributes:
-        capacity: The replay pool's rows. Default: a million, or as many as fit in 8 GiB.
-        batch_size: The rows in a batch, on each worker.
-        learning_starts: The steps taken before the first update.
-        rollout_steps: The steps of each environment between rounds of updates.
-        updates: The updates in a round.
-        n_step: How many rewards a target sums before it bootstraps.
-        tau: How far the target critics move towards the critics in each update.
-        temperature: The entropy's weight at the start.
-        learn_temperature: Whether that weight is tuned to meet `target_entropy`.
-        target_entropy: Default: minus the number of continuous dimensions, for actions
-            rescaled to [-1, 1]; or half the largest entropy of a discrete action.
-        critic_warmup: For a policy that is already good, which fresh critics would ruin. For
-            these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
-            its statistics and the temperature hold still. Then the actor also pays for its KL
-            to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
-    """
-
-    capacity: Count | None = None
-    batch_size: Count = 256
-    learning_starts: Annotated[int, NOT_NEGATIVE] = 100
-    rollout_steps: Count = 1
-    updates: Count = 1
-    n_step: Count = 1
-    tau: Fraction = 0.005
-    temperature: Positive = 1.0
-    learn_temperature: bool = True
-    target_entropy: float | None = None
-    critic_warmup: Annotated[int, NOT_NEGATIVE] = 0
-
-
 class SAC(Learner):
-    """SAC with twin critics, for continuous or discrete actions. Defaults: Stable-Baselines3's.
+    """SAC for continuous or discrete actions. Defaults: Stable-Baselines3's.
 
     The critics regress on `reward + discount * (min target Q + temperature * entropy)` at the
     next observation, and the actor maximises `min Q + temperature * entropy`.
@@ -92,8 +56,8 @@ class SAC(Learner):
         env: An environment, a list of them, or a Gymnasium vector environment.
         seed: Seeds the environments, the noise, the batches and the critics' weights.
         critic: A `values.ActionValue`; for discrete actions, a `values.DiscreteActionValues`
-            over all their combinations. Its twin is a copy with fresh weights. Default: two
-            ReLU layers of 256.
+            over all their combinations. The others are copies with fresh weights. Default:
+            two ReLU layers of 256.
         pool: A pool with at least the fields of `ReplayPool.for_transitions`, empty or not. With
             no `env` or `collector`, SAC learns from it alone, one round of updates a step.
         collector: In place of `env`; its policy may be a wrapper that explores.
@@ -102,7 +66,7 @@ class SAC(Learner):
         **settings: Any of `SACSettings`.
 
     Attributes:
-        critics: The twin critics.
+        critics: The critics, two by default.
         target_critics: Their slowly moving copies.
         pool: The replay pool.
         target_entropy: The entropy that the temperature aims for.
@@ -134,25 +98,26 @@ class SAC(Learner):
         with self.seeded_weights():
             first = self._actions.default_critic() if critic is None else critic
             self._check_critic(first)
-            self.critics = [first, clone(first, reinitialize=True)]
+            others = range(self.settings.num_critics - 1)
+            self.critics = [first, *(clone(first, reinitialize=True) for _ in others)]
             self.target_critics = list(map(clone, self.critics))
+            self._dynamics = DynamicsHeads(self.critics) if self.settings.dynamics_cost else None
         layer_warnings.warn_of_keras_2(policy, first)
-        critics, gather = [*self.critics, *self.target_critics], self._replicas.gather
-        self._normalizers = scaling.Normalizers([policy, *critics], gather)
-        self._critic_normalizers = scaling.Normalizers(critics, gather)
+        # The target critics take their statistics from the critics, in each update.
+        self._normalizers = scaling.Normalizers([policy, *self.critics], self._replicas.gather)
+        self._critic_normalizers = scaling.Normalizers(self.critics, self._replicas.gather)
+        num_envs = 1 if self.collector is None else self.collector.num_envs
+        self._reward_scale = scaling.RewardScale(self.settings.gamma, num_envs)
         self._log_temperature = tf.Variable(math.log(self.settings.temperature))
-        # A user's optimizer may decay its weights, and the temperature is no weight.
-        temperature, apart = [self._log_temperature], isinstance(optimizer, keras.Optimizer)
-        self._optimizers = [
-            self.make_optimizer([each for q in self.critics for each in q.trainable_variables]),
-            self.make_optimizer(policy.trainable_variables + ([] if apart else temperature)),
-        ]
-        if apart:
-            adam = keras.optimizers.Adam(self.settings.learning_rate)
-            self._optimizers.append(Optimizer(adam, temperature))
+        self._optimizers = self._make_optimizers(optimizer)
         self._anchor = Anchor(policy) if self.settings.critic_warmup else None
         small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
-        self._update = self.compile(self._train_step, xla=small)
+        xla = small if self.settings.xla is None else self.settings.xla
+        loops = xla and not self._replicas.distributed
+        self._updates_per_call = _updates_per_call(self.settings) if loops else 1
+        self._update = self.compile(self._train, xla=xla)
+        self._updates = 0
+        self._metrics: dict[str, float] = {}
 
     @property
     def temperature(self) -> float:
@@ -161,30 +126,86 @@ class SAC(Learner):
 
     def iterate(self) -> Metrics:
         settings = self.settings
-        if not self.steps and len(self.pool):  # The pool came with rows of its own.
-            self._update_normalizers(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
+        if len(self.pool):
+            self._calibrate()
         if self.collector is not None:
             rollout = self.collect(settings.rollout_steps)
             self.pool.add_rollout(rollout)
             self._update_normalizers(rollout["observation"])
+            if settings.normalize_rewards:
+                self._reward_scale.update(rollout, self._replicas.gather)
             if self.steps <= settings.learning_starts:
                 return {}
         anchoring = _ANCHOR_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
-        for _ in range(settings.updates):
-            metrics = self._update(self._sample(), not self._is_warming_up(), anchoring)
-        return dict(zip(("critic_loss", "actor_loss", "entropy", "temperature"), metrics.numpy()))
+        for _ in range(settings.updates // self._updates_per_call):
+            turns = self._actor_turns()
+            rows = self._sample(self._updates_per_call * settings.batch_size)
+            results = self._update(rows, turns, self._is_warming_up(), anchoring).numpy()
+            names = _METRICS if any(turns) else _METRICS[:2]
+            self._metrics.update(zip(names, results[: len(names)].tolist()))
+            self._updates += self._updates_per_call
+        if len(results) > len(_METRICS) and self._acts_next():
+            self.collector._actor.take(results[len(_METRICS) :])
+            self._collector_is_fresh = True
+        return dict(self._metrics)
 
     def checkpoint_variables(self) -> Groups:
         groups = super().checkpoint_variables()
         groups["temperature"] = groups.pop("log temperature")  # Its name in the format.
         return groups
 
+    def get_state(self) -> dict[str, Any]:
+        scale = self._reward_scale.get_state()
+        return {"sac": {"updates": self._updates, "metrics": self._metrics, "reward_scale": scale}}
+
+    def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
+        if own := state.get("sac"):  # Release 0.1 stored none.
+            self._updates, self._metrics = own["updates"], dict(own["metrics"])
+            self._reward_scale.set_state(own["reward_scale"], episodes_continue)
+
+    def _acts_next(self) -> bool:
+        """Whether `learn` goes from this update to the next rollout through our own code alone."""
+        is_ours = type(self).iterate is SAC.iterate and type(self.collector) is Collector
+        return is_ours and self._callbacks is not None
+
     def _is_warming_up(self) -> bool:
         return self.settings.critic_warmup > 0 and self.steps <= self.settings.critic_warmup
+
+    def _actor_turns(self) -> tuple[bool, ...]:
+        """Whether the actor learns in each of the next updates. A call repeats this cycle."""
+        delay, learns = self.settings.actor_delay, not self._is_warming_up()
+        length = min(delay, self._updates_per_call)
+        return tuple(learns and (self._updates + index) % delay == 0 for index in range(length))
+
+    def _calibrate(self) -> None:
+        """Starts the running statistics from the pool's rows, if they have not seen any."""
+        if not self.steps:
+            self._update_normalizers(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
+        if self.settings.normalize_rewards and self._reward_scale.is_empty:
+            rows = self.pool.last_n_batch(_CALIBRATION_ROWS)
+            stream = {name: rows[name][:, None] for name in ("reward", "terminated", "truncated")}
+            self._reward_scale.update(stream, self._replicas.gather)
 
     def _update_normalizers(self, observations: Nest) -> None:
         normalizers = self._critic_normalizers if self._is_warming_up() else self._normalizers
         normalizers.update(observations)
+
+    def _make_optimizers(self, given: OptimizerLike | None) -> list[Optimizer]:
+        """For the critics and for the actor; and for the temperature, unless it is the actor's."""
+        decay, is_own = self.settings.weight_decay or None, isinstance(given, keras.Optimizer)
+        if decay and is_own:
+            raise ValueError("weight_decay: the optimizer has its own; set it there.")
+        make, temperature = self._optimizer_factory.make, [self._log_temperature]
+        critics = [each for critic in self.critics for each in critic.trainable_variables]
+        critics += [] if self._dynamics is None else self._dynamics.trainable_variables
+        actor = self.policy.trainable_variables
+        if not (decay or is_own):
+            return [self.make_optimizer(critics), self.make_optimizer(actor + temperature)]
+        # The temperature is no weight, so it must not decay.
+        if is_own:
+            adam = Optimizer(keras.optimizers.Adam(self.settings.learning_rate), temperature)
+            return [self.make_optimizer(critics), self.make_optimizer(actor), adam]
+        return [make(critics, 1e-8, decay), make(actor, 1e-8, decay), make(temperature, 1e-8)]
 
     def _set_up_pool(self, pool: ReplayPool | None) -> None:
         spaces, capacity = (
@@ -203,78 +224,139 @@ class SAC(Learner):
         compatibility.require_critic(critic, self._actions.critic_type, self.policy)
         if critic.action_spec != (wanted := self._actions.critic_actions):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
+        if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
+            raise ValueError("dynamics_cost: it needs continuous actions, which a critic takes in.")
         if critic.state_spec != ():
             raise ValueError("critic: SAC replays single steps, so it can have no memory.")
 
-    def _sample(self) -> dict[str, Nest]:
-        """A batch of transitions, with the noise for an action at each end of them."""
+    def _sample(self, count: int) -> dict[str, Nest]:
+        """Transitions, with the noise for an action at each end of them."""
         settings = self.settings
         rows = self.pool.random_n_step_batch(
-            settings.batch_size, settings.n_step, settings.gamma, self.random
-        )
+            count, settings.n_step, settings.gamma, self.random,
+            # A subclass of the pool need not know this option.
+            **{"recency": settings.recency} if settings.recency else {},
+        )  # fmt: skip
         batch = {name: rows[name] for name in ("observation", "action", "next_observation")}
+        if settings.normalize_rewards:
+            rows["reward"] = rows["reward"] / self._reward_scale.bounding_scale()
         for name in ("reward", "discount"):
             batch[name] = rows[name].astype(np.float32, copy=False)
         for name in ("noise", "next_noise"):
-            shape = settings.batch_size, self._actions.noise_size
-            batch[name] = self.random.standard_normal(shape, np.float32)
+            batch[name] = self.random.standard_normal((count, self._actions.noise_size), np.float32)
         return batch
 
-    def _train_step(
-        self, rows: dict[str, Nest], actor_learns: bool, anchoring: tf.Tensor
+    def _train(
+        self, rows: dict[str, Nest], turns: tuple[bool, ...], warming_up: bool, anchoring: tf.Tensor
     ) -> tf.Tensor:
-        # Wrapped here, while tracing, so that it costs nothing at each step.
-        batch, actions = self._replicas.local_part(TensorDict.from_nest(rows)), self._actions
-        observation = batch["observation"]
-        temperature = tf.exp(self._log_temperature)
+        """Makes one update for each batch in `rows`.
 
-        def mean(per_row: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_sum(per_row) / (self.settings.batch_size * self._replicas.workers)
+        Returns:
+            One vector: the latest `_METRICS` and, after a whole round, the collector's weights.
+        """
+        cycles = self._updates_per_call // len(turns)
+        batches = TensorDict.from_nest(rows).reshape((cycles, len(turns), self.settings.batch_size))
+        tau = max(self.settings.tau, _WARMUP_TAU) if warming_up else self.settings.tau
 
-        # A final observation is worth nothing, and its mask may allow no action.
-        successor = tensors.select(batch["discount"] > 0, batch["next_observation"], observation)
-        following = actions.value(self.target_critics, successor, batch["next_noise"])
-        target = batch["reward"] + batch["discount"] * (
-            following.q + temperature * following.entropy
-        )
-        with tf.GradientTape() as actor_tape:
-            with training.training_pass(*[self.policy] if actor_learns else []) as losses:
-                now = actions.value(list(map(_judging, self.critics)), observation, batch["noise"])
-            actor_loss = -mean(now.q + temperature * now.entropy)
-            loss = actor_loss + replicas.part_of(losses)
-            entropy_error = mean(now.entropy_error)
-            if self._anchor is not None and actor_learns:
-                weight = anchoring * tf.stop_gradient(tf.reduce_mean(tf.abs(now.q)))
-                loss += weight * mean(
-                    self._anchor.divergence(self.policy, observation, batch["action"])
-                )
-                is_low = temperature < _TEMPERATURE_FLOOR * weight
-                entropy_error = tf.where(is_low, tf.minimum(entropy_error, 0.0), entropy_error)
-            elif self._anchor is not None:
-                self._anchor.follow(self.policy)
-            if self.settings.learn_temperature:
-                loss += self._log_temperature * tf.stop_gradient(entropy_error)
+        def run_cycle(index: tf.Tensor | int, _: object = None) -> tuple[tf.Tensor, tf.Tensor]:
+            metrics: dict[str, tf.Tensor] = {}
+            for position, actor_learns in enumerate(turns):
+                batch = self._replicas.local_part(batches[index][position])
+                metrics |= self._train_step(batch, actor_learns, anchoring)
+                polyak_update(self.target_critics, self.critics, tau)
+            return index + 1, tf.stack([metrics.get(name, 0.0) for name in _METRICS])
 
-        with tf.GradientTape() as critic_tape:
-            with training.training_pass(*self.critics) as losses:
-                td_errors = [
-                    actions.q(q, observation, batch["action"]) - target for q in self.critics
-                ]
-            critic_loss = 0.5 * mean(tf.square(td_errors[0]) + tf.square(td_errors[1]))
-            critic_total = critic_loss + replicas.part_of(losses)
+        if warming_up:
+            self._anchor.follow(self.policy)
+        if cycles == 1:  # Replicas cannot exchange gradients from inside a graph loop.
+            _, results = run_cycle(0)
+        else:
+            start = 0, tf.zeros(len(_METRICS))
+            _, results = tf.while_loop(lambda i, _: i < cycles, run_cycle, start, None, 1)
+        is_round = self._updates_per_call == self.settings.updates
+        if is_round and self.collector is not None and not self._replicas.distributed:
+            return tf.concat([results, self.collector._actor.read_in_graph()], axis=0)
+        return results
 
-        # Both gradients see the old weights, so that two cores can work on them at once.
+    def _train_step(
+        self, batch: TensorDict, actor_learns: bool, anchoring: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
+        temperature = tf.exp(self._log_temperature)
+        target = self._target(batch, temperature)
+        # Both gradients see the old weights, so that two cores can work on them at once.
+        if actor_learns:
+            with tf.GradientTape() as actor_tape:
+                loss, entropy_error, metrics = self._actor_loss(batch, temperature, anchoring)
+        with tf.GradientTape() as critic_tape:
+            critic_total, critic_loss = self._critic_loss(batch, target)
         actor_gradients = actor_optimizer.gradients(actor_tape, loss) if actor_learns else []
         critic_optimizer.minimize(critic_tape, critic_total)
+        totals = {"critic_loss": critic_loss}
         if actor_learns:
+            totals |= metrics
             actor_optimizer.apply(actor_gradients)
             for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
                 optimizer.apply([entropy_error])
-        tau = self.settings.tau if actor_learns else max(self.settings.tau, _WARMUP_TAU)
-        polyak_update(self.target_critics, self.critics, tau)
-        metrics = replicas.total(tf.stack([critic_loss, actor_loss, mean(now.entropy)]))
-        return tf.concat([metrics, [temperature]], axis=0)
+        return {**replicas.total(totals), "temperature": temperature}
+
+    def _target(self, batch: TensorDict, temperature: tf.Tensor) -> tf.Tensor:
+        """What the critics should predict for each row."""
+        # A final observation is worth nothing, and its mask may allow no action.
+        goes_on = batch["discount"] > 0
+        successor = tensors.select(goes_on, batch["next_observation"], batch["observation"])
+        following = self._actions.value(
+            self.target_critics, successor, batch["next_noise"], self.settings.target_pessimism
+        )
+        return batch["reward"] + batch["discount"] * (following.q + temperature * following.entropy)
+
+    def _critic_loss(self, batch: TensorDict, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The critics' whole loss, and their mean squared error alone."""
+        given, dynamics_error = (batch["observation"], batch["action"]), 0.0
+        with training.training_pass(*self.critics) as losses:
+            if self._dynamics is None:
+                predicted = [self._actions.q(critic, *given) for critic in self.critics]
+            else:
+                predicted, embeddings = zip(
+                    *(q.values_and_embeddings(*given) for q in self.critics)
+                )
+                errors = self._dynamics.errors(embeddings, given[0], batch["next_observation"])
+                dynamics_error = self._mean(errors)
+        error = self._mean(sum(tf.square(q - target) for q in predicted)) / len(predicted)
+        extra = self.settings.dynamics_cost * dynamics_error + replicas.part_of(losses)
+        return error + extra, error
+
+    def _actor_loss(
+        self, batch: TensorDict, temperature: tf.Tensor, anchoring: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+        """The loss of the actor and the temperature, the latter's gradient, and metrics."""
+        observation, critics = batch["observation"], list(map(_judging, self.critics))
+        with training.training_pass(self.policy) as losses:
+            now = self._actions.value(
+                critics, observation, batch["noise"], self.settings.actor_pessimism
+            )
+        actor_loss = -self._mean(now.q + temperature * now.entropy)
+        loss, entropy_error = actor_loss + replicas.part_of(losses), self._mean(now.entropy_error)
+        if self._anchor is not None:
+            weight = anchoring * tf.stop_gradient(tf.reduce_mean(tf.abs(now.q)))
+            divergence = self._anchor.divergence(self.policy, observation, batch["action"])
+            loss += weight * self._mean(divergence)
+            is_low = temperature < _TEMPERATURE_FLOOR * weight
+            entropy_error = tf.where(is_low, tf.minimum(entropy_error, 0.0), entropy_error)
+        if self.settings.learn_temperature:
+            loss += self._log_temperature * tf.stop_gradient(entropy_error)
+        return loss, entropy_error, {"actor_loss": actor_loss, "entropy": self._mean(now.entropy)}
+
+    def _mean(self, per_row: tf.Tensor) -> tf.Tensor:
+        """This replica's part of the mean over all workers' batches."""
+        return tf.reduce_sum(per_row) / (self.settings.batch_size * self._replicas.workers)
+
+
+def _updates_per_call(settings: SACSettings) -> int:
+    """The most updates for one graph loop: whole cycles of the delay, that divide a round."""
+    updates, delay = settings.updates, settings.actor_delay
+    fitting = [n for n in range(delay, _LONGEST_LOOP + 1, delay) if updates % n == 0]
+    return max(fitting, default=1)
 
 
 def _judging(critic: Critic) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -37,27 +38,53 @@ class Normalizers:
 
 
 class RewardScale:
-    """Divides rewards by the running deviation of the discounted return, and clips to +-10.
-
-    Attributes:
-        moments: The count, sum and sum of squares of all discounted returns so far.
-        returns: Each environment's discounted return so far.
-    """
+    """Running statistics of the discounted return, by which rewards are divided."""
 
     def __init__(self, gamma: float, num_envs: int) -> None:
-        self._gamma, self.moments, self.returns = gamma, np.zeros(3), np.zeros(num_envs)
+        self._gamma = gamma
+        self._moments = np.zeros(3)  # The count, sum and sum of squares of all returns so far.
+        self._returns = np.zeros(num_envs)  # Of each environment's running episode.
+        self._largest = 0.0
 
-    def __call__(
-        self, rollout: dict[str, np.ndarray], gather: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
+    @property
+    def is_empty(self) -> bool:
+        return not self._moments[0]
+
+    def update(
+        self, rollout: Mapping[str, np.ndarray], gather: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        """Adds a rollout `[T, num_envs]` of each worker."""
         rewards = rollout["reward"]
-        keep = self._gamma * ~(rollout["terminated"] | rollout["truncated"])
-        returns = np.empty(rewards.shape)
+        keep = self._gamma * ~np.logical_or(rollout["terminated"], rollout["truncated"])
+        returns = np.empty((len(rewards), len(self._returns)))
         for time, reward in enumerate(rewards):
-            returns[time] = self.returns + reward
-            self.returns = keep[time] * returns[time]
-        new = np.array([[returns.size, returns.sum(), np.square(returns).sum()]])
-        self.moments = self.moments + gather(new).sum(axis=0)
-        _, mean, mean_square = self.moments / self.moments[0]
-        deviation = np.sqrt(max(mean_square - mean**2, 0.0) + 1e-8)
-        return np.clip(rewards / deviation, -10.0, 10.0).astype(np.float32)
+            returns[time] = self._returns + reward
+            self._returns = keep[time] * returns[time]
+        own = [returns.size, returns.sum(), np.square(returns).sum(), np.abs(returns).max()]
+        every = gather(np.array([own]))
+        self._moments = self._moments + every[:, :3].sum(axis=0)
+        self._largest = max(self._largest, float(every[:, 3].max()))
+
+    def normalize(self, rewards: np.ndarray) -> np.ndarray:
+        """Divides by the return's deviation, and clips to +-10."""
+        return np.clip(rewards / self._deviation(), -10.0, 10.0).astype(np.float32)
+
+    def bounding_scale(self) -> float:
+        """The return's deviation, or more, so that no return so far exceeds 5 times this.
+
+        A clip would change what stored rewards mean; this keeps a rare reward small without one.
+        """
+        return max(self._deviation(), self._largest / 5)
+
+    def get_state(self) -> list[Any]:
+        return [self._moments, self._returns, self._largest]
+
+    def set_state(self, state: Sequence[Any], episodes_continue: bool) -> None:
+        self._moments, returns, *largest = state  # Release 0.1 stored only the first two.
+        self._largest = max(largest, default=0.0)
+        if episodes_continue:
+            self._returns = returns
+
+    def _deviation(self) -> float:
+        _, mean, mean_square = self._moments / max(self._moments[0], 1)
+        return np.sqrt(max(mean_square - mean**2, 0.0) + 1e-8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +23,7 @@ _MOST_ACTIONS = 4096
 
 
 class SoftValue(NamedTuple):
-    """For each row: the expected smaller Q, the entropy, and how far that is above target."""
+    """For each row: the expected Q, the entropy, and how far that is above target."""
 
     q: tf.Tensor
     entropy: tf.Tensor
@@ -55,10 +56,12 @@ class Continuous:
     def q(self, critic: Critic, observation: Nest, action: Nest) -> tf.Tensor:
         return critic(observation, action)
 
-    def value(self, critics: Sequence[Critic], observation: Nest, noise: tf.Tensor) -> SoftValue:
+    def value(
+        self, critics: Sequence[Critic], observation: Nest, noise: tf.Tensor, pessimism: float
+    ) -> SoftValue:
         action, log_prob, _ = self._policy.distribution(observation).draw(noise)
         entropy = -log_prob - self._log_volume
-        q = tf.minimum(*(critic(observation, action) for critic in critics))
+        q = _combine([critic(observation, action) for critic in critics], pessimism)
         return SoftValue(q, entropy, entropy - self.target_entropy)
 
 
@@ -115,14 +118,24 @@ class Discrete:
         q_values = critic(observation)
         return tf.reduce_sum(q_values * tf.one_hot(index, q_values.shape[-1]), axis=1)
 
-    def value(self, critics: Sequence[Critic], observation: Nest, noise: tf.Tensor) -> SoftValue:
+    def value(
+        self, critics: Sequence[Critic], observation: Nest, noise: tf.Tensor, pessimism: float
+    ) -> SoftValue:
         distribution = self._policy.distribution(observation)
         log_probs = tf.transpose(distribution.log_prob(self._every_action))
-        q_values = tf.minimum(*(critic(observation) for critic in critics))
+        q_values = _combine([critic(observation) for critic in critics], pessimism)
         legal = tf.reduce_sum(tf.cast(log_probs > -np.inf, tf.float32), axis=1)
         target = self.target_entropy / (self._largest or 1.0) * tf.math.log(legal)
         entropy = distribution.entropy()
         return SoftValue(tf.reduce_sum(tf.exp(log_probs) * q_values, 1), entropy, entropy - target)
+
+
+def _combine(estimates: list[tf.Tensor], pessimism: float) -> tf.Tensor:
+    """From the critics' mean, at a `pessimism` of 0, to their minimum, at 1."""
+    lowest = functools.reduce(tf.minimum, estimates)
+    if pessimism == 1:
+        return lowest
+    return pessimism * lowest + (1 - pessimism) / len(estimates) * tf.add_n(estimates)
 
 
 def for_policy(policy: Policy, target_entropy: float | None) -> Continuous | Discrete:

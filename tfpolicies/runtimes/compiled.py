@@ -48,6 +48,8 @@ class CompiledPolicy:
         uses_litert: False if it has fallen back to `tf.function` or to the live policy.
     """
 
+    _refreshed = False  # Constant weights run fastest. Once they change, they are inputs.
+
     def __init__(
         self, policy: Policy, batch_size: int = 1, *, random: np.random.Generator | None = None
     ) -> None:
@@ -65,11 +67,10 @@ class CompiledPolicy:
         self._all_floats = all(spec.is_continuous for spec in self._spaces["action"].specs)
         self._programs: dict[Hashable, Program] = {}
         self._checked: dict[Hashable, Program] = {}
-        self._refreshed = False
 
         weights = lowering.float_weights(policy)
-        variables = tf_variables(weights)
-        self._reader = graphs.trace(lambda: [_swap(tf.convert_to_tensor(v)) for v in variables], [])
+        self._variables = tf_variables(weights)
+        self._reader = graphs.trace(self._weights_in_graph, [])
         self._weights = self._read_weights()
         # A tf.function inside a tf.Module reads the variables themselves, not what is fed.
         self._foreign = [
@@ -82,7 +83,7 @@ class CompiledPolicy:
                 f"{type(policy).__name__} overrides act, so CompiledPolicy calls the live policy: "
                 "that is slower, and no snapshot. Override pure_step to have it compiled."
             )
-        else:
+        elif not self._refreshed:
             example = self._spaces["observation"].zeros([self.batch_size])
             self._program(self._arguments.read(example), greedy=False)
 
@@ -147,15 +148,20 @@ class CompiledPolicy:
 
     def refresh(self) -> None:
         """Takes the policy's current weights. Only the first call leads to a new conversion."""
+        self._take(self._read_weights())
+
+    def _take(self, weights: list[np.ndarray]) -> None:
         with self._lock.current:
-            self._weights = self._read_weights()
+            self._weights = weights
             for variable, snapshot in self._foreign:
                 snapshot.assign(variable)
             if not self._refreshed:
-                # Constant weights run fastest, but from now on they are inputs.
                 self._programs, self._checked, self._refreshed = {}, {}, True
             for program in self._programs.values():
                 program.feed(self._weights)
+
+    def _weights_in_graph(self) -> list[tf.Tensor]:
+        return [_swap(tf.convert_to_tensor(each)) for each in self._variables]
 
     def _read_weights(self) -> list[np.ndarray]:
         return [each.numpy() for each in graphs.run(self._reader, []) or ()]
@@ -224,6 +230,29 @@ class CompiledPolicy:
         joined = [np.concatenate(parts)[:size] for parts in zip(*results, strict=True)]
         # The empty index turns an array with no axes into a scalar, as LiteRT's own results are.
         return [each.reshape(call.batch_shape + each.shape[1:])[()] for each in joined]
+
+
+class TrainingActor(CompiledPolicy):
+    """For weights that will change. It converts each kind of call once, when that is first made."""
+
+    _refreshed = True
+
+    def read_in_graph(self) -> tf.Tensor:
+        """The weights as one vector; empty unless all are float32.
+
+        An update that returns it saves `refresh` its own call of a graph.
+        """
+        weights = [tf.reshape(each, [-1]) for each in self._weights_in_graph()]
+        is_uniform = {each.dtype for each in weights} == {tf.float32}
+        return tf.concat(weights, axis=0) if is_uniform else tf.zeros([0])
+
+    def take(self, vector: np.ndarray) -> None:
+        """As `refresh`, with what `read_in_graph` gave."""
+        weights, start = [], 0
+        for old in self._weights:
+            weights.append(vector[start : start + old.size].reshape(old.shape))
+            start += old.size
+        self._take(weights)
 
 
 def _swap(weight: tf.Tensor) -> tf.Tensor:

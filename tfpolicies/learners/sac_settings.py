@@ -1,0 +1,65 @@
+"""SAC's hyperparameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Annotated
+
+from tfpolicies.learners.settings import NOT_NEGATIVE, Count, Fraction, Positive, Settings, Weight
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SACSettings(Settings):
+    """Adds to `Settings`.
+
+    Attributes:
+        capacity: The replay pool's rows. Default: a million, or as many as fit in 8 GiB.
+        batch_size: The rows in a batch, on each worker.
+        learning_starts: The steps taken before the first update.
+        rollout_steps: The steps of each environment between rounds of updates.
+        updates: The updates in a round. Under XLA they run as one loop, so long rounds are faster.
+        n_step: How many rewards a target sums before it bootstraps.
+        tau: How far the target critics move towards the critics in each update.
+        temperature: The entropy's weight at the start.
+        learn_temperature: Whether that weight is tuned to meet `target_entropy`.
+        target_entropy: Default: minus the number of continuous dimensions, for actions
+            rescaled to [-1, 1]; or half the largest entropy of a discrete action.
+        critic_warmup: For a policy that is already good, which fresh critics would ruin. For
+            these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
+            its statistics and the temperature hold still. Then the actor also pays for its KL
+            to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
+        num_critics: How many critics there are.
+        target_pessimism: How the critics' targets combine the critics' values: from 0, their
+            mean, to 1, the smallest.
+        actor_pessimism: The same for the value that the actor maximises.
+        actor_delay: The actor and the temperature learn in one of this many updates.
+        weight_decay: Each update also multiplies the networks' weights by
+            `1 - learning rate * weight_decay`, as in AdamW.
+        recency: Rows are replayed with a density that rises as this power of their position,
+            from 0 at the oldest to 1 at the newest. 0 is uniform.
+        normalize_rewards: Whether to divide rewards by the running scale of the discounted
+            return. Values and the temperature are then in that unit, and the pool's rewards not.
+        dynamics_cost: The weight of a second loss, for continuous actions: each critic also
+            predicts how the observation's floats change, each in units of its usual change.
+            It suits values of about 1, as `normalize_rewards` gives.
+    """
+
+    capacity: Count | None = None
+    batch_size: Count = 256
+    learning_starts: Annotated[int, NOT_NEGATIVE] = 100
+    rollout_steps: Count = 1
+    updates: Count = 1
+    n_step: Count = 1
+    tau: Fraction = 0.005
+    temperature: Positive = 1.0
+    learn_temperature: bool = True
+    target_entropy: float | None = None
+    critic_warmup: Annotated[int, NOT_NEGATIVE] = 0
+    num_critics: Count = 2
+    target_pessimism: Fraction = 1.0
+    actor_pessimism: Fraction = 1.0
+    actor_delay: Count = 1
+    weight_decay: Weight = 0.0
+    recency: Weight = 0.0
+    normalize_rewards: bool = False
+    dynamics_cost: Weight = 0.0
