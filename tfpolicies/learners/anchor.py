@@ -2,45 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from tfpolicies._core import substitution, training
+from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.lowering import float_weights
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Array, Nest
 
 
-class Anchor(tf.Module):
+class Anchor:
     """A copy of a policy's weights.
 
     Critics that have seen only a good policy's steps overrate the states that it avoids, and an
     actor that follows them goes there. The KL to the copy holds it back (Wu et al., 2019).
+
+    Attributes:
+        is_set: Whether `set` has been called.
     """
 
     def __init__(self, policy: Policy) -> None:
-        super().__init__()
-        self._copies = [tf.Variable(each, trainable=False) for each in _weights(policy)]
+        self._policy, self._weights = policy, float_weights(policy)
+        self._copies = [
+            tf.Variable(x.numpy(), trainable=False) for x in tf_variables(self._weights)
+        ]
+        self.is_set = False
 
-    def follow(self, policy: Policy) -> None:
-        """In a graph: takes the policy's weights as they are now."""
-        for copy, weight in zip(self._copies, _weights(policy), strict=True):
-            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=weight)
+    def set(self, values: Sequence[Array] | None = None) -> None:
+        """Takes what `get` gave, or else the policy's weights as they are now."""
+        values = values or [each.numpy() for each in tf_variables(self._weights)]
+        for copy, value in zip(self._copies, values, strict=True):
+            copy.assign(value)
+        self.is_set = True
 
-    def divergence(self, policy: Policy, observation: Nest, action: Nest) -> tf.Tensor:
+    def get(self) -> list[Array]:
+        return [each.numpy() for each in self._copies]
+
+    def divergence(self, observation: Nest, action: Nest) -> tf.Tensor:
         """In a graph: the KL from the policy to the copy, for each row.
 
-        For a distribution that has no KL, it is minus the log-prob of the replayed `action`.
+        Where that is not to be had, it is minus the log-prob of the replayed `action`: for a
+        distribution with no KL, and for a `tf.Module`, which may read its own variables anyway.
         """
+        now = self._policy.distribution(observation)
+        if any(isinstance(each, ForeignWeight) and each.trainable for each in self._weights):
+            return -now.log_prob(action)
         copies = [tf.convert_to_tensor(each) for each in self._copies]
-        with training.inference(), substitution.with_weights(float_weights(policy), copies):
-            start = policy.distribution(observation)
-        now = policy.distribution(observation)
+        with training.inference(), substitution.with_weights(self._weights, copies):
+            start = self._policy.distribution(observation)
         try:
             return now.kl_divergence(start)
         except NotImplementedError:
             return -now.log_prob(action)
-
-
-def _weights(policy: Policy) -> list[tf.Tensor]:
-    return [tf.convert_to_tensor(each) for each in tf_variables(float_weights(policy))]

@@ -97,8 +97,11 @@ class Loop:
             episodes, metrics = collector.episodes, collector._info_means.take() | metrics
         with logger.new_row(self._learner.steps, episodes, metrics) as row:
             episodes.clear()
-            self._in_callback, self._learner._collector_is_fresh = True, False
+            self._in_callback = True
+            # A callback may change the weights before or after a `collect` of its own.
+            self._learner._collector_is_fresh = False
             stop = self._callbacks.run(row, last)
+            self._learner._collector_is_fresh = False
             self._in_callback = False
         return stop
 

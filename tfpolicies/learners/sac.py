@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+import tree
 
 from tfpolicies import values
-from tfpolicies._core import tensors, training
 from tfpolicies._core.layers import clone
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import compatibility, layer_warnings, replicas, scaling, soft_values
@@ -21,6 +21,7 @@ from tfpolicies.learners.dynamics import DynamicsHeads
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
+from tfpolicies.learners.sac_losses import Losses
 from tfpolicies.learners.sac_settings import SACSettings
 from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
@@ -33,23 +34,21 @@ from tfpolicies.values.critics import Critic
 _CALIBRATION_ROWS = 100_000
 # A loop's batches are drawn beforehand, so its length is limited by their memory.
 _LONGEST_LOOP = 64
-# The actor's two come last, since an update may have none.
-_METRICS = ("critic_loss", "temperature", "actor_loss", "entropy")
+_METRICS = ("critic_loss", "actor_loss", "entropy", "temperature")
+_ACTOR_METRICS = ("actor_loss", "entropy")
 # XLA saves the overhead of small operations, but its large matrix products are slower.
 _XLA_WEIGHTS = 50_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
 _WARMUP_TAU = 0.1
 # The anchor's weight when the warm-up ends, in units of the mean |Q|.
 _ANCHOR_WEIGHT = 0.5
-# The anchor holds the entropy up, so a temperature with no floor would sink out of reach.
-_TEMPERATURE_FLOOR = 0.1
 
 
 class SAC(Learner):
     """SAC for continuous or discrete actions. Defaults: Stable-Baselines3's.
 
-    The critics regress on `reward + discount * (min target Q + temperature * entropy)` at the
-    next observation, and the actor maximises `min Q + temperature * entropy`.
+    By default, the critics regress on `reward + discount * (min target Q + temperature * entropy)`
+    at the next observation, and the actor maximises `min Q + temperature * entropy`.
 
     Args:
         policy: A stochastic policy without memory, wrapped or not.
@@ -116,6 +115,11 @@ class SAC(Learner):
         loops = xla and not self._replicas.distributed
         self._updates_per_call = _updates_per_call(self.settings) if loops else 1
         self._update = self.compile(self._train, xla=xla)
+        # After a whole round, the update's own call returns the weights that this collector needs.
+        is_round = self._updates_per_call == self.settings.updates
+        self._fed_collector = (
+            self.collector if is_round and not self._replicas.distributed else None
+        )
         self._updates = 0
         self._metrics: dict[str, float] = {}
 
@@ -136,13 +140,16 @@ class SAC(Learner):
                 self._reward_scale.update(rollout, self._replicas.gather)
             if self.steps <= settings.learning_starts:
                 return {}
+        warming_up = self._is_warming_up()
+        if self._anchor is not None and not (warming_up or self._anchor.is_set):
+            self._anchor.set()
         anchoring = _ANCHOR_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
         for _ in range(settings.updates // self._updates_per_call):
             turns = self._actor_turns()
-            rows = self._sample(self._updates_per_call * settings.batch_size)
-            results = self._update(rows, turns, self._is_warming_up(), anchoring).numpy()
-            names = _METRICS if any(turns) else _METRICS[:2]
-            self._metrics.update(zip(names, results[: len(names)].tolist()))
+            results = self._update(self._sample(), turns, warming_up, anchoring).numpy()
+            for name, value in zip(_METRICS, results[: len(_METRICS)].tolist(), strict=True):
+                if any(turns) or name not in _ACTOR_METRICS:
+                    self._metrics[name] = value
             self._updates += self._updates_per_call
         if len(results) > len(_METRICS) and self._acts_next():
             self.collector._actor.take(results[len(_METRICS) :])
@@ -155,27 +162,39 @@ class SAC(Learner):
         return groups
 
     def get_state(self) -> dict[str, Any]:
-        scale = self._reward_scale.get_state()
-        return {"sac": {"updates": self._updates, "metrics": self._metrics, "reward_scale": scale}}
+        """The count of updates, the rewards' scale and a warm start's first policy. Extend it."""
+        anchor = self._anchor
+        own = {
+            "updates": self._updates,
+            "metrics": self._metrics,
+            "reward_scale": self._reward_scale.get_state(),
+            "anchor": anchor.get() if anchor is not None and anchor.is_set else None,
+        }
+        return {"sac": own}
 
     def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
-        if own := state.get("sac"):  # Release 0.1 stored none.
-            self._updates, self._metrics = own["updates"], dict(own["metrics"])
+        own = state.get("sac", {})  # Older checkpoints have none.
+        self._updates, self._metrics = own.get("updates", 0), dict(own.get("metrics", {}))
+        if own:
             self._reward_scale.set_state(own["reward_scale"], episodes_continue)
+        if self._anchor is not None:
+            self._anchor.is_set = False
+            if own.get("anchor") and not self._is_warming_up():
+                self._anchor.set(own["anchor"])
 
     def _acts_next(self) -> bool:
         """Whether `learn` goes from this update to the next rollout through our own code alone."""
-        is_ours = type(self).iterate is SAC.iterate and type(self.collector) is Collector
-        return is_ours and self._callbacks is not None
+        is_ours = type(self) is SAC and type(self.collector) is Collector
+        return is_ours and self.collector is self._fed_collector and self._callbacks is not None
 
     def _is_warming_up(self) -> bool:
         return self.settings.critic_warmup > 0 and self.steps <= self.settings.critic_warmup
 
     def _actor_turns(self) -> tuple[bool, ...]:
-        """Whether the actor learns in each of the next updates. A call repeats this cycle."""
-        delay, learns = self.settings.actor_delay, not self._is_warming_up()
+        """Whether the actor takes part in each of the next updates. A call repeats this cycle."""
+        delay = self.settings.actor_delay
         length = min(delay, self._updates_per_call)
-        return tuple(learns and (self._updates + index) % delay == 0 for index in range(length))
+        return tuple((self._updates + index) % delay == 0 for index in range(length))
 
     def _calibrate(self) -> None:
         """Starts the running statistics from the pool's rows, if they have not seen any."""
@@ -229,14 +248,22 @@ class SAC(Learner):
         if critic.state_spec != ():
             raise ValueError("critic: SAC replays single steps, so it can have no memory.")
 
-    def _sample(self, count: int) -> dict[str, Nest]:
-        """Transitions, with the noise for an action at each end of them."""
-        settings = self.settings
-        rows = self.pool.random_n_step_batch(
-            count, settings.n_step, settings.gamma, self.random,
+    def _sample(self) -> dict[str, Nest]:
+        """One call's batches, end to end, with the noise for an action at each end of a row."""
+        settings, count = self.settings, self._updates_per_call * self.settings.batch_size
+
+        def draw(size: int) -> Nest:
             # A subclass of the pool need not know this option.
-            **{"recency": settings.recency} if settings.recency else {},
-        )  # fmt: skip
+            options = {"recency": settings.recency} if settings.recency else {}
+            return self.pool.random_n_step_batch(
+                size, settings.n_step, settings.gamma, self.random, **options
+            )
+
+        if type(self.pool) is ReplayPool or self._updates_per_call == 1:
+            rows = draw(count)
+        else:  # A subclass may arrange each batch, as with a share of demonstrations.
+            batches = [draw(settings.batch_size) for _ in range(self._updates_per_call)]
+            rows = tree.map_structure(lambda *leaves: np.concatenate(leaves), *batches)
         batch = {name: rows[name] for name in ("observation", "action", "next_observation")}
         if settings.normalize_rewards:
             rows["reward"] = rows["reward"] / self._reward_scale.bounding_scale()
@@ -256,100 +283,56 @@ class SAC(Learner):
         """
         cycles = self._updates_per_call // len(turns)
         batches = TensorDict.from_nest(rows).reshape((cycles, len(turns), self.settings.batch_size))
-        tau = max(self.settings.tau, _WARMUP_TAU) if warming_up else self.settings.tau
 
         def run_cycle(index: tf.Tensor | int, _: object = None) -> tuple[tf.Tensor, tf.Tensor]:
             metrics: dict[str, tf.Tensor] = {}
-            for position, actor_learns in enumerate(turns):
+            for position, is_actors_turn in enumerate(turns):
                 batch = self._replicas.local_part(batches[index][position])
-                metrics |= self._train_step(batch, actor_learns, anchoring)
-                polyak_update(self.target_critics, self.critics, tau)
+                metrics |= self._train_step(batch, is_actors_turn, warming_up, anchoring)
             return index + 1, tf.stack([metrics.get(name, 0.0) for name in _METRICS])
 
-        if warming_up:
-            self._anchor.follow(self.policy)
         if cycles == 1:  # Replicas cannot exchange gradients from inside a graph loop.
             _, results = run_cycle(0)
         else:
             start = 0, tf.zeros(len(_METRICS))
-            _, results = tf.while_loop(lambda i, _: i < cycles, run_cycle, start, None, 1)
-        is_round = self._updates_per_call == self.settings.updates
-        if is_round and self.collector is not None and not self._replicas.distributed:
-            return tf.concat([results, self.collector._actor.read_in_graph()], axis=0)
-        return results
+            _, results = tf.while_loop(
+                lambda index, _: index < cycles, run_cycle, start, parallel_iterations=1
+            )
+        if self._fed_collector is None:
+            return results
+        return tf.concat([results, self._fed_collector._actor.read_in_graph()], axis=0)
 
     def _train_step(
-        self, batch: TensorDict, actor_learns: bool, anchoring: tf.Tensor
+        self, batch: TensorDict, is_actors_turn: bool, warming_up: bool, anchoring: tf.Tensor
     ) -> dict[str, tf.Tensor]:
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
-        temperature = tf.exp(self._log_temperature)
-        target = self._target(batch, temperature)
-        # Both gradients see the old weights, so that two cores can work on them at once.
-        if actor_learns:
+        losses = Losses(
+            self.policy, self.critics, self.target_critics, self._actions, self._dynamics,
+            self._anchor, self.settings, self._replicas.workers,
+        )  # fmt: skip
+        temperature, metrics = tf.exp(self._log_temperature), {}
+        target = losses.target(batch, temperature)
+        actor_learns = is_actors_turn and not warming_up
+        if is_actors_turn:
             with tf.GradientTape() as actor_tape:
-                loss, entropy_error, metrics = self._actor_loss(batch, temperature, anchoring)
+                actor = losses.of_actor(batch, temperature, anchoring, actor_learns)
+                actor_total = actor.total
+                if self.settings.learn_temperature:
+                    actor_total += self._log_temperature * tf.stop_gradient(actor.entropy_error)
+            metrics = {"actor_loss": actor.soft_value, "entropy": actor.entropy}
         with tf.GradientTape() as critic_tape:
-            critic_total, critic_loss = self._critic_loss(batch, target)
-        actor_gradients = actor_optimizer.gradients(actor_tape, loss) if actor_learns else []
+            critic_total, metrics["critic_loss"] = losses.of_critics(batch, target)
+
+        # Both gradients see the old weights, so that two cores can work on them at once.
+        gradients = actor_optimizer.gradients(actor_tape, actor_total) if actor_learns else []
         critic_optimizer.minimize(critic_tape, critic_total)
-        totals = {"critic_loss": critic_loss}
         if actor_learns:
-            totals |= metrics
-            actor_optimizer.apply(actor_gradients)
+            actor_optimizer.apply(gradients)
             for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
-                optimizer.apply([entropy_error])
-        return {**replicas.total(totals), "temperature": temperature}
-
-    def _target(self, batch: TensorDict, temperature: tf.Tensor) -> tf.Tensor:
-        """What the critics should predict for each row."""
-        # A final observation is worth nothing, and its mask may allow no action.
-        goes_on = batch["discount"] > 0
-        successor = tensors.select(goes_on, batch["next_observation"], batch["observation"])
-        following = self._actions.value(
-            self.target_critics, successor, batch["next_noise"], self.settings.target_pessimism
-        )
-        return batch["reward"] + batch["discount"] * (following.q + temperature * following.entropy)
-
-    def _critic_loss(self, batch: TensorDict, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The critics' whole loss, and their mean squared error alone."""
-        given, dynamics_error = (batch["observation"], batch["action"]), 0.0
-        with training.training_pass(*self.critics) as losses:
-            if self._dynamics is None:
-                predicted = [self._actions.q(critic, *given) for critic in self.critics]
-            else:
-                predicted, embeddings = zip(
-                    *(q.values_and_embeddings(*given) for q in self.critics)
-                )
-                errors = self._dynamics.errors(embeddings, given[0], batch["next_observation"])
-                dynamics_error = self._mean(errors)
-        error = self._mean(sum(tf.square(q - target) for q in predicted)) / len(predicted)
-        extra = self.settings.dynamics_cost * dynamics_error + replicas.part_of(losses)
-        return error + extra, error
-
-    def _actor_loss(
-        self, batch: TensorDict, temperature: tf.Tensor, anchoring: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
-        """The loss of the actor and the temperature, the latter's gradient, and metrics."""
-        observation, critics = batch["observation"], list(map(_judging, self.critics))
-        with training.training_pass(self.policy) as losses:
-            now = self._actions.value(
-                critics, observation, batch["noise"], self.settings.actor_pessimism
-            )
-        actor_loss = -self._mean(now.q + temperature * now.entropy)
-        loss, entropy_error = actor_loss + replicas.part_of(losses), self._mean(now.entropy_error)
-        if self._anchor is not None:
-            weight = anchoring * tf.stop_gradient(tf.reduce_mean(tf.abs(now.q)))
-            divergence = self._anchor.divergence(self.policy, observation, batch["action"])
-            loss += weight * self._mean(divergence)
-            is_low = temperature < _TEMPERATURE_FLOOR * weight
-            entropy_error = tf.where(is_low, tf.minimum(entropy_error, 0.0), entropy_error)
-        if self.settings.learn_temperature:
-            loss += self._log_temperature * tf.stop_gradient(entropy_error)
-        return loss, entropy_error, {"actor_loss": actor_loss, "entropy": self._mean(now.entropy)}
-
-    def _mean(self, per_row: tf.Tensor) -> tf.Tensor:
-        """This replica's part of the mean over all workers' batches."""
-        return tf.reduce_sum(per_row) / (self.settings.batch_size * self._replicas.workers)
+                optimizer.apply([actor.entropy_error])
+        tau = max(self.settings.tau, _WARMUP_TAU) if warming_up else self.settings.tau
+        polyak_update(self.target_critics, self.critics, tau)
+        return {**replicas.total(metrics), "temperature": temperature}
 
 
 def _updates_per_call(settings: SACSettings) -> int:
@@ -357,8 +340,3 @@ def _updates_per_call(settings: SACSettings) -> int:
     updates, delay = settings.updates, settings.actor_delay
     fitting = [n for n in range(delay, _LONGEST_LOOP + 1, delay) if updates % n == 0]
     return max(fitting, default=1)
-
-
-def _judging(critic: Critic) -> Any:
-    """The critic as the actor's loss calls it: in inference mode, and adding no losses."""
-    return training.inference()(critic)

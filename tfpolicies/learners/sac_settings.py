@@ -41,7 +41,8 @@ class SACSettings(Settings):
             return. Values and the temperature are then in that unit, and the pool's rewards not.
         dynamics_cost: The weight of a second loss, for continuous actions: each critic also
             predicts how the observation's floats change, each in units of its usual change.
-            It suits values of about 1, as `normalize_rewards` gives.
+            It suits values of about 1, as `normalize_rewards` gives. The critics then learn
+            through `values_and_embeddings`.
     """
 
     capacity: Count | None = None

@@ -107,9 +107,9 @@ class SettingsTest(parameterized.TestCase):
 
     def test_the_collector_always_acts_with_the_newest_weights(self):
         class Refreshing(learners.SAC):
-            def iterate(self):
+            def collect(self, steps):
                 self.collector.refresh()
-                return super().iterate()
+                return super().collect(steps)
 
         def shake(learner, _):
             learner.policy.trainable_variables[-1].assign_add([1.0, 0.0])
@@ -122,6 +122,27 @@ class SettingsTest(parameterized.TestCase):
                 actions.append(learner.learn(3).pool.last_n_batch(11)["action"])
             convert.assert_called_once()
         np.testing.assert_array_equal(*actions)
+
+    def test_a_new_collector_does_not_get_the_old_one_s_weights(self):
+        learner = on_pendulum().learn(4)
+        other = learners.clone(learner.policy, reinitialize=True)
+        other.trainable_variables[-1].assign([9.0, -9.0])
+        learner.collector = learners.Collector(other, gymnasium.make("Pendulum-v1"), 0)
+        np.testing.assert_allclose(learner.learn(4).pool.last_n_batch(4)["action"], 2, atol=1e-3)
+
+    def test_a_subclass_of_the_pool_makes_each_batch_of_a_round(self):
+        sizes = []
+
+        class Counting(tfpolicies.ReplayPool):
+            def random_n_step_batch(self, batch_size, n, gamma, seed):
+                sizes.append(batch_size)
+                return super().random_n_step_batch(batch_size, n, gamma, seed)
+
+        learner = on_one_row(updates=3, xla=True)
+        rows, learner.pool = learner.pool.last_n_batch(1), Counting(learner.pool.fields, 1)
+        learner.pool.add_samples(rows)
+        learner.learn(1)
+        self.assertEqual(sizes, [2, 2, 2])
 
     @parameterized.parameters(
         ("dynamics_cost: it needs continuous", {"dynamics_cost": 1.0}),

@@ -39,6 +39,7 @@ class WarmupTest(parameterized.TestCase):
         self.assertFalse(any(changed(learner.policy, policy)))
         self.assertTrue(all(changed(learner.critics[0], critic)))
         self.assertEqual(learner.temperature, 1.0)
+        self.assertContainsSubset(["actor_loss", "entropy"], learner.history[-1])
 
         learner.learn(3)
         self.assertTrue(all(changed(learner.policy, policy)))
@@ -47,6 +48,19 @@ class WarmupTest(parameterized.TestCase):
         learner.restore(path).learn(6)
         np.testing.assert_equal(learner.policy.get_weights(), weights)
         self.assertEqual(learner.temperature, temperature)
+
+    def test_a_resume_keeps_the_anchor_or_else_takes_the_restored_policy(self):
+        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        warm, plain = sac(critic_warmup=4, learning_rate=0.1), sac(learning_rate=0.1)
+        warm.learn(7).save(folder / "warm")
+        weights = warm.learn(3).policy.get_weights()
+        plain.restore(folder / "warm").learn(2).save(folder / "plain")
+
+        restored = warm.restore(folder / "plain").policy.trainable_variables[-1].numpy()
+        np.testing.assert_array_equal(warm.learn(1)._anchor.get()[-1], restored)
+        np.testing.assert_equal(
+            warm.restore(folder / "warm").learn(3).policy.get_weights(), weights
+        )
 
     def test_the_actor_leaves_its_start_only_as_the_weight_fades(self):
         spaces = gymnasium.spaces.Box(-1, 1, (1,)), gymnasium.spaces.Discrete(2)
@@ -80,7 +94,7 @@ class WarmupTest(parameterized.TestCase):
         policy.update_normalizer(rows)
         for weight in policy.trainable_variables:
             weight.assign_add(random.normal(0, 0.3, weight.shape).astype(np.float32))
-        found = tf.function(lambda: anchor.divergence(policy, rows, rows), autograph=False)()
+        found = tf.function(lambda: anchor.divergence(rows, rows), autograph=False)()
         expected = policy.distribution(rows).kl_divergence(start.distribution(rows))
         self.assertGreater(np.min(expected), 1e-3)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)

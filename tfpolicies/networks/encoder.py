@@ -18,7 +18,7 @@ from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.inputs import Parts
-from tfpolicies.networks.normalizer import _CLIP, EPSILON, Normalizer
+from tfpolicies.networks.normalizer import EPSILON, Normalizer, standardize
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 
@@ -210,7 +210,7 @@ class Encoder(keras.Layer):
                 normalizers = [self._normalizers[str(index)] for index in group]
                 shift = tf.concat([each.shift for each in normalizers], 0)
                 gain = tf.concat([each.gain for each in normalizers], 0)
-                value = tf.clip_by_value((_flat(value) - shift) * gain, -_CLIP, _CLIP)
+                value = standardize(_flat(value), shift, gain)
             else:
                 value = _limit(_flat(self._scale(group[0], value)))
             found.update(zip(group, tf.split(value, len(group), axis=1), strict=True))

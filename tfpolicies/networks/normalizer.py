@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies.specs import Array
+from tfpolicies.specs import Array, TensorLike
 
 _CLIP = 10.0
 EPSILON = 1e-8
@@ -17,6 +17,11 @@ _LARGEST = 1e30
 def is_bookkeeping(weight: keras.Variable) -> bool:
     """Whether it is one of a normaliser's exact statistics, which no step reads."""
     return weight.dtype == "float64" and weight.name in ("count", "mean", "variance")
+
+
+def standardize(rows: tf.Tensor, shift: TensorLike, gain: TensorLike) -> tf.Tensor:
+    """What a `Normalizer` with these weights does to `rows`."""
+    return tf.clip_by_value((rows - shift) * gain, -_CLIP, _CLIP)
 
 
 class Normalizer(keras.Layer):
@@ -43,7 +48,7 @@ class Normalizer(keras.Layer):
         self.built = True
 
     def call(self, rows: tf.Tensor) -> tf.Tensor:
-        return tf.clip_by_value((rows - self.shift) * self.gain, -_CLIP, _CLIP)
+        return standardize(rows, self.shift, self.gain)
 
     def update(self, rows: Array) -> tuple[Array, Array]:
         """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative.
