@@ -26,9 +26,11 @@ lint: dev
 bench: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/speed.py --peers_python $(PEERS)/bin/python
 	"$(BIN)/python" benchmarks/scaling.py
+	"$(BIN)/python" benchmarks/startup.py
 
 scores: dev $(PEERS)/.installed
-	"$(BIN)/python" benchmarks/scores.py --peers_python $(PEERS)/bin/python
+	"$(BIN)/python" benchmarks/scores.py
+	"$(BIN)/python" benchmarks/returns.py --peers_python $(PEERS)/bin/python
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed
 	$(INSTALL) ".[mujoco]" --quiet

@@ -6,7 +6,6 @@ Each finished run is kept in --out, so an interrupted benchmark goes on where it
 import functools
 import json
 import pathlib
-import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from tfpolicies.cli import presets, recipe
 
 _OUT = flags.DEFINE_string("out", "runs/scores", "Where results and learning.png go.")
 _ONLY = flags.DEFINE_multi_string("only", [], "Train only the tasks whose names start with this.")
-_PEERS = flags.DEFINE_string("peers_python", ".venv-peers/bin/python", "The peers' interpreter.")
 
 Result = dict[str, Any]
 
@@ -62,12 +60,6 @@ def with_preset(algo: str, env_id: str, seed: int, head: str | None = None) -> R
         learners.evaluate(learner.policy, counted, deterministic=False)
         return {**result(learner, counted), "illegal actions": counted.illegal}
     return result(learner, env, 20 if "Cheetah" in env_id else 100)
-
-
-def sbx(seed: int) -> Result:
-    script = pathlib.Path(__file__).with_name("peer_score.py")
-    command = [_PEERS.value, str(script), "100000", str(seed), "20"]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
 def memory(recurrent: bool, seed: int) -> Result:
@@ -116,8 +108,6 @@ def tasks() -> dict[str, Task]:
         run = partial(with_preset, "sac", "Pendulum-v1", head=head)
         table[f"SAC with {head} head, Pendulum-v1"] = Task(run, [0])
     return table | {
-        "SAC, HalfCheetah-v5": Task(partial(with_preset, "sac", "HalfCheetah-v5"), [0]),
-        "SBX's SAC, HalfCheetah-v5": Task(sbx, [0]),
         "recurrent PPO, MemoryEnv": Task(partial(memory, True)),
         "feed-forward PPO, MemoryEnv": Task(partial(memory, False)),
         "latent PPO at KL cost 0.001, GoalTrackingEnv": Task(partial(goal_tracking, 0.001)),

@@ -24,6 +24,8 @@ ROWS = {
     "batch of 4,096": ["ours/batch", "ours/bare network"],
     "PPO step on CartPole-v1": ["ours/ppo", "SB3/ppo", "SBX/ppo"],
     "SAC step on HalfCheetah-v5": ["ours/sac", "SB3/sac", "SBX/sac"],
+    "SAC step on Pendulum-v1": ["ours/small sac", "RLtools/small sac"],
+    "the same, in rounds of 16": ["ours/small sac in rounds", "RLtools/small sac"],
     "256 rows from a million": ["ours/pool", "ours/bare indexing"],
     "one action, compiled flow": ["ours/compiled flow"],
     "one action, compiled GRU of 256": ["ours/compiled recurrent"],
@@ -37,6 +39,7 @@ def start(library: str) -> subprocess.Popen[str]:
         "TF-Agents": [sys.executable, "speed_tf_agents.py"],
         "SB3": [_PEERS.value, "speed_peers.py", "stable_baselines3"],
         "SBX": [_PEERS.value, "speed_peers.py", "sbx"],
+        "RLtools": [_PEERS.value, "speed_rltools.py"],
     }[library]
     extra = {"TF_USE_LEGACY_KERAS": "1"} if library == "TF-Agents" else {}
     return subprocess.Popen(

@@ -11,7 +11,7 @@ import worker
 from gymnasium.spaces import Box
 
 import tfpolicies
-from tfpolicies import heads, learners, networks
+from tfpolicies import heads, learners, networks, values
 
 VECTOR, IMAGE, ACTION = Box(-9, 9, (17,)), Box(0, 255, (84, 84, 4), np.uint8), Box(-1, 1, (6,))
 POLICIES = {
@@ -55,6 +55,18 @@ def learn(kind: Any, env_id: str, torso: Any, steps: int) -> Any:
     return lambda: learner.learn(steps), steps
 
 
+def small_sac(round_length: int) -> Any:
+    """RLtools' defaults. It makes an update after every step, which is a round of 1."""
+    env = gymnasium.make("Pendulum-v1")
+    spaces = env.observation_space, env.action_space
+    learner = learners.SAC(
+        tfpolicies.ActorPolicy(*spaces, networks.MLP((64, 64))), env, batch_size=100,
+        critic=values.ActionValue(*spaces, networks.MLP((64, 64))), learning_rate=1e-3,
+        temperature=0.5, rollout_steps=round_length, updates=round_length,
+    )  # fmt: skip
+    return lambda: learner.learn(1024), 1024
+
+
 def full_pool(capacity: int) -> tuple[Any, dict[str, np.ndarray]]:
     scalar, flag = Box(-9, 9, ()), Box(0, 1, (), bool)
     fields = {"observation": VECTOR, "next_observation": VECTOR, "action": ACTION}
@@ -89,6 +101,8 @@ if __name__ == "__main__":
             "bare network": bare_network,
             "ppo": lambda: learn(learners.PPO, "CartPole-v1", networks.MLP((64, 64), "tanh"), 4096),
             "sac": lambda: learn(learners.SAC, "HalfCheetah-v5", networks.MLP(), 300),
+            "small sac": lambda: small_sac(1),
+            "small sac in rounds": lambda: small_sac(16),
             "pool": pool_batch,
             "bare indexing": numpy_batch,
         }

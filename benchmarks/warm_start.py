@@ -7,21 +7,28 @@ python -m benchmarks.warm_start runs/good/policy.keras --warmups 0 3000 --seeds 
 import argparse
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 import tfpolicies
 from tfpolicies import learners
-from tfpolicies.cli import presets
+from tfpolicies.cli import presets, recipe
 
 ENV = "Pendulum-v1"
-_PRESET = presets.preset("sac", ENV)
-SETTINGS: dict[str, dict[str, Any]] = {
-    "preset": {name: _PRESET[name] for name in ("learning_rate", "gamma", "tau", "temperature")},
-    "defaults": {},
-}
+
+
+def with_preset(path: str, seed: int, warmup: int, steps: int) -> learners.SAC:
+    """What `tfpolicies train --env Pendulum-v1 --init PATH --steps STEPS` trains."""
+    options = presets.preset("sac", ENV) | {"critic_warmup": warmup, "steps": steps}
+    return recipe.Recipe(ENV, "sac", None, seed, options, init=path).build()
+
+
+def with_defaults(path: str, seed: int, warmup: int, _: int) -> learners.SAC:
+    return learners.SAC(tfpolicies.load(path), gymnasium.make(ENV), seed, critic_warmup=warmup)
+
+
+SETTINGS = {"preset": with_preset, "defaults": with_defaults}
 
 
 def greedy_return(policy: tfpolicies.Policy, envs: gymnasium.vector.VectorEnv) -> float:
@@ -54,8 +61,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=250, help="steps between evaluations")
     options = parser.parse_args()
     for seed, warmup, name in itertools.product(options.seeds, options.warmups, options.settings):
-        policy, env = tfpolicies.load(options.policy), gymnasium.make(ENV)
-        learner = learners.SAC(policy, env, seed, critic_warmup=warmup, **SETTINGS[name])
+        learner = SETTINGS[name](options.policy, seed, warmup, options.steps)
         returns = list(curve(learner, options.steps, options.every))
         print(
             f"{name}, critic_warmup={warmup}, seed {seed}: start {returns[0]:.0f}, "

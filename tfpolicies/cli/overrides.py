@@ -44,7 +44,8 @@ FLAGS = ("steps", "num_envs", "processes", "memory", "eval_every")
 # The learner checks the rest, which are its settings.
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("steps", "num_envs"), functools.partial(spellings.whole, least=1)),
-    **dict.fromkeys(("normalize", "decay", "processes"), spellings.truth),
+    **dict.fromkeys(("normalize", "magnify_sparse", "rms_norm"), spellings.truth),
+    **dict.fromkeys(("decay", "processes"), spellings.truth),
     "hidden_sizes": spellings.sizes,
     "activation": _activation,
     "encodings": _encodings,

@@ -178,7 +178,7 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertNotEqual(float(row["info/pid"]), os.getpid() % 1000)
 
     @parameterized.parameters(
-        ("sac", 1),
+        ("sac", 32),
         ("ppo", 2048, "--memory=gru"),
         ("ppo", 1024, "--env-arg=side=40"),
         ("ppo", 256, "--env-arg=side=40", "--num-envs=4"),
@@ -188,6 +188,27 @@ class OwnTaskTest(parameterized.TestCase):
         self.train(*_ERRAND, "--env-arg=continuous=true", *words)
         plan = recipe.Recipe.read(self.out)
         self.assertEqual((plan.algo, plan.options["rollout_steps"]), (algo, rollout_steps))
+
+    def test_the_untuned_sac_trains_and_keeps_its_parts_on_resume(self):
+        words = ("--env-arg=continuous=true", "--set=hidden_sizes=4", "--set=xla=false")
+        self.train(*_ERRAND, *words, "--steps=32")
+        options = recipe.Recipe.read(self.out).options
+        self.assertEqual((options["target_entropy"], options["decay"]), (-0.5, False))
+        self.assertIn("entropy", self.rows()[-1])
+        for change, message in {
+            "weight_decay=0": "Cannot turn weight_decay on or off",
+            "num_critics=3": "Cannot resume with num_critics 3: the run has 2",
+            "normalize_rewards=false": "Cannot resume with normalize_rewards",
+            "rms_norm=false": "Cannot resume with rms_norm",
+        }.items():
+            self.assertIn(message, call("train", "--out", self.out, "--resume", "--set", change)[1])
+
+    def test_the_untuned_sac_makes_an_update_a_step_unless_told_otherwise(self):
+        for count in (1, 3, 17, 64):
+            options = presets.preset("sac", "x", presets.Traits(continuous=True, num_envs=count))
+            self.assertBetween(options["updates"] - options["rollout_steps"] * count, 0, 1)
+        options = presets.preset("sac", "x", presets.Traits(continuous=True, own_rounds=True))
+        self.assertNoCommonElements(options, ["updates", "rollout_steps"])
 
     def test_a_run_that_only_set_its_statistics_says_so(self):
         self.assertIn("has not changed", self.train(*_ERRAND, *_SMALL, "--steps=8"))

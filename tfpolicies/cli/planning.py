@@ -15,8 +15,11 @@ from tfpolicies.cli.command import UserError
 from tfpolicies.cli.recipe import Recipe
 
 _FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
-# A policy that is given has these already. Its critics still take the widths and the activation.
-_ONLY_FOR_NEW_POLICIES = ("head", "memory", "normalize", "init_scale", "encodings")
+# A policy that is given has these already. Its critics still take the options of the torso.
+_ONLY_FOR_NEW_POLICIES = (
+    *("head", "memory", "init_scale"),
+    *("normalize", "magnify_sparse", "encodings"),
+)
 
 
 def plan(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
@@ -62,6 +65,8 @@ def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
         pixels=has_picture and not tf.config.list_physical_devices("GPU"),
         memory=remembers or changes.get("memory") is not None,
         warm=init is not None,
+        dimensions=sum(int((spec.low < spec.high).sum()) for spec in actions),
+        own_rounds=bool({"rollout_steps", "updates"} & changes.keys()),
         **{name: changes[name] for name in ("num_envs", "steps") if name in changes},
     )
 
@@ -74,8 +79,20 @@ def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.
     for name, value in {**given, **changes}.items():
         if name in (*given, *_FIXED_AT_START) and value != before.get(name):
             raise UserError(f"Cannot resume with {name} {value}: the run has {before.get(name)}.")
+    if stored.algo == "sac":
+        _require_same_parts(stored.options, changes)
     options = overrides.apply(stored.options, changes)
     return dataclasses.replace(stored, options=options, imports=imports)
+
+
+def _require_same_parts(options: presets.Preset, changes: presets.Preset) -> None:
+    """SAC's checkpoint depends on these settings, or on whether they are 0."""
+    for name, default in {"num_critics": 2, "normalize_rewards": False}.items():
+        if name in changes and changes[name] != (before := options.get(name, default)):
+            raise UserError(f"Cannot resume with {name} {changes[name]}: the run has {before}.")
+    for name in ("weight_decay", "dynamics_cost"):
+        if name in changes and bool(changes[name]) != bool(before := options.get(name, 0)):
+            raise UserError(f"Cannot turn {name} on or off when resuming: the run has {before}.")
 
 
 def _check_stored_settings(

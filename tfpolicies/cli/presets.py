@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 Preset = dict[str, Any]
 
 # Everything else in a preset, or in `--set`, goes to the learner.
-NETWORK_OPTIONS = ("hidden_sizes", "activation", "normalize", "init_scale", "encodings", "memory")
+NETWORK_OPTIONS = (
+    *("hidden_sizes", "activation", "rms_norm", "init_scale", "memory"),
+    *("normalize", "magnify_sparse", "encodings"),
+)
 RUN_OPTIONS = (
     *("steps", "num_envs", "processes", "decay"),
     *("eval_every", "eval_episodes", "stop_at"),
@@ -14,6 +17,8 @@ RUN_OPTIONS = (
 LATER_OPTIONS: Preset = {
     "encodings": None,
     "memory": None,
+    "rms_norm": False,
+    "magnify_sparse": True,
     "processes": False,
     "eval_every": None,
     "eval_episodes": 20,
@@ -47,6 +52,30 @@ _UNTUNED_PPO: Preset = {
     "normalize": True,
     "normalize_rewards": True,
 }
+# Likewise, if its actions are continuous. docs/sac.md gives the reasons.
+_UNTUNED_SAC: Preset = {
+    "hidden_sizes": [128, 128],
+    "rms_norm": True,
+    "init_scale": 0.5,
+    "normalize": True,
+    "magnify_sparse": False,
+    "normalize_rewards": True,
+    "learning_rate": 1e-3,
+    "decay": True,
+    "weight_decay": 0.01,
+    "batch_size": 128,
+    "rollout_steps": 32,
+    "updates": 32,
+    "actor_delay": 2,
+    "n_step": 3,
+    "recency": 1.0,
+    "tau": 0.01,
+    "temperature": 0.01,
+    "target_pessimism": 0.8,
+    "actor_pessimism": 0.0,
+    "dynamics_cost": 0.1,
+}
+_LATEST_FIRST_UPDATE = 2000
 _FOR_DISCRETE_ACTIONS: Preset = {"entropy_cost": 0.01}
 # Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
 _FOR_PIXELS: Preset = {
@@ -64,8 +93,9 @@ _CRITIC_WARMUP = 3000
 # fmt: off
 _TASKS: dict[tuple[str, str], Preset] = {
     ("sac", "Pendulum"): dict(
-        steps=10_000, hidden_sizes=[128, 128], learning_rate=1e-3, gamma=0.98, tau=0.01,
-        temperature=0.5,
+        steps=5000, hidden_sizes=[64, 64], rms_norm=True, normalize_rewards=True, batch_size=128,
+        learning_rate=4e-3, decay=True, tau=0.05, temperature=0.05, target_entropy=-0.5,
+        rollout_steps=20, updates=20,
     ),
     ("sac", "CartPole"): dict(
         steps=50_000, hidden_sizes=[64, 64], learning_rate=2e-3, decay=True, n_step=10, tau=0.02,
@@ -115,6 +145,8 @@ class Traits(NamedTuple):
         warm: Whether the policy is already trained.
         num_envs: The environments on each worker, if the user has chosen.
         steps: The length of the run, likewise.
+        dimensions: How many numbers an action has.
+        own_rounds: Whether the user has set `rollout_steps` or `updates`.
     """
 
     continuous: bool = False
@@ -123,6 +155,8 @@ class Traits(NamedTuple):
     warm: bool = False
     num_envs: int = 1
     steps: int = _SHARED["steps"]
+    dimensions: int = 1
+    own_rounds: bool = False
 
 
 def default_algorithm(traits: Traits) -> str:
@@ -144,6 +178,28 @@ def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
         options["decay"] = traits.steps >= _FEWEST_DECAYING_ROLLOUTS * options["rollout_steps"]
         shared = options["rollout_steps"] // traits.num_envs
         options["rollout_steps"] = max(shared, _SHORTEST_ROLLOUT)
+    if algorithm == "sac" and task is None and traits.continuous and not traits.pixels:
+        options |= _UNTUNED_SAC
+        options["target_entropy"] = -traits.dimensions / 2
+        # Fresh critics for a given policy need all of the warm-up.
+        first_update = 0 if traits.warm else min(traits.steps // 10, _LATEST_FIRST_UPDATE)
+        options["learning_starts"] = first_update
+    if algorithm == "sac" and traits.continuous and "updates" in options:
+        _fit_rounds(options, traits)
     if algorithm == "sac" and traits.warm:
         options["critic_warmup"] = _CRITIC_WARMUP
     return options
+
+
+def _fit_rounds(options: Preset, traits: Traits) -> None:
+    """Shares SAC's rollout among the environments, with an update for each of their steps."""
+    rollout_steps = max(options.pop("rollout_steps") // traits.num_envs, 1)
+    del options["updates"]
+    # Half of this pair beside half of the user's would make a ratio that nobody chose.
+    if traits.own_rounds:
+        options["decay"] = False
+        return
+    steps = rollout_steps * traits.num_envs
+    # An even number holds whole cycles of the actor's delay.
+    options |= {"rollout_steps": rollout_steps, "updates": steps + steps % 2}
+    options["decay"] &= traits.steps >= _FEWEST_DECAYING_ROLLOUTS * steps

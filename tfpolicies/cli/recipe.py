@@ -86,6 +86,7 @@ class Recipe:
             self._torso(self.options["memory"]),
             self._heads(actions),
             normalize=self.options["normalize"],
+            magnify_sparse=self.options["magnify_sparse"],
             encodings=self.options["encodings"],
         )
 
@@ -119,7 +120,9 @@ class Recipe:
             "glorot_uniform" if self.algo == "sac" else keras.initializers.Orthogonal(2**0.5)
         )
         sizes, activation = self.options["hidden_sizes"], self.options["activation"]
-        layers = tfpolicies.networks.MLP(sizes, activation, kernel_initializer=initializer)
+        layers = tfpolicies.networks.MLP(
+            sizes, activation, kernel_initializer=initializer, rms_norm=self.options["rms_norm"]
+        )
         if cell is None:
             return layers
         return tfpolicies.networks.Recurrent(sizes[0] if sizes else _CELL_SIZE, cell, after=layers)

@@ -17,7 +17,12 @@ from tfpolicies.cli.command import UserError
 SMOOTHING = 0.05  # Training returns are averaged over this part of a run's steps.
 _MARKERS = (metrics_file.FILE, run_file.FILE)
 # What older runs mean by leaving these options out.
-_SAME_AS_ABSENT = {"eval_episodes": presets.LATER_OPTIONS["eval_episodes"], "critic_warmup": 0}
+_SAME_AS_ABSENT = {
+    **presets.LATER_OPTIONS,
+    **dict.fromkeys(("critic_warmup", "weight_decay", "recency", "dynamics_cost"), 0),
+    **dict.fromkeys(("actor_delay", "target_pessimism", "actor_pessimism"), 1),
+    "num_critics": 2,
+}
 _STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 
 # A key of run.json, or a key within one, such as ("options", "gamma").
@@ -128,7 +133,7 @@ def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
                 plain = {name: _plain(each) for name, each in value.items()}
                 setup.update({(key, name): v for name, v in plain.items() if _is_set(v)})
                 for name, absent in _SAME_AS_ABSENT.items():
-                    if setup.get((key, name)) == absent:
+                    if (key, name) in setup and setup[key, name] == absent:
                         del setup[key, name]
             elif isinstance(value, dict):
                 # Here false is not absent: an environment's argument may be true by default.

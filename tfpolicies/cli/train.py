@@ -70,8 +70,9 @@ def define_flags(options: flags.FlagValues) -> None:
     )
     override = (
         "NAME=VALUE; may be repeated. NAME is a setting of the learner, such as learning_rate, "
-        "or hidden_sizes (as in 64,64), activation, normalize, encodings, init_scale, decay, "
-        "eval_episodes, or stop_at (an evaluation's score that ends the run)."
+        "or hidden_sizes (as in 64,64), activation, rms_norm, normalize, magnify_sparse, "
+        "encodings, init_scale, decay, eval_episodes, or stop_at (an evaluation's score that ends "
+        "the run)."
     )
     flags.DEFINE_multi_string("set", None, override, **into)
     flags.DEFINE_boolean("resume", False, "Go on from DIR's last checkpoint, if any.", **into)

@@ -13,7 +13,7 @@ from tfpolicies._system import compat
 from tfpolicies.learners.collector import Collector
 from tfpolicies.networks.branches import padded_sets
 from tfpolicies.networks.encoder import Encoder
-from tfpolicies.networks.normalizer import EPSILON, Normalizer
+from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.probing import example_distribution, require_density
 from tfpolicies.replay.pool import ReplayPool
@@ -126,10 +126,10 @@ def critic_options(policy: Policy) -> dict[str, Any]:
         for each in padded_sets(layout, range(len(layout.specs)))
         if _within_observation(each.path) in readers
     }
-    epsilons = [part.epsilon for part in compat.all_layers(policy) if isinstance(part, Normalizer)]
+    normalizers = [part for part in compat.all_layers(policy) if isinstance(part, Normalizer)]
     return {
-        "normalize": bool(epsilons),
-        "normalize_epsilon": max(epsilons, default=EPSILON),
+        "normalize": bool(normalizers),
+        "magnify_sparse": all(each.magnify_sparse for each in normalizers),
         "encodings": encodings or None,
         "preprocessors": preprocessors or None,
         "observation_keys": _without_unread_tables(policy, encoders),

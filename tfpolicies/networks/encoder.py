@@ -18,7 +18,7 @@ from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.inputs import Parts
-from tfpolicies.networks.normalizer import EPSILON, Normalizer, standardize
+from tfpolicies.networks.normalizer import Normalizer, standardize
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 
@@ -45,7 +45,7 @@ class Encoder(keras.Layer):
         encodings: How to encode the Box leaves that should not follow their dtype.
         masks: The indices of masks, which are not scaled. A branch may hold ones not chosen.
         by_name: Whether the reader takes `parts`, and so needs no `ConvNet`.
-        epsilon: What the normalisers add to each variance.
+        magnify_sparse: For the normalisers.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Encoder(keras.Layer):
         encodings: Encodings = None,
         masks: Collection[int] = (),
         by_name: bool = False,
-        epsilon: float = EPSILON,
+        magnify_sparse: bool = True,
     ) -> None:
         super().__init__(dtype="float32")
         self._layout = layout
@@ -87,7 +87,7 @@ class Encoder(keras.Layer):
             if normalize and encoding == "numbers":
                 # The slots of a set share their statistics, or else their order would matter.
                 size = spec.size if self._valid_leaf(index) is None else spec.shape[-1]
-                self._normalizers[str(index)] = Normalizer(size, epsilon)
+                self._normalizers[str(index)] = Normalizer(size, magnify_sparse)
             if index in preprocessed:
                 continue
             if encoding == "image" and not by_name and _image_size(spec) not in self._convnets:

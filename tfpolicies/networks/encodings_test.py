@@ -133,7 +133,7 @@ class EncodingsTest(parameterized.TestCase):
             critic = soft_values.for_policy(policy, None).default_critic()
             self.assertEqual(shapes(critic), shapes(wanted))
         found = compatibility.critic_options(latent(space, encodings={"eye": "image"}))
-        unset = {"preprocessors": None, "observation_keys": None, "normalize_epsilon": 1e-8}
+        unset = {"preprocessors": None, "observation_keys": None, "magnify_sparse": True}
         self.assertEqual(found, {"normalize": False, "encodings": {("eye",): "image"}, **unset})
 
     def test_sac_trains_on_float_pixels(self):

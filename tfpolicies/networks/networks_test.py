@@ -143,18 +143,15 @@ class MaskTest(parameterized.TestCase):
             ActorPolicy({"action_mask": spaces.MultiBinary(3)}, action_space)
 
 
-class EpsilonTest(parameterized.TestCase):
-    def test_one_shrinks_large_numbers_and_leaves_small_ones_even_in_a_copy(self):
-        policy = _policy(_FREE, normalize=True, normalize_epsilon=1)
+class SparseTest(absltest.TestCase):
+    def test_only_dense_numbers_are_magnified_even_in_a_copy(self):
+        policy = _policy(_FREE, normalize=True, magnify_sparse=False)
         policy = ActorPolicy.from_config(policy.get_config())
-        rows = np.float32([[0.01, 300], [-0.01, 100]])
-        policy.update_normalizer(rows)
-        assert_allclose(_features(policy, rows), [[0.01, 1], [-0.01, -1]], rtol=1e-3)
-
-    @parameterized.parameters(0, -1.0, np.nan, np.inf, "1", None)
-    def test_refusals(self, epsilon):
-        with self.assertRaisesRegex(ValueError, "normalize_epsilon: expected a positive"):
-            _policy(_FREE, normalize=True, normalize_epsilon=epsilon)
+        rows = np.float32([[0.01, 0], [-0.02, 0], [0.03, 0.5], [0.02, 0], [-0.01, 0]])
+        policy.update_normalizer(rows[:2])
+        policy.update_normalizer(rows[2:])
+        expected = (rows - rows.mean(axis=0)) / np.sqrt(rows.var(axis=0) + np.array([0, 0.8]))
+        assert_allclose(_features(policy, rows), expected, rtol=1e-4)
 
 
 class TorsoTest(parameterized.TestCase):

@@ -9,14 +9,14 @@ import tensorflow as tf
 from tfpolicies.specs import Array, TensorLike
 
 _CLIP = 10.0
-EPSILON = 1e-8
+_MIN_VARIANCE = 1e-8
 # Beyond this, the shift or the gain would not be an ordinary float32.
 _LARGEST = 1e30
 
 
 def is_bookkeeping(weight: keras.Variable) -> bool:
     """Whether it is one of a normaliser's exact statistics, which no step reads."""
-    return weight.dtype == "float64" and weight.name in ("count", "mean", "variance")
+    return weight.dtype == "float64" and weight.name in ("count", "mean", "variance", "sparsity")
 
 
 def standardize(rows: tf.Tensor, shift: TensorLike, gain: TensorLike) -> tf.Tensor:
@@ -27,12 +27,13 @@ def standardize(rows: tf.Tensor, shift: TensorLike, gain: TensorLike) -> tf.Tens
 class Normalizer(keras.Layer):
     """Standardises rows `[..., size]` and clips them to +-10. Only `update` changes it.
 
-    The divisor is `sqrt(variance + epsilon)`.
+    Without `magnify_sparse` it divides by `sqrt(variance + sparsity)`, where the sparsity is the
+    share of the rows in which that number was exactly zero.
     """
 
-    def __init__(self, size: int, epsilon: float = EPSILON) -> None:
+    def __init__(self, size: int, magnify_sparse: bool = True) -> None:
         super().__init__(dtype="float32")
-        self.size, self.epsilon = size, epsilon
+        self.size, self.magnify_sparse = size, magnify_sparse
 
         def statistic(
             name: str, start: str, dtype: str, shape: tuple[int, ...] = (size,)
@@ -45,6 +46,8 @@ class Normalizer(keras.Layer):
         self.variance = statistic("variance", "ones", "float64")
         self.shift = statistic("shift", "zeros", "float32")
         self.gain = statistic("gain", "ones", "float32")
+        if not magnify_sparse:
+            self.sparsity = statistic("sparsity", "zeros", "float64")
         self.built = True
 
     def call(self, rows: tf.Tensor) -> tf.Tensor:
@@ -69,5 +72,9 @@ class Normalizer(keras.Layer):
         self.mean.assign(mean)
         self.variance.assign(variance)
         self.shift.assign(mean.astype(np.float32))
-        self.gain.assign(((variance + self.epsilon) ** -0.5).astype(np.float32))
+        sparsity = 0.0
+        if not self.magnify_sparse:
+            sparsity = (1 - share) * self.sparsity.numpy() + share * (rows == 0).mean(axis=0)
+            self.sparsity.assign(sparsity)
+        self.gain.assign(((variance + sparsity + _MIN_VARIANCE) ** -0.5).astype(np.float32))
         return mean, variance

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +19,6 @@ from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import MLP
-from tfpolicies.networks.normalizer import EPSILON
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.sets import Entities
 from tfpolicies.specs import Key, Nest, Path
@@ -43,7 +40,7 @@ class Trunk(keras.Layer):
         normalize: Whether to keep running statistics.
         extra_size: The width of a critic's encoded action, which is joined to the observation.
         encodings: How to encode the Box leaves that should not follow their dtype.
-        normalize_epsilon: What is added to each running variance.
+        magnify_sparse: As for `ActorPolicy`.
     """
 
     def __init__(
@@ -56,14 +53,10 @@ class Trunk(keras.Layer):
         normalize: bool,
         extra_size: int = 0,
         encodings: Encodings = None,
-        normalize_epsilon: float = EPSILON,
+        magnify_sparse: bool = True,
     ) -> None:
         super().__init__(dtype="float32")
         layers.require_layer(torso, "torso")
-        if not (isinstance(normalize_epsilon, numbers.Real) and 0 < normalize_epsilon < math.inf):
-            raise ValueError(
-                f"normalize_epsilon: expected a positive number, got {normalize_epsilon!r}."
-            )
         self._layout = layout
         self._keys = _input_keys(_first_layer(torso), layout)
         unseen = []
@@ -76,7 +69,7 @@ class Trunk(keras.Layer):
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
         self.encoder = Encoder(
             layout, sorted(chosen), preprocessors, normalize, encodings, unseen,
-            by_name=self._keys is not None, epsilon=normalize_epsilon,
+            by_name=self._keys is not None, magnify_sparse=magnify_sparse,
         )  # fmt: skip
         self.torso = MLP() if torso is None else torso
         if self._keys is not None:

@@ -17,7 +17,6 @@ from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.dependent import Dependent
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
-from tfpolicies.networks.normalizer import EPSILON
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies import pointing
 from tfpolicies.policies.action_parts import ActionPart
@@ -55,8 +54,8 @@ class ActorPolicy(LeafwisePolicy):
             gain a leading axis for each parent that is one Discrete.
         bounds_key: Where the observation holds bounds for continuous actions: a nest like the
             action, in which any leaf may be left out, each `[2, *shape]` for low and high.
-        normalize_epsilon: What `normalize` adds to each variance. With 1 it shrinks large numbers
-            and magnifies none, which suits signals that are mostly zero, such as contacts.
+        magnify_sparse: Whether `normalize` also magnifies numbers that are often exactly zero, such
+            as contact forces. Many of those, at unit variance, drown the other numbers.
         **kwargs: For `keras.Layer`.
     """
 
@@ -74,7 +73,7 @@ class ActorPolicy(LeafwisePolicy):
         encodings: Encodings = None,
         depends_on: DependsOn = None,
         bounds_key: Key | None = None,
-        normalize_epsilon: float = EPSILON,
+        magnify_sparse: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, mask_key, depends_on, **kwargs)
@@ -91,7 +90,7 @@ class ActorPolicy(LeafwisePolicy):
         ]
         self._trunk = Trunk(
             self._observation, torso, observation_keys, [*self._masks.paths, *unseen],
-            preprocessors, normalize, encodings=encodings, normalize_epsilon=normalize_epsilon,
+            preprocessors, normalize, encodings=encodings, magnify_sparse=magnify_sparse,
         )  # fmt: skip
         for index, each in chosen.items():
             self._trunk.embedding_size(each.embedding, names[index])  # Checks the name.

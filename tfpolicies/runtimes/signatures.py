@@ -66,7 +66,7 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
 def constants(policy: Policy) -> list[tf.Variable]:
     """The variables whose values go into the graphs: the statistics of small leaves.
 
-    Each leaf has five, and a variable takes far longer than a constant to trace, save and load.
+    Each leaf has several, and a variable takes far longer than a constant to trace, save and load.
     """
     layers = compat.all_layers(policy) if isinstance(policy, keras.Layer) else []
     small = [x for x in layers if isinstance(x, Normalizer) and x.size <= _LARGEST_CONSTANT]

@@ -19,7 +19,6 @@ from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.normalizer import EPSILON
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Space, Spec, TensorLike
 from tfpolicies.values import functions
@@ -41,7 +40,7 @@ class Critic(models.Model):
         preprocessors: Preprocessors = None,
         normalize: bool = False,
         encodings: Encodings = None,
-        normalize_epsilon: float = EPSILON,
+        magnify_sparse: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -49,7 +48,7 @@ class Critic(models.Model):
         self._masks = Masks(observation, action if action.specs else None, mask_key)
         self._trunk = Trunk(
             observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
-            action_size, encodings, normalize_epsilon,
+            action_size, encodings, magnify_sparse,
         )  # fmt: skip
         self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
         saved_arguments(self).update(observation_space=observation.nest, torso=self._trunk.torso)
@@ -117,7 +116,7 @@ class StateValue(ObservationCritic):
         observation_space: As for `ActorPolicy`.
         torso: As for `ActorPolicy`; it may be recurrent.
         **options: `mask_key`, `observation_keys`, `preprocessors`, `normalize`,
-            `normalize_epsilon` and `encodings`, likewise.
+            `magnify_sparse` and `encodings`, likewise.
     """
 
     def __init__(
