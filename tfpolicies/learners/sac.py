@@ -151,8 +151,9 @@ class SAC(Learner):
                 if any(turns) or name not in _ACTOR_METRICS:
                     self._metrics[name] = value
             self._updates += self._updates_per_call
-        if len(results) > len(_METRICS) and self._acts_next():
-            self.collector._actor.take(results[len(_METRICS) :])
+        weights = results[len(_METRICS) :]
+        if self._fed_collector is not None and len(weights) and self._acts_next():
+            self._fed_collector._actor.take(weights)
             self._collector_is_fresh = True
         return dict(self._metrics)
 
@@ -254,7 +255,7 @@ class SAC(Learner):
 
         def draw(size: int) -> Nest:
             # A subclass of the pool need not know this option.
-            options = {"recency": settings.recency} if settings.recency else {}
+            options: dict[str, Any] = {"recency": settings.recency} if settings.recency else {}
             return self.pool.random_n_step_batch(
                 size, settings.n_step, settings.gamma, self.random, **options
             )
