@@ -36,8 +36,8 @@ _CALIBRATION_ROWS = 100_000
 _LONGEST_LOOP = 64
 _METRICS = ("critic_loss", "actor_loss", "entropy", "temperature")
 _ACTOR_METRICS = ("actor_loss", "entropy")
-# XLA saves the overhead of small operations, but its large matrix products are slower.
-_XLA_WEIGHTS = 50_000
+# XLA saves the overhead of small operations. Beyond two layers of 256 that gains too little.
+_XLA_WEIGHTS = 100_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
 _WARMUP_TAU = 0.1
 # The anchor's weight when the warm-up ends, in units of the mean |Q|.
