@@ -36,7 +36,7 @@ _CALIBRATION_ROWS = 100_000
 _LONGEST_LOOP = 64
 _METRICS = ("critic_loss", "actor_loss", "entropy", "temperature")
 _ACTOR_METRICS = ("actor_loss", "entropy")
-# XLA saves the overhead of small operations. Beyond two layers of 256 that gains too little.
+# XLA saves the overhead of small operations, which matters less as the critics grow.
 _XLA_WEIGHTS = 100_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
 _WARMUP_TAU = 0.1
