@@ -29,7 +29,7 @@ _CHANGES = flags.DEFINE_spaceseplist(
     "ablate", [], "Also run with each of these changes to the preset, such as recency=0."
 )
 _PEER_TASKS = flags.DEFINE_list("peer_tasks", ["HalfCheetah-v5"], "The peers' tasks, at seed 0.")
-_CROSSQ_MINUTES = flags.DEFINE_float("crossq_minutes", 5, "When CrossQ stops.")
+_PEER_MINUTES = flags.DEFINE_float("peer_minutes", 5, "When a peer stops, if not before.")
 _OUT = flags.DEFINE_string("out", "runs/returns", "Where results and returns.png go.")
 _PEERS = flags.DEFINE_string("peers_python", ".venv-peers/bin/python", "The peers' interpreter.")
 
@@ -53,7 +53,7 @@ def curve_of(run: Run, core: int | None = None) -> Curve:
         python = (
             ["taskset", "-c", str(core), sys.executable] if core is not None else [_PEERS.value]
         )
-        minutes = _CROSSQ_MINUTES.value if run.learner == "CrossQ" else "inf"
+        minutes = "inf" if run.learner == "ours" else _PEER_MINUTES.value
         words = [*run[:3], str(_STEPS.value), str(minutes), *filter(None, run.change.split(","))]
         worker = pathlib.Path(__file__).with_name("returns_worker.py")
         said = subprocess.check_output(

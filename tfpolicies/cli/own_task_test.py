@@ -197,11 +197,14 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertIn("entropy", self.rows()[-1])
         for change, message in {
             "weight_decay=0": "Cannot turn weight_decay on or off",
-            "num_critics=3": "Cannot resume with num_critics 3: the run has 2",
-            "normalize_rewards=false": "Cannot resume with normalize_rewards",
+            "normalize_rewards=false": "Cannot turn normalize_rewards on or off",
             "rms_norm=false": "Cannot resume with rms_norm",
         }.items():
             self.assertIn(message, call("train", "--out", self.out, "--resume", "--set", change)[1])
+
+    def test_the_untuned_sac_sums_fewer_rewards_for_wide_actions(self):
+        found = [presets.preset("sac", "x", presets.Traits(True, dimensions=n)) for n in (6, 8)]
+        self.assertEqual([(x["n_step"], x["target_entropy"]) for x in found], [(3, -3), (1, -8)])
 
     def test_the_untuned_sac_makes_an_update_a_step_unless_told_otherwise(self):
         for count in (1, 3, 17, 64):

@@ -86,12 +86,9 @@ def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.
 
 
 def _require_same_parts(options: presets.Preset, changes: presets.Preset) -> None:
-    """SAC's checkpoint depends on these settings, or on whether they are 0."""
-    for name, default in {"num_critics": 2, "normalize_rewards": False}.items():
-        if name in changes and changes[name] != (before := options.get(name, default)):
-            raise UserError(f"Cannot resume with {name} {changes[name]}: the run has {before}.")
-    for name in ("weight_decay", "dynamics_cost"):
-        if name in changes and bool(changes[name]) != bool(before := options.get(name, 0)):
+    """SAC's checkpoint depends on whether these settings are on."""
+    for name in ("weight_decay", "dynamics_cost", "normalize_rewards"):
+        if name in changes and bool(changes[name]) != bool(before := options.get(name, False)):
             raise UserError(f"Cannot turn {name} on or off when resuming: the run has {before}.")
 
 

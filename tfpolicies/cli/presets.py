@@ -71,10 +71,16 @@ _UNTUNED_SAC: Preset = {
     "recency": 1.0,
     "tau": 0.01,
     "temperature": 0.01,
-    "target_pessimism": 0.8,
-    "actor_pessimism": 0.0,
     "dynamics_cost": 0.1,
 }
+# Exploration in many dimensions costs much reward, and a sum of several rewards would count it.
+_FOR_MANY_DIMENSIONS: Preset = {
+    "n_step": 1,
+    "init_scale": 0.3,
+    "target_pessimism": 0.8,
+    "actor_pessimism": 0.0,
+}
+_MOST_FEW_DIMENSIONS = 6
 _LATEST_FIRST_UPDATE = 2000
 _FOR_DISCRETE_ACTIONS: Preset = {"entropy_cost": 0.01}
 # Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
@@ -181,6 +187,8 @@ def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
     if algorithm == "sac" and task is None and traits.continuous and not traits.pixels:
         options |= _UNTUNED_SAC
         options["target_entropy"] = -traits.dimensions / 2
+        if traits.dimensions > _MOST_FEW_DIMENSIONS:
+            options |= {**_FOR_MANY_DIMENSIONS, "target_entropy": -float(traits.dimensions)}
         # Fresh critics for a given policy need all of the warm-up.
         first_update = 0 if traits.warm else min(traits.steps // 10, _LATEST_FIRST_UPDATE)
         options["learning_starts"] = first_update

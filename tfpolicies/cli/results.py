@@ -21,7 +21,6 @@ _SAME_AS_ABSENT = {
     **presets.LATER_OPTIONS,
     **dict.fromkeys(("critic_warmup", "weight_decay", "recency", "dynamics_cost"), 0),
     **dict.fromkeys(("actor_delay", "target_pessimism", "actor_pessimism"), 1),
-    "num_critics": 2,
 }
 _STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 

@@ -55,7 +55,7 @@ class SAC(Learner):
         env: An environment, a list of them, or a Gymnasium vector environment.
         seed: Seeds the environments, the noise, the batches and the critics' weights.
         critic: A `values.ActionValue`; for discrete actions, a `values.DiscreteActionValues`
-            over all their combinations. The others are copies with fresh weights. Default:
+            over all their combinations. The second is a copy with fresh weights. Default:
             two ReLU layers of 256.
         pool: A pool with at least the fields of `ReplayPool.for_transitions`, empty or not. With
             no `env` or `collector`, SAC learns from it alone, one round of updates a step.
@@ -65,7 +65,7 @@ class SAC(Learner):
         **settings: Any of `SACSettings`.
 
     Attributes:
-        critics: The critics, two by default.
+        critics: The two critics.
         target_critics: Their slowly moving copies.
         pool: The replay pool.
         target_entropy: The entropy that the temperature aims for.
@@ -97,8 +97,7 @@ class SAC(Learner):
         with self.seeded_weights():
             first = self._actions.default_critic() if critic is None else critic
             self._check_critic(first)
-            others = range(self.settings.num_critics - 1)
-            self.critics = [first, *(clone(first, reinitialize=True) for _ in others)]
+            self.critics = [first, clone(first, reinitialize=True)]
             self.target_critics = list(map(clone, self.critics))
             self._dynamics = DynamicsHeads(self.critics) if self.settings.dynamics_cost else None
         layer_warnings.warn_of_keras_2(policy, first)

@@ -28,9 +28,8 @@ class SACSettings(Settings):
             these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
             its statistics and the temperature hold still. Then the actor also pays for its KL
             to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
-        num_critics: How many critics there are.
-        target_pessimism: How the critics' targets combine the critics' values: from 0, their
-            mean, to 1, the smallest.
+        target_pessimism: How the critics' targets combine the two values: from 0, their
+            mean, to 1, the smaller.
         actor_pessimism: The same for the value that the actor maximises.
         actor_delay: The actor and the temperature learn in one of this many updates.
         weight_decay: Each update also multiplies the networks' weights by
@@ -56,7 +55,6 @@ class SACSettings(Settings):
     learn_temperature: bool = True
     target_entropy: float | None = None
     critic_warmup: Annotated[int, NOT_NEGATIVE] = 0
-    num_critics: Count = 2
     target_pessimism: Fraction = 1.0
     actor_pessimism: Fraction = 1.0
     actor_delay: Count = 1

@@ -14,7 +14,7 @@ from tfpolicies.runtimes import lowering
 
 ONE, CHOICE = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
 EVERYTHING = dict(
-    num_critics=3, actor_delay=2, weight_decay=0.1, recency=1.0, normalize_rewards=True, n_step=2,
+    actor_delay=2, weight_decay=0.1, recency=1.0, normalize_rewards=True, n_step=2,
     dynamics_cost=0.5, target_pessimism=0.5, actor_pessimism=0.0,
 )  # fmt: skip
 
@@ -66,15 +66,15 @@ class SettingsTest(parameterized.TestCase):
 
     def test_pessimism_moves_from_the_mean_to_the_minimum(self):
         learner = on_one_row(
-            num_critics=3, target_pessimism=0.25, actor_pessimism=0.5, gamma=0.5, temperature=1e-9
+            target_pessimism=0.25, actor_pessimism=0.5, gamma=0.5, temperature=1e-9
         )
         for critics in (learner.critics, learner.target_critics):
-            for critic, value in zip(critics, (4.0, 1.0, 10.0), strict=True):
+            for critic, value in zip(critics, (1.0, 9.0), strict=True):
                 critic.trainable_variables[-1].assign([value, value])
         row = learner.learn(1).history[-1]
         self.assertAlmostEqual(row["actor_loss"], -3.0, places=5)  # Halfway from 5 to 1.
         target = 2 + 0.5 * 4
-        self.assertAlmostEqual(row["critic_loss"], np.var([4, 1, 10]) + (5 - target) ** 2, places=4)
+        self.assertAlmostEqual(row["critic_loss"], np.var([1, 9]) + (5 - target) ** 2, places=4)
 
     def test_weights_decay_and_the_temperature_does_not(self):
         learner = on_one_row(weight_decay=0.5, temperature=0.1, learn_temperature=False)
@@ -146,7 +146,7 @@ class SettingsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("dynamics_cost: it needs continuous", {"dynamics_cost": 1.0}),
-        ("num_critics: expected a positive", {"num_critics": 0}),
+        ("actor_delay: expected a positive", {"actor_delay": 0}),
         ("actor_pessimism: expected a number from 0 to 1", {"actor_pessimism": 2}),
     )
     def test_refusals(self, message, settings):
