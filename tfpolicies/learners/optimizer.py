@@ -89,7 +89,10 @@ class Optimizer:
                 gradients = [each / count for each in gradients]
         # A no-op, unless the optimizer expects scaled gradients, as for mixed precision.
         scaled = list(map(self.keras_optimizer.scale_loss, gradients))
-        self.keras_optimizer.apply(scaled, self._trained)
+        # Keras passes all gradients through one IdentityN. Grappler drops the edges from reads to
+        # writes that this seems to imply, and then splits it, so a read could see the new value.
+        with tf.control_dependencies([tf.group(scaled)]):
+            self.keras_optimizer.apply(scaled, self._trained)
 
 
 class OptimizerFactory:

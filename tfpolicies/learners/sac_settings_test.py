@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
+from tensorflow.python.eager import context
 
 import tfpolicies
 from tfpolicies import learners, networks, values
@@ -56,6 +57,24 @@ class SettingsTest(parameterized.TestCase):
         np.testing.assert_allclose(variables(looped), variables(single), atol=1e-5)
         for name in ("critic_loss", "actor_loss", "entropy", "temperature"):
             self.assertAlmostEqual(looped.history[-1][name], single.history[-1][name], places=4)
+
+    def test_the_optimised_graph_still_reads_the_temperature_before_it_changes(self):
+        learner = on_one_row()
+        context.enable_run_metadata()
+        self.addCleanup(context.disable_run_metadata)
+        learner.iterate()
+        run = [
+            each.post_optimization_graph for each in context.export_run_metadata().function_graphs
+        ]
+        nodes = {node.name: node for node in max(run, key=lambda graph: len(graph.node)).node}
+        read = nodes[nodes["Exp"].input[0]]
+        (write,) = (x for x in nodes.values() if "Assign" in x.op and x.input[0] == read.input[0])
+        before, waiting = set(), [write.name]
+        while waiting:
+            inputs = {name.lstrip("^").partition(":")[0] for name in nodes[waiting.pop()].input}
+            waiting += inputs - before
+            before |= inputs
+        self.assertIn(read.name, before)
 
     def test_the_delay_counts_across_rounds(self):
         learner, moves = on_one_row(updates=2, actor_delay=3), []
