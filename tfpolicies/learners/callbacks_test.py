@@ -200,9 +200,7 @@ class EvaluationTest(Case):
             learner.restore(self.checkpoint)
             random.seed(1)
             np.random.seed(1)
-            with mock.patch.object(
-                periodic, "CompiledPolicy", wraps=periodic.CompiledPolicy
-            ) as new:
+            with mock.patch.object(periodic, "TrainingActor", wraps=periodic.TrainingActor) as new:
                 results.append(learner.learn(48, callbacks=callbacks).policy.get_weights())
         np.testing.assert_equal(*results)
         self.assertEqual((new.call_count, len(learner.history)), (1, 3))
