@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gzip
+import io
+import zlib
+
 import numpy as np
 
 from tfpolicies._core.layout import Layout
-from tfpolicies._system import files
-from tfpolicies.replay import array_pickle
+from tfpolicies._system import files, pickles
 from tfpolicies.replay.ring import FIRST, LOST, Array
 from tfpolicies.specs import Nest, Spec
 
@@ -28,7 +31,7 @@ def is_gzip(path: files.PathLike) -> bool:
 
 def read(path: files.PathLike, layout: Layout, max_bytes: int) -> tuple[Nest, Array]:
     """The file's rows, shaped like `layout`, and their links. Other fields are left out."""
-    data = array_pickle.load(path, max_bytes)
+    data = _load(path, max_bytes)
     if not isinstance(data, dict) or not isinstance(layout.nest, dict):
         raise ValueError(f"{path}: softlearning's experience and the pool's fields must be dicts.")
 
@@ -64,12 +67,26 @@ def read(path: files.PathLike, layout: Layout, max_bytes: int) -> tuple[Nest, Ar
     return rows, links
 
 
+def _load(path: files.PathLike, max_bytes: int) -> object:
+    data = io.BytesIO()
+    try:
+        with gzip.open(path) as file:
+            while chunk := file.read(1 << 20):
+                data.write(chunk)
+                if data.tell() > max_bytes:
+                    raise ValueError(f"it unpacks to over {max_bytes} bytes; use a larger pool")
+        data.seek(0)
+        return pickles.load(data)
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as pickled arrays: {error}") from None
+
+
 def _fit(value: object, nest: Nest, name: str) -> Nest:
     if isinstance(nest, Spec):
         # softlearning wraps a lone observation in a dict and gives scalars the shape (1,).
         if isinstance(value, dict) and len(value) == 1:
             (value,) = value.values()
-        array = array_pickle.to_array(value, name)
+        array = pickles.to_array(value, name)
         return array[:, 0] if nest.shape == () and array.shape[1:] == (1,) else array
     if isinstance(nest, dict):
         if not isinstance(value, dict) or not nest.keys() <= value.keys():

@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from numpy.testing import assert_equal
 
-from tfpolicies.replay import ReplayPool, array_pickle
+from tfpolicies.replay import ReplayPool, softlearning
 from tfpolicies.specs import Spec
 
 _FIELDS = {
@@ -101,7 +101,7 @@ class SoftlearningTest(parameterized.TestCase):
     def test_unpacked_size_is_limited(self):
         self.path.write_bytes(_zipped(infos=bytes(10**5)))
         with self.assertRaisesRegex(ValueError, "over 10000 bytes"):
-            array_pickle.load(self.path, max_bytes=10**4)
+            softlearning._load(self.path, max_bytes=10**4)
 
 
 if __name__ == "__main__":
