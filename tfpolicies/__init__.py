@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tfpolicies.policies.constant import ConstantPolicy
     from tfpolicies.policies.latent import LatentPolicy
     from tfpolicies.policies.policy import Policy
+    from tfpolicies.policies.q_policy import QPolicy
     from tfpolicies.policies.saving import load, save
     from tfpolicies.policies.smoothed import SmoothedPolicy
     from tfpolicies.policies.uniform import UniformPolicy
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from tfpolicies.replay.pool import ReplayPool
     from tfpolicies.runtimes.compiled import CompiledPolicy
     from tfpolicies.runtimes.litert import export_litert
+    from tfpolicies.runtimes.onnx_file import export_onnx
     from tfpolicies.runtimes.saved_model import export
     from tfpolicies.serving.remote import RemotePolicy
     from tfpolicies.step import Actor, Step
@@ -47,6 +49,7 @@ __all__ = [
     "LatentPolicy",
     "Policy",
     "PolicyWrapper",
+    "QPolicy",
     "RemotePolicy",
     "ReplayPool",
     "Rows",
@@ -58,6 +61,7 @@ __all__ = [
     "distributions",
     "export",
     "export_litert",
+    "export_onnx",
     "heads",
     "learners",
     "load",
@@ -79,6 +83,7 @@ _HOMES = {
     "LatentPolicy": "policies.latent",
     "Policy": "policies.policy",
     "PolicyWrapper": "policies.wrapper",
+    "QPolicy": "policies.q_policy",
     "RemotePolicy": "serving.remote",
     "ReplayPool": "replay.pool",
     "Rows": "_core.rows",
@@ -88,6 +93,7 @@ _HOMES = {
     "UniformPolicy": "policies.uniform",
     "export": "runtimes.saved_model",
     "export_litert": "runtimes.litert",
+    "export_onnx": "runtimes.onnx_file",
     "load": "policies.saving",
     "save": "policies.saving",
 }

@@ -1,5 +1,6 @@
 """Heads: the last layer of a policy, from features to a distribution over one action leaf."""
 
+from tfpolicies.heads import log_scale  # noqa: F401  Policy files name its heads.
 from tfpolicies.heads.continuous import Beta, Deterministic, Gaussian
 from tfpolicies.heads.discrete import Bernoulli, Categorical
 from tfpolicies.heads.flow import Flow

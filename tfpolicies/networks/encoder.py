@@ -18,7 +18,7 @@ from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.inputs import Parts
-from tfpolicies.networks.normalizer import Normalizer, standardize
+from tfpolicies.networks.normalizer import Normalizer, NormalizerOptions, standardize
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 
@@ -41,11 +41,10 @@ class Encoder(keras.Layer):
         layout: The observation's.
         chosen: The indices of the leaves to use.
         preprocessors: A Keras model for each leaf or branch that has one.
-        normalize: Whether to keep running statistics.
+        normalizing: How to normalise with running statistics, or `None` not to.
         encodings: How to encode the Box leaves that should not follow their dtype.
         masks: The indices of masks, which are not scaled. A branch may hold ones not chosen.
         by_name: Whether the reader takes `parts`, and so needs no `ConvNet`.
-        magnify_sparse: For the normalisers.
     """
 
     def __init__(
@@ -53,14 +52,13 @@ class Encoder(keras.Layer):
         layout: Layout,
         chosen: Sequence[int],
         preprocessors: Preprocessors,
-        normalize: bool,
+        normalizing: NormalizerOptions | None,
         encodings: Encodings = None,
         masks: Collection[int] = (),
         by_name: bool = False,
-        magnify_sparse: bool = True,
     ) -> None:
         super().__init__(dtype="float32")
-        self._layout = layout
+        self._layout, normalize = layout, normalizing is not None
         chosen = [index for index in chosen if layout.specs[index].size]
         found = branches.read(layout, preprocessors, chosen, masks)
         # Both are keyed by the branch's first leaf. Stored files name the weights so.
@@ -84,10 +82,10 @@ class Encoder(keras.Layer):
         self._convnets: dict[str, ConvNet] = {}
         for index in used:
             spec, encoding = layout.specs[index], self._encodings[index]
-            if normalize and encoding == "numbers":
+            if normalizing is not None and encoding == "numbers":
                 # The slots of a set share their statistics, or else their order would matter.
                 size = spec.size if self._valid_leaf(index) is None else spec.shape[-1]
-                self._normalizers[str(index)] = Normalizer(size, magnify_sparse)
+                self._normalizers[str(index)] = Normalizer(size, *normalizing)
             if index in preprocessed:
                 continue
             if encoding == "image" and not by_name and _image_size(spec) not in self._convnets:
@@ -121,6 +119,10 @@ class Encoder(keras.Layer):
             (layout.paths[i], layout.specs[i], names[i] if names[i] in rules.NAMES else "auto")
             for i in self._given
         ]
+
+    def normalizers(self) -> dict[Path, Normalizer]:
+        """The normaliser of each leaf that has one."""
+        return {self._layout.paths[int(index)]: each for index, each in self._normalizers.items()}
 
     def readings(self) -> dict[int, Reading]:
         """For a summary: how each leaf in use is read, by its index."""
@@ -210,7 +212,7 @@ class Encoder(keras.Layer):
                 normalizers = [self._normalizers[str(index)] for index in group]
                 shift = tf.concat([each.shift for each in normalizers], 0)
                 gain = tf.concat([each.gain for each in normalizers], 0)
-                value = standardize(_flat(value), shift, gain)
+                value = standardize(_flat(value), shift, gain, normalizers[0].clip)
             else:
                 value = _limit(_flat(self._scale(group[0], value)))
             found.update(zip(group, tf.split(value, len(group), axis=1), strict=True))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfpolicies.specs import Array, TensorLike
 
-_CLIP = 10.0
+DEFAULT_CLIP = 10.0
 _MIN_VARIANCE = 1e-8
 # Beyond this, the shift or the gain would not be an ordinary float32.
 _LARGEST = 1e30
@@ -19,21 +21,30 @@ def is_bookkeeping(weight: keras.Variable) -> bool:
     return weight.dtype == "float64" and weight.name in ("count", "mean", "variance", "sparsity")
 
 
-def standardize(rows: tf.Tensor, shift: TensorLike, gain: TensorLike) -> tf.Tensor:
+def standardize(rows: tf.Tensor, shift: TensorLike, gain: TensorLike, clip: float) -> tf.Tensor:
     """What a `Normalizer` with these weights does to `rows`."""
-    return tf.clip_by_value((rows - shift) * gain, -_CLIP, _CLIP)
+    return tf.clip_by_value((rows - shift) * gain, -clip, clip)
+
+
+class NormalizerOptions(NamedTuple):
+    """The arguments of `ActorPolicy` that say how it normalises."""
+
+    magnify_sparse: bool = True
+    clip_normalized: float = DEFAULT_CLIP
 
 
 class Normalizer(keras.Layer):
-    """Standardises rows `[..., size]` and clips them to +-10. Only `update` changes it.
+    """Standardises rows `[..., size]` and clips them. Only `update` changes it.
 
     Without `magnify_sparse` it divides by `sqrt(variance + sparsity)`, where the sparsity is the
     share of the rows in which that number was exactly zero.
     """
 
-    def __init__(self, size: int, magnify_sparse: bool = True) -> None:
+    def __init__(self, size: int, magnify_sparse: bool = True, clip: float = DEFAULT_CLIP) -> None:
         super().__init__(dtype="float32")
-        self.size, self.magnify_sparse = size, magnify_sparse
+        if not 0 < clip <= _LARGEST:
+            raise ValueError(f"clip_normalized: expected a positive finite number, got {clip}.")
+        self.size, self.magnify_sparse, self.clip = size, magnify_sparse, float(clip)
 
         def statistic(
             name: str, start: str, dtype: str, shape: tuple[int, ...] = (size,)
@@ -51,7 +62,7 @@ class Normalizer(keras.Layer):
         self.built = True
 
     def call(self, rows: tf.Tensor) -> tf.Tensor:
-        return standardize(rows, self.shift, self.gain)
+        return standardize(rows, self.shift, self.gain, self.clip)
 
     def update(self, rows: Array) -> tuple[Array, Array]:
         """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative.
@@ -68,13 +79,22 @@ class Normalizer(keras.Layer):
         gap = rows.mean(axis=0) - mean
         mean = mean + share * gap
         variance = (1 - share) * (variance + share * gap**2) + share * rows.var(axis=0)
-        self.count.assign(count)
-        self.mean.assign(mean)
-        self.variance.assign(variance)
-        self.shift.assign(mean.astype(np.float32))
         sparsity = 0.0
         if not self.magnify_sparse:
             sparsity = (1 - share) * self.sparsity.numpy() + share * (rows == 0).mean(axis=0)
             self.sparsity.assign(sparsity)
-        self.gain.assign(((variance + sparsity + _MIN_VARIANCE) ** -0.5).astype(np.float32))
+        self._assign(count, mean, variance, sparsity + _MIN_VARIANCE)
         return mean, variance
+
+    def adopt(self, count: float, mean: Array, variance: Array, epsilon: float) -> None:
+        """Goes on from the statistics of one that divides by `sqrt(variance + epsilon)`."""
+        # The part of `epsilon` beyond our own is kept as variance, so that `update` makes no jump.
+        extra = max(epsilon - _MIN_VARIANCE, 0.0)
+        self._assign(count, mean, variance + extra, epsilon - extra)
+
+    def _assign(self, count: float, mean: Array, variance: Array, epsilon: Array | float) -> None:
+        self.count.assign(np.float64(count))
+        self.mean.assign(mean)
+        self.variance.assign(variance)
+        self.shift.assign(mean.astype(np.float32))
+        self.gain.assign(((variance + epsilon) ** -0.5).astype(np.float32))

@@ -13,6 +13,7 @@ from tfpolicies._core.layout import Layout
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.normalizer import NormalizerOptions
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Space
@@ -65,8 +66,9 @@ class Prior(Layer):
         self._observation = observation
         given = saved_arguments(self)
         keys, preprocessors = given["observation_keys"], given["preprocessors"]
+        normalizing = NormalizerOptions() if given["normalize"] else None
         self.trunk = Trunk(
-            observation, given["torso"], keys, (), preprocessors, given["normalize"],
+            observation, given["torso"], keys, (), preprocessors, normalizing,
             encodings=given.get("encodings"),
         )  # fmt: skip
         given["torso"] = self.trunk.torso

@@ -19,6 +19,7 @@ from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import MLP
+from tfpolicies.networks.normalizer import NormalizerOptions
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.sets import Entities
 from tfpolicies.specs import Key, Nest, Path
@@ -37,10 +38,9 @@ class Trunk(keras.Layer):
         keys: The leaves to use. Default: all but `masks`.
         masks: The paths of the leaves that are action masks.
         preprocessors: A Keras model for each leaf or branch that has one.
-        normalize: Whether to keep running statistics.
+        normalizing: How to normalise with running statistics, or `None` not to.
         extra_size: The width of a critic's encoded action, which is joined to the observation.
         encodings: How to encode the Box leaves that should not follow their dtype.
-        magnify_sparse: As for `ActorPolicy`.
     """
 
     def __init__(
@@ -50,10 +50,9 @@ class Trunk(keras.Layer):
         keys: Sequence[Key] | None,
         masks: Collection[Path],
         preprocessors: Preprocessors,
-        normalize: bool,
+        normalizing: NormalizerOptions | None,
         extra_size: int = 0,
         encodings: Encodings = None,
-        magnify_sparse: bool = True,
     ) -> None:
         super().__init__(dtype="float32")
         layers.require_layer(torso, "torso")
@@ -68,8 +67,8 @@ class Trunk(keras.Layer):
             keys = [keys] if isinstance(keys, str) else keys
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
         self.encoder = Encoder(
-            layout, sorted(chosen), preprocessors, normalize, encodings, unseen,
-            by_name=self._keys is not None, magnify_sparse=magnify_sparse,
+            layout, sorted(chosen), preprocessors, normalizing, encodings, unseen,
+            by_name=self._keys is not None,
         )  # fmt: skip
         self.torso = MLP() if torso is None else torso
         if self._keys is not None:

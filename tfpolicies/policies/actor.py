@@ -17,6 +17,7 @@ from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.dependent import Dependent
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
+from tfpolicies.networks.normalizer import DEFAULT_CLIP, NormalizerOptions
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies import pointing
 from tfpolicies.policies.action_parts import ActionPart
@@ -56,6 +57,7 @@ class ActorPolicy(LeafwisePolicy):
             action, in which any leaf may be left out, each `[2, *shape]` for low and high.
         magnify_sparse: Whether `normalize` also magnifies numbers that are often exactly zero, such
             as contact forces. Many of those, at unit variance, drown the other numbers.
+        clip_normalized: The most standard deviations that `normalize` lets through.
         **kwargs: For `keras.Layer`.
     """
 
@@ -74,6 +76,7 @@ class ActorPolicy(LeafwisePolicy):
         depends_on: DependsOn = None,
         bounds_key: Key | None = None,
         magnify_sparse: bool = True,
+        clip_normalized: float = DEFAULT_CLIP,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, mask_key, depends_on, **kwargs)
@@ -88,9 +91,10 @@ class ActorPolicy(LeafwisePolicy):
             for path, bounded in bounds.paths.items()
             if pointers.keys() & bounds.parents[self._action.paths.index(bounded)]
         ]
+        normalizing = NormalizerOptions(magnify_sparse, clip_normalized) if normalize else None
         self._trunk = Trunk(
             self._observation, torso, observation_keys, [*self._masks.paths, *unseen],
-            preprocessors, normalize, encodings=encodings, magnify_sparse=magnify_sparse,
+            preprocessors, normalizing, encodings=encodings,
         )  # fmt: skip
         for index, each in chosen.items():
             self._trunk.embedding_size(each.embedding, names[index])  # Checks the name.

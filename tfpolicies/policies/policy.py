@@ -23,6 +23,7 @@ from tfpolicies.distributions.distribution import map_rows
 from tfpolicies.policies import probing
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
+from tfpolicies.values.critics import DiscreteActionValues
 
 
 class Policy(models.Model):
@@ -395,5 +396,6 @@ def record_info(record: Nest) -> dict[str, Nest]:
 def require_policy(value: object, name: str) -> None:
     """Refuses anything but a policy whose constructor has declared its specs."""
     if not isinstance(value, Policy):
-        raise TypeError(f"{name}: expected a tfpolicies.Policy, got {type(value).__name__}.")
+        hint = " Wrap it in tfpolicies.QPolicy." if isinstance(value, DiscreteActionValues) else ""
+        raise TypeError(f"{name}: expected a tfpolicies.Policy, got {type(value).__name__}.{hint}")
     probing.build_layers(value)

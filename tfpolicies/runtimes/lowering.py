@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -76,32 +78,56 @@ def _users_act(policy: Policy, call: Call, greedy: bool) -> Step:
     )
 
 
-def convert(signatures: Mapping[str, Signature]) -> tuple[bytes, Interpreter]:
-    """The flatbuffer for named functions, and an interpreter that runs it.
+def convert(signatures: Mapping[str, Signature]) -> bytes:
+    """The flatbuffer for named functions.
 
     Raises:
         ConversionError: An operation is not built in.
         compat.LiteRtMissing: The converter or the interpreter is not installed.
     """
-    converter_type, interpreter_type = compat.litert_converter(), compat.litert_interpreter()
-    with special.tracing_for_litert():
-        functions = [_trace(name, *signature) for name, signature in signatures.items()]
+    converter_type = compat.litert_converter()
+    compat.litert_interpreter()  # Without it, converting would be in vain.
+    functions = [trace(name, *signature) for name, signature in signatures.items()]
     holder = tf.Module()  # Of the variables that could not be swapped for constants.
     holder.used = [variable for function in functions for variable in function.variables]
-    try:
+    with _as_conversion_error():
         converter = converter_type.from_concrete_functions(functions, holder)
         converter.canonicalizing_inf_as_min_max_float = False  # -inf marks what is illegal.
-        model = converter.convert()
+        return converter.convert()
+
+
+def interpreter_for(model: bytes, keep_tensors: bool = False) -> Interpreter:
+    """One that is ready to run. With `keep_tensors`, all its tensors can be read after a call."""
+    interpreter_type = compat.litert_interpreter()
+    with _as_conversion_error(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*experimental_preserve_all_tensors")
         # More threads only add waiting at the small batch sizes that LiteRT is for.
-        interpreter = interpreter_type(model_content=model, num_threads=1)
+        interpreter = interpreter_type(
+            model_content=model, num_threads=1, experimental_preserve_all_tensors=keep_tensors
+        )
         interpreter.allocate_tensors()
+    return interpreter
+
+
+def runner(
+    interpreter: Interpreter, signature: str
+) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+    """Calls a signature with those of the arrays that it takes, each cast to its dtype."""
+    run = interpreter.get_signature_runner(signature)
+    dtypes = {name: details["dtype"] for name, details in run.get_input_details().items()}
+    return lambda arrays: run(**{name: arrays[name].astype(dtypes[name]) for name in dtypes})
+
+
+@contextlib.contextmanager
+def _as_conversion_error() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The converter's own class of errors is private.
         lines = [line for line in str(error).splitlines() if "error:" in line] or [str(error)]
         reason = lines[0].rpartition("error:")[2].strip()
         raise ConversionError(
             f"The policy does not convert to LiteRT: {reason}{_dtype_hint()}"
         ) from error
-    return model, interpreter
 
 
 def _dtype_hint() -> str:
@@ -115,11 +141,13 @@ def _dtype_hint() -> str:
     )
 
 
-def _trace(
-    name: str, function: Callable[..., dict[str, tf.Tensor]], inputs: Sequence[tf.TensorSpec]
+def trace(
+    name: str, function: Callable[..., Any], inputs: Sequence[tf.TensorSpec]
 ) -> graphs.Concrete:
-    def signature(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        with errors.without_assertions():
+    """A graph for a converter: without assertions, and with special functions spelled out."""
+
+    def signature(*tensors: tf.Tensor) -> Any:
+        with errors.without_assertions(), special.tracing_for_litert():
             return function(*tensors)
 
     signature.__name__ = name  # The converter names each signature after its function.

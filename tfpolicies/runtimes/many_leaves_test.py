@@ -15,6 +15,7 @@ from tfpolicies import networks, serving
 from tfpolicies._core import examples, stacks
 from tfpolicies._core.layout import Layout
 from tfpolicies.networks.encoder import Encoder
+from tfpolicies.networks.normalizer import NormalizerOptions
 from tfpolicies.runtimes import session, versions
 from tfpolicies.specs import Spec
 
@@ -59,7 +60,8 @@ class EncodingTest(absltest.TestCase):
     def test_features_are_those_of_each_leaf_in_order(self, kinds, normalize):
         space = tuple(_KINDS[kind](i) for i, kind in enumerate(["vector", *kinds]))
         with mock.patch("tfpolicies.networks.encodings.warn_not_normalized"):
-            encoder = Encoder(Layout(space, "observation"), range(len(space)), None, normalize)
+            options = NormalizerOptions() if normalize else None
+            encoder = Encoder(Layout(space, "observation"), range(len(space)), None, options)
         seen = [None] * len(space)
         if normalize:
             encoder.update(seen := _rows(space, 20, seed=1))

@@ -43,7 +43,7 @@ class Program:
             return {f"y{i:05}": output for i, output in enumerate(outputs) if i not in empty}
 
         specs = [lowering.spec_of(arrays[index], name) for index, name in names.items()]
-        _, self._interpreter = lowering.convert({"step": (function, specs)})
+        self._interpreter = lowering.interpreter_for(lowering.convert({"step": (function, specs)}))
         inputs, outputs = _slots(self._interpreter)
         slots = [inputs.get(f"x{index}") for index in range(len(arrays))]
         self._input_slots, self._weight_slots = slots[: count + 1], slots[count + 1 :]

@@ -18,7 +18,7 @@ from tfpolicies._core.graphs import Concrete
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import compat
 from tfpolicies._system.files import PathLike
-from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.runtimes import (
     checking,
     checksums,
@@ -64,7 +64,7 @@ def export(
         ValueError: TF Serving could not run the policy, or its outputs are NaN.
     """
     if not all(hasattr(policy, name) for name in ("act", "variables", "info_spec")):
-        raise TypeError(f"policy: expected a tfpolicies.Policy, got {type(policy).__name__}.")
+        require_policy(policy, "policy")
     if not isinstance(mark_bad_rows, (bool, np.bool_)):
         raise TypeError(f"mark_bad_rows: expected True or False, got {mark_bad_rows!r}.")
     observation, action, state, info = (getattr(policy, f"{part}_spec") for part in PARTS)

@@ -18,6 +18,7 @@ from tfpolicies._system import compat
 from tfpolicies.heads.pointer import choice_count
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.runtimes.onnx_file import ExtraMissing
 from tfpolicies.specs import Nest, Space, Spec
 from tfpolicies.testing import contract_density, contract_live, contract_runtimes, contract_sharing
 from tfpolicies.testing.contract_episode import ContractError, Episode
@@ -42,6 +43,7 @@ _CHECKS: dict[str, Callable[[Episode], None]] = {
     "bad_rows": contract_sharing.check_bad_rows,
     "forks": contract_sharing.check_forks,
     "litert": contract_runtimes.check_litert,
+    "onnx": contract_runtimes.check_onnx,
     "export": contract_runtimes.write_export,
 }
 _NEED_COMPILED = ("threads", "training", "bad_rows", "forks")
@@ -50,6 +52,7 @@ _FAILURES = (
     ContractError,
     NotImplementedError,
     compat.LiteRtMissing,
+    ExtraMissing,
     TypeError,
     ValueError,
     tf.errors.OpError,
@@ -68,13 +71,13 @@ def check_policy(
 
     The checks are `shapes`, `space`, `seeds`, `rescoring`, `state`, `saturation`, `density`,
     `saving`, `eager`, `traced`, `xla`, `compiled`, `threads`, `training`, `bad_rows`, `forks`,
-    `litert` and `export`.
+    `litert`, `onnx` and `export`.
 
     Args:
         policy: A policy, or several by name, which share one process for their exports.
         observations: A batch of real observations to draw from. Default: random ones.
         custom_objects: As for `tfpolicies.load`.
-        only: The checks to run. Default: all.
+        only: The checks to run. Default: all but `onnx`, which needs that extra.
         skip: The checks to leave out. With `compiled` go the four after it, which need it.
 
     Raises:
@@ -137,7 +140,7 @@ def check_head(
 
 
 def _choose(only: Collection[str] | None, skip: Collection[str]) -> list[str]:
-    only = list(_CHECKS) if only is None else only
+    only = [check for check in _CHECKS if check != "onnx"] if only is None else only
     for argument, names in (("only", only), ("skip", skip)):
         if isinstance(names, str) or not set(names) <= set(_CHECKS):
             raise ValueError(f"{argument}: expected a list of {list(_CHECKS)}, got {names!r}.")

@@ -12,9 +12,11 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._system import compat
+from tfpolicies._math import seeds
 from tfpolicies.policies import saving
 from tfpolicies.policies.probing import overrides_act
+from tfpolicies.runtimes import lowering, onnx_file
+from tfpolicies.runtimes.frozen import FrozenStep
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays
 from tfpolicies.runtimes.litert import export_litert
 from tfpolicies.runtimes.saved_model import export
@@ -103,17 +105,35 @@ def check_litert(episode: Episode) -> None:
     """From the file that `export_litert` writes."""
     path = episode.directory / "policy.tflite"
     export_litert(episode.policy, path, batch_size=ROWS)
-    interpreter = compat.litert_interpreter()(model_path=str(path))
-
-    def call(signature: str, arrays: Arrays) -> Arrays:
-        runner = interpreter.get_signature_runner(signature)
-        inputs = runner.get_input_details()
-        return runner(**{name: arrays[name].astype(inputs[name]["dtype"]) for name in inputs})
+    interpreter = lowering.interpreter_for(path.read_bytes())
+    runners = {name: lowering.runner(interpreter, name) for name in (GREEDY, SAMPLE)}
+    call = lambda signature, arrays: runners[signature](arrays)
 
     # Where an action is discrete, the greedy signature has a log-prob too, to mark bad rows.
     discrete = not all(spec.is_continuous for spec in episode.interface.action.specs)
     replies = contract_session.play(call, *_requests(episode))
     _compare(episode, replies, {"log_prob"} if discrete else ())
+
+
+def check_onnx(episode: Episode) -> None:
+    """From the files that `export_onnx` writes, with the noise that each seed stands for."""
+    policy, path, sessions = episode.policy, episode.directory / "policy.onnx", {}
+    takes_noise = bool(policy.noise_size) and not overrides_act(policy)
+    for signature in (GREEDY, SAMPLE) if takes_noise else (GREEDY,):
+        onnx_file.export_onnx(policy, path, sample=signature == SAMPLE)
+        sessions[signature] = onnx_file.start_session(path.read_bytes())
+    rows = FrozenStep(policy).interface.signatures[GREEDY].inputs
+    state = episode.interface.state
+    for time, (signature, request) in enumerate(zip(*_requests(episode), strict=True)):
+        if signature not in sessions and policy.noise_size:
+            continue
+        given = {**request, **state.by_name(state.flatten(episode.states[time]))}
+        inputs = {name: np.asarray(given[name], row.dtype) for name, row in rows.items()}
+        if signature == SAMPLE and takes_noise:
+            inputs["noise"] = seeds.normal(tf.constant(request["seed"]), policy.noise_size).numpy()
+        reply = onnx_file.call(sessions.get(signature, sessions[GREEDY]), inputs)
+        reply = {name.removeprefix(onnx_file.NEXT): value for name, value in reply.items()}
+        expect_same_step(reply, episode.named(episode.steps[time]), f"At step {time}")
 
 
 def write_export(episode: Episode) -> None:

@@ -7,7 +7,8 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 import tfpolicies
-from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing
+from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing, values
+from tfpolicies.heads import log_scale
 
 _VECTOR = spaces.Box(-1, 1, (3,))
 _ACTION = spaces.Box(-2, 2, (2,))
@@ -41,6 +42,8 @@ def _other_continuous_heads():
         "beta": heads.Beta(embedding="a"),
         "clipped": heads.Gaussian(squash=False, scale="global", embedding="b"),
         "mixture": heads.Mixture(2, embedding="a"),
+        "log scale": log_scale.LogScaleGaussian(embedding="a"),
+        "feature noise": log_scale.FeatureNoiseGaussian(clip_mean=0.2, embedding="b"),
         "point": heads.Deterministic(embedding="b"),
     }
     return ActorPolicy(_VECTOR, spaces.Dict(dict.fromkeys(head, _ACTION)), torso, head)
@@ -101,6 +104,13 @@ def _smoothed_recurrent():
     return tfpolicies.SmoothedPolicy(ActorPolicy(_MIXED_MASKED, _MIXED, networks.Recurrent(4)))
 
 
+def _q_network():
+    action, torso = spaces.Discrete(4, start=1), networks.Recurrent(4)
+    return tfpolicies.QPolicy(
+        values.DiscreteActionValues(_MASKED, action, torso, dueling=True), 0.5
+    )
+
+
 def _weightless():
     encoder = tfpolicies.UniformPolicy(_MIXED_MASKED, _ACTION, mask_key=None)
     observed = spaces.Dict(observation=_MIXED_MASKED, latent=_ACTION)
@@ -122,6 +132,7 @@ _GROUPS = {
     "dependent": {"dependent": _dependent},
     "stateful": {
         "options": _options,
+        "Q-network": _q_network,
         "bottleneck": _bottleneck,
         "smoothed recurrent": _smoothed_recurrent,
     },
@@ -208,6 +219,11 @@ class ContractTest(parameterized.TestCase):
         testing.check_policy(policies)
         np.testing.assert_equal([policy.get_weights() for policy in policies.values()], before)
 
+    @parameterized.parameters(*_GROUPS)
+    def test_our_policies_pass_in_onnx(self, group):
+        policies = {name: _disturbed(make()) for name, make in _GROUPS[group].items()}
+        testing.check_policy(policies, only=["onnx"])
+
     def test_a_latent_policy_of_weightless_parts_passes(self):
         testing.check_policy(_weightless(), skip=["traced", "xla", "litert", "export"])
 
@@ -241,6 +257,7 @@ class ContractTest(parameterized.TestCase):
         ("python", "xla", "PyFunc"),
         ("python", "compiled", "fell back"),
         ("python", "litert", "does not convert"),
+        ("python", "onnx", "does not convert to ONNX.*PyFunc"),
         ("python", "export", "calls Python"),
     )
     def test_a_fault_is_named(self, fault, check, cause):

@@ -14,13 +14,14 @@ from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import DEFAULT_KEY, Masks
-from tfpolicies._core.rows import Unpacked
+from tfpolicies._core.rows import Rows, Unpacked
 from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.normalizer import DEFAULT_CLIP, NormalizerOptions
 from tfpolicies.networks.trunk import Trunk
-from tfpolicies.specs import Key, Nest, Space, Spec, TensorLike
+from tfpolicies.specs import Key, Nest, Path, Space, Spec, TensorLike
 from tfpolicies.values import functions
 
 
@@ -41,14 +42,16 @@ class Critic(models.Model):
         normalize: bool = False,
         encodings: Encodings = None,
         magnify_sparse: bool = True,
+        clip_normalized: float = DEFAULT_CLIP,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         observation = Layout(observation_space, "observation")
         self._masks = Masks(observation, action if action.specs else None, mask_key)
+        normalizing = NormalizerOptions(magnify_sparse, clip_normalized) if normalize else None
         self._trunk = Trunk(
-            observation, torso, observation_keys, self._masks.paths, preprocessors, normalize,
-            action_size, encodings, magnify_sparse,
+            observation, torso, observation_keys, self._masks.paths, preprocessors, normalizing,
+            action_size, encodings,
         )  # fmt: skip
         self._dense = output_layer(outputs, self._trunk.embedding_size(None, "critic"), gain=1.0)
         saved_arguments(self).update(observation_space=observation.nest, torso=self._trunk.torso)
@@ -63,15 +66,13 @@ class Critic(models.Model):
 
     def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         """The values of the rows, and the state after them."""
-        outputs, state = self._outputs(given)
-        return outputs[:, 0], state
-
-    def _outputs(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         embedding, state = self._embed(given)
-        return self._dense(embedding), state
+        return self._dense(embedding)[:, 0], state
 
-    def _embed(self, given: Unpacked, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
-        rows = given.rows
+    def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
+        return self._embed_rows(given.rows)
+
+    def _embed_rows(self, rows: Rows, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline, extra)
         return embeddings[None], state
 
@@ -116,7 +117,7 @@ class StateValue(ObservationCritic):
         observation_space: As for `ActorPolicy`.
         torso: As for `ActorPolicy`; it may be recurrent.
         **options: `mask_key`, `observation_keys`, `preprocessors`, `normalize`,
-            `magnify_sparse` and `encodings`, likewise.
+            `magnify_sparse`, `clip_normalized` and `encodings`, likewise.
     """
 
     def __init__(
@@ -153,10 +154,24 @@ class DiscreteActionValues(ObservationCritic):
         super().__init__(observation_space, action, torso, outputs=outputs, **options)
         self.dueling = dueling
 
+    @property
+    def mask_paths(self) -> dict[Path, Path | None]:
+        """As `Policy.mask_paths`."""
+        return dict(self._masks.paths)
+
+    def pure_values(self, rows: Rows) -> tuple[tf.Tensor, tf.Tensor | None, Nest]:
+        """For a policy's `forward`: the values `[N, K]`, the mask if any, and the next state."""
+        values, state = self._values_of(rows)
+        return values, self._masks(rows.observation)[0], state
+
     def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
-        outputs, state = self._outputs(given)
+        return self._values_of(given.rows)
+
+    def _values_of(self, rows: Rows) -> tuple[tf.Tensor, Nest]:
+        embedding, state = self._embed_rows(rows)
+        outputs = self._dense(embedding)
         if self.dueling:
-            (mask,) = self._masks(given.rows.observation)
+            (mask,) = self._masks(rows.observation)
             outputs = functions.dueling(outputs[:, 0], outputs[:, 1:], mask)
         return outputs, state
 
@@ -229,11 +244,11 @@ class ActionValue(Critic):
         call = models.arguments(self).read(observations, action=actions)
         return models.run(self, "embeddings", evaluate, call)
 
-    def _embed(self, given: Unpacked, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
+    def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         layout = models.arguments(self).spaces["action"]
         pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
         encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
-        return super()._embed(given, tf.concat(encoded, axis=-1))
+        return self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
 
 
 def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:
