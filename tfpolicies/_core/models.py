@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import keras
 import tensorflow as tf
@@ -47,6 +47,13 @@ class Model(layers.Layer):
         forks.use_tensorflow()
         layout, batch_shape = arguments(self).spaces["state"], as_batch_shape(batch_size)
         return layout.map(lambda spec: tf.zeros([*batch_shape, *spec.shape], spec.dtype))
+
+    def create_variables(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """The first thing that a TF-Agents agent asks of a network."""
+        raise TypeError(
+            f"A {type(self).__name__} is no TF-Agents network. Wrap a policy in as_actor_network, "
+            "and a critic in as_critic_network, from tfpolicies.interop.tf_agents."
+        )
 
     def get_config(self) -> dict[str, Any]:
         # A constructor's `trainable` cannot say that only some of the parts are frozen.

@@ -4,6 +4,7 @@ from tfpolicies.interop.tf_agents import installation
 
 installation.check()  # Before TF-Agents is imported, since its own errors name no cure.
 
+from tfpolicies.interop.tf_agents.critic import as_critic_network  # noqa: E402
 from tfpolicies.interop.tf_agents.environment import as_py_environment  # noqa: E402
 from tfpolicies.interop.tf_agents.network import as_actor_network, check_agent  # noqa: E402
 from tfpolicies.interop.tf_agents.policy import as_tf_policy  # noqa: E402
@@ -13,6 +14,7 @@ from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec  # noqa: E4
 __all__ = [
     "ReplayObserver",
     "as_actor_network",
+    "as_critic_network",
     "as_py_environment",
     "as_tensor_spec",
     "as_tf_policy",

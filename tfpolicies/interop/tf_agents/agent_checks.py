@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from tfpolicies import specs
 from tfpolicies._core.layout import Layout
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.policies.probing import example_distribution
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, Path
+from tfpolicies.values.critics import Critic, DiscreteActionValues
 
 _DETERMINISTIC_AGENTS = (agents.Td3Agent, agents.DdpgAgent)
 _STOCHASTIC_AGENTS = (agents.SacAgent, agents.PPOAgent, agents.ReinforceAgent)
@@ -60,12 +62,33 @@ def check_policy(policy: Policy) -> None:
             f"policy: expected an ActorPolicy, or another with weights to train, got a {kind}; "
             "as_tf_policy can act with it."
         )
-    for variable in policy.trainable_variables:
+    refuse_constraints(policy, "policy")
+
+
+def refuse_constraints(model: Policy | Critic, name: str) -> None:
+    """The optimisers of TF-Agents know nothing of Keras 3."""
+    for variable in model.trainable_variables:
         if variable.constraint is not None:
             raise ValueError(
-                f"policy: {variable.path} has a Keras 3 constraint, which the optimisers of "
+                f"{name}: {variable.path} has a Keras 3 constraint, which the optimisers of "
                 "TF-Agents would ignore."
             )
+
+
+def check_critic(agent: agents.TFAgent, critic: Critic) -> None:
+    """Refuses an agent that would ignore a Q-network's mask, or destroy it."""
+    subject = f"{type(agent).__name__} cannot train this critic"
+    if isinstance(critic, DiscreteActionValues) and critic.mask_paths:
+        greedy = getattr(agent.policy, "wrapped_policy", agent.policy)
+        if greedy.observation_and_action_constraint_splitter is None:
+            raise ValueError(
+                f"{subject}: it would take illegal actions. Pass observation_and_action_"
+                "constraint_splitter=lambda observation: (observation, observation['action_mask'])."
+            )
+    layout = Layout(critic.observation_spec, "observation")
+    if getattr(agent.collect_policy, "observation_normalizer", None) is not None:
+        if reason := _normalizer_fault(layout, ()):
+            raise ValueError(f"{subject}: {reason}")
 
 
 def check_finished_agent(agent: agents.TFAgent, policy: Policy) -> None:
@@ -94,11 +117,12 @@ def check_constructing_agent(policy: Policy) -> None:
 
 
 def _check(agent: agents.TFAgent, policy: Policy, setup: _Setup) -> None:
+    layout = Layout(policy.observation_spec, "observation")
     reason = (
         _head_fault(agent, policy)
         or _bounds_fault(policy, setup)
         or _memory_fault(agent, policy, setup)
-        or _normalizer_fault(policy, setup)
+        or (setup.normalizes and _normalizer_fault(layout, policy.mask_paths))
     )
     if reason:
         raise ValueError(f"{type(agent).__name__} cannot train this policy: {reason}")
@@ -152,12 +176,9 @@ def _memory_fault(agent: agents.TFAgent, policy: Policy, setup: _Setup) -> str |
     return None
 
 
-def _normalizer_fault(policy: Policy, setup: _Setup) -> str | None:
-    if not setup.normalizes:
-        return None
-    layout = Layout(policy.observation_spec, "observation")
+def _normalizer_fault(layout: Layout, masks: Container[Path]) -> str | None:
     for spec, path, name in zip(layout.specs, layout.paths, layout.names, strict=True):
-        if path in policy.mask_paths or not spec.is_continuous:
+        if path in masks or not spec.is_continuous:
             return (
                 f"normalize_observations=True would standardise {name} too, which destroys "
                 "masks, categories and pixels. Pass normalize_observations=False."

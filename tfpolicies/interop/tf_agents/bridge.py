@@ -63,7 +63,7 @@ class Bridge:
             first = tf.equal(step_type, StepType.FIRST)
             idle = tf.equal(step_type, StepType.LAST) | idle
             leaves = [
-                _fill_empty_mask(leaf, len(batch_shape), idle) if path in self.mask_paths else leaf
+                fill_empty_mask(leaf, len(batch_shape), idle) if path in self.mask_paths else leaf
                 for leaf, path in zip(leaves, self.observation.paths, strict=True)
             ]
             for path, action in self._bounded.items():
@@ -116,7 +116,7 @@ class Bridge:
     def _fill_empty_bounds(
         self, bounds: TensorLike, index: int, action: Spec, idle: tf.Tensor
     ) -> tf.Tensor:
-        """As `_fill_empty_mask`, for the observation's leaf at `index`."""
+        """As `fill_empty_mask`, for the observation's leaf at `index`."""
         bounds, spec = tf.convert_to_tensor(bounds), self.observation.specs[index]
         has_room = action_bounds.hold_a_value(action_bounds.read_pairs(bounds, spec, action))
         batch = tf.shape(bounds)[: bounds.shape.rank - len(spec.shape)]
@@ -127,7 +127,7 @@ class Bridge:
         return tf.ensure_shape(filled, bounds.shape)
 
 
-def _fill_empty_mask(mask: TensorLike, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:
+def fill_empty_mask(mask: TensorLike, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:
     """Drivers ask for an action after an episode's end, when there may be no legal one."""
     mask = tf.convert_to_tensor(mask)
     axes = list(range(batch_rank, mask.shape.rank))

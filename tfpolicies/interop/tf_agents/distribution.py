@@ -54,9 +54,16 @@ class LeafDistribution(tfp.distributions.Distribution):
     @property
     def logits(self) -> tf.Tensor:
         """A discrete leaf's logits, before the mask."""
+        return self._categorical().logits
+
+    def logits_parameter(self) -> tf.Tensor:
+        """Each choice's log-prob, for BehavioralCloningAgent."""
+        return self._categorical().logits_parameter()
+
+    def _categorical(self) -> Categorical:
         if not isinstance(self.inner, Categorical):
             raise AttributeError(f"Only a discrete action has logits; this is a {self.inner.name}.")
-        return self.inner.logits
+        return self.inner
 
     @no_autograph
     def copy(self, **parameters: Any) -> LeafDistribution:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import keras
 import tensorflow as tf
 import tree
 from tf_agents.agents import TFAgent
@@ -15,11 +14,12 @@ from tf_agents.networks import Network
 from tfpolicies import distributions
 from tfpolicies._core import tensors
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies._core.layers import clone, tf_variables
-from tfpolicies._system import compat
+from tfpolicies._core.layers import clone
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
+from tfpolicies.interop.tf_agents.critic import CriticNetwork
+from tfpolicies.interop.tf_agents.shared_weights import ActivityLoss, SharedWeights
 from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import checked_spec, conform
 from tfpolicies.policies.policy import Policy
@@ -53,28 +53,36 @@ def check_agent(agent: TFAgent) -> None:
     stack, which a subclass or another release of TF-Agents can defeat. This call always works.
 
     Args:
-        agent: An agent whose actor network came from `as_actor_network`.
+        agent: An agent with a network from `as_actor_network` or `as_critic_network`.
 
     Raises:
         ValueError: The heads, the bounds, the critic's memory or `normalize_observations` do
-            not fit the agent; or it has no network of ours.
+            not fit the agent; it would ignore a mask; or it has no network of ours.
     """
     if not isinstance(agent, TFAgent):
         raise TypeError(f"agent: expected a TF-Agents agent, got {type(agent).__name__}.")
     networks = [each for each in agent.submodules if isinstance(each, ActorNetwork)]
-    if not networks:
-        raise ValueError(f"agent: this {type(agent).__name__} has no network of as_actor_network.")
-    agent_checks.check_finished_agent(agent, networks[0].policy)
+    critics = [each for each in agent.submodules if isinstance(each, CriticNetwork)]
+    if not networks and not critics:
+        raise ValueError(
+            f"agent: this {type(agent).__name__} has no network of as_actor_network or "
+            "as_critic_network."
+        )
+    if networks:
+        agent_checks.check_finished_agent(agent, networks[0].policy)
+    if critics:
+        agent_checks.check_critic(agent, critics[0].critic)
 
 
-class ActorNetwork(Network):
+class ActorNetwork(SharedWeights):
     """What `as_actor_network` returns."""
 
     def __init__(self, bridge: Bridge, name: str | None) -> None:
         observation_spec = checked_spec(None, bridge.observation)
-        super().__init__(observation_spec, bridge.state_spec, name or "tfpolicies_actor")
+        super().__init__(
+            bridge.policy, observation_spec, bridge.state_spec, name or "tfpolicies_actor"
+        )
         self._bridge = bridge
-        self._weights = tf_variables(bridge.policy.variables)  # Tracked for checkpoints.
         self._recipes = [
             Recipe(functools.partial(_example, bridge.policy, index), spec.dtype)
             for index, spec in enumerate(tree.flatten(bridge.action_spec))
@@ -82,30 +90,12 @@ class ActorNetwork(Network):
         self._returns_actions = all(
             isinstance(recipe.template, distributions.Deterministic) for recipe in self._recipes
         )
-        for variable in bridge.policy.variables:
-            if variable.regularizer is not None:
-                self.add_loss(functools.partial(_weight_loss, variable))
-        self._activity = _ActivityLoss(bridge)
-        self.built = True
+        self._activity = ActivityLoss(bridge.policy, functools.partial(_run, bridge.policy))
 
     @property
     def policy(self) -> Policy:
         """The policy whose weights this network trains."""
         return self._bridge.policy
-
-    # Keras 3 knows what is frozen; the variables inside it do not.
-    @property
-    def trainable_weights(self) -> list[tf.Variable]:
-        return tf_variables(self.policy.trainable_variables) if self.trainable else []
-
-    @property
-    def non_trainable_weights(self) -> list[tf.Variable]:
-        trainable = set(map(id, self.trainable_weights))
-        return [each for each in self._weights if id(each) not in trainable]
-
-    @property
-    def weights(self) -> list[tf.Variable]:
-        return list(self._weights)
 
     def copy(self, name: str | None = None) -> Network:
         """A network around a copy of the policy."""
@@ -157,26 +147,9 @@ class ActorNetwork(Network):
         )
 
 
-class _ActivityLoss:
-    """The sum of the activity regularisers, from a pass of its own if there are any."""
-
-    def __init__(self, bridge: Bridge) -> None:
-        def total(inputs: Inputs) -> tf.Tensor:
-            with keras.StatelessScope(collect_losses=True) as scope:
-                if inputs.sequence:
-                    bridge.policy.unroll(inputs.observation, inputs.state, first=inputs.first)
-                else:
-                    bridge.policy.distribution(inputs.observation, inputs.state, first=inputs.first)
-            return sum(scope.losses, tf.constant(0.0))
-
-        layers = compat.all_layers(bridge.policy)
-        self.is_needed = any(layer.activity_regularizer is not None for layer in layers)
-        # Called eagerly, the policy would replay a graph, which reports no losses.
-        self.compute = tf.function(total, autograph=False, reduce_retracing=True)
-
-
-def _weight_loss(variable: keras.Variable) -> tf.Tensor | None:
-    return variable.regularizer(variable.value) if variable.trainable else None
+def _run(policy: Policy, inputs: Inputs) -> None:
+    method = policy.unroll if inputs.sequence else policy.distribution
+    method(inputs.observation, inputs.state, first=inputs.first)
 
 
 def _example(policy: Policy, index: int) -> Distribution:

@@ -41,7 +41,7 @@ def checked_spec(given: Nest, layout: Layout) -> Nest:
     theirs = layout.flatten(Layout(given, layout.name).nest)
     for ours, other, name in zip(layout.specs, theirs, layout.names, strict=True):
         if not isinstance(other, Spec) or other.shape != ours.shape:
-            raise ValueError(f"{name}: the policy has {ours}, but the spec given is {other}.")
+            raise ValueError(f"{name}: ours is {ours}, but the spec given is {other}.")
     return given
 
 
