@@ -1,6 +1,5 @@
 """Runs every Python block of the manual and every example, and checks its links and commands."""
 
-import importlib
 import os
 import pathlib
 import re
@@ -65,10 +64,7 @@ class ManualTest(parameterized.TestCase):
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
             if line.startswith("tfpolicies "):
                 _, name, *words = shlex.split(line, comments=True)
-                command, options = (
-                    importlib.import_module(f"tfpolicies.cli.{name}"),
-                    flags.FlagValues(),
-                )
+                command, options = main.module_of(name), flags.FlagValues()
                 command.define_flags(options)
                 main._parse(name, words, options, command.ARGUMENTS)
 

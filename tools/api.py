@@ -19,7 +19,7 @@ import tfpolicies
 from tfpolicies.cli import main
 
 REFERENCE, PIN = "docs/api.md", "tests/testdata/api.txt"
-_TF_AGENTS = "tfpolicies.interop.tf_agents"
+_INTEROP = "tfpolicies.interop.sb3", "tfpolicies.interop.tf_agents"
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Yields):$")
 
 
@@ -28,7 +28,7 @@ def public_objects() -> Iterator[tuple[str, Any]]:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     members = {name: getattr(tfpolicies, name) for name in tfpolicies.__all__}
     submodules = [each for each in members.values() if inspect.ismodule(each)]
-    for module in (tfpolicies, *submodules, importlib.import_module(_TF_AGENTS)):
+    for module in (tfpolicies, *submodules, *map(importlib.import_module, _INTEROP)):
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 yield f"{module.__name__}.{name}", value
@@ -59,6 +59,7 @@ def members(cls: type, objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The methods and properties that we define, but for those that a public base has."""
     skip = {each for base in public_bases(cls, objects) for each in base.__mro__}
     seen = {"build", "call", "get_config", "from_config"}  # Keras's protocol.
+    seen.add("create_variables")  # It only raises.
     for base in cls.__mro__:
         for name, value in vars(base).items():
             value = getattr(value, "__func__", value)
@@ -126,7 +127,7 @@ def pin() -> set[str]:
             for field in dataclasses.fields(settings_type) if settings_type else ():
                 lines.append(f"{name} setting {field.name}={field.default}")
     for name in main.COMMANDS:
-        command, options = importlib.import_module(f"tfpolicies.cli.{name}"), flags.FlagValues()
+        command, options = main.module_of(name), flags.FlagValues()
         command.define_flags(options)
         lines.append(" ".join(["tfpolicies", name, *command.ARGUMENTS]))
         lines += [f"tfpolicies {name} --{flag}={options[flag].default}" for flag in options]

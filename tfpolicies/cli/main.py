@@ -23,7 +23,8 @@ COMMANDS = {
     "train": "Train a policy on a Gymnasium environment, and export it.",
     "evaluate": "Play episodes with an exported policy.",
     "compare": "Compare runs in a table and a plot, with intervals over their seeds.",
-    "export": "Export a saved policy for TF Serving.",
+    "import-sb3": "Import a Stable-Baselines3 agent, and export it.",
+    "export": "Export a saved policy for TF Serving, ONNX or LiteRT.",
     "check": "Test an export against TF Serving's contract, and show how to call it.",
     "serve": "Serve an export over REST and gRPC.",
 }
@@ -48,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(stop.code, int):
             raise
         return stop.code
+
+
+def module_of(name: str) -> ModuleType:
+    """The module of one of the `COMMANDS`."""
+    return importlib.import_module(f"tfpolicies.cli.{name.replace('-', '_')}")
 
 
 def _collect_garbage_less_often() -> None:
@@ -91,7 +97,7 @@ def _dispatch(words: list[str]) -> None:
             f"Unknown command {name!r}.{_suggestion(name, COMMANDS)} "
             f"The commands are {', '.join(COMMANDS)}."
         )
-    command = importlib.import_module(f"tfpolicies.cli.{name}")
+    command = module_of(name)
     # Not the global FLAGS, where commands would clash with each other and with TensorFlow.
     options = flags.FlagValues()
     command.define_flags(options)
@@ -182,7 +188,7 @@ def _one_line(error: Exception) -> str:
 
 
 def _program_help() -> str:
-    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         f"Usage: tfpolicies COMMAND [flags]\n\nCommands:\n{rows}\n\n"
         "`tfpolicies COMMAND --help` describes one; `tfpolicies --version` gives the version."

@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import flags
 
+import tfpolicies
 from tfpolicies._system import files
 from tfpolicies.cli import overrides, policy_source, presets, run_file, task
 from tfpolicies.cli.command import UserError
@@ -59,16 +60,26 @@ def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
     has_picture = any(
         encodings.choose(spec, "auto", normalize=True) == "image" for spec in observed
     )
-    remembers = init is not None and policy_source.load(init, draft.imports).has_memory
+    suits_sac = init is None or _suits_sac(policy_source.load(init, draft.imports))
     return presets.Traits(
         continuous=all(spec.is_continuous for spec in actions),
         pixels=has_picture and not tf.config.list_physical_devices("GPU"),
-        memory=remembers or changes.get("memory") is not None,
+        suits_sac=suits_sac and changes.get("memory") is None,
         warm=init is not None,
         dimensions=sum(int((spec.low < spec.high).sum()) for spec in actions),
         own_rounds=bool({"rollout_steps", "updates"} & changes.keys()),
         **{name: changes[name] for name in ("num_envs", "steps") if name in changes},
     )
+
+
+def _suits_sac(policy: tfpolicies.Policy) -> bool:
+    from tfpolicies.learners import compatibility
+
+    try:
+        compatibility.require_soft_actor(policy)
+    except ValueError:
+        return False
+    return True
 
 
 def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.Path) -> Recipe:

@@ -147,7 +147,7 @@ class Traits(NamedTuple):
     Attributes:
         continuous: Whether all actions are.
         pixels: Whether the observation has a picture, and there is no GPU for it.
-        memory: Whether the policy has any.
+        suits_sac: Whether SAC can train the policy, which it cannot if that has a memory.
         warm: Whether the policy is already trained.
         num_envs: The environments on each worker, if the user has chosen.
         steps: The length of the run, likewise.
@@ -157,7 +157,7 @@ class Traits(NamedTuple):
 
     continuous: bool = False
     pixels: bool = False
-    memory: bool = False
+    suits_sac: bool = True
     warm: bool = False
     num_envs: int = 1
     steps: int = _SHARED["steps"]
@@ -167,7 +167,7 @@ class Traits(NamedTuple):
 
 def default_algorithm(traits: Traits) -> str:
     """SAC where it can run, and at a fair speed: it makes an update for every step."""
-    return "sac" if traits.continuous and not (traits.pixels or traits.memory) else "ppo"
+    return "sac" if traits.continuous and traits.suits_sac and not traits.pixels else "ppo"
 
 
 def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:

@@ -8,7 +8,19 @@ py_package(
     deps = [
         "//tfpolicies/_core",
         "//tfpolicies/environments",
+        "//tfpolicies/heads",
+        "//tfpolicies/networks",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
+        "//tfpolicies/values",
     ],
+)
+
+filegroup(
+    name = "sb3_samples",
+    srcs = glob(["testdata/sb3/ppo.*"]) + [
+        "testdata/sb3/own_extractor.zip",
+        "testdata/sb3/sac.zip",
+    ],
+    visibility = ["//tfpolicies/cli:__pkg__"],
 )

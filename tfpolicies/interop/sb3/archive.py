@@ -1,0 +1,190 @@
+"""Reads what `model.save` and `VecNormalize.save` wrote, as plain data."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import io
+import json
+import pathlib
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfpolicies._system import pickles
+from tfpolicies.interop.sb3 import torch_file
+from tfpolicies.specs import Array, Spec
+
+MAX_BYTES = 2**30
+# Reading a pickle takes many times its size in memory. The ones that we need are a few kilobytes,
+# or hold a few images.
+_MAX_PICKLE_BYTES = 2**26
+_DAMAGE = (*pickles.MALFORMED, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+# The arrays of a Dict space in its own order, or a lone array under `None`.
+Arrays = dict[str | None, Spec]
+
+
+class Agent(NamedTuple):
+    """A model file.
+
+    Attributes:
+        policy_class: Its policy's class, as `module.name`.
+        options: The `policy_kwargs`. A class among them is its `module.name`.
+        observation: The space that the network sees, in which images have their channels first.
+        action: The action space.
+        weights: The policy's state dict.
+        uses_sde: Whether it explored with gSDE.
+        had_normalizer: Whether the file shows that `VecNormalize` changed its observations.
+    """
+
+    policy_class: str
+    options: dict[str, Any]
+    observation: Arrays
+    action: Spec
+    weights: dict[str, Array]
+    uses_sde: bool
+    had_normalizer: bool
+
+
+class Moments(NamedTuple):
+    """The running statistics of one array."""
+
+    rows: float
+    mean: Array
+    variance: Array
+
+
+class Statistics(NamedTuple):
+    """A `VecNormalize`. `moments` has each normalised key, or `None` for a lone array."""
+
+    moments: dict[str | None, Moments]
+    clip: float
+    epsilon: float
+
+
+class Unsupported(Exception):
+    """A sound file holds something that has no counterpart here."""
+
+
+def read_agent(path: pathlib.Path) -> Agent:
+    """The parts of a model file that acting needs."""
+    with _blamed(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
+        if "policy.pth" not in archive.namelist():
+            raise ValueError(
+                "it has no policy.pth, which the older Stable Baselines did not write either"
+            )
+        if any(archive.getinfo(name).file_size > MAX_BYTES for name in ("data", "policy.pth")):
+            raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes")
+        data = json.loads(torch_file.read_member(archive, "data"))
+        options = dict(_entry(data, "policy_kwargs") or {})
+        return Agent(
+            _class_name(_entry(data, "policy_class")),
+            {name: _option(value) for name, value in options.items()},
+            _arrays(_entry(data, "observation_space")),
+            _spec(_entry(data, "action_space")),
+            torch_file.read(torch_file.read_member(archive, "policy.pth"), MAX_BYTES),
+            bool(data.get("use_sde") or options.get("use_sde")),
+            _had_normalizer(data),
+        )
+
+
+def read_statistics(path: pathlib.Path) -> Statistics:
+    """What a `VecNormalize` does to observations."""
+    with _blamed(path, "a saved VecNormalize"):
+        with path.open("rb") as file:
+            wrapper = _unpickle(file.read(_MAX_PICKLE_BYTES + 1))
+        if not isinstance(wrapper, pickles.Inert) or not wrapper.name.endswith(".VecNormalize"):
+            raise ValueError(f"it holds a {getattr(wrapper, 'name', type(wrapper).__name__)}")
+        state = wrapper.state
+        found = state["obs_rms"] if pickles.plain(state["norm_obs"]) else {}
+        found = found if isinstance(found, dict) else {None: found}
+        clip, epsilon = (float(pickles.plain(state[name])) for name in ("clip_obs", "epsilon"))
+        if not (clip > 0 and 0 <= epsilon < np.inf):
+            raise ValueError(f"its clip_obs is {clip} and its epsilon {epsilon}")
+        return Statistics({key: _moments(each) for key, each in found.items()}, clip, epsilon)
+
+
+@contextlib.contextmanager
+def _blamed(path: pathlib.Path, expected: str) -> Iterator[None]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: there is no such file; expected {expected}.")
+    try:
+        yield
+    except _DAMAGE as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"{path} cannot be read as {expected}: {reason}.") from None
+
+
+def _unpickle(data: bytes) -> Any:
+    if len(data) > _MAX_PICKLE_BYTES:
+        raise ValueError(f"it holds a pickle of over {_MAX_PICKLE_BYTES:,} bytes")
+    return pickles.load(io.BytesIO(data), objects=True)
+
+
+def _entry(data: dict[str, Any], name: str) -> Any:
+    """An attribute of the model. One that JSON could not hold is a pickle in base 64."""
+    value = data[name]
+    if isinstance(value, dict) and ":serialized:" in value:
+        return _unpickle(base64.b64decode(value[":serialized:"]))
+    return value
+
+
+def _class_name(value: Any) -> str:
+    if isinstance(value, type):
+        return value.name  # type: ignore[attr-defined]
+    # cloudpickle stores a script's own class or function whole, as a call to its helpers.
+    while isinstance(value, pickles.Inert) and value.arguments:
+        if value.name.endswith("_make_skeleton_class"):
+            return str(value.arguments[1])
+        value = value.arguments[0]
+    return "a function"
+
+
+def _option(value: Any) -> Any:
+    value = pickles.plain(value)
+    return _class_name(value) if isinstance(value, (type, pickles.Inert)) else value
+
+
+def _had_normalizer(data: dict[str, Any]) -> bool:
+    """An on-policy agent keeps its last observation twice only under `VecNormalize`."""
+    last, original = data.get("_last_obs"), data.get("_last_original_obs")
+    return "buffer_size" not in data and original is not None and last != original
+
+
+def _moments(statistics: pickles.Inert) -> Moments:
+    state = statistics.state
+    mean, variance = (np.array(pickles.plain(state[name]), np.float64) for name in ("mean", "var"))
+    count = float(pickles.plain(state["count"]))
+    if not (np.isfinite(mean).all() and np.isfinite(variance).all() and 0 <= count < np.inf):
+        raise ValueError("its statistics hold NaN or infinity")
+    if mean.shape != variance.shape or (variance < 0).any():
+        raise ValueError("its variance does not fit its mean")
+    return Moments(count, mean, variance)
+
+
+def _arrays(space: pickles.Inert) -> Arrays:
+    parts = space.state.get("spaces")
+    if not isinstance(parts, dict):
+        return {None: _spec(space)}
+    return {key: _spec(part) for key, part in parts.items()}
+
+
+def _spec(space: pickles.Inert) -> Spec:
+    """From the attributes of a `gym` or Gymnasium space, which a subclass has too."""
+    if not space.state.keys() & {"low", "n", "nvec"}:
+        raise Unsupported(f"its space {space.name} is no Box or discrete space")
+    state = {name: pickles.plain(value) for name, value in space.state.items()}
+    if "low" in state:
+        return Spec(state["low"].shape, state["dtype"], state["low"], state["high"])
+    if space.name.endswith("MultiBinary"):
+        return Spec(tuple(np.atleast_1d(state["n"])), np.int8, kind="binary")
+    if np.any(state.get("start", 0)):
+        raise Unsupported(
+            "its discrete space does not start at 0, which Stable-Baselines3 takes no account of"
+        )
+    counts = np.asarray(state.get("nvec", state.get("n")))
+    return Spec(counts.shape, state.get("dtype", np.int64), 0, counts - 1, "discrete")
