@@ -16,6 +16,7 @@ from typing import Any
 from absl import flags
 
 import tfpolicies
+from tfpolicies._core import models
 from tfpolicies.cli import main
 
 REFERENCE, PIN = "docs/api.md", "tests/testdata/api.txt"
@@ -59,7 +60,8 @@ def members(cls: type, objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The methods and properties that we define, but for those that a public base has."""
     skip = {each for base in public_bases(cls, objects) for each in base.__mro__}
     seen = {"build", "call", "get_config", "from_config"}  # Keras's protocol.
-    seen.add("create_variables")  # It only raises.
+    if issubclass(cls, models.Model):
+        seen |= {"create_variables", "copy"}  # They only raise.
     for base in cls.__mro__:
         for name, value in vars(base).items():
             value = getattr(value, "__func__", value)

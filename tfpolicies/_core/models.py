@@ -49,11 +49,13 @@ class Model(layers.Layer):
         return layout.map(lambda spec: tf.zeros([*batch_shape, *spec.shape], spec.dtype))
 
     def create_variables(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """The first thing that a TF-Agents agent asks of a network."""
+        """A TF-Agents agent first asks a network for this, or for `copy`."""
         raise TypeError(
-            f"A {type(self).__name__} is no TF-Agents network. Wrap a policy in as_actor_network, "
-            "and a critic in as_critic_network, from tfpolicies.interop.tf_agents."
+            f"This {type(self).__name__} is no TF-Agents network. Wrap a policy in "
+            "as_actor_network, and a critic, or a QPolicy's `critic`, in as_critic_network."
         )
+
+    copy = create_variables
 
     def get_config(self) -> dict[str, Any]:
         # A constructor's `trainable` cannot say that only some of the parts are frozen.

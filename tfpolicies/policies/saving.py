@@ -127,6 +127,7 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             has_manifest = MANIFEST in archive.namelist()
+            is_sb3 = "policy.pth" in archive.namelist()
             is_checkpoint = CHECKPOINT_INDEX in archive.namelist()
             if not is_checkpoint and (member := archive.testzip()):
                 raise zipfile.BadZipFile(f"{member} fails its checksum.")
@@ -141,7 +142,8 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
             "with learners.load_policy."
         )
     if not has_manifest:
-        raise ValueError(f"{name} is not a policy file: tfpolicies.save did not write it.")
+        hint = " For a Stable-Baselines3 model, run `tfpolicies import-sb3`." if is_sb3 else ""
+        raise ValueError(f"{name} is not a policy file: tfpolicies.save did not write it.{hint}")
     if not isinstance(version, int) or version < FORMAT_VERSION:
         raise ValueError(f"{name} is damaged: its format version is {version!r}.")
     raise ValueError(

@@ -18,7 +18,10 @@ class Calibration:
     def __init__(self, step: FrozenStep, observations: Nest, batch_size: int) -> None:
         self.interface, self._start = step.interface, step.example(GREEDY, batch_size)
         part = step.in_spaces.observation
-        leaves, batch = part.arrays(observations)
+        try:
+            leaves, batch = part.arrays(observations)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"quantize: expected a batch of observations; {error}") from None
         count = int(np.prod(batch))
         if not batch or count < batch_size:
             raise ValueError(

@@ -77,8 +77,8 @@ def export_litert(
     from tfpolicies.runtimes import flatbuffer, micro, quantization
 
     expected = {name: tree.map_structure(np.asarray, run(examples[name])) for name in names}
+    order = list(examples[names[0]]), list(expected[names[0]])
     if names == [GREEDY]:
-        order = list(examples[GREEDY]), list(expected[GREEDY])
         model = micro.adapt(flatbuffer.Graph(model)).to_bytes(*order)
     interpreter, drift = lowering.interpreter_for(model), None
     for name in names:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tfpolicies._system.notices import warn_once
 from tfpolicies.runtimes.flatbuffer import Graph, Operator
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -17,11 +18,16 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 
 def adapt(graph: Graph) -> Graph:
     """Changes the graph, and not its function. One with loops or conditions stays as it is."""
-    if graph.is_flat:
-        _narrow_integers(graph)
-        operators, graph.operators = graph.operators, []
-        for operator in operators:
-            _REWRITES.get(graph.kind(operator), _keep)(graph, operator)
+    if not graph.is_flat:
+        warn_once(
+            "A layer of this policy has a loop or a condition, as keras.layers.GRU does. So the "
+            "file keeps its int64, and may not run in TensorFlow Lite Micro."
+        )
+        return graph
+    _narrow_integers(graph)
+    operators, graph.operators = graph.operators, []
+    for operator in operators:
+        _REWRITES.get(graph.kind(operator), _keep)(graph, operator)
     return graph
 
 
@@ -111,10 +117,29 @@ def _clip_to_one(graph: Graph, operator: Operator) -> None:
 def _cast(graph: Graph, operator: Operator) -> None:
     """Micro casts no uint8, but it can dequantise it, here with a scale of 1."""
     (values,), (output,) = operator.inputs, operator.outputs
-    if (graph.dtype(values), graph.dtype(output)) != ("uint8", "float32"):
+    if (graph.dtype(values), graph.dtype(output)) == ("uint8", "float32"):
+        graph.set_scales(values, [1.0])
+        graph.add("DEQUANTIZE", [values], output)
+        return
+    if "uint8" in (graph.dtype(values), graph.dtype(output)):
+        warn_once(
+            "TensorFlow Lite Micro cannot run this file: it has uint8 only for Box observations."
+        )
+    _keep(graph, operator)
+
+
+def _sign(graph: Graph, operator: Operator) -> None:
+    (values,), (output,) = operator.inputs, operator.outputs
+    if graph.dtype(values) != "float32":
         return _keep(graph, operator)
-    graph.set_scales(values, [1.0])
-    graph.add("DEQUANTIZE", [values], output)
+    shape, zero = graph.shape(output), graph.constant(_ZERO)
+    above, below = (
+        graph.add(x, [values, zero], graph.tensor(shape, "bool")) for x in ("GREATER", "LESS")
+    )
+    rest = graph.add(
+        "SELECT_V2", [below, graph.constant(-_ONE), values], graph.tensor(shape, "float32")
+    )
+    graph.add("SELECT_V2", [above, graph.constant(_ONE), rest], output)
 
 
 _REWRITES: dict[str, Callable[[Graph, Operator], None]] = {
@@ -125,4 +150,5 @@ _REWRITES: dict[str, Callable[[Graph, Operator], None]] = {
     "RELU_N1_TO_1": _clip_to_one,
     "SELECT": _any_select,
     "SELECT_V2": _any_select,
+    "SIGN": _sign,
 }

@@ -29,9 +29,15 @@ _MIXED = spaces.Dict(
     flags=spaces.MultiBinary(2), force=spaces.Box(-1, 1, (2,)), gears=spaces.MultiDiscrete([2, 3])
 )
 _CHOICE = spaces.Discrete(4, start=1)
+
+
+def _symlog(x):
+    return keras.ops.sign(x) * keras.ops.log1p(keras.ops.abs(x))
+
+
 _POLICIES = {
     "continuous": lambda: (_VECTOR, _FORCE, networks.MLP((32, 32), rms_norm=True)),
-    "clipped": lambda: (_VECTOR, _FORCE, networks.MLP((8,), "tanh"), heads.Gaussian(squash=False)),
+    "clipped": lambda: (_VECTOR, _FORCE, networks.MLP((8,), _symlog), heads.Gaussian(squash=False)),
     "discrete": lambda: (_MASKED, _CHOICE, networks.MLP((32, 32))),
     "gru": lambda: (_VECTOR, _MIXED, networks.Recurrent(32)),
     "lstm": lambda: (_VECTOR, _FORCE, networks.Recurrent(8, "lstm"), heads.Beta()),
@@ -147,6 +153,7 @@ class MicroTest(parameterized.TestCase):
         ({"signatures": "sample"}, "signatures: expected a list"),
         ({"signatures": ["log_prob"]}, "signatures: expected a list"),
         ({"signatures": ["sample"], "quantize": np.zeros((2, 3))}, "with quantize"),
+        ({"quantize": True}, "quantize: expected a batch"),
         ({"quantize": np.zeros(3)}, "quantize: expected a batch"),
         ({"quantize": np.zeros((2, 4))}, "observation: expected"),
         ({"quantize": np.full((2, 3), np.nan)}, "expected finite"),
@@ -157,6 +164,12 @@ class MicroTest(parameterized.TestCase):
             policy = ActorPolicy(_VECTOR, _FORCE, networks.MLP(()))
             tfpolicies.export_litert(policy, self.path, **options)
         self.assertEmpty(list(self.path.parent.iterdir()))
+
+    def test_warns_of_an_action_that_micro_cannot_hold(self):
+        policy = ActorPolicy(_VECTOR, spaces.Box(0, 4, (2,), np.uint8), networks.MLP(()))
+        with self.assertLogs("tfpolicies") as said:
+            tfpolicies.export_litert(policy, self.path, signatures=["serving_default"])
+        self.assertIn("Micro cannot run this file", said.output[0])
 
     def test_integers_beyond_int32_are_refused(self):
         policy = ActorPolicy(_VECTOR, spaces.Discrete(2, start=2**40), networks.MLP(()))

@@ -43,7 +43,8 @@ class OnnxTest(absltest.TestCase):
             {"joint angle": _VECTOR, "action_mask": spaces.Dict(tool=spaces.MultiBinary(3))}
         )
         action = spaces.Dict(force=spaces.Box(0, 2, (2,)), tool=spaces.Discrete(3, start=-1))
-        policy = ActorPolicy(observed, action, networks.Recurrent(4))
+        torso = networks.Recurrent(4, after=networks.MLP((4,), "gelu"))
+        policy = ActorPolicy(observed, action, torso)
         session = self.session(policy)
         described = lambda values: {each.name: (each.type, each.shape) for each in values}
         self.assertEqual(described(session.get_inputs()), {

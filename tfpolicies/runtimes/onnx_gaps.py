@@ -13,7 +13,7 @@ Node: TypeAlias = Any
 
 def handlers() -> dict[str, Any]:
     """tf2onnx's `custom_op_handlers`."""
-    found = {"SelectV2": _select, "Log1p": _log1p, "Expm1": _expm1}
+    found = {"SelectV2": _select, "Log1p": _log1p, "Expm1": _expm1, "Erfc": _erfc}
     return {name: (handler, []) for name, handler in found.items()}
 
 
@@ -43,6 +43,11 @@ def _expm1(graph: Graph, node: Node, *_: object) -> None:
     (x,), one = node.input, _constant(graph, node, 1)
     tanh = _add(graph, "Tanh", _add(graph, "Mul", x, _constant(graph, node, 0.5)))
     _become(graph, node, "Mul", tanh, _add(graph, "Add", _add(graph, "Exp", x), one))
+
+
+def _erfc(graph: Graph, node: Node, *_: object) -> None:
+    """For GELU."""
+    _become(graph, node, "Sub", _constant(graph, node, 1), _add(graph, "Erf", *node.input))
 
 
 def _add(graph: Graph, kind: str, *inputs: str) -> str:

@@ -65,11 +65,12 @@ def _chosen_layers(graph: Graph, calibration: Calibration) -> list[Operator]:
     observed = {graph.inputs[name] for name in calibration.interface.observation.rows}
     layers = []
     for operator in graph.operators:
-        kind, reads = graph.kind(operator), not observed.isdisjoint(operator.inputs)
-        weights = [each for each in operator.inputs[1:] if each >= 0]
-        if kind not in _OUTPUT_AXES or any(graph.value(each) is None for each in weights):
-            observed.update(operator.outputs if reads else ())
-        elif not (kind == _DENSE and reads):
+        kind, weights = graph.kind(operator), [each for each in operator.inputs[1:] if each >= 0]
+        is_layer = kind in _OUTPUT_AXES and all(graph.value(each) is not None for each in weights)
+        reads_observation = not observed.isdisjoint(operator.inputs)
+        if reads_observation and not is_layer:  # Its result still counts as the observation.
+            observed.update(operator.outputs)
+        if is_layer and (kind != _DENSE or not reads_observation):
             layers.append(operator)
     if not layers:
         raise ValueError(

@@ -22,7 +22,7 @@ MAX_BYTES = 2**30
 # Reading a pickle takes many times its size in memory. The ones that we need are a few kilobytes,
 # or hold a few images.
 _MAX_PICKLE_BYTES = 2**26
-_DAMAGE = (*pickles.MALFORMED, RuntimeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (*pickles.MALFORMED, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 # The arrays of a Dict space in its own order, or a lone array under `None`.
 Arrays = dict[str | None, Spec]
@@ -38,7 +38,7 @@ class Agent(NamedTuple):
         action: The action space.
         weights: The policy's state dict.
         uses_sde: Whether it explored with gSDE.
-        had_normalizer: Whether the file shows that `VecNormalize` changed its observations.
+        had_normalizer: Whether the file shows that it was trained under `VecNormalize`.
     """
 
     policy_class: str
@@ -74,9 +74,7 @@ def read_agent(path: pathlib.Path) -> Agent:
     """The parts of a model file that acting needs."""
     with _blamed(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
         if "policy.pth" not in archive.namelist():
-            raise ValueError(
-                "it has no policy.pth, which the older Stable Baselines did not write either"
-            )
+            raise ValueError(f"expected a policy.pth in it, got {archive.namelist()[:8]}")
         if any(archive.getinfo(name).file_size > MAX_BYTES for name in ("data", "policy.pth")):
             raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes")
         data = json.loads(torch_file.read_member(archive, "data"))
@@ -150,9 +148,8 @@ def _option(value: Any) -> Any:
 
 
 def _had_normalizer(data: dict[str, Any]) -> bool:
-    """An on-policy agent keeps its last observation twice only under `VecNormalize`."""
-    last, original = data.get("_last_obs"), data.get("_last_original_obs")
-    return "buffer_size" not in data and original is not None and last != original
+    """An on-policy agent keeps an original observation only under `VecNormalize`."""
+    return "buffer_size" not in data and data.get("_last_original_obs") is not None
 
 
 def _moments(statistics: pickles.Inert) -> Moments:

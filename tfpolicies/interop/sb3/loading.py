@@ -80,7 +80,7 @@ def load(
         normalizer: What `VecNormalize.save` wrote, if the agent was trained under one. The policy
             then takes the environment's own observations.
         channels_first: Whether the environment's uint8 images are `(C, H, W)`, and not
-            `(H, W, C)`. The file does not say.
+            `(H, W, C)`. The file does not say which.
 
     Returns:
         An `ActorPolicy`, or a `QPolicy` for DQN and QR-DQN. That of MaskablePPO takes the
@@ -105,8 +105,8 @@ def load(
         raise ValueError(f"{model} cannot be imported: {error}.") from error.__cause__
     if agent.had_normalizer and normalizer is None:
         warn_once(
-            f"{model} was trained under VecNormalize. Without that file as the normalizer, the "
-            "policy needs observations that are already normalised."
+            f"{model} was trained under VecNormalize. Unless that had norm_obs=False, give its "
+            "file as the normalizer."
         )
     if agent.uses_sde:
         warn_once(

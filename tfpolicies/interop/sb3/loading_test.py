@@ -24,7 +24,7 @@ from tfpolicies import learners, testing
 from tfpolicies._core import graphs
 from tfpolicies._system import notices, pickles
 from tfpolicies.interop import sb3
-from tfpolicies.interop.sb3 import archive, torch_file, weights
+from tfpolicies.interop.sb3 import archive, observed, torch_file, weights
 from tfpolicies.specs import Spec
 
 _DATA = pathlib.Path(__file__).absolute().parent.parent / "testdata" / "sb3"
@@ -121,6 +121,22 @@ class AgentsTest(parameterized.TestCase):
         actions = policy.actions(observations.transpose(0, 3, 1, 2), deterministic=True)
         np.testing.assert_equal(np.array(actions), recorded["greedy"])
 
+    @parameterized.parameters(
+        (Spec((4, 4, 4), np.uint8), None, Spec((4, 4, 4), np.uint8)),
+        (Spec((8, 8, 12), np.uint8), None, Spec((8, 8, 12), np.uint8)),
+        (Spec((3, 8, 9), np.uint8), None, Spec((8, 9, 3), np.uint8)),
+        (Spec((3, 8, 9), np.uint8), (8, 9, 3), Spec((8, 9, 3), np.uint8)),
+        (Spec((3, 8, 9), low=-5, high=5), (3, 8, 9), Spec((3, 8, 9), np.uint8)),
+        (Spec((6,), low=-5, high=5), (2,), Spec((6,), low=-5, high=5)),
+    )
+    def test_the_space_is_the_environments_own(self, seen, normalized, given):
+        mean = np.arange(np.prod(normalized or 1), dtype=float).reshape(normalized or ())
+        statistics = normalized and archive.Statistics({None: archive.Moments(1, mean, mean)}, 5, 0)
+        found = observed.trace_back({None: seen}, statistics, channels_first=False)[None]
+        self.assertEqual(found.given, given)
+        if normalized == (2,):  # A stack of three frames.
+            self.assertEqual(found.moments.mean.tolist(), [0, 1] * 3)
+
     def test_a_masked_agent_takes_the_wrappers_observations(self):
         env = _Drift()
         env.action_space = spaces.MultiDiscrete([3, 4])
@@ -151,7 +167,7 @@ class AgentsTest(parameterized.TestCase):
         ("own_extractor.zip", None, "feature extractor is Wide"),
         ("own_activation.zip", None, "activation is .*PReLU"),
         ("ars.zip", None, "policy class is .*ARSPolicy"),
-        ("ppo.zip", "trpo.pkl", "normalizer is another agent's"),
+        ("ppo.zip", "trpo.pkl", "normalizer does not fit"),
         ("ppo.zip", "ppo.zip", "cannot be read as a saved VecNormalize"),
         ("ppo.pkl", None, "cannot be read as a Stable-Baselines3 model"),
     )

@@ -36,7 +36,10 @@ def as_critic_network(critic: AnyCritic, *, name: str | None = None) -> Network:
         name: The network's name.
     """
     if not isinstance(critic, AnyCritic):
-        raise TypeError(f"critic: expected one of tfpolicies.values, got {type(critic).__name__}.")
+        hint = " Pass its `critic`." if hasattr(critic, "critic") else ""
+        raise TypeError(
+            f"critic: expected one of tfpolicies.values, got {type(critic).__name__}.{hint}"
+        )
     agent_checks.refuse_constraints(critic, "critic")
     return CriticNetwork(critic, name or "tfpolicies_critic")
 

@@ -148,6 +148,9 @@ class CriticTest(parameterized.TestCase):
         critic = values.DiscreteActionValues(BOX, CHOICE, mlp())
         with self.assertRaisesRegex(TypeError, "as_critic_network"):
             agents.DqnAgent(*specs(BOX, CHOICE), critic, adam())
+        with self.assertRaisesRegex(TypeError, "as_critic_network"):
+            network = tf_agents.as_actor_network(tfpolicies.ActorPolicy(BOX, ARM, mlp()))
+            agents.SacAgent(*specs(BOX, ARM), values.ActionValue(BOX, ARM), network, *[adam()] * 3)
         with self.assertRaisesRegex((TypeError, ValueError), "inputs of this DiscreteActionValues"):
             actor_critic(agents.SacAgent, tfpolicies.ActorPolicy(BOX, ARM, mlp()), critic)
 
