@@ -30,6 +30,7 @@ bench: dev $(PEERS)/.installed
 
 scores: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/scores.py
+	"$(BIN)/python" benchmarks/offline.py --peers_python $(PEERS)/bin/python
 	"$(BIN)/python" benchmarks/returns.py --peers_python $(PEERS)/bin/python
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed

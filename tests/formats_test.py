@@ -43,6 +43,8 @@ class FormatsTest(parameterized.TestCase):
         self.assert_recorded(pool.last_n_batch(8)["reward"], release, "pool")
         with serving.load_export(TESTDATA / release / "export") as exported:
             self.assert_recorded(samples.outputs(exported), release, "SAC")
+            with self.assertRaisesRegex(ValueError, "no probabilities: it is too old"):
+                exported.probabilities(np.zeros(1))
         self.assertEqual(recipe.Recipe.read(TESTDATA / release).build().settings.gamma, 0.98)
 
     @parameterized.parameters("one_preprocessor.keras", "preprocessors.keras", "critic.pickle")

@@ -19,6 +19,7 @@ PAGES = sorted(
 )
 # Each example's arguments for a short run, and what that prints.
 EXAMPLES = {
+    "closed_loop.py": (["--rounds=1", "--visitors=2000"], "published"),
     "dispatch.py": (["--steps=1", "--checks=100"], '"action/job"'),
     "remote_episode.py": ([], "same"),
     "safety_clamp.py": ([], "the contract holds"),

@@ -20,6 +20,7 @@ py_library(
         "//tfpolicies/interop",
         "//tfpolicies/learners",
         "//tfpolicies/networks",
+        "//tfpolicies/offline",
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
@@ -75,6 +76,7 @@ package_group(
     includes = [":above_layer_6"],
     packages = [
         "//tfpolicies/learners",
+        "//tfpolicies/offline",
         "//tfpolicies/serving",
     ],
 )

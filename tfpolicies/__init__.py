@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         heads,
         learners,
         networks,
+        offline,
         optimize,
         serving,
         specs,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tfpolicies._core.rows import Rows
     from tfpolicies.policies.actor import ActorPolicy
     from tfpolicies.policies.constant import ConstantPolicy
+    from tfpolicies.policies.exploring import ExploringPolicy
     from tfpolicies.policies.latent import LatentPolicy
     from tfpolicies.policies.policy import Policy
     from tfpolicies.policies.q_policy import QPolicy
@@ -46,6 +48,7 @@ __all__ = [
     "ActorPolicy",
     "CompiledPolicy",
     "ConstantPolicy",
+    "ExploringPolicy",
     "LatentPolicy",
     "Policy",
     "PolicyWrapper",
@@ -66,6 +69,7 @@ __all__ = [
     "learners",
     "load",
     "networks",
+    "offline",
     "optimize",
     "save",
     "serving",
@@ -80,6 +84,7 @@ _HOMES = {
     "ActorPolicy": "policies.actor",
     "CompiledPolicy": "runtimes.compiled",
     "ConstantPolicy": "policies.constant",
+    "ExploringPolicy": "policies.exploring",
     "LatentPolicy": "policies.latent",
     "Policy": "policies.policy",
     "PolicyWrapper": "policies.wrapper",

@@ -13,6 +13,7 @@ py_package(
         "//tfpolicies/interop",
         "//tfpolicies/learners",
         "//tfpolicies/networks",
+        "//tfpolicies/offline",
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",

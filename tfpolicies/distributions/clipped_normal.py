@@ -59,6 +59,12 @@ class ClippedNormal(BoundedNormal):
     def score(self, value: tf.Tensor) -> tf.Tensor:
         value = self._flatten_event(value)
         anchor, offset = self._recall(value, value)
+        # A point beyond a bound is no record of a value that is a rounding step inside it.
+        is_beyond = tf.not_equal(self._to_bounds(anchor + offset), anchor + offset)
+        anchor, offset = (
+            tf.where(is_beyond, value, anchor),
+            tf.where(is_beyond, tf.zeros_like(offset), offset),
+        )
         noise = ((anchor - self.loc) + offset) / self.scale
         return self._within_support(value, self._score_flat(value, noise))
 

@@ -4,6 +4,7 @@ from tfpolicies._core.layers import clone
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.mask_wrapper import ActionMaskWrapper
 from tfpolicies.learners.checkpoint import load_policy
+from tfpolicies.learners.cloning import Cloning
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.evaluation import evaluate, play_episodes
 from tfpolicies.learners.formulas import clipped_objective, generalized_advantages, polyak_update
@@ -20,6 +21,7 @@ __all__ = [
     "SAC",
     "TRPO",
     "ActionMaskWrapper",
+    "Cloning",
     "Collector",
     "Evaluation",
     "Learner",

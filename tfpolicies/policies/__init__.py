@@ -1,6 +1,15 @@
 """Policies. Their public names are at the top of the package."""
 
 # A file or a pickle of one policy can name any other, so all are registered with Keras together.
-from tfpolicies.policies import actor, constant, latent, q_policy, smoothed, uniform, wrapper
+from tfpolicies.policies import (
+    actor,
+    constant,
+    exploring,
+    latent,
+    q_policy,
+    smoothed,
+    uniform,
+    wrapper,
+)
 
-__all__ = ["actor", "constant", "latent", "q_policy", "smoothed", "uniform", "wrapper"]
+__all__ = ["actor", "constant", "exploring", "latent", "q_policy", "smoothed", "uniform", "wrapper"]

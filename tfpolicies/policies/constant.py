@@ -13,6 +13,7 @@ from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.greedy import Greedy
 from tfpolicies.policies.leafwise import LeafwisePolicy, repeat
 from tfpolicies.specs import Key, Nest, Space, Spec
 
@@ -68,7 +69,7 @@ def _legal_point_mass(value: np.ndarray, spec: Spec, mask: tf.Tensor) -> Distrib
     wanted = position == (value.astype(np.int64) - spec.low.astype(np.int64))[..., None]
     order = tf.where(mask, np.where(wanted, np.float32(-1), position), np.float32(np.inf))
     only = mask & tf.equal(order, tf.reduce_min(order, axis=-1, keepdims=True))
-    return distributions.Categorical(tf.zeros_like(order), mask=only, spec=spec)
+    return Greedy(tf.where(only, 0.0, -np.inf), mask=mask, spec=spec)
 
 
 def _default(spec: Spec) -> np.ndarray:

@@ -191,6 +191,20 @@ class ReplayPool:
         serials = inputs.indices(indices, len(self)) + (self._ring.written - len(self))
         return self._batch(np.asarray(serials % self.capacity), episode_indices)
 
+    def episode_indices(self) -> tuple[Array, Array, Array]:
+        """Sorts the rows by episode, however their streams were interleaved.
+
+        Returns:
+            All indices for `batch_by_indices`, episode after episode; each episode's length; and
+            whether it is whole, with its first step still stored and its last step taken.
+        """
+        stored = self._ring.newest_slots(len(self))
+        order, lengths = sampling.by_episode(self._ring)
+        ends = np.cumsum(lengths)
+        serials = self._ring.written - len(self) + order[ends - 1]
+        has_ended = ~np.isin(serials, list(self._tails.values()))
+        return order, lengths, has_ended & self._ring.is_first(stored[order[ends - lengths]])
+
     def random_sequence_batch(self, batch_size: int, length: int, seed: Seed = None) -> Nest:
         """Consecutive steps `[batch_size, length, ...]`, from uniformly drawn rows on.
 
@@ -283,7 +297,8 @@ class ReplayPool:
                     batch = draw(batch_size, seed=generator)
                 yield batch
 
-        return tf.data.Dataset.from_generator(batches, output_signature=signature)
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+        return dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
 
     def save(self, path: PathLike) -> None:
         """Writes the whole pool to one file, atomically."""

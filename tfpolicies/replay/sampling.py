@@ -81,3 +81,11 @@ def count_steps(ring: Ring, slots: Array, move: Callable[[Array], Array]) -> Arr
         distance += further
         target = target[target]
     return distance[slots]
+
+
+def by_episode(ring: Ring) -> tuple[Array, Array]:
+    """The rows, counted from the oldest, in the order of their episodes; and those' lengths."""
+    origins = np.arange(ring.size) - np.maximum(ring.links(ring.newest_slots(ring.size)), 0)
+    while not np.array_equal(further := origins[origins], origins):  # Doubles the way each time.
+        origins = further
+    return np.argsort(origins, kind="stable"), np.unique(origins, return_counts=True)[1]

@@ -103,7 +103,7 @@ def _check_signatures(signature_defs: metadata.SignatureDefs, interface: Interfa
 
 def _check_behaviour(model: session.SessionModel, interface: Interface) -> None:
     arrays = probes.inputs(interface, BATCH_SIZE)
-    for signature in (SAMPLE, GREEDY, LOG_PROB):
+    for signature in dict.fromkeys([SAMPLE, *interface.signatures]):
         inputs = probes.select(arrays, interface, signature)
         outputs = model.run(signature, inputs)
         _check_values(outputs, interface, signature)

@@ -13,7 +13,18 @@ from tfpolicies._core import layout
 from tfpolicies._core.arguments import as_batch_shape
 from tfpolicies._math import seeds
 from tfpolicies.runtimes import metadata
-from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, VALID, Arrays, Interface, Part
+from tfpolicies.runtimes.interface import (
+    GREEDY,
+    LOG_PROB,
+    PROBABILITIES,
+    RESCORE,
+    SAMPLE,
+    VALID,
+    Arrays,
+    Interface,
+    Part,
+    chances_of,
+)
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -95,11 +106,33 @@ class Client(abc.ABC):
         state: Nest = None,
         *,
         first: TensorLike | None = None,
+        info: Nest = None,
     ) -> Array:
-        """Scores actions as the live policy does when it is given no `info`."""
+        """Scores actions as the live policy does: exactly, with the `info` of their step."""
         inputs, batch = self._inputs(observations, state, first)
         inputs.update(_tensors(self._interface.action, actions, batch))
-        return self._call([LOG_PROB], inputs, batch)["log_prob"].reshape(batch)[()]
+        signature = RESCORE if info else LOG_PROB
+        if signature not in self._signatures:
+            raise ValueError("info: this export has no signature 'rescore' to take it.")
+        inputs.update(_tensors(self._interface.info, info, batch) if info else {})
+        return self._call([signature], inputs, batch)["log_prob"].reshape(batch)[()]
+
+    def probabilities(
+        self, observations: Nest, state: Nest = None, *, first: TensorLike | None = None
+    ) -> Nest:
+        """Each choice's chance, `[..., *spec.shape, K]`, in a nest like the action.
+
+        A leaf that is continuous, or that depends on another, has `None`.
+        """
+        if PROBABILITIES not in self._signatures:
+            raise ValueError(
+                "This export has no probabilities: it is too old, or no discrete action follows "
+                "from the observation alone."
+            )
+        inputs, batch = self._inputs(observations, state, first)
+        outputs, part = self._call([PROBABILITIES], inputs, batch), self._interface.action
+        found = {name: outputs.get(chances_of(name)) for name in part.rows}
+        return part.gather(found, lambda _, x: x if x is None else x.reshape(*batch, *x.shape[1:]))
 
     def initial_state(self, batch_size: BatchSize = None) -> Nest:
         """The state before the first step, for an int, a batch shape or, by default, no batch."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +17,8 @@ from tfpolicies.specs import Nest, Spec
 
 FORMAT_VERSION = 1
 GREEDY, SAMPLE, LOG_PROB = "serving_default", "sample", "log_prob"
+# Exports of release 0.1 lack these two, as do those of a policy with methods of its own.
+RESCORE, PROBABILITIES = "rescore", "probabilities"
 PARTS = ("observation", "action", "state", "info")
 VALID = "valid"  # The output that an export has if it marks bad rows.
 
@@ -38,6 +40,11 @@ class Signature(NamedTuple):
 
     inputs: dict[str, Row]
     outputs: dict[str, Row]
+
+
+def chances_of(action: str) -> str:
+    """An output of `probabilities`: that for `action/tool` is `probabilities/tool`."""
+    return PROBABILITIES + action.removeprefix("action")
 
 
 class Part(Layout):
@@ -68,6 +75,8 @@ class Interface:
     Attributes:
         rules: What the export requires of an observation's values.
         marks_bad_rows: Whether it marks a row that breaks them, and does not fail.
+        choices: The action tensors that `probabilities` describes, or `None` for an export that
+            has only the first three signatures.
     """
 
     def __init__(
@@ -83,6 +92,7 @@ class Interface:
         self.has_state = bool(self.state.rows)
         self.rules = Rules.usual(self.observation.tensor_specs)
         self.marks_bad_rows = marks_bad_rows
+        self.choices: list[str] | None = None
 
         first = {"first": Row((), np.dtype(bool))} if self.has_state else {}
         given = {**self.observation.rows, **self.state.rows, **first}
@@ -101,6 +111,20 @@ class Interface:
             for signature in self.signatures.values():
                 signature.outputs[VALID] = Row((), np.dtype(bool))
 
+    def add_scoring(self, choices: Collection[str]) -> None:
+        """Adds `rescore` and, if any of these action tensors are given, `probabilities`."""
+        self.choices = list(choices)
+        given, scored = self.signatures[GREEDY].inputs, self.signatures[LOG_PROB]
+        outputs = {VALID: scored.outputs[VALID]} if self.marks_bad_rows else {}
+        score = {**outputs, "log_prob": scored.outputs["log_prob"]}
+        self.signatures[RESCORE] = Signature({**scored.inputs, **self.info.rows}, score)
+        for name in choices:
+            spec = self.action.tensor_specs[name]
+            count = int((spec.high.astype(np.int64) - spec.low.astype(np.int64)).max()) + 1
+            outputs[chances_of(name)] = Row((*spec.shape, count), np.dtype(np.float32))
+        if choices:
+            self.signatures[PROBABILITIES] = Signature(given, outputs)
+
     def require_valid(self, inputs: Arrays) -> None:
         """Raises `ValueError` if a row of a signature's inputs breaks the rules."""
         part = self.observation
@@ -110,7 +134,11 @@ class Interface:
         """The manifest: the format version, the specs and the rules."""
         nests = {part: specs.to_json(getattr(self, part).nest) for part in PARTS}
         # Readers ignore the keys that they do not know, so adding one needs no new version.
-        added = {"rules": self.rules.to_json(), "marks_bad_rows": self.marks_bad_rows}
+        added: dict[str, Any] = {
+            "rules": self.rules.to_json(),
+            "marks_bad_rows": self.marks_bad_rows,
+        }
+        added |= {} if self.choices is None else {"choices": self.choices}
         manifest = {"format_version": FORMAT_VERSION, **nests, **added}
         return json.dumps(manifest, separators=(",", ":"))
 
@@ -125,6 +153,8 @@ class Interface:
                 found = cls(observation, action, state, info, bool(data.get("marks_bad_rows")))
                 if "rules" in data:
                     found.rules = Rules.from_json(data["rules"], found.observation.tensor_specs)
+                if "choices" in data:
+                    found.add_scoring(data["choices"])
                 return found
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise ValueError(f"{source} is corrupt: cannot read its specs ({error!r}).") from None

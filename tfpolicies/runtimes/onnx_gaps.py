@@ -13,7 +13,8 @@ Node: TypeAlias = Any
 
 def handlers() -> dict[str, Any]:
     """tf2onnx's `custom_op_handlers`."""
-    found = {"SelectV2": _select, "Log1p": _log1p, "Expm1": _expm1, "Erfc": _erfc}
+    found = {"BroadcastArgs": _broadcast_shapes, "SelectV2": _select}
+    found |= {"Erfc": _erfc, "Expm1": _expm1, "Log1p": _log1p}
     return {name: (handler, []) for name, handler in found.items()}
 
 
@@ -27,6 +28,17 @@ def _select(graph: Graph, node: Node, *_: object) -> None:
     condition, first, second = node.input  # onnxruntime's Where takes no booleans.
     otherwise = _add(graph, "And", _add(graph, "Not", condition), second)
     _become(graph, node, "Or", _add(graph, "And", condition, first), otherwise)
+
+
+def _broadcast_shapes(graph: Graph, node: Node, *_: object) -> None:
+    """As the shape of a tensor of the first shape, expanded to the second."""
+    import onnx
+
+    wide, own = {"to": onnx.TensorProto.INT64}, graph.get_dtype(node.output[0])
+    first, second = (graph.make_node("Cast", [each], wide).output[0] for each in node.input)
+    expanded = _add(graph, "Expand", _add(graph, "ConstantOfShape", first), second)
+    _become(graph, node, "Cast", _add(graph, "Shape", expanded))
+    node.set_attr("to", own)
 
 
 def _log1p(graph: Graph, node: Node, *_: object) -> None:

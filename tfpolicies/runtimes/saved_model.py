@@ -30,7 +30,16 @@ from tfpolicies.runtimes import (
     versions,
     warmup,
 )
-from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, PARTS, SAMPLE, Arrays, Interface, Part
+from tfpolicies.runtimes.interface import (
+    GREEDY,
+    LOG_PROB,
+    PARTS,
+    RESCORE,
+    SAMPLE,
+    Arrays,
+    Interface,
+    Part,
+)
 from tfpolicies.specs import Nest
 
 
@@ -102,6 +111,8 @@ def _without_cudnn(policy: Policy) -> Iterator[None]:
 
 def _write(policy: Policy, interface: Interface, path: pathlib.Path) -> None:
     interface.rules = refusals.find_rules(policy, interface)
+    if signatures.scores_plainly(policy):
+        interface.add_scoring(signatures.choices(policy, interface))
     functions = signatures.trace(policy, interface)
     for function in functions.values():
         checking.check_ops(function.graph.as_graph_def())
@@ -192,8 +203,11 @@ def _compare(policy: Policy, model: session.SessionModel, interface: Interface) 
                 "log_prob": np.asarray(policy.log_probs(observations, step.action, **memory))
             },
         }
+        if RESCORE in interface.signatures:
+            rescored = policy.log_probs(observations, step.action, **memory, info=step.info)
+            expected[RESCORE] = {"log_prob": np.asarray(rescored)}
         for signature, wanted in expected.items():
-            got = model.run(signature, {**arrays, **action})
+            got = model.run(signature, {**arrays, **action, **info})
             checking.require_close(got, wanted, f"The export's {signature} differs from the policy")
         arrays.update(state, first=np.arange(checking.BATCH_SIZE) == 0)
         memory["state"] = step.state

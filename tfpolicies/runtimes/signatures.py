@@ -1,4 +1,4 @@
-"""Traces a policy into the three functions of an export."""
+"""Traces a policy into the functions of an export."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,22 @@ import tensorflow as tf
 from tfpolicies._core import graphs, substitution
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import compat
+from tfpolicies.distributions import Categorical
 from tfpolicies.networks.normalizer import Normalizer
+from tfpolicies.policies import probing
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes import marking
-from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Interface, Part, Row
+from tfpolicies.runtimes.interface import (
+    GREEDY,
+    LOG_PROB,
+    PROBABILITIES,
+    RESCORE,
+    SAMPLE,
+    Interface,
+    Part,
+    Row,
+    chances_of,
+)
 from tfpolicies.specs import Nest, Spec
 
 Tensors = dict[str, tf.Tensor]
@@ -53,7 +65,24 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
         after = greedy(inputs) if interface.has_state else {}
         return {"log_prob": _score(scores), **{name: after[name] for name in interface.state.rows}}
 
+    def rescore(inputs: Tensors) -> Tensors:
+        observations, memory = given(inputs)
+        action, info = _nest(interface.action, inputs), _nest(interface.info, inputs)
+        scores = policy.log_probs(observations, action, **memory, info=info)
+        return {"log_prob": _score(scores)}
+
+    def probabilities(inputs: Tensors) -> Tensors:
+        observations, memory = given(inputs)
+        leaves = interface.action.by_name(policy.distribution(observations, **memory).leaves())
+        rows = interface.signatures[PROBABILITIES].outputs
+        found = {
+            chances_of(name): leaves[name].probs_parameter() for name in interface.choices or ()
+        }
+        return {name: tf.ensure_shape(x, (None, *rows[name].shape)) for name, x in found.items()}
+
     bodies: dict[str, Body] = {GREEDY: greedy, SAMPLE: sample, LOG_PROB: log_prob}
+    bodies |= {RESCORE: rescore, PROBABILITIES: probabilities}
+    bodies = {name: body for name, body in bodies.items() if name in interface.signatures}
     if interface.marks_bad_rows:
         bodies = {name: marking.marked(body, interface) for name, body in bodies.items()}
     fixed = constants(policy)
@@ -61,6 +90,27 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
         name: _concrete(body, interface.signatures[name].inputs, fixed)
         for name, body in bodies.items()
     }
+
+
+def scores_plainly(policy: Policy) -> bool:
+    """Whether its steps and scores are those of its pure methods, which know `info`."""
+    if not isinstance(policy, Policy) or probing.overrides_act(policy):
+        return False
+    kind = type(policy)
+    return kind.log_probs is Policy.log_probs and kind.distribution is Policy.distribution
+
+
+def choices(policy: Policy, interface: Interface) -> list[str]:
+    """The action tensors whose probabilities follow from the observation and the state alone."""
+    part = interface.action
+    if "latent" in policy.info_spec or all(spec.is_continuous for spec in part.specs):
+        return []
+    leaves, paths = probing.example_distribution(policy).leaves(), part.by_name(part.paths)
+    return [
+        name
+        for name, leaf in part.by_name(leaves).items()
+        if isinstance(leaf, Categorical) and paths[name] not in policy.parent_paths
+    ]
 
 
 def constants(policy: Policy) -> list[tf.Variable]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 import numbers
 import os
@@ -10,7 +11,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from tfpolicies.serving.grpc_transport import GrpcTransport
 from tfpolicies.serving.rest_transport import RestTransport
 from tfpolicies.serving.throttle import Throttle
 from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply, Transport
+from tfpolicies.specs import Nest
+from tfpolicies.step import Step
 
 _T = TypeVar("_T")
 _TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {
@@ -36,6 +39,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _JITTER = random.SystemRandom()  # Leaves the user's seeded generator alone.
 _PINNING_ATTEMPTS = 5
 _ROW_LIMIT = re.compile(r"larger than maximum input batch size ([1-9][0-9]*)")
+# While this thread or task is in `act_and_version`, the versions that have answered it.
+_answered: contextvars.ContextVar[list[int | None] | None] = contextvars.ContextVar(
+    "answered", default=None
+)
 
 
 class RemotePolicy(client.Client):
@@ -104,6 +111,21 @@ class RemotePolicy(client.Client):
             self.close()
             raise
 
+    def act_and_version(
+        self, observations: Nest, state: Nest = None, **options: Any
+    ) -> tuple[Step, int | None]:
+        """The step of `act`, and the version that took it, to log beside it.
+
+        A REST reply names no version, so unless one is pinned this first asks for the newest.
+        The version is `None` for no rows, and behind a gateway that refuses to pin one.
+        """
+        answered: list[int | None] = [None]
+        token = _answered.set(answered)
+        try:
+            return self.act(observations, state, **options), answered[-1]
+        finally:
+            _answered.reset(token)
+
     def close(self) -> None:
         """Drops the connections to the server."""
         self._closed = True
@@ -124,7 +146,7 @@ class RemotePolicy(client.Client):
         while True:
             most = min(size, self._most_rows)
             try:
-                if len(signatures) == 1 and size == most:
+                if len(signatures) == 1 and size == most and _answered.get() is None:
                     return self._predict(signatures[0], inputs, self._version).outputs
                 parts = [
                     {name: array[start : start + most] for name, array in inputs.items()}
@@ -180,6 +202,8 @@ class RemotePolicy(client.Client):
                 f"{self._source}: expected the outputs {expected}, got {got}. If its new "
                 "version has other specs, make a new RemotePolicy, or pin the version."
             )
+        if (answered := _answered.get()) is not None:
+            answered.append(reply.version)
         return reply
 
     def _with_retries(self, attempt: Callable[[float], _T]) -> _T:

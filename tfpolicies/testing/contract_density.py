@@ -9,6 +9,7 @@ import numpy as np
 from tfpolicies import distributions
 from tfpolicies._core import choices
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.explored import Explored
 from tfpolicies.distributions.mapped import Narrowed
 from tfpolicies.distributions.weighted import Weighted
 from tfpolicies.distributions.within_bounds import WithinBounds
@@ -78,7 +79,7 @@ def _estimates_entropy(distribution: Distribution) -> bool:
     if isinstance(distribution, (Narrowed, WithinBounds)):
         return _estimates_entropy(distribution.base)
     has_bijector = distribution.parameters.get("bijector") is not None
-    return has_bijector or isinstance(distribution, (distributions.Flow, Weighted))
+    return has_bijector or isinstance(distribution, (distributions.Flow, Explored, Weighted))
 
 
 def _expect_mean(values: np.ndarray, wanted: float, subject: str, slack: float = 0.005) -> None:

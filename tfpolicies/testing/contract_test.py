@@ -111,6 +111,12 @@ def _q_network():
     )
 
 
+def _exploring():
+    action = spaces.Dict({**_MIXED, "point": _ACTION})
+    policy = ActorPolicy(_MIXED_MASKED, action, _mlp(), {"point": heads.Deterministic()})
+    return tfpolicies.ExploringPolicy(policy, epsilon=0.3, temperature=0, noise_scale=0.5)
+
+
 def _weightless():
     encoder = tfpolicies.UniformPolicy(_MIXED_MASKED, _ACTION, mask_key=None)
     observed = spaces.Dict(observation=_MIXED_MASKED, latent=_ACTION)
@@ -130,6 +136,7 @@ _GROUPS = {
         ),
     },
     "dependent": {"dependent": _dependent},
+    "exploring": {"exploring": _exploring},
     "stateful": {
         "options": _options,
         "Q-network": _q_network,

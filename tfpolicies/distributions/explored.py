@@ -1,0 +1,174 @@
+"""A distribution that now and then gives way to a uniform one."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfpolicies._math.quadrature import stratified_noise
+from tfpolicies.distributions.beta import Beta
+from tfpolicies.distributions.bounded import flatten_event
+from tfpolicies.distributions.categorical import Categorical
+from tfpolicies.distributions.clamped import Clamped
+from tfpolicies.distributions.clipped_normal import ClippedNormal
+from tfpolicies.distributions.conditional import Conditional
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    ParameterFunction,
+    require_same_kind,
+    set_untracked,
+)
+from tfpolicies.distributions.greedy import Greedy
+from tfpolicies.distributions.joint import Joint
+from tfpolicies.distributions.within_bounds import WithinBounds
+from tfpolicies.specs import Nest, Spec
+
+_ENTROPY_SAMPLES = 1024
+
+
+class Explored(Distribution):
+    """`(1 - epsilon) * base + epsilon * uniform`, with one toss for the whole value.
+
+    The greedy action is the base's. The entropy is exact for one choice, and otherwise estimated.
+
+    Args:
+        base: Any distribution.
+        uniform: `map_leaves(uniform_like, base)`.
+        epsilon: Above 0, and at most 1.
+    """
+
+    def __init__(self, base: Distribution, uniform: Distribution, epsilon: float) -> None:
+        self.base, self.uniform, self.epsilon = base, uniform, epsilon
+        self.noise_size = base.noise_size + uniform.noise_size + 1
+        set_untracked(self, record_spec=base.record_spec)
+        super().__init__(base.spec, dict(base=base, uniform=uniform, epsilon=epsilon), False)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: None = None) -> dict[str, object]:
+        return {}
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        return np.pad(self.base.base_noise, (0, self.uniform.noise_size + 1))
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        size = self.base.noise_size
+        value, _, record = self.base.draw(None if noise is None else noise[..., :size])
+        if noise is not None:
+            level = statistics.NormalDist().inv_cdf(self.epsilon) if self.epsilon < 1 else math.inf
+            explores = noise[..., -1] < level
+
+            def choose(spec: Spec, random: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
+                return tf.where(explores[(..., *[None] * len(spec.shape))], random, own)
+
+            value = self._layout.map(choose, self.uniform.draw(noise[..., size:-1]).value, value)
+        # Either part could have given the value. A record counts only for the value that it fits.
+        return Draw(value, self.with_record(record).score(value), record)
+
+    def score(self, value: Nest) -> tf.Tensor:
+        own = self.base.score(value)
+        random = tf.cast(self.uniform.score(value), own.dtype) + math.log(self.epsilon)
+        if self.epsilon == 1:
+            return random
+        own += math.log1p(-self.epsilon)
+        # A clipped value's score is a mass, beside which a density counts for nothing.
+        leaves = self.base.given(value).leaves()
+        for leaf, part in zip(leaves, self._layout.flatten(value), strict=True):
+            if isinstance(leaf, ClippedNormal):
+                flat, bounds = tf.cast(flatten_event(part, leaf.spec), own.dtype), leaf.bounds
+                on_bound = ((flat <= bounds.low) | (flat >= bounds.high)) & bounds.free
+                random = tf.where(tf.reduce_any(on_bound, axis=-1), -np.inf, random)
+        larger = tf.stop_gradient(tf.maximum(tf.maximum(own, random), own.dtype.min))
+        return larger + tf.math.log(tf.exp(own - larger) + tf.exp(random - larger))
+
+    def with_record(self, record: Nest) -> Distribution:
+        return self.copy(base=self.base.with_record(record))
+
+    def given(self, value: Nest) -> Distribution:
+        return self.copy(base=self.base.given(value), uniform=self.uniform.given(value))
+
+    def leaves(self) -> list[Distribution]:
+        """Each array's own distribution; that of a discrete one has each element's own."""
+        greedy = self.base.draw(None).value
+        pairs = zip(self.base.leaves(), self.uniform.given(greedy).leaves(), strict=True)
+        return [self._marginal(base, uniform) for base, uniform in pairs]
+
+    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
+        require_same_kind(self, *others)
+        return self.copy(
+            base=self.base.map_parameters(function, *(each.base for each in others)),
+            uniform=self.uniform.map_parameters(function, *(each.uniform for each in others)),
+        )
+
+    @property
+    def is_one_choice(self) -> bool:
+        """Whether its only leaf says all there is to say."""
+        specs = self._layout.specs
+        return len(specs) == specs[0].size == 1 and not specs[0].is_continuous
+
+    def _marginal(self, base: Distribution, uniform: Distribution) -> Distribution:
+        if not base.spec.size:
+            return base
+        if not isinstance(base, Categorical) or not isinstance(uniform, Categorical):
+            return Explored(base, uniform, self.epsilon)
+        probs = (
+            1 - self.epsilon
+        ) * base.probs_parameter() + self.epsilon * uniform.probs_parameter()
+        return Categorical(probs=probs, mask=uniform.legal(), spec=base.spec)
+
+    def _entropy(self) -> tf.Tensor:
+        if self.is_one_choice:
+            return self.leaves()[0].entropy()
+        noise = stratified_noise(_ENTROPY_SAMPLES, self.noise_size, self.batch_shape.rank)
+        shape = [_ENTROPY_SAMPLES, *self._batch_sizes(), self.noise_size]
+        drawn = self.draw(tf.broadcast_to(tf.constant(noise, tf.float32), shape))
+        return -tf.reduce_mean(drawn.log_prob, axis=0)
+
+    def _batch_shape(self) -> tf.TensorShape:
+        return self.base.batch_shape
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        return self.base.batch_shape_tensor()
+
+
+@tfp.distributions.RegisterKL(Explored, Explored)
+def _kl(p: Explored, q: Explored, name: str | None = None) -> tf.Tensor:
+    if not p.is_one_choice:
+        raise NotImplementedError("With epsilon, only an action that is one choice has a KL.")
+    return p.leaves()[0].kl_divergence(q.leaves()[0])
+
+
+def map_leaves(
+    function: Callable[[Distribution], Distribution], distribution: Distribution
+) -> Distribution:
+    """Replaces each array's distribution that has any numbers, also those that wait for parents."""
+    if isinstance(distribution, Joint):
+        return distribution._with(distribution._map(lambda part: map_leaves(function, part)))
+    if isinstance(distribution, Conditional):
+        old = distribution.recipe
+        make = lambda *arguments: function(old.make(*arguments))
+        return distribution.copy(
+            recipe=dataclasses.replace(old, make=make, example=function(old.example))
+        )
+    return function(distribution) if distribution.spec.size else distribution
+
+
+def uniform_like(leaf: Distribution) -> Distribution:
+    """The uniform distribution over what is legal for one array."""
+    if isinstance(leaf, Categorical):
+        legal = leaf.mask if isinstance(leaf, Greedy) else leaf.legal()
+        return Categorical(tf.zeros_like(leaf.logits_parameter()), mask=legal, spec=leaf.spec)
+    if isinstance(leaf, WithinBounds):
+        return leaf.copy(base=uniform_like(leaf.base), unit=None)
+    if isinstance(leaf, Clamped) or not leaf.spec.is_continuous:
+        raise ValueError(f"a {leaf.name} does not say which actions are legal.")
+    ones = tf.ones([*leaf._batch_sizes(), leaf.spec.size])
+    return Beta(ones, np.float32(1), spec=leaf.spec)

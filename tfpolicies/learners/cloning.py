@@ -1,0 +1,197 @@
+"""Behavioural cloning: maximum likelihood on logged actions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+import tree
+
+from tfpolicies._core import models, training
+from tfpolicies._core.layout import Layout
+from tfpolicies._system.notices import warn_once
+from tfpolicies.learners import cloning_loss, compatibility, layer_warnings, replicas
+from tfpolicies.learners.callbacks import Callback
+from tfpolicies.learners.learner import Learner, Metrics
+from tfpolicies.learners.logger import Row
+from tfpolicies.learners.optimizer import OptimizerLike
+from tfpolicies.learners.settings import Count, Positive, Range, Settings
+from tfpolicies.policies.policy import Policy
+from tfpolicies.replay import logs as reading
+from tfpolicies.replay.logs import Logs, Source
+from tfpolicies.specs import Array, Nest, Spec
+
+_BELOW_ONE = Range("a number from 0 up to, and without, 1", lambda number: 0 <= number < 1)
+_MARGIN = Range("a number above 0 and below 0.5", lambda number: 0 < number < 0.5)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CloningSettings(Settings):
+    """Adds to `Settings`.
+
+    Attributes:
+        batch_size: The rows in a batch, on each worker.
+        held_out: The share of the episodes that is kept for `held_out_loss`, and not trained on.
+        margin: An action this near to a bound, as a share of its range, is redrawn within that
+            margin for each update. A squashed head could reach the bound itself only at infinity.
+        sequence_length: For a policy with memory, longer episodes are cut into pieces, each of
+            which starts from the initial state.
+    """
+
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 256
+    held_out: Annotated[float, _BELOW_ONE] = 0.1
+    margin: Annotated[float, _MARGIN] = 0.005
+    sequence_length: Count = 128
+
+
+class Cloning(Learner):
+    """Makes logged actions likely. Each step of `learn` is one update.
+
+    It logs `loss` and `held_out_loss`: the weighted mean of `-log_prob`, or for a `Deterministic`
+    head of half the squared error. Dropout and batch normalisation run in training mode.
+
+    Args:
+        policy: Any policy with weights.
+        logs: A `ReplayPool`, a mapping of arrays `[N, ...]`, a finite `tf.data.Dataset` of such
+            mappings, or a Minari data set. Each row has an `observation` and an `action`. `first`,
+            or `terminated` and `truncated`, mark episodes. They are read once, into memory.
+        seed: Seeds the batches, and which episodes are held out.
+        weights: How much each row counts, `[N]`. Default: the logs' `weight`, or else 1.
+        optimizer: A Keras optimizer or schedule; see `Learner`.
+        **settings: Any of `CloningSettings`.
+    """
+
+    settings_type = CloningSettings
+    settings: CloningSettings
+
+    def __init__(
+        self,
+        policy: Policy,
+        logs: Source,
+        seed: int = 0,
+        *,
+        weights: npt.ArrayLike | None = None,
+        optimizer: OptimizerLike | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(policy, None, seed, optimizer=optimizer, **settings)
+        layer_warnings.warn_of_keras_2(policy)
+        layer_warnings.warn_of_cells(policy)
+        whole = _read(policy, logs, weights)
+        longest = self.settings.sequence_length if policy.has_memory else 1
+        self._length = min(longest, int(whole.lengths.max()))
+        pieces = whole.cut(self._length)
+        pieces.require(
+            np.isfinite(self._all_losses(pieces)),
+            "the policy cannot take its action, which is outside the space, the mask or the bounds",
+        )
+        self._training, self._held_out = self._split(whole)
+        self._optimizer = self.make_optimizer(policy.trainable_variables)
+        is_small = not (policy.has_memory or compatibility.has_images(policy))
+        self._update = self.compile(self._train, xla=is_small)
+
+    def learn(  # type: ignore[override]
+        self, steps: int, *, callbacks: Sequence[Callback] | None = (), **options: Any
+    ) -> Cloning:
+        """As `Learner.learn`, for `steps` more updates."""
+        if isinstance(callbacks, (list, tuple, type(None))):  # Anything else is refused below.
+            callbacks = [Cloning._add_held_out_loss, *(callbacks or ())]
+        return super().learn(steps, callbacks=callbacks, **options)
+
+    def iterate(self) -> Metrics:
+        logs = self._training
+        if not self.steps and compatibility.normalizes(self.policy):
+            self.policy.update_normalizer(logs.rows["observation"])
+        count = math.ceil(self.settings.batch_size / (len(logs.places) / len(logs.lengths)))
+        indices, valid = logs.padded(
+            self.random.integers(len(logs.lengths), size=count), self._length
+        )
+        batch = logs.take(indices)
+        # The mean over all batches is then the weighted mean over all rows.
+        share = len(logs.lengths) / (count * self._replicas.workers * self._training_weight)
+        batch["weight"] = (batch["weight"] * valid * share).astype(np.float32)
+        depths = self.random.random((*indices.shape, self._action_size), np.float32)
+        return self._update(batch, depths)
+
+    @property
+    def _action_size(self) -> int:
+        return sum(spec.size for spec in tree.flatten(self.policy.action_spec))
+
+    def _split(self, whole: Logs) -> tuple[Logs, Logs | None]:
+        """By episode, since neighbouring rows are alike. A lone episode is split by its pieces."""
+        logs = whole if len(whole.lengths) > 1 else whole.cut(self._length)
+        episodes = len(logs.lengths)
+        count = min(math.ceil(self.settings.held_out * episodes), episodes - 1)
+        is_held = np.random.default_rng([self._seed, 1]).permutation(episodes) < count
+        kept, held = (logs.only(each).cut(self._length) for each in (~is_held, is_held))
+        self._training_weight = float(kept.rows["weight"].sum())
+        if not self._training_weight:
+            raise ValueError("weights: every row that is trained on has the weight 0.")
+        return kept, held if held.rows["weight"].any() else None
+
+    def _train(self, batch: dict[str, Nest], depths: tf.Tensor) -> Metrics:
+        batch, depths = tree.map_structure(self._replicas.local_part, (batch, depths))
+        with tf.GradientTape() as tape:
+            with training.training_pass(self.policy) as extra:
+                loss = tf.reduce_sum(batch["weight"] * self._losses(batch, depths))
+            total = loss + replicas.part_of(extra)
+        self._optimizer.minimize(tape, total)
+        return {"loss": replicas.total(loss)}
+
+    def _losses(self, batch: dict[str, Nest], depths: tf.Tensor) -> tf.Tensor:
+        """`[B, T]`. Padding repeats a real row, so it needs no more than a weight of 0."""
+        distribution, _ = self.policy.unroll(batch["observation"], info=batch.get("info"))
+        return cloning_loss.losses(
+            distribution, batch["action"], depths, self.settings.margin, "info" in batch
+        )
+
+    def _all_losses(self, logs: Logs) -> Array:
+        losses = np.zeros(len(logs.places))
+        for indices, valid in logs.blocks():
+            halfway = np.full((*indices.shape, self._action_size), 0.5, np.float32)
+            rows = tree.map_structure(tf.constant, logs.take(indices))
+            losses[indices[valid]] = self._losses(rows, halfway).numpy()[valid]
+        return losses
+
+    def _add_held_out_loss(self, metrics: Row) -> None:
+        if self._held_out is not None:
+            losses, weights = self._all_losses(self._held_out), self._held_out.rows["weight"]
+            metrics["held_out_loss"] = float(np.average(losses, weights=weights))
+
+
+def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs:
+    """The rows in working dtypes, each with a `weight`."""
+    source, working = (
+        reading.columns(source, policy.observation_spec),
+        models.arguments(policy).working,
+    )
+    fields = {"observation": policy.observation_spec, "action": policy.action_spec}
+    if weights is None and reading.field(source, "weight") is not None:
+        fields["weight"] = Spec((), np.float64)
+    if "latent" in policy.info_spec and "latent" in (reading.field(source, "info") or ()):
+        fields["info"] = policy.info_spec
+    elif "latent" in policy.info_spec:
+        warn_once(
+            "These logs have no info with the latents, so the decoder learns from the greedy "
+            "latent. The encoder's scale does not learn, nor a discrete latent's encoder."
+        )
+    logs = reading.read(source, fields)
+    count = len(logs.places)
+    if weights is not None:
+        (given,), shape = Layout(Spec((), np.float64), "weights").arrays(weights)
+        if shape != (count,):
+            raise ValueError(
+                f"weights: expected one for each of {count} rows, got the shape {shape}."
+            )
+        logs.rows["weight"] = given[logs.places]
+    weight = logs.rows.setdefault("weight", np.ones(count))
+    logs.require((weight >= 0) & (weight < np.inf), "expected a finite weight from 0 up", weight)
+    for name in logs.rows.keys() & working.keys():
+        logs.rows[name] = working[name].unflatten(working[name].arrays(logs.rows[name])[0])
+    return logs

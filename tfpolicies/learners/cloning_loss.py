@@ -1,0 +1,81 @@
+"""How far a distribution is from a logged action."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import distributions
+from tfpolicies._core.layout import Layout
+from tfpolicies.bijectors import Bounds
+from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.bounded import flatten_event, unflatten_event
+from tfpolicies.distributions.explored import Explored
+from tfpolicies.distributions.joint import total
+from tfpolicies.distributions.within_bounds import WithinBounds
+from tfpolicies.specs import Nest
+
+# No action is redrawn nearer to its bound than this share of the margin.
+_LEAST_DEPTH = 0.1
+
+
+def losses(
+    distribution: Distribution, action: Nest, depths: tf.Tensor, margin: float, has_latent: bool
+) -> tf.Tensor:
+    """`-log_prob`, with half the squared error for a point mass; it has the batch shape.
+
+    Args:
+        distribution: The policy's.
+        action: The logged actions.
+        depths: Uniform numbers `[..., all the action's numbers]`, for places in the margin.
+        margin: See `CloningSettings`.
+        has_latent: Whether the distribution was given a logged latent, which then counts too.
+    """
+    layout, given = Layout(distribution.spec, "action"), distribution.given(action)
+    leaves = (given.base if isinstance(given, Explored) else given).leaves()
+    parts = tf.split(depths, [spec.size for spec in layout.specs], axis=-1)
+    values = [
+        _off_the_bounds(leaf, value, depth, margin)
+        for leaf, value, depth in zip(leaves, layout.flatten(action), parts, strict=True)
+    ]
+    has_points = any(map(_is_point, leaves))
+    if not has_points and (has_latent or not isinstance(given, distributions.WithLatent)):
+        return -given.score(layout.unflatten(values))
+    own = total(map(_leaf_loss, leaves, values))
+    return own - given.latent_log_prob() if has_latent else own
+
+
+def _is_point(leaf: Distribution) -> bool:
+    return bool(leaf.spec.size) and leaf.spec.is_continuous and not leaf.noise_size
+
+
+def _leaf_loss(leaf: Distribution, value: tf.Tensor) -> tf.Tensor:
+    if not _is_point(leaf):
+        return -leaf.score(value)
+    half_width = Bounds(leaf.spec.low.ravel(), leaf.spec.high.ravel()).half_width
+    error = flatten_event(leaf.draw(None).value - value, leaf.spec) / half_width
+    return tf.reduce_sum(tf.square(error), axis=-1) / 2
+
+
+def _off_the_bounds(
+    leaf: Distribution, value: tf.Tensor, depths: tf.Tensor, margin: float
+) -> tf.Tensor:
+    """Spreads the values near a bound over its margin, whose mass the loss then stands for.
+
+    On one point they would shrink the scale to nothing, wherever that point was.
+    """
+    spec = leaf.spec
+    has_mass_there = isinstance(leaf, distributions.ClippedNormal) or _is_point(leaf)
+    if not spec.size or not spec.is_continuous or has_mass_there:
+        return value
+    if isinstance(leaf, WithinBounds):
+        low, high, width = leaf.low, leaf.high, margin * leaf.high - margin * leaf.low
+    else:
+        bounds = Bounds(spec.low.ravel(), spec.high.ravel())
+        # A lone bound's margin is that of a range of 2.
+        low, high, width = bounds.low, bounds.high, 2 * margin * bounds.half_width * bounds.free
+    flat, depth = flatten_event(value, spec), width * (_LEAST_DEPTH + (1 - _LEAST_DEPTH) * depths)
+    slack = np.float32(1e-3) * width  # For rounding. A value further out stays impossible.
+    moved = tf.where((flat < low + width) & (flat >= low - slack), depth + low, flat)
+    moved = tf.where((flat > high - width) & (flat <= high + slack), -depth + high, moved)
+    return unflatten_event(moved, spec)

@@ -1,0 +1,201 @@
+"""Estimates a policy's return from the logs of another, and says when not to trust that."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import checks
+from tfpolicies.offline import scoring
+from tfpolicies.offline.importance import Estimator
+from tfpolicies.policies import probing
+from tfpolicies.policies.policy import Policy, require_policy
+from tfpolicies.replay import logs as reading
+from tfpolicies.replay.logs import Logs, Source
+from tfpolicies.specs import Array, Nest, Spec
+
+_logger = logging.getLogger("tfpolicies")
+_RESAMPLES = 1000
+_FEWEST_EFFECTIVE = 30
+# The mean ratio must be this many standard errors below this, before it counts as a gap.
+_COVERED, _STANDARD_ERRORS = 0.99, 4
+_RECORD, _SMOOTHED = "unsquashed", "smoothed_noise"
+_ROUNDING = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """What `estimate` returns.
+
+    Attributes:
+        value: The policy's estimated mean return.
+        low: The lower end of its interval.
+        high: The upper end.
+        effective_size: How many of the policy's own episodes the logs are worth.
+        episodes: How many the logs have.
+        warnings: Any reasons to distrust it. Each has also been logged.
+    """
+
+    value: float
+    low: float
+    high: float
+    effective_size: float
+    episodes: int
+    warnings: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.value:.4g} ({self.low:.4g} to {self.high:.4g}), from {self.episodes:,} "
+            f"episodes that are worth {self.effective_size:,.0f}"
+        )
+
+
+def estimate(
+    policy: Policy,
+    logs: Source,
+    gamma: float = 1.0,
+    *,
+    critic: scoring.Critic | None = None,
+    self_normalized: bool = True,
+    confidence: float = 0.95,
+    seed: int = 0,
+) -> Estimate:
+    """The return that a policy would get by sampling, by per-decision importance sampling.
+
+    Args:
+        policy: Any policy with a density. To judge greedy choices, pass
+            `ExploringPolicy(policy, temperature=0)`.
+        logs: As for `learners.Cloning`. Each row also has its `reward`, and the `log_prob` with
+            which its action was drawn. With that step's `info`, saturated actions score exactly.
+            If nothing marks episodes, each row is one.
+        gamma: The discount.
+        critic: A `values.DiscreteActionValues` or `ActionValue` for the policy's returns, fitted to
+            other rows. The estimate is then doubly robust: the better the critic, the narrower
+            the interval.
+        self_normalized: Whether to divide the weights by their mean. That keeps the estimate among
+            the rewards seen and lowers its variance, for a bias that fades as the logs grow.
+        confidence: That of the interval, a percentile bootstrap over episodes.
+        seed: Seeds the bootstrap, and the actions that an `ActionValue` is asked about.
+
+    Raises:
+        ValueError: A row's log-prob is missing, not finite or impossible; the error names it.
+    """
+    require_policy(policy, "policy")
+    if not 0 <= gamma <= 1:
+        raise ValueError(f"gamma: expected a number from 0 to 1, got {gamma}.")
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence: expected a number between 0 and 1, got {confidence}.")
+    _require_propensities(policy)
+    if critic is not None:
+        scoring.require_critic(critic, policy)
+    random = np.random.default_rng(checks.integer(seed, "seed", least=0))
+    given = _read(policy, logs)
+    if not given.is_whole.any():
+        raise ValueError("logs: no episode has both its start and its end, so none has a return.")
+    whole = given.only(given.is_whole)
+
+    log_probs, q, v = scoring.score(policy, critic, whole, random)
+    whole.require(log_probs < np.inf, "the policy's own log-prob is not a number")
+    whole.require(np.isfinite(q + v), "the critic's values are not finite")
+    log_ratios = log_probs - whole.rows["log_prob"]
+    estimator = Estimator(whole, log_ratios, whole.rows["reward"] - q, v, gamma, self_normalized)
+    count = len(whole.lengths)
+    resampled = [
+        estimator(np.bincount(random.integers(count, size=count), minlength=count))
+        for _ in range(_RESAMPLES)
+    ]
+    low, high = np.quantile(
+        resampled, [(1 - confidence) / 2, (1 + confidence) / 2], method="nearest"
+    )
+    doubts = tuple(_doubts(given, estimator.effective_size, log_ratios))
+    for doubt in doubts:
+        _logger.warning(doubt)
+    value = estimator(np.ones(count))
+    return Estimate(value, float(low), float(high), estimator.effective_size, count, doubts)
+
+
+def _require_propensities(policy: Policy) -> None:
+    if probing.overrides_act(policy):
+        raise ValueError(
+            f"policy: {type(policy).__name__} has an act of its own, which its log-probs do not "
+            "describe. Write it as a PolicyWrapper."
+        )
+    for leaf in probing.example_distribution(policy).leaves():
+        if leaf.spec.size and leaf.spec.is_continuous and not leaf.noise_size:
+            raise ValueError(
+                "policy: no logged action is exactly that of a Deterministic head. Judge it with "
+                "some noise, as ExploringPolicy(policy, noise_scale=0.1)."
+            )
+
+
+def _read(policy: Policy, source: Source) -> Logs:
+    source, number = reading.columns(source, policy.observation_spec), Spec((), np.float64)
+    info = reading.field(source, "info")
+    info = info if isinstance(info, Mapping) else {}
+    fields = {"observation": policy.observation_spec, "action": policy.action_spec}
+    fields |= {"log_prob": number, "reward": number}
+    # Another kind of head may have another kind of record, and then does without.
+    if policy.info_spec and _shapes_fit(policy.info_spec, info):
+        fields["info"] = policy.info_spec
+    logs = reading.read(source, fields)
+    _require_same_draws(policy, set(info), logs)
+    action = Layout(policy.action_spec, "action")
+    for leaf, spec in zip(action.flatten(logs.rows["action"]), action.specs, strict=True):
+        slack = _ROUNDING * np.maximum(np.abs(leaf), 1) if spec.is_continuous else 0
+        inside = (leaf + slack >= spec.low) & (leaf - slack <= spec.high)
+        logs.require(inside.all(tuple(range(1, leaf.ndim))), f"expected an action in {spec}", leaf)
+    if "latent" not in info and not any(spec.is_continuous for spec in action.specs):
+        logged = logs.rows["log_prob"]
+        logs.require(logged <= _ROUNDING, "expected the log_prob of a choice, at most 0", logged)
+    return logs
+
+
+def _shapes_fit(specs: Nest, logged: Nest) -> bool:
+    """Whether a pool's specs, or a mapping's rows, hold these specs."""
+    layout = Layout(specs, "info")
+    try:
+        leaves = layout.flatten(logged)
+        shapes = [x.shape if isinstance(x, Spec) else np.shape(x)[1:] for x in leaves]
+    except (TypeError, ValueError):
+        return False
+    return shapes == [spec.shape for spec in layout.specs]
+
+
+def _require_same_draws(policy: Policy, logged: set[str], logs: Logs) -> None:
+    """A log-prob that also counts a latent, or a proposal, can be set only against its like."""
+    ours = set(policy.info_spec)
+    if _SMOOTHED in ours | logged and logs.lengths.max() > 1:
+        raise ValueError(
+            "A SmoothedPolicy's noise carries over from step to step, so its log-probs do not "
+            "multiply to an episode's. Neither the logs nor the policy can be smoothed."
+        )
+    ours, logged = ours - {_RECORD, _SMOOTHED}, logged - {_RECORD, _SMOOTHED}
+    if ours != logged or (ours and "info" not in logs.rows):
+        raise ValueError(
+            f"logs: their info has {sorted(logged)} and the policy's has {sorted(ours)}, so the "
+            "two log-probs may not be of the same draws. Log the steps' info and nothing else in "
+            "it, and judge a policy of the same kind."
+        )
+
+
+def _doubts(logs: Logs, effective_size: float, log_ratios: Array) -> list[str]:
+    doubts, count = [], int(logs.is_whole.sum())
+    if partial := len(logs.lengths) - count:
+        doubts.append(f"Episodes that lack their start or their end were left out: {partial:,}.")
+    if effective_size < _FEWEST_EFFECTIVE:
+        doubts.append(
+            f"A few episodes carry the estimate: the {count:,} are worth {effective_size:.1f}. The "
+            "interval is likely too narrow. Log more, or explore more."
+        )
+    # The ratios' mean is the chance that the policy takes an action that the logs could have.
+    ratios = np.exp(np.minimum(log_ratios, 100.0))
+    if ratios.mean() + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios)) < _COVERED:
+        doubts.append(
+            f"About {1 - ratios.mean():.0%} of the policy's actions are ones that the logging "
+            "policy never or hardly ever took. The logs cannot say what those would earn."
+        )
+    return doubts

@@ -1,0 +1,212 @@
+"""Estimates against textbook sums, and against returns that are known."""
+
+import hypothesis
+import keras
+import numpy as np
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+from hypothesis import strategies
+from numpy.testing import assert_allclose
+
+import tfpolicies
+from tfpolicies import (
+    ActorPolicy,
+    ExploringPolicy,
+    heads,
+    learners,
+    networks,
+    offline,
+    testing,
+    values,
+)
+from tfpolicies._core import graphs
+from tfpolicies.offline.importance import Estimator
+from tfpolicies.replay.logs import Logs
+from tfpolicies.specs import Spec
+
+_X, _CHOICE = spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=1)
+_FORCE = spaces.Box(0, 4, (1,))
+
+
+def _shaken(observation, action, head=None, torso=None, seed=0):
+    keras.utils.set_random_seed(seed)
+    policy = ActorPolicy(observation, action, torso or networks.MLP((8,), "tanh"), head)
+    random = np.random.default_rng(seed)
+    for weight in policy.trainable_weights:
+        weight.assign_add(random.normal(0, 0.2, weight.shape))
+    return policy
+
+
+def _bandit(policy, rows, reward):
+    x = np.random.default_rng(0).uniform(-1, 1, (rows, 2)).astype(np.float32)
+    action, log_prob, _, info = keras.tree.map_structure(np.array, policy.act(x, seed=1))
+    return dict(
+        observation=x, action=action, log_prob=log_prob, info=info, reward=reward(x, action)
+    )
+
+
+def _pays(x, action):
+    return x[:, 0] + np.reshape(action, -1) ** 2
+
+
+def _textbook(episodes, gamma, self_normalized):
+    """Thomas and Brunskill's sum, on episodes of (ratio, reward - Q, V) padded to one length."""
+    longest = max(map(len, episodes))
+    padded = np.array([each + [(1, 0, 0)] * (longest - len(each)) for each in episodes], float)
+    weights = np.cumprod(padded[..., 0], axis=1)
+    total = weights.sum(axis=0) if self_normalized else np.full(longest, len(episodes))
+    weights = np.divide(weights, total, out=np.zeros_like(weights), where=total > 0)
+    before = np.hstack([np.full((len(episodes), 1), 1 / len(episodes)), weights[:, :-1]])
+    return np.sum(
+        gamma ** np.arange(longest) * (weights * padded[..., 1] + before * padded[..., 2])
+    )
+
+
+def _estimator(episodes, gamma, self_normalized):
+    ratios, errors, state_values = np.array(sum(episodes, []), float).T
+    lengths = np.array(list(map(len, episodes)))
+    logs = Logs({}, np.arange(len(ratios)), lengths, lengths > 0)
+    with np.errstate(divide="ignore"):
+        return Estimator(logs, np.log(ratios), errors, state_values, gamma, self_normalized)
+
+
+_STEP = strategies.tuples(
+    strategies.sampled_from([0, 0.2, 1, 3.5]),
+    strategies.integers(-3, 3),
+    strategies.integers(-3, 3),
+)
+
+
+class FormulaTest(absltest.TestCase):
+    @hypothesis.settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @hypothesis.given(
+        strategies.lists(strategies.lists(_STEP, min_size=1, max_size=5), min_size=1, max_size=5),
+        strategies.sampled_from([0, 0.9, 1]),
+        strategies.booleans(),
+    )
+    def test_ragged_episodes_and_their_resamples(self, episodes, gamma, self_normalized):
+        estimator, counts = _estimator(episodes, gamma, self_normalized), np.ones(len(episodes))
+        assert_allclose(estimator(counts), _textbook(episodes, gamma, self_normalized), atol=1e-9)
+        counts[0] = 0
+        counts[-1] += 1
+        resample = [each for each, n in zip(episodes, counts) for _ in range(int(n))]
+        assert_allclose(estimator(counts), _textbook(resample, gamma, self_normalized), atol=1e-9)
+
+    def test_weights_beyond_float64(self):
+        for ratio in (1e-3, 1e3):
+            estimator = _estimator([[(ratio, 1, 0)] * 500, [(ratio, 3, 0)] * 500], 1, True)
+            assert_allclose([estimator(np.ones(2)), estimator.effective_size], [1000, 2])
+
+
+class EstimateTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())
+        self.logger, self.new = (
+            ExploringPolicy(_shaken(_X, _CHOICE), 0.5, 0),
+            _shaken(_X, _CHOICE, seed=1),
+        )
+        self.logs = _bandit(self.logger, 2000, _pays)
+
+    def true_value(self, policy):
+        return _bandit(policy, 200_000, _pays)["reward"].mean()
+
+    @parameterized.parameters(True, False)
+    def test_a_bandit(self, self_normalized):
+        result = offline.estimate(self.new, self.logs, self_normalized=self_normalized)
+        x, action, reward = (self.logs[name] for name in ("observation", "action", "reward"))
+        weights = np.exp(self.new.log_probs(x, action).numpy() - self.logs["log_prob"], dtype=float)
+        total = weights.sum() if self_normalized else len(weights)
+        assert_allclose(result.value, (weights * reward).sum() / total, rtol=1e-6)
+        assert_allclose(result.effective_size, weights.sum() ** 2 / (weights**2).sum(), rtol=1e-6)
+        self.assertBetween(self.true_value(self.new), result.low, result.high)
+        self.assertEmpty(result.warnings)
+        if not self_normalized:
+            half = 1.96 * (weights * reward).std() / len(weights) ** 0.5
+            assert_allclose((result.high - result.low) / 2, half, rtol=0.1)
+
+    def test_a_true_critic_narrows_the_interval_and_a_false_one_does_not_bias_it(self):
+        critic = values.DiscreteActionValues(_X, _CHOICE, networks.MLP(()))
+        plain, true = offline.estimate(self.new, self.logs), self.true_value(self.new)
+        critic.set_weights([np.float32([[1, 1, 1], [0, 0, 0]]), np.float32([1, 4, 9])])
+        good = offline.estimate(self.new, self.logs, critic=critic)
+        self.assertLess(good.high - good.low, 0.5 * (plain.high - plain.low))
+        self.assertAlmostEqual(good.value, true, delta=0.06)
+        critic.set_weights([np.zeros((2, 3)), np.float32([9, 0, -5])])
+        bad = offline.estimate(self.new, self.logs, critic=critic)
+        self.assertAlmostEqual(bad.value, true, delta=bad.high - bad.low)
+
+    def test_continuous_actions_with_an_action_value(self):
+        logs = _bandit(ExploringPolicy(_shaken(_X, _FORCE), 0.3), 3000, _pays)
+        new = _shaken(_X, _FORCE, heads.Beta(), seed=1)
+        result = offline.estimate(
+            new, logs, critic=values.ActionValue(_X, _FORCE, networks.MLP((4,)))
+        )
+        self.assertBetween(self.true_value(new), result.low, result.high)
+
+    def test_saturated_logs_of_the_policy_itself_have_weights_of_one(self):
+        policy = _shaken(_X, _FORCE)
+        policy.head.dense.bias.assign([14, 0])
+        result = offline.estimate(policy, _bandit(policy, 100, _pays))
+        self.assertAlmostEqual(result.effective_size, 100, delta=0.01)
+
+    def test_a_recurrent_policy_from_interleaved_episodes_in_a_pool_that_wrapped(self):
+        env = testing.MemoryEnv(delay=2)
+        specs = env.observation_space, env.action_space
+        new = _shaken(*specs, torso=networks.Recurrent(8))
+        new.head.dense.kernel.assign(4 * new.head.dense.kernel)
+        fields = tfpolicies.ReplayPool.for_transitions(*specs, 1).fields | {"log_prob": Spec()}
+        pool, envs = tfpolicies.ReplayPool(fields, 9000), [testing.MemoryEnv(2) for _ in range(7)]
+        pool.add_rollout(learners.Collector(new, envs, seed=0).collect(1400))
+        own = offline.estimate(new, pool, gamma=0.5)
+        self.assertAlmostEqual(own.effective_size, own.episodes, delta=0.01)
+        # The 800 rows that are gone end with the first steps of 2 episodes, and
+        # all 7 environments are in mid-episode.
+        self.assertIn("lack their start or their end were left out: 9.", own.warnings[0])
+
+        pool = tfpolicies.ReplayPool(fields, 9000)
+        uniform = tfpolicies.UniformPolicy(*specs)
+        pool.add_rollout(learners.Collector(uniform, envs, seed=1).collect(1200))
+        result = offline.estimate(new, pool, gamma=0.5, confidence=0.999)
+        self.assertBetween(own.value, result.low, result.high)
+
+    def test_warnings(self):
+        with self.assertLogs("tfpolicies") as said:
+            narrow = _bandit(ExploringPolicy(_shaken(_X, _CHOICE), temperature=0), 2000, _pays)
+            (gap,) = offline.estimate(tfpolicies.UniformPolicy(_X, _CHOICE), narrow).warnings
+            self.logs["log_prob"][5] = -12
+            (few,) = offline.estimate(self.new, self.logs).warnings
+        self.assertIn("About 67% of the policy's actions", gap)
+        self.assertIn("A few episodes carry the estimate", few)
+        self.assertLen(said.output, 2)
+
+    @parameterized.parameters(
+        ("log_prob", np.nan, "row 7 .*finite log_prob, got nan"),
+        ("log_prob", None, "row 7 .*finite log_prob"),
+        ("log_prob", -np.inf, "row 7 .*got -inf"),
+        ("log_prob", 0.3, "row 7 .*at most 0, got 0.3"),
+        ("reward", np.inf, "row 7 .*finite reward"),
+        ("action", 0, "row 7 .*expected an action in"),
+    )
+    def test_a_bad_row_is_named(self, name, value, message):
+        self.logs[name] = self.logs[name].tolist()
+        self.logs[name][7] = value
+        with self.assertRaisesRegex(ValueError, message):
+            offline.estimate(self.new, self.logs)
+
+    def test_refusals(self):
+        cases = [
+            (self.new, {"log_prob": None}, "'log_prob' is missing"),
+            (self.new, {"info": {"latent": np.zeros(2000)}}, r"info has \['latent'\]"),
+            (self.new, {"first": np.zeros(2000, bool)}, "no episode has both"),
+            (_shaken(_X, _FORCE, heads.Deterministic()), {}, "noise_scale"),
+            (tfpolicies.SmoothedPolicy(_shaken(_X, _FORCE)),
+             {"action": np.ones((2000, 1)), "first": np.arange(2000) % 2 == 0}, "carries over"),
+        ]  # fmt: skip
+        for policy, changes, message in cases:
+            with self.assertRaisesRegex(ValueError, message):
+                offline.estimate(policy, self.logs | changes)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,184 @@
+"""Reads logged experience, from wherever it is held, as rows in the order of their episodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import tree
+
+from tfpolicies._core.layout import Layout
+from tfpolicies.replay import log_sources
+from tfpolicies.replay.pool import ReplayPool
+from tfpolicies.specs import Array, Nest, Space, Spec
+
+# A pool, a mapping of arrays, a `tf.data.Dataset` of such mappings, or a `MinariDataset`.
+Source: TypeAlias = Any
+
+_FLAG = Spec((), bool, kind="binary")
+_ENDS = ("terminated", "truncated")
+_PADDED_ROWS = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Logs:
+    """Checked rows `[N, ...]`, episode after episode.
+
+    Attributes:
+        rows: The fields, by name.
+        places: Each row's index in the source, for errors.
+        lengths: Each episode's number of rows.
+        is_whole: Whether each episode has its start and its end, as far as the source says.
+    """
+
+    rows: dict[str, Nest]
+    places: Array
+    lengths: Array
+    is_whole: Array
+
+    @property
+    def episodes(self) -> Array:
+        """Each row's episode."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @property
+    def times(self) -> Array:
+        """Each row's number within its episode."""
+        return np.arange(len(self.places)) - np.repeat(self.starts, self.lengths)
+
+    @functools.cached_property
+    def starts(self) -> Array:
+        """Each episode's first row."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    def take(self, indices: Array) -> dict[str, Nest]:
+        """Those rows, `[*indices.shape, ...]`."""
+        return tree.map_structure(lambda leaf: leaf[indices], self.rows)
+
+    def only(self, kept: Array) -> Logs:
+        """The episodes that a flag for each keeps."""
+        rows = np.repeat(kept, self.lengths)
+        return Logs(self.take(rows), self.places[rows], self.lengths[kept], self.is_whole[kept])
+
+    def cut(self, longest: int) -> Logs:
+        """The same rows, with each episode cut into pieces that count as episodes."""
+        lengths = _lengths(self.times % longest == 0)
+        return dataclasses.replace(self, lengths=lengths, is_whole=np.zeros(len(lengths), bool))
+
+    def padded(self, episodes: Array, length: int) -> tuple[Array, Array]:
+        """The episodes' rows `[B, length]`, with the last repeated; and which are no repeats."""
+        times, lengths = np.arange(length), self.lengths[episodes, None]
+        return self.starts[episodes, None] + np.minimum(times, lengths - 1), times < lengths
+
+    def blocks(self) -> Iterator[tuple[Array, Array]]:
+        """`padded` for all the episodes, a few thousand rows at a time."""
+        left = np.argsort(-self.lengths, kind="stable")
+        while len(left):
+            length = int(self.lengths[left[0]])
+            now, left = np.split(left, [max(_PADDED_ROWS // length, 1)])
+            yield self.padded(now, length)
+
+    def require(self, passes: Array | np.bool_, problem: str, values: Array | None = None) -> None:
+        """Raises `ValueError` with the first row that does not pass, and its value."""
+        if not passes.all():
+            failed = np.flatnonzero(~passes)
+            row = failed[self.places[failed].argmin()]
+            got = "" if values is None else f", got {values[row]}"
+            others = f" So do {len(failed) - 1:,} more." if len(failed) > 1 else ""
+            raise ValueError(f"logs: row {self.places[row]} fails: {problem}{got}.{others}")
+
+
+def columns(source: Source, observation: Nest) -> Mapping[str, Nest] | ReplayPool:
+    """The source as a mapping of arrays, unless it is a pool. `observation` has the specs."""
+    if isinstance(source, (Mapping, ReplayPool)):
+        return source
+    if hasattr(source, "as_numpy_iterator"):
+        return log_sources.from_dataset(source, observation)
+    if hasattr(source, "iterate_episodes"):
+        return log_sources.from_minari(source)
+    raise TypeError(
+        "logs: expected a ReplayPool, a mapping of arrays, a tf.data.Dataset or a Minari data set, "
+        f"got {type(source).__name__}."
+    )
+
+
+def field(source: Mapping[str, Nest] | ReplayPool, name: str) -> Nest:
+    """A pool's specs, or a mapping's arrays, under this name; `None` if there are none."""
+    fields = source.fields if isinstance(source, ReplayPool) else source
+    return fields.get(name) if isinstance(fields, Mapping) else None
+
+
+def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -> Logs:
+    """The rows of these fields, whose floats must be finite. The others are left out.
+
+    Args:
+        source: What `columns` returned.
+        fields: The specs of one row, by name.
+    """
+    for name in fields:
+        if field(source, name) is None:
+            needed = ", ".join(fields)
+            raise ValueError(f"logs: {name!r} is missing; each row needs {needed}.")
+    layout = Layout(dict(fields), "logs")
+    if isinstance(source, ReplayPool):
+        places, lengths, is_whole = source.episode_indices()
+        if not is_whole.any() and not any(field(source, name) is not None for name in _ENDS):
+            lengths, is_whole = np.ones(len(places), int), np.ones(len(places), bool)
+        leaves = _leaves(layout, source.batch_by_indices(places))
+    else:
+        leaves = _leaves(layout, source)
+        places, (lengths, is_whole) = np.arange(len(leaves[0])), _episodes(source, len(leaves[0]))
+    logs = Logs(layout.unflatten(leaves), places, lengths, is_whole)
+    for leaf, spec, path in zip(leaves, layout.specs, layout.paths, strict=True):
+        name, axes = "/".join(map(str, path)), tuple(range(1, leaf.ndim))
+        if spec.is_continuous:
+            logs.require(np.isfinite(leaf).all(axes), f"expected a finite {name}", leaf)
+        elif spec.kind != "box" and path[0] == "observation":
+            inside = ((spec.low <= leaf) & (leaf <= spec.high)).all(axes)
+            logs.require(inside, f"expected {name} within {spec}", leaf)
+    return logs
+
+
+def _leaves(layout: Layout, rows: Mapping[str, Nest]) -> list[Array]:
+    given = {name: rows[name] for name in layout.nest}
+    for name, spec in layout.nest.items():
+        if isinstance(spec, Spec) and not spec.shape and spec.is_continuous:
+            given[name] = _with_gaps_as_nan(given[name])
+    leaves, batch_shape = layout.arrays(given)
+    if len(batch_shape) != 1 or not batch_shape[0]:
+        raise ValueError(
+            f"logs: expected one or more rows along one axis, got the batch shape {batch_shape}. "
+            "Put a collector's rollouts into a ReplayPool."
+        )
+    return leaves
+
+
+def _with_gaps_as_nan(column: Any) -> Any:
+    """So that a `None` in a list, as from JSON, is found with its row."""
+    is_loose = isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object)
+    return [np.nan if each is None else each for each in column] if is_loose else column
+
+
+def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
+    """The lengths and `is_whole`. With no flags at all, each row is an episode."""
+    flags = {}
+    for name in source.keys() & {"first", *_ENDS}:
+        (flags[name],), shape = Layout(_FLAG, f"logs/{name}").arrays(source[name])
+        if shape != (count,):
+            raise ValueError(f"logs/{name}: expected {count} flags, got the shape {shape}.")
+    known = [flags[name] for name in _ENDS if name in flags]
+    ends = np.any(known, axis=0) if known else np.ones(count, bool)
+    first = flags["first"] if "first" in flags else np.append(True, ends[:-1])
+    starts = first | np.append(True, ends[:-1] & bool(known))
+    lengths = _lengths(starts)
+    # Logs with `first` and `terminated` may show a time limit only by the next `first`.
+    is_last = np.arange(len(lengths)) == len(lengths) - 1
+    is_ended = ends[np.cumsum(lengths) - 1] | (~is_last & (len(known) < len(_ENDS)))
+    return lengths, is_ended & (first[starts] | (np.flatnonzero(starts) > 0))
+
+
+def _lengths(starts: Array) -> Array:
+    return np.diff(np.flatnonzero(starts), append=len(starts))
