@@ -11,8 +11,10 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
+import tree
 
 from tfpolicies._math.quadrature import stratified_noise
+from tfpolicies.bijectors.bounds import Bounds
 from tfpolicies.distributions.beta import Beta
 from tfpolicies.distributions.bounded import flatten_event
 from tfpolicies.distributions.categorical import Categorical
@@ -31,13 +33,13 @@ from tfpolicies.distributions.joint import Joint
 from tfpolicies.distributions.within_bounds import WithinBounds
 from tfpolicies.specs import Nest, Spec
 
-_ENTROPY_SAMPLES = 1024
+_SAMPLES = 256
 
 
 class Explored(Distribution):
     """`(1 - epsilon) * base + epsilon * uniform`, with one toss for the whole value.
 
-    The greedy action is the base's. The entropy is exact for one choice, and otherwise estimated.
+    The greedy action is the base's. Entropy and KL are exact for one choice, and else estimated.
 
     Args:
         base: Any distribution.
@@ -109,10 +111,14 @@ class Explored(Distribution):
         )
 
     @property
-    def is_one_choice(self) -> bool:
-        """Whether its only leaf says all there is to say."""
+    def is_its_leaf(self) -> bool:
+        """Whether `leaves` loses nothing, as it does where several draws share the toss."""
         specs = self._layout.specs
-        return len(specs) == specs[0].size == 1 and not specs[0].is_continuous
+        return len(specs) == 1 and (specs[0].is_continuous or specs[0].size == 1)
+
+    @property
+    def _is_one_choice(self) -> bool:
+        return self.is_its_leaf and not self._layout.specs[0].is_continuous
 
     def _marginal(self, base: Distribution, uniform: Distribution) -> Distribution:
         if not base.spec.size:
@@ -125,12 +131,22 @@ class Explored(Distribution):
         return Categorical(probs=probs, mask=uniform.legal(), spec=base.spec)
 
     def _entropy(self) -> tf.Tensor:
-        if self.is_one_choice:
+        if self._is_one_choice:
             return self.leaves()[0].entropy()
-        noise = stratified_noise(_ENTROPY_SAMPLES, self.noise_size, self.batch_shape.rank)
-        shape = [_ENTROPY_SAMPLES, *self._batch_sizes(), self.noise_size]
-        drawn = self.draw(tf.broadcast_to(tf.constant(noise, tf.float32), shape))
-        return -tf.reduce_mean(drawn.log_prob, axis=0)
+        weights, _, log_probs = self._weighted_draws()
+        return -tf.reduce_sum(weights * log_probs, axis=0)
+
+    def _weighted_draws(self) -> tuple[tf.Tensor, Draw, tf.Tensor]:
+        """Weights that sum to 1, fixed draws `[S, ...]`, and their log-probs.
+
+        The toss passes no gradient, so the weights carry the score function's.
+        """
+        noise = stratified_noise(_SAMPLES, self.noise_size, self.batch_shape.rank)
+        shape = [_SAMPLES, *self._batch_sizes(), self.noise_size]
+        draw = self.draw(tf.broadcast_to(tf.constant(noise, tf.float32), shape))
+        draw = tree.map_structure(tf.stop_gradient, draw)
+        log_probs = self.with_record(draw.record).score(draw.value)
+        return tf.nn.softmax(log_probs - tf.stop_gradient(log_probs), axis=0), draw, log_probs
 
     def _batch_shape(self) -> tf.TensorShape:
         return self.base.batch_shape
@@ -141,9 +157,12 @@ class Explored(Distribution):
 
 @tfp.distributions.RegisterKL(Explored, Explored)
 def _kl(p: Explored, q: Explored, name: str | None = None) -> tf.Tensor:
-    if not p.is_one_choice:
-        raise NotImplementedError("With epsilon, only an action that is one choice has a KL.")
-    return p.leaves()[0].kl_divergence(q.leaves()[0])
+    if p._is_one_choice:
+        return p.leaves()[0].kl_divergence(q.leaves()[0])
+    weights, draw, log_probs = p._weighted_draws()
+    log_ratios = q.with_record(draw.record).score(draw.value) - log_probs
+    # No term of this is negative, and at p = q its Hessian is the Fisher matrix.
+    return tf.reduce_sum(weights * (tf.math.expm1(log_ratios) - log_ratios), axis=0)
 
 
 def map_leaves(
@@ -169,6 +188,9 @@ def uniform_like(leaf: Distribution) -> Distribution:
     if isinstance(leaf, WithinBounds):
         return leaf.copy(base=uniform_like(leaf.base), unit=None)
     if isinstance(leaf, Clamped) or not leaf.spec.is_continuous:
-        raise ValueError(f"a {leaf.name} does not say which actions are legal.")
+        raise ValueError(f"epsilon: a {leaf.name} does not say which actions are legal.")
+    bounds = Bounds(leaf.spec.low, leaf.spec.high)
+    if not np.isfinite([bounds.low, bounds.high]).all():
+        raise ValueError(f"epsilon: there is no uniform distribution over {leaf.spec}.")
     ones = tf.ones([*leaf._batch_sizes(), leaf.spec.size])
     return Beta(ones, np.float32(1), spec=leaf.spec)

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 # The first argument is whichever subclass of `Learner` is training.
 Callback: TypeAlias = Callable[[Any, Row], "bool | None"]
 
-_STEPS_BETWEEN_ROWS = 1000
-
 
 class Callbacks:
     """The callbacks, checked, and what an `Evaluation` needs to know of the run.
@@ -45,7 +43,9 @@ class Callbacks:
                 "callbacks: expected at most one Evaluation, since there is one eval_return and "
                 "one best.keras. For other scores, call learners.evaluate in a function."
             )
-        self.steps_between_rows = min([_STEPS_BETWEEN_ROWS, *(e._every for e in self._evaluations)])
+        self.steps_between_rows = min(
+            [learner._steps_between_rows, *(each._every for each in self._evaluations)]
+        )
         self.last_row = False
         self.best: Best | None = None
 

@@ -86,12 +86,16 @@ class Cloning(Learner):
         whole = _read(policy, logs, weights)
         longest = self.settings.sequence_length if policy.has_memory else 1
         self._length = min(longest, int(whole.lengths.max()))
+        if policy.has_memory and self._length == 1:
+            warn_once("Each row is taken for an episode, so the memory cannot learn. Log `first`.")
         pieces = whole.cut(self._length)
         pieces.require(
             np.isfinite(self._all_losses(pieces)),
-            "the policy cannot take its action, which is outside the space, the mask or the bounds",
+            "the policy cannot take its action, which the mask or the bounds rule out",
         )
         self._training, self._held_out = self._split(whole)
+        held = 0 if self._held_out is None else len(self._held_out.places)
+        self._steps_between_rows = max(held // 100, 100)  # Scoring them must stay a small part.
         self._optimizer = self.make_optimizer(policy.trainable_variables)
         is_small = not (policy.has_memory or compatibility.has_images(policy))
         self._update = self.compile(self._train, xla=is_small)

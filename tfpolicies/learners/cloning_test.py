@@ -36,7 +36,8 @@ class CloningTest(parameterized.TestCase):
         seen = []
         learner = learners.Cloning(policy, logs, held_out=0.5, **_FAST)
         learner.learn(400, callbacks=[lambda _, row: seen.append(row["held_out_loss"])])
-        assert_allclose(seen, stats.norm(0, 0.3).entropy(), atol=0.06)
+        self.assertLen(seen, 4)
+        assert_allclose(seen[-1], stats.norm(0, 0.3).entropy(), atol=0.06)
         assert_allclose(policy.actions([1000.5], deterministic=True), 1, atol=0.06)
 
     @parameterized.parameters(
@@ -67,7 +68,7 @@ class CloningTest(parameterized.TestCase):
         )
 
         logs["action"]["tool"] = [0, 1]
-        with self.assertRaisesRegex(ValueError, "row 1 .*outside the space, the mask"):
+        with self.assertRaisesRegex(ValueError, "row 1 .*the mask or the bounds"):
             learners.Cloning(policy, logs)
 
     def test_a_mixture_keeps_two_modes(self):
@@ -125,7 +126,7 @@ class CloningTest(parameterized.TestCase):
         ({"weights": [1, -1, 1]}, "row 1 .*weight from 0 up"),
         ({"weights": [0, 0, 0]}, "has the weight 0"),
         ({"held_out": 1}, "held_out: expected"),
-        ({"action": [[0], [0], [3.5]]}, "row 2 .*outside the space"),
+        ({"action": [[0], [0], [3.5]]}, "row 2 .*expected action within"),
     )
     def test_mistakes(self, options, message):
         options = dict(options)

@@ -71,6 +71,7 @@ class Learner:
 
     settings_type: ClassVar[type[Settings]] = Settings
     settings: Settings
+    _steps_between_rows = 1000
     _callbacks: Callbacks | None = None  # While `learn` runs.
     # Set by an update that has refreshed the collector; cleared before a user's code can run.
     _collector_is_fresh = False

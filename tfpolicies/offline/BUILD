@@ -5,6 +5,8 @@ py_package(
     visibility = ["//tfpolicies:above_layer_6"],
     deps = [
         "//tfpolicies/_core",
+        "//tfpolicies/distributions",
+        "//tfpolicies/networks",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
         "//tfpolicies/values",

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfpolicies._core.layout import Layout
-from tfpolicies._system import checks
-from tfpolicies.offline import scoring
+from tfpolicies._system import checks, compat
+from tfpolicies.offline import clipping, scoring
 from tfpolicies.offline.importance import Estimator
 from tfpolicies.policies import probing
+from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay import logs as reading
 from tfpolicies.replay.logs import Logs, Source
@@ -21,8 +22,8 @@ from tfpolicies.specs import Array, Nest, Spec
 _logger = logging.getLogger("tfpolicies")
 _RESAMPLES = 1000
 _FEWEST_EFFECTIVE = 30
-# The mean ratio must be this many standard errors below this, before it counts as a gap.
-_COVERED, _STANDARD_ERRORS = 0.99, 4
+# The mean ratio may be this far from 1, and this many standard errors further.
+_SLACK, _STANDARD_ERRORS = 0.01, 4
 _RECORD, _SMOOTHED = "unsquashed", "smoothed_noise"
 _ROUNDING = 1e-4
 
@@ -101,7 +102,8 @@ def estimate(
     log_probs, q, v = scoring.score(policy, critic, whole, random)
     whole.require(log_probs < np.inf, "the policy's own log-prob is not a number")
     whole.require(np.isfinite(q + v), "the critic's values are not finite")
-    log_ratios = log_probs - whole.rows["log_prob"]
+    is_clipped = clipping.clipped_rows(policy, whole)
+    log_ratios = np.where(is_clipped, -np.inf, log_probs - whole.rows["log_prob"])
     estimator = Estimator(whole, log_ratios, whole.rows["reward"] - q, v, gamma, self_normalized)
     count = len(whole.lengths)
     resampled = [
@@ -111,14 +113,19 @@ def estimate(
     low, high = np.quantile(
         resampled, [(1 - confidence) / 2, (1 + confidence) / 2], method="nearest"
     )
-    doubts = tuple(_doubts(given, estimator.effective_size, log_ratios))
+    doubts = _doubts_of_weights(count, estimator.effective_size, log_ratios)
+    doubts += _doubts_of_logs(given, is_clipped, policy.has_memory or gamma < 1)
     for doubt in doubts:
         _logger.warning(doubt)
     value = estimator(np.ones(count))
-    return Estimate(value, float(low), float(high), estimator.effective_size, count, doubts)
+    return Estimate(value, float(low), float(high), estimator.effective_size, count, tuple(doubts))
 
 
 def _require_propensities(policy: Policy) -> None:
+    if any(isinstance(x, LatentPolicy) and x.mode == "mean" for x in compat.all_layers(policy)):
+        raise ValueError(
+            "policy: no logged latent is exactly the mean. Judge it with mode='sample'."
+        )
     if probing.overrides_act(policy):
         raise ValueError(
             f"policy: {type(policy).__name__} has an act of its own, which its log-probs do not "
@@ -143,12 +150,8 @@ def _read(policy: Policy, source: Source) -> Logs:
         fields["info"] = policy.info_spec
     logs = reading.read(source, fields)
     _require_same_draws(policy, set(info), logs)
-    action = Layout(policy.action_spec, "action")
-    for leaf, spec in zip(action.flatten(logs.rows["action"]), action.specs, strict=True):
-        slack = _ROUNDING * np.maximum(np.abs(leaf), 1) if spec.is_continuous else 0
-        inside = (leaf + slack >= spec.low) & (leaf - slack <= spec.high)
-        logs.require(inside.all(tuple(range(1, leaf.ndim))), f"expected an action in {spec}", leaf)
-    if "latent" not in info and not any(spec.is_continuous for spec in action.specs):
+    actions = Layout(policy.action_spec, "action").specs
+    if "latent" not in info and not any(spec.is_continuous for spec in actions):
         logged = logs.rows["log_prob"]
         logs.require(logged <= _ROUNDING, "expected the log_prob of a choice, at most 0", logged)
     return logs
@@ -182,20 +185,38 @@ def _require_same_draws(policy: Policy, logged: set[str], logs: Logs) -> None:
         )
 
 
-def _doubts(logs: Logs, effective_size: float, log_ratios: Array) -> list[str]:
-    doubts, count = [], int(logs.is_whole.sum())
-    if partial := len(logs.lengths) - count:
-        doubts.append(f"Episodes that lack their start or their end were left out: {partial:,}.")
+def _doubts_of_weights(episodes: int, effective_size: float, log_ratios: Array) -> list[str]:
+    doubts = []
     if effective_size < _FEWEST_EFFECTIVE:
         doubts.append(
-            f"A few episodes carry the estimate: the {count:,} are worth {effective_size:.1f}. The "
-            "interval is likely too narrow. Log more, or explore more."
+            f"A few episodes carry the estimate: the {episodes:,} are worth {effective_size:.1f}. "
+            "The interval is likely too narrow. Log more, or explore more."
         )
     # The ratios' mean is the chance that the policy takes an action that the logs could have.
     ratios = np.exp(np.minimum(log_ratios, 100.0))
-    if ratios.mean() + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios)) < _COVERED:
+    mean, allowed = ratios.mean(), _SLACK + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios))
+    if mean < 1 - allowed:
         doubts.append(
-            f"About {1 - ratios.mean():.0%} of the policy's actions are ones that the logging "
-            "policy never or hardly ever took. The logs cannot say what those would earn."
+            f"About {1 - mean:.0%} of the policy's actions are ones that the logging policy never "
+            "or hardly ever took. The logs cannot say what those would earn."
         )
+    if mean > 1 + allowed:
+        doubts.append(
+            f"The ratios' mean is {mean:.3g}, and true propensities would give at most 1. So "
+            "log_prob is not how the actions were drawn, as when greedy steps are mixed in."
+        )
+    return doubts
+
+
+def _doubts_of_logs(logs: Logs, is_clipped: Array, expects_episodes: bool) -> list[str]:
+    doubts = []
+    if partial := np.count_nonzero(~logs.is_whole):
+        doubts.append(f"Episodes that lack their start or their end were left out: {partial:,}.")
+    if is_clipped.any() and "info" not in logs.rows:
+        doubts.append(
+            f"Actions on a bound were taken as clipped, and got no weight: {is_clipped.sum():,}. "
+            "If a squashed head drew them, log the steps' info."
+        )
+    if expects_episodes and logs.lengths.max() == 1:
+        doubts.append("Each row was taken for an episode. If they are longer, log `first`.")
     return doubts

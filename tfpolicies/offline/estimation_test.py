@@ -170,6 +170,32 @@ class EstimateTest(parameterized.TestCase):
         result = offline.estimate(new, pool, gamma=0.5, confidence=0.999)
         self.assertBetween(own.value, result.low, result.high)
 
+    @parameterized.parameters(True, False)
+    def test_a_clipped_action_counts_for_nothing_under_a_squashed_policy(self, has_info):
+        noisy = ExploringPolicy(_shaken(_X, _FORCE, heads.Deterministic()), noise_scale=1)
+        logs, new = _bandit(noisy, 5000, _pays), _shaken(_X, _FORCE, heads.Gaussian(init_scale=1.3))
+        result = offline.estimate(new, logs if has_info else logs | {"info": {}}, confidence=0.999)
+        self.assertBetween(self.true_value(new), result.low, result.high)
+        self.assertEqual(any("on a bound" in each for each in result.warnings), not has_info)
+
+    def test_greedy_rows_among_sampled_ones_are_noticed(self):
+        x = self.logs["observation"]
+        step = self.new.act(x, seed=0, deterministic=np.arange(len(x)) % 2 == 0)
+        logs = self.logs | {"action": step.action, "log_prob": step.log_prob}
+        (doubt,) = offline.estimate(ExploringPolicy(self.new, temperature=0), logs).warnings
+        self.assertIn("greedy steps are mixed in", doubt)
+
+    def test_a_latent_policy_must_draw_its_latents_as_the_logs_did(self):
+        option = spaces.Discrete(2)
+        parts = _shaken(_X, option), _shaken(spaces.Dict(observation=_X, latent=option), _CHOICE)
+        policy = tfpolicies.LatentPolicy(*parts)
+        logs = _bandit(policy, 80, _pays) | {"first": np.arange(80) % 2 == 0}
+        self.assertAlmostEqual(offline.estimate(policy, logs).effective_size, 40, delta=0.01)
+        with self.assertRaisesRegex(ValueError, "mode='sample'"):
+            offline.estimate(policy.with_mode("mean"), logs)
+        with self.assertRaisesRegex(ValueError, "holds its latent for other steps"):
+            offline.estimate(tfpolicies.LatentPolicy(*parts, hold=2), logs)
+
     def test_warnings(self):
         with self.assertLogs("tfpolicies") as said:
             narrow = _bandit(ExploringPolicy(_shaken(_X, _CHOICE), temperature=0), 2000, _pays)
@@ -186,7 +212,7 @@ class EstimateTest(parameterized.TestCase):
         ("log_prob", -np.inf, "row 7 .*got -inf"),
         ("log_prob", 0.3, "row 7 .*at most 0, got 0.3"),
         ("reward", np.inf, "row 7 .*finite reward"),
-        ("action", 0, "row 7 .*expected an action in"),
+        ("action", 0, "row 7 .*expected action within"),
     )
     def test_a_bad_row_is_named(self, name, value, message):
         self.logs[name] = self.logs[name].tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import tree
 
 from tfpolicies._core import choices, masks
-from tfpolicies.distributions import Distribution
+from tfpolicies.distributions import Distribution, WithLatent
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.logs import Logs
 from tfpolicies.specs import Array, Nest
@@ -44,6 +44,10 @@ def score(
     for indices, valid in (logs if remembers else logs.cut(1)).blocks():
         rows = logs.take(indices)
         distribution, _ = policy.unroll(rows["observation"], info=rows.get("info"))
+        if isinstance(distribution, WithLatent):
+            own = policy.unroll(rows["observation"])[0].drawn
+            if not np.array_equal(np.array(own)[valid], np.array(distribution.drawn)[valid]):
+                raise ValueError("policy: it holds its latent for other steps than the logs did.")
         columns = [distribution.log_prob(rows["action"])]
         if isinstance(critic, DiscreteActionValues):
             columns += _exact_values(critic, distribution, rows)

@@ -54,6 +54,8 @@ class ExploringPolicy(PolicyWrapper):
         for name, value in {"temperature": temperature, "noise_scale": noise_scale}.items():
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name}: expected a finite number from 0 up, got {value}.")
+        if isinstance(policy, ExploringPolicy):
+            raise TypeError("policy: it explores already. Wrap its own `policy` instead.")
         if type(policy).pure_step is not Policy.pure_step:
             raise TypeError(
                 f"policy: exploring would bypass the step of a {type(policy).__name__}. Explore "
@@ -63,10 +65,7 @@ class ExploringPolicy(PolicyWrapper):
         self.epsilon, self.temperature = float(epsilon), float(temperature)
         self.noise_scale = float(noise_scale)
         self._require_fit(probing.example_distribution(policy).leaves())
-        try:
-            example = probing.example_distribution(self)
-        except ValueError as error:
-            raise ValueError(f"epsilon: there is no uniform distribution: {error}") from None
+        example = probing.example_distribution(self)
         self.set_specs(
             policy.observation_spec, policy.action_spec, policy.state_spec,
             info_space=record_info(example.record_spec), base_noise=example.base_noise,
@@ -82,9 +81,17 @@ class ExploringPolicy(PolicyWrapper):
         if self.epsilon:
             uniform = map_leaves(uniform_like, distribution)
             distribution = Explored(distribution, uniform, self.epsilon)
-        return distribution.with_record(
-            rows.info["unsquashed"]
-        ) if rows.info else distribution, state
+        if rows.info:
+            distribution = distribution.with_record(rows.info["unsquashed"])
+        return distribution, state
+
+    def check_likelihood_ratios(self) -> None:
+        if self.trainable_variables and (self.epsilon == 1 or not self.temperature):
+            raise ValueError(
+                "at temperature 0 or epsilon 1, its log-probs pass no gradient; train its `policy`."
+            )
+        if not self.noise_scale:  # That gives a Deterministic head the density that it lacks.
+            super().check_likelihood_ratios()
 
     def _temperature(self, rows: Rows) -> Nest:
         if self.temperature in (0, 1):

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
@@ -121,6 +122,23 @@ class ExploringTest(parameterized.TestCase):
     def test_refusals(self, action, head, options, message):
         with self.assertRaisesRegex(ValueError, message):
             ExploringPolicy(_shaken(_X, action, head and head()), **options)
+
+    def test_a_small_epsilon_hardly_changes_the_entropy_its_gradient_or_the_kl(self):
+        inner = _shaken(_X, spaces.Dict(force=_FORCE, gears=spaces.MultiDiscrete([2, 3])))
+        found = []
+        for policy in (inner, ExploringPolicy(inner, 0.001)):
+            with tf.GradientTape() as tape:
+                entropy = policy.distribution(_ROW["x"]).entropy()
+            gradient = tape.gradient(entropy, inner.head["force"].dense.bias.value)
+            kl = policy.distribution(_ROW["x"]).kl_divergence(policy.distribution(0.8 * _ROW["x"]))
+            found.append([entropy, *gradient, 10 * kl])
+        assert_allclose(*found, atol=0.15, rtol=0.2)
+
+    def test_ppo_refuses_what_it_could_not_train(self):
+        env = testing.CountingEnv()
+        policy = ExploringPolicy(_shaken(env.observation_space, env.action_space), 0.1, 0)
+        with self.assertRaisesRegex(ValueError, "pass no gradient"):
+            learners.PPO(policy, env)
 
     def test_it_does_not_bypass_another_wrapper(self):
         with self.assertRaisesRegex(TypeError, "Explore inside it"):

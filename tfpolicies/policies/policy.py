@@ -120,7 +120,8 @@ class Policy(models.Model):
         parts, state = self.forward(rows)
         parts = adapt_parts(parts, models.arguments(self).spaces["action"])
         joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
-        return joint.with_record(rows.info["unsquashed"]) if rows.info else joint, state
+        record = (rows.info or {}).get("unsquashed")
+        return joint if record is None else joint.with_record(record), state
 
     @property
     def info_spec(self) -> dict[str, Nest]:

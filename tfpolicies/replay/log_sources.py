@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from tfpolicies.specs import Nest
 _INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
 
 
-def from_dataset(dataset: Any, observation: Nest) -> dict[str, Nest]:
-    """All of a `tf.data.Dataset` of rows, or of batches of rows, with these observation specs."""
+def from_dataset(dataset: Any, observation: Nest, names: Container[str]) -> dict[str, Nest]:
+    """The named fields of a `tf.data.Dataset` of rows or batches, with these observation specs."""
     if int(dataset.cardinality()) == _INFINITE:
         raise ValueError(
             "logs: this data set never ends, and logs are read whole. Leave out its repeat(), or "
@@ -26,6 +26,7 @@ def from_dataset(dataset: Any, observation: Nest) -> dict[str, Nest]:
             "logs: expected a data set of one or more dicts with an 'observation' and an 'action', "
             f"got {len(parts)} of {dataset.element_spec}."
         )
+    parts = [{name: part[name] for name in part if name in names} for part in parts]
     leaf, spec = tree.flatten(parts[0]["observation"])[0], tree.flatten(observation)[0]
     return _joined(parts, np.stack if np.ndim(leaf) == len(spec.shape) else np.concatenate)
 

@@ -12,15 +12,17 @@ import tree
 
 from tfpolicies._core.layout import Layout
 from tfpolicies.replay import log_sources
-from tfpolicies.replay.pool import ReplayPool
+from tfpolicies.replay.pool import END_FIELDS, ReplayPool
 from tfpolicies.specs import Array, Nest, Space, Spec
 
 # A pool, a mapping of arrays, a `tf.data.Dataset` of such mappings, or a `MinariDataset`.
 Source: TypeAlias = Any
 
 _FLAG = Spec((), bool, kind="binary")
-_ENDS = ("terminated", "truncated")
+_MARKS = ("first", *END_FIELDS)
+_KNOWN = ("observation", "action", "log_prob", "reward", "info", "weight", *_MARKS)
 _PADDED_ROWS = 8192
+_ROUNDING = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +98,7 @@ def columns(source: Source, observation: Nest) -> Mapping[str, Nest] | ReplayPoo
     if isinstance(source, (Mapping, ReplayPool)):
         return source
     if hasattr(source, "as_numpy_iterator"):
-        return log_sources.from_dataset(source, observation)
+        return log_sources.from_dataset(source, observation, _KNOWN)
     if hasattr(source, "iterate_episodes"):
         return log_sources.from_minari(source)
     raise TypeError(
@@ -125,28 +127,31 @@ def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -
     layout = Layout(dict(fields), "logs")
     if isinstance(source, ReplayPool):
         places, lengths, is_whole = source.episode_indices()
-        if not is_whole.any() and not any(field(source, name) is not None for name in _ENDS):
-            lengths, is_whole = np.ones(len(places), int), np.ones(len(places), bool)
-        leaves = _leaves(layout, source.batch_by_indices(places))
+        rows = source.batch_by_indices(places)
+        if not is_whole.any() and rows.keys().isdisjoint(END_FIELDS):  # It knows of no episodes.
+            lengths, is_whole = _episodes(rows, len(places))
+        leaves = _leaves(layout, rows)
     else:
         leaves = _leaves(layout, source)
-        places, (lengths, is_whole) = np.arange(len(leaves[0])), _episodes(source, len(leaves[0]))
+        places = np.arange(len(leaves[0]))
+        lengths, is_whole = _episodes(source, len(places))
     logs = Logs(layout.unflatten(leaves), places, lengths, is_whole)
     for leaf, spec, path in zip(leaves, layout.specs, layout.paths, strict=True):
         name, axes = "/".join(map(str, path)), tuple(range(1, leaf.ndim))
         if spec.is_continuous:
             logs.require(np.isfinite(leaf).all(axes), f"expected a finite {name}", leaf)
-        elif spec.kind != "box" and path[0] == "observation":
-            inside = ((spec.low <= leaf) & (leaf <= spec.high)).all(axes)
-            logs.require(inside, f"expected {name} within {spec}", leaf)
+        # An observed Box may leave its bounds, as it may for a policy.
+        if path[0] == "action" or (path[0] == "observation" and spec.kind != "box"):
+            slack = _ROUNDING * np.maximum(np.abs(leaf), 1) if spec.is_continuous else 0
+            inside = (spec.low <= leaf + slack) & (leaf - slack <= spec.high)
+            logs.require(inside.all(axes), f"expected {name} within {spec}", leaf)
     return logs
 
 
 def _leaves(layout: Layout, rows: Mapping[str, Nest]) -> list[Array]:
     given = {name: rows[name] for name in layout.nest}
-    for name, spec in layout.nest.items():
-        if isinstance(spec, Spec) and not spec.shape and spec.is_continuous:
-            given[name] = _with_gaps_as_nan(given[name])
+    for column, name in zip(layout.flatten(given), layout.names, strict=True):
+        _require_no_gaps(column, name.removeprefix("logs/"))
     leaves, batch_shape = layout.arrays(given)
     if len(batch_shape) != 1 or not batch_shape[0]:
         raise ValueError(
@@ -156,28 +161,37 @@ def _leaves(layout: Layout, rows: Mapping[str, Nest]) -> list[Array]:
     return leaves
 
 
-def _with_gaps_as_nan(column: Any) -> Any:
-    """So that a `None` in a list, as from JSON, is found with its row."""
-    is_loose = isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object)
-    return [np.nan if each is None else each for each in column] if is_loose else column
+def _require_no_gaps(column: Any, name: str) -> None:
+    """Names the row of a `None` or a string in a list, as from JSON."""
+    if isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object):
+        for row, value in enumerate(column):
+            if value is None or isinstance(value, str):
+                raise ValueError(f"logs: row {row} fails: expected a finite {name}, got {value!r}.")
 
 
 def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
     """The lengths and `is_whole`. With no flags at all, each row is an episode."""
     flags = {}
-    for name in source.keys() & {"first", *_ENDS}:
-        (flags[name],), shape = Layout(_FLAG, f"logs/{name}").arrays(source[name])
-        if shape != (count,):
-            raise ValueError(f"logs/{name}: expected {count} flags, got the shape {shape}.")
-    known = [flags[name] for name in _ENDS if name in flags]
-    ends = np.any(known, axis=0) if known else np.ones(count, bool)
-    first = flags["first"] if "first" in flags else np.append(True, ends[:-1])
-    starts = first | np.append(True, ends[:-1] & bool(known))
-    lengths = _lengths(starts)
-    # Logs with `first` and `terminated` may show a time limit only by the next `first`.
-    is_last = np.arange(len(lengths)) == len(lengths) - 1
-    is_ended = ends[np.cumsum(lengths) - 1] | (~is_last & (len(known) < len(_ENDS)))
-    return lengths, is_ended & (first[starts] | (np.flatnonzero(starts) > 0))
+    for name in source.keys() & _MARKS:
+        column = np.asarray(source[name]).reshape(-1)
+        if len(column) != count or column.dtype.kind not in "biuf":
+            raise ValueError(
+                f"logs/{name}: expected {count} flags, got {len(column)} {column.dtype}."
+            )
+        flags[name] = column != 0
+    first = flags.pop("first", None)
+    if first is None and not flags:
+        return np.ones(count, int), np.ones(count, bool)
+    ends = np.any([np.zeros(count, bool), *flags.values()], axis=0)
+    starts = np.append(True, ends[:-1])
+    lengths = _lengths(starts if first is None else starts | first)
+
+    is_whole = ends[np.cumsum(lengths) - 1]
+    if "truncated" not in flags:  # Then the next start is the only sign of a time limit.
+        is_whole[:-1] = True
+        is_whole[-1] |= not flags
+    is_whole[0] &= first is None or first[0]
+    return lengths, is_whole
 
 
 def _lengths(starts: Array) -> Array:

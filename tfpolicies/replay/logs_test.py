@@ -29,6 +29,7 @@ class LogsTest(parameterized.TestCase):
     @parameterized.parameters(
         ({}, [1] * 5, [1] * 5),
         ({"first": [1, 0, 1, 0, 0]}, [2, 3], [1, 1]),
+        ({"done": [[0], [1], [0], [0], [1]]}, [2, 3], [1, 1]),
         ({"first": [0, 0, 1, 1, 0]}, [2, 1, 2], [0, 1, 1]),
         ({"terminated": [0, 1, 0, 0, 0], "truncated": [0, 0, 0, 1, 0]}, [2, 2, 1], [1, 1, 0]),
         ({"first": [1, 0, 1, 0, 0], "terminated": [0, 0, 0, 0, 1]}, [2, 3], [1, 1]),
@@ -36,10 +37,15 @@ class LogsTest(parameterized.TestCase):
     def test_flags_mark_episodes(self, flags, lengths, is_whole):
         found = _read(_ROWS | flags)
         assert_equal([found.lengths, found.is_whole], [lengths, is_whole])
+        if len(flags) == 1:
+            ((name, column),) = flags.items()
+            pool = ReplayPool(_FIELDS | {name: Spec(np.shape(column)[1:], bool)}, 8)
+            pool.add_samples(_ROWS | flags)
+            assert_equal([_read(pool).lengths, _read(pool).is_whole], [lengths, is_whole])
 
     def test_data_sets_of_rows_or_of_batches(self):
         rows = tf.data.Dataset.from_tensor_slices(_ROWS | {"first": [True, False] * 2 + [True]})
-        for dataset in (rows, rows.batch(2)):
+        for dataset in (rows, rows.batch(2).map(lambda batch: {**batch, "version": 3})):
             assert_equal([_read(dataset).rows, _read(dataset).lengths], [_ROWS, [2, 2, 1]])
 
     def test_endless_data_sets_are_refused(self):
@@ -101,6 +107,7 @@ class LogsTest(parameterized.TestCase):
         ([1, 2], "expected a ReplayPool"),
         ({"action": [0]}, "'observation' is missing"),
         (_ROWS | {"action": [0]}, "expected batch shape"),
+        (_ROWS | {"action": [0, 1, None, 3, 4]}, "row 2 .*action, got None"),
         (_ROWS | {"first": [1]}, "expected 5 flags"),
         ({"observation": {"x": np.zeros((0, 2))}, "action": []}, "one or more rows"),
     )

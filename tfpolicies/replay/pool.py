@@ -24,7 +24,7 @@ __all__ = ["ReplayPool"]
 # A pool that release 0.1 pickled names its layout's class under this module.
 sys.modules.setdefault("tfpolicies.layout", sys.modules[Layout.__module__])
 
-_END_FIELDS = ("terminated", "truncated", "terminals", "done")
+END_FIELDS = ("terminated", "truncated", "terminals", "done")
 _FLAG = Spec((), np.bool_)
 _STREAM = Spec((), np.int64)
 
@@ -60,7 +60,7 @@ class ReplayPool:
         self._end_leaves = [
             leaf
             for leaf, path in enumerate(layout.paths)
-            if len(path) == 1 and path[0] in _END_FIELDS and layout.specs[leaf].size == 1
+            if len(path) == 1 and path[0] in END_FIELDS and layout.specs[leaf].size == 1
         ]
         self._tails: dict[int, int] = {}  # Each stream's newest serial, while its episode is open.
         # A file's token, and the serial at which its rows end in this pool.

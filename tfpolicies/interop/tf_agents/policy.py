@@ -13,6 +13,7 @@ from tfpolicies._core import tensors, timeline
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._math import seeds
+from tfpolicies.distributions.explored import Explored
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
 from tfpolicies.interop.tf_agents.distribution import LeafDistribution, as_seed
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
@@ -96,13 +97,14 @@ class _Policy(TFPolicy):
     @no_autograph
     def _distribution(self, time_step: TimeStep, policy_state: Nest) -> PolicyStep:
         """The state and the info are the greedy step's, as `GreedyPolicy` passes them on."""
-        if self._bridge.policy.parent_paths:  # The error by which a TFPolicy says that it has none.
-            raise NotImplementedError(
+        inputs, spec = self._read(time_step, policy_state), self._bridge.action_spec
+        distribution, state = self._bridge.distribution(inputs)
+        shares_a_toss = isinstance(distribution, Explored) and not distribution.is_its_leaf
+        if self._bridge.policy.parent_paths or shares_a_toss:
+            raise NotImplementedError(  # The error by which a TFPolicy says that it has none.
                 "TF-Agents takes a nest of independent distributions, and this policy's leaves "
                 "depend on each other. Use action(), or the policy's own distribution()."
             )
-        inputs, spec = self._read(time_step, policy_state), self._bridge.action_spec
-        distribution, state = self._bridge.distribution(inputs)
         dtypes = [leaf.dtype for leaf in tree.flatten(spec)]
         leaves = list(map(LeafDistribution, distribution.leaves(), dtypes))
         return PolicyStep(
