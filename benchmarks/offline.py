@@ -85,12 +85,12 @@ def coverage() -> None:
         "up to 4 steps, recurrent, 500 episodes": (actor(2, True), 500, 4),
     }
     for task, (policy, episodes, longest) in tasks.items():
-        random = np.random.default_rng(1)
+        random, gamma = np.random.default_rng(1), _GAMMA if longest > 1 else 1.0
         own = play(policy, 500_000, random, longest)
-        truth = np.sum(_GAMMA ** own["time"] * own["reward"]) / own["first"].sum()
+        truth = np.sum(gamma ** own["time"] * own["reward"]) / own["first"].sum()
         logs = [play(logger, episodes, random, longest) for _ in range(_LOGS.value)]
         for kind, options in kinds.items():
-            found = [offline.estimate(policy, each, _GAMMA, **options) for each in logs]
+            found = [offline.estimate(policy, each, gamma, **options) for each in logs]
             value, low, high = np.array([(each.value, each.low, each.high) for each in found]).T
             covered = np.mean((low <= truth) & (truth <= high))
             numbers = " | ".join(f"{x:.3f}" for x in (truth, value.mean(), np.mean(high - low)))
