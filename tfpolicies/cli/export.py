@@ -53,7 +53,7 @@ def define_flags(options: flags.FlagValues) -> None:
 def run(options: flags.FlagValues, policy_file: str, out: str) -> None:
     _check_flags(options, pathlib.Path(out))
     source = policy_source.find(pathlib.Path(policy_file))  # Before the wait for TensorFlow.
-    if pathlib.Path(out).is_file() and source.samefile(out):
+    if options.format != "saved_model" and pathlib.Path(out).is_file() and source.samefile(out):
         raise UserError(f"{out} is the policy itself; expected another name for its export.")
     write = {"saved_model": _saved_model, "onnx": _onnx, "litert": _litert}[options.format]
     with command.user_input():
