@@ -64,7 +64,7 @@ class ManualTest(parameterized.TestCase):
             self.assertTrue(((ROOT / page).parent / link).exists(), link)
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
             if line.startswith("tfpolicies "):
-                _, name, *words = shlex.split(line, comments=True)
+                _, name, *words = shlex.split(line.removesuffix("&"), comments=True)
                 command, options = main.module_of(name), flags.FlagValues()
                 command.define_flags(options)
                 main._parse(name, words, options, command.ARGUMENTS)

@@ -33,6 +33,8 @@ assert not {"tfpolicies", "tensorflow_probability"} & set(sys.modules)
 print(json.dumps({key: value.tolist() for key, value in outputs.items()}))
 """
 
+_SIGNATURES = ("serving_default", "sample", "log_prob", "rescore", "probabilities")
+
 
 class _Doubler:
     """A policy simple enough to check by hand, with `hook` applied to its action."""
@@ -97,7 +99,7 @@ class WholePolicyTest(parameterized.TestCase):
         meta_graph = _meta_graph(self.version)
         found = {k: v for k, v in meta_graph.signature_def.items() if not k.startswith("__")}
         self.assertEqual(list(meta_graph.meta_info_def.tags), ["serve"])
-        self.assertCountEqual(found, ["serving_default", "sample", "log_prob"])
+        self.assertCountEqual(found, _SIGNATURES)
         state = {key for key in found["sample"].inputs if key.startswith("state")}
         info = {key for key in found["sample"].outputs if key.startswith("info/")}
         given = {"observation/joint.x20.angle", "observation/room", "observation/action_mask/gear"}
@@ -108,6 +110,7 @@ class WholePolicyTest(parameterized.TestCase):
             ("serving_default", given, action | state),
             ("sample", given | {"seed"}, action | state | info | {"log_prob"}),
             ("log_prob", given | action, state | {"log_prob"}),
+            ("rescore", given | action | info, {"log_prob"}),
         ):
             self.assertCountEqual(found[name].inputs, inputs)
             self.assertCountEqual(found[name].outputs, outputs)
@@ -215,7 +218,7 @@ class WholePolicyTest(parameterized.TestCase):
             },
             {
                 name: {key: info.dtype for key, info in signature_defs[name].inputs.items()}
-                for name in ("serving_default", "sample", "log_prob")
+                for name in _SIGNATURES
             },
         )
 

@@ -67,7 +67,7 @@ class CriticNetwork(SharedWeights):
 
     def create_variables(self, input_tensor_spec: Nest = None, **kwargs: Any) -> tf.TensorSpec:
         """The output's spec. The inherited way draws a random input, maybe an empty mask."""
-        checked_spec(input_tensor_spec, self._layout)
+        checked_spec(input_tensor_spec, self._layout, "critic")
         is_discrete = isinstance(self.critic, DiscreteActionValues)
         return tf.TensorSpec([int(choices.counts(self.critic.action_spec))] if is_discrete else [])
 

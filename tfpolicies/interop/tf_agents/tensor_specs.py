@@ -34,14 +34,14 @@ def as_tensor_spec(space: Space, name: str = "value") -> Nest:
     return layout.unflatten(map(_leaf, layout.specs, layout.names))
 
 
-def checked_spec(given: Nest, layout: Layout) -> Nest:
+def checked_spec(given: Nest, layout: Layout, owner: str = "policy") -> Nest:
     """`given` once it is known to have the shapes of `layout`; by default, `layout` converted."""
     if given is None:
         return as_tensor_spec(layout.nest, layout.name)
     theirs = layout.flatten(Layout(given, layout.name).nest)
     for ours, other, name in zip(layout.specs, theirs, layout.names, strict=True):
         if not isinstance(other, Spec) or other.shape != ours.shape:
-            raise ValueError(f"{name}: ours is {ours}, but the spec given is {other}.")
+            raise ValueError(f"{name}: the {owner} has {ours}, but the spec given is {other}.")
     return given
 
 
