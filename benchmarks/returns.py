@@ -29,7 +29,7 @@ _CHANGES = flags.DEFINE_spaceseplist(
     "ablate", [], "Also run with each of these changes to the preset, such as recency=0."
 )
 _PEER_TASKS = flags.DEFINE_list("peer_tasks", ["HalfCheetah-v5"], "The peers' tasks, at seed 0.")
-_PEER_MINUTES = flags.DEFINE_float("peer_minutes", 5, "When a peer stops, if not before.")
+_PEER_MINUTES = flags.DEFINE_float("peer_minutes", 3, "When a peer stops, if not before.")
 _OUT = flags.DEFINE_string("out", "runs/returns", "Where results and returns.png go.")
 _PEERS = flags.DEFINE_string("peers_python", ".venv-peers/bin/python", "The peers' interpreter.")
 
