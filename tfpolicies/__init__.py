@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tfpolicies.policies.smoothed import SmoothedPolicy
     from tfpolicies.policies.uniform import UniformPolicy
     from tfpolicies.policies.wrapper import PolicyWrapper
+    from tfpolicies.replay.hindsight import Hindsight
     from tfpolicies.replay.pool import ReplayPool
     from tfpolicies.runtimes.compiled import CompiledPolicy
     from tfpolicies.runtimes.litert import export_litert
@@ -49,6 +50,7 @@ __all__ = [
     "CompiledPolicy",
     "ConstantPolicy",
     "ExploringPolicy",
+    "Hindsight",
     "LatentPolicy",
     "Policy",
     "PolicyWrapper",
@@ -85,6 +87,7 @@ _HOMES = {
     "CompiledPolicy": "runtimes.compiled",
     "ConstantPolicy": "policies.constant",
     "ExploringPolicy": "policies.exploring",
+    "Hindsight": "replay.hindsight",
     "LatentPolicy": "policies.latent",
     "Policy": "policies.policy",
     "PolicyWrapper": "policies.wrapper",

@@ -22,10 +22,12 @@ class Timeline(NamedTuple):
     Attributes:
         first: bool `[B, T]`; the state is reset before these steps.
         valid: bool `[B, T]` or `None`; the state stands still over the other steps.
+        every_state: Whether `scan` returns the state after each step, `[N, ...]`.
     """
 
     first: tf.Tensor
     valid: tf.Tensor | None
+    every_state: bool = False
 
 
 def scan(
@@ -52,12 +54,19 @@ def scan(
         return outputs, tensors.select(now["valid"], after, before) if "valid" in now else after
 
     steps = {"inputs": tensors.rebatch(inputs, 1, tensors.shape(timeline.first))}
-    steps.update({name: flags for name, flags in timeline._asdict().items() if flags is not None})
+    steps["first"] = timeline.first
+    if timeline.valid is not None:
+        steps["valid"] = timeline.valid
     steps = tree.map_structure(swap_batch_and_time, steps)
     # tf.scan needs initial outputs of the right structure, which one extra step supplies.
     example, _ = step(tree.map_structure(lambda leaf: leaf[0], steps["inputs"]), state)
     start = tree.map_structure(tf.zeros_like, example), state
     outputs, states = tf.scan(advance, steps, start)
     rows = [tf.size(timeline.first) if None in timeline.first.shape else -1]
-    outputs = tensors.rebatch(tree.map_structure(swap_batch_and_time, outputs), 2, rows)
-    return outputs, tree.map_structure(lambda leaf: leaf[-1], states)
+
+    def as_rows(nest: Nest) -> Nest:
+        return tensors.rebatch(tree.map_structure(swap_batch_and_time, nest), 2, rows)
+
+    if timeline.every_state:
+        return as_rows(outputs), as_rows(states)
+    return as_rows(outputs), tree.map_structure(lambda leaf: leaf[-1], states)

@@ -84,6 +84,8 @@ def parse(assignments: Iterable[str]) -> Preset:
 def apply(options: Preset, changes: Preset) -> Preset:
     """`options` after `changes`. `decay` and `decay_steps` set one thing: each ends the other."""
     merged = {**options, **changes}
+    if changes.get("priority_exponent") and "recency" in options.keys() - changes.keys():
+        merged["recency"] = 0.0  # Both choose the rows.
     if changes.get("decay_steps") is not None:
         if changes.get("decay"):
             warn_once("Both decay and decay_steps are set; decay_steps applies.")

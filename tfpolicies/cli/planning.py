@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files
+from tfpolicies._system.notices import warn_once
 from tfpolicies.cli import overrides, policy_source, presets, run_file, task
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.recipe import Recipe
 
+_PROBING_STEPS = 20
 _FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
 # A policy that is given has these already. Its critics still take the options of the torso.
 _ONLY_FOR_NEW_POLICIES = (
@@ -50,6 +53,8 @@ def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
     init = None if draft.init is None else policy_source.find(pathlib.Path(draft.init))
     with contextlib.closing(task.make_env(draft.task)) as env:
         spaces = env.observation_space, env.action_space
+        goals = draft.algo in ("", "sac") and "hindsight" not in changes and _has_goals(env)
+    goals = goals or changes.get("hindsight") is not None
 
     import tensorflow as tf
 
@@ -61,12 +66,18 @@ def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
         encodings.choose(spec, "auto", normalize=True) == "image" for spec in observed
     )
     suits_sac = init is None or _suits_sac(policy_source.load(init, draft.imports))
+    continuous = [spec for spec in actions if spec.is_continuous]
+    if len(continuous) < len(actions):  # These tasks also suit PPO, which the settings may mean.
+        suits_sac = suits_sac and _are_for_sac(changes)
     return presets.Traits(
-        continuous=all(spec.is_continuous for spec in actions),
+        continuous=len(continuous) == len(actions),
+        mixed=0 < len(continuous) < len(actions),
+        goals=goals,
+        pictures=has_picture,
         pixels=has_picture and not tf.config.list_physical_devices("GPU"),
         suits_sac=suits_sac and changes.get("memory") is None,
         warm=init is not None,
-        dimensions=sum(int((spec.low < spec.high).sum()) for spec in actions),
+        dimensions=sum(int((spec.low < spec.high).sum()) for spec in continuous),
         own_rounds=bool({"rollout_steps", "updates"} & changes.keys()),
         **{name: changes[name] for name in ("num_envs", "steps") if name in changes},
     )
@@ -79,7 +90,37 @@ def _suits_sac(policy: tfpolicies.Policy) -> bool:
         compatibility.require_soft_actor(policy)
     except ValueError:
         return False
-    return True
+    return not policy.has_memory
+
+
+def _are_for_sac(changes: presets.Preset) -> bool:
+    known = {field.name for field in dataclasses.fields(tfpolicies.learners.SAC.settings_type)}
+    return changes.keys() <= {*known, *presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS}
+
+
+def _has_goals(env: Any) -> bool:
+    """Whether hindsight would work, as far as a few steps show. Says why if it only looks so."""
+    from tfpolicies.environments.goals import goal_functions
+
+    keys = getattr(env.observation_space, "spaces", None)
+    if not isinstance(keys, Mapping) or "desired_goal" not in keys:
+        return False
+    if "compute_reward" not in goal_functions(env):
+        return False
+
+    from tfpolicies.learners import Collector, goals
+
+    policy = tfpolicies.ActorPolicy(
+        env.observation_space, env.action_space, tfpolicies.networks.MLP(())
+    )
+    try:
+        hindsight = goals.make_hindsight("future", env, policy.observation_spec)
+        problem = goals.disagreement(hindsight, Collector(policy, env, 0).collect(_PROBING_STEPS))
+    except ValueError as error:
+        problem = str(error)
+    if problem:
+        warn_once(f"Training without hindsight. {problem}")
+    return not problem
 
 
 def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.Path) -> Recipe:

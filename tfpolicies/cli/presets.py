@@ -80,6 +80,17 @@ _FOR_MANY_DIMENSIONS: Preset = {
     "target_pessimism": 0.8,
     "actor_pessimism": 0.0,
 }
+# Steps towards another goal say little about this one, and sparse rewards have no scale to measure.
+_FOR_GOALS: Preset = {
+    "hindsight": "future",
+    "gamma": 0.98,
+    "n_step": 1,
+    "recency": 0.0,
+    "normalize_rewards": False,
+    "dynamics_cost": 0.0,
+    "temperature": 0.1,
+    "tau": 0.02,
+}
 _MOST_FEW_DIMENSIONS = 6
 _LATEST_FIRST_UPDATE = 2000
 _FOR_DISCRETE_ACTIONS: Preset = {"entropy_cost": 0.01}
@@ -146,16 +157,22 @@ class Traits(NamedTuple):
 
     Attributes:
         continuous: Whether all actions are.
-        pixels: Whether the observation has a picture, and there is no GPU for it.
-        suits_sac: Whether SAC can train the policy, which it cannot if that has a memory.
+        mixed: Whether some are, and some are not.
+        goals: Whether hindsight works on the environment.
+        pictures: Whether the observation has one.
+        pixels: Whether it does, and there is no GPU for it.
+        suits_sac: Whether SAC can train the policy with the user's settings, and it has no memory.
         warm: Whether the policy is already trained.
         num_envs: The environments on each worker, if the user has chosen.
         steps: The length of the run, likewise.
-        dimensions: How many numbers an action has.
+        dimensions: How many continuous numbers an action has.
         own_rounds: Whether the user has set `rollout_steps` or `updates`.
     """
 
     continuous: bool = False
+    mixed: bool = False
+    goals: bool = False
+    pictures: bool = False
     pixels: bool = False
     suits_sac: bool = True
     warm: bool = False
@@ -166,8 +183,9 @@ class Traits(NamedTuple):
 
 
 def default_algorithm(traits: Traits) -> str:
-    """SAC where it can run, and at a fair speed: it makes an update for every step."""
-    return "sac" if traits.continuous and traits.suits_sac and not traits.pixels else "ppo"
+    """SAC where it does better, and at a fair speed: it makes an update for every step."""
+    does_better = traits.continuous or traits.goals
+    return "sac" if does_better and traits.suits_sac and not traits.pixels else "ppo"
 
 
 def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
@@ -184,19 +202,29 @@ def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
         options["decay"] = traits.steps >= _FEWEST_DECAYING_ROLLOUTS * options["rollout_steps"]
         shared = options["rollout_steps"] // traits.num_envs
         options["rollout_steps"] = max(shared, _SHORTEST_ROLLOUT)
-    if algorithm == "sac" and task is None and traits.continuous and not traits.pixels:
+    if algorithm == "sac":
+        _fit_sac(options, traits, is_untuned=task is None)
+    return options
+
+
+def _fit_sac(options: Preset, traits: Traits, is_untuned: bool) -> None:
+    has_continuous = traits.continuous or traits.mixed
+    if is_untuned and (has_continuous or traits.goals) and not traits.pixels:
         options |= _UNTUNED_SAC
-        options["target_entropy"] = -traits.dimensions / 2
+        options["target_entropy"] = -traits.dimensions / 2 if has_continuous else None
         if traits.dimensions > _MOST_FEW_DIMENSIONS:
             options |= {**_FOR_MANY_DIMENSIONS, "target_entropy": -float(traits.dimensions)}
         # Fresh critics for a given policy need all of the warm-up.
         first_update = 0 if traits.warm else min(traits.steps // 10, _LATEST_FIRST_UPDATE)
         options["learning_starts"] = first_update
-    if algorithm == "sac" and traits.continuous and "updates" in options:
+    if traits.goals:
+        options |= _FOR_GOALS
+    if (has_continuous or traits.goals) and "updates" in options:
         _fit_rounds(options, traits)
-    if algorithm == "sac" and traits.warm:
+    if traits.warm:
         options["critic_warmup"] = _CRITIC_WARMUP
-    return options
+    if traits.pictures:
+        options["incremental_checkpoints"] = True
 
 
 def _fit_rounds(options: Preset, traits: Traits) -> None:

@@ -130,10 +130,9 @@ class Recipe:
     def _critic(self, policy: tfpolicies.Policy) -> keras.Layer:
         from tfpolicies.learners import compatibility, soft_values
 
-        if self.algo == "sac":
-            torso = self._torso(None)
-            return soft_values.for_policy(policy, None).default_critic(torso)
         torso = self._torso((self.options["memory"] or "gru") if policy.has_memory else None)
+        if self.algo == "sac":
+            return soft_values.for_policy(policy, None).default_critic(torso)
         return tfpolicies.values.StateValue(
             policy.observation_spec, torso, **compatibility.critic_options(policy)
         )

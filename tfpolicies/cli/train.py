@@ -50,7 +50,7 @@ def define_flags(options: flags.FlagValues) -> None:
     into = {"flag_values": options}
     task.define_flags(options)
     flags.DEFINE_string("out", None, "The run's directory, DIR.", **into)
-    algo = "Default: sac if all actions are continuous and there are no pixels or memory, else ppo."
+    algo = "Default: sac for continuous actions or goals, without pixels or memory; else ppo."
     flags.DEFINE_enum("algo", None, presets.ALGORITHMS, algo, **into)
     flags.DEFINE_enum("head", None, presets.HEADS, "Default: what fits each action.", **into)
     flags.DEFINE_enum("memory", None, presets.CELLS, "A recurrent cell. Default: none.", **into)
@@ -163,6 +163,7 @@ def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
     warmup = getattr(learner.settings, "critic_warmup", 0)
     origin = f" | from {plan.init}" if plan.init else ""
     origin += f", with {warmup:,} steps for the critics alone" if warmup else ""
+    origin += " | with hindsight" if getattr(learner.settings, "hindsight", None) else ""
     print(f" | {summary.one_line(learner.policy)}{origin}")
     sys.stdout.flush()
 

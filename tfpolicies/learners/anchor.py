@@ -9,9 +9,10 @@ import tensorflow as tf
 from tfpolicies._core import substitution, training
 from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
+from tfpolicies.learners.sac_batches import Steps
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.lowering import float_weights
-from tfpolicies.specs import Array, Nest
+from tfpolicies.specs import Array
 
 
 class Anchor:
@@ -41,18 +42,18 @@ class Anchor:
     def get(self) -> list[Array]:
         return [each.numpy() for each in self._copies]
 
-    def divergence(self, observation: Nest, action: Nest) -> tf.Tensor:
+    def divergence(self, batch: Steps) -> tf.Tensor:
         """In a graph: the KL from the policy to the copy, for each row.
 
-        Where that is not to be had, it is minus the log-prob of the replayed `action`: for a
+        Where that is not to be had, it is minus the log-prob of the replayed action: for a
         distribution with no KL, and for a `tf.Module`, which may read its own variables anyway.
         """
-        now = self._policy.distribution(observation)
+        now, action = batch.distribution(self._policy), batch.rows["action"]
         if any(isinstance(each, ForeignWeight) and each.trainable for each in self._weights):
             return -now.log_prob(action)
         copies = [tf.convert_to_tensor(each) for each in self._copies]
         with training.inference(), substitution.with_weights(self._weights, copies):
-            start = self._policy.distribution(observation)
+            start = batch.distribution(self._policy)
         try:
             return now.kl_divergence(start)
         except NotImplementedError:

@@ -1,4 +1,8 @@
-"""The checkpoint file: one zip archive of JSON, NumPy arrays, the replay pool and the policy."""
+"""The checkpoint file: one zip archive of JSON, NumPy arrays, the replay pool and the policy.
+
+An incremental checkpoint keeps its pools' rows in a folder beside it. New rows are written first,
+then the archive is replaced, and only then are old rows removed. So a kill leaves a whole one.
+"""
 
 from __future__ import annotations
 
@@ -20,31 +24,35 @@ from tfpolicies._system import files
 from tfpolicies.learners import tracking
 from tfpolicies.policies import saving
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.replay import copies
+from tfpolicies.replay import storage
 from tfpolicies.replay.pool import ReplayPool
 
 FILE = "checkpoint.zip"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX, _POOL, _POLICY = saving.CHECKPOINT_INDEX, "pool", "policy.keras"
 _logger = logging.getLogger(__name__)
 
 
-def write(path: files.PathLike, state: dict[str, Any], policy: Policy | None = None) -> None:
+def write(
+    path: files.PathLike,
+    state: dict[str, Any],
+    policy: Policy | None = None,
+    incremental: bool = False,
+) -> None:
     """Writes JSON data that may hold arrays and pools, whole or not at all.
 
     The `policy` goes in as a policy file, if it can be saved as one. Only `load_policy` reads it.
     """
+    folder, segments = _rows_folder(files.expand(path)), set[str]()
     with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
         def store(value: object) -> dict[str, Any]:
             if isinstance(value, ReplayPool):
                 name = f"{_POOL}-{len(archive.filelist)}" if _POOL in archive.namelist() else _POOL
-                with tempfile.TemporaryDirectory(
-                    prefix=files.PARTIAL, dir=scratch.parent
-                ) as folder:
-                    marks = copies.write(value, pathlib.Path(folder, _POOL))
-                    archive.write(pathlib.Path(folder, _POOL), name)
-                return {"__pool__": name, "saved": marks}
+                with archive.open(name, "w", force_zip64=True) as member:
+                    notes = storage.write_copy(value, member, folder if incremental else None)
+                segments.update(segment for segment, _ in notes.get("segments", ()))
+                return {"__pool__": name, **notes}
             name = f"arrays/{len(archive.filelist)}.npy"
             with archive.open(name, "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)
@@ -54,6 +62,7 @@ def write(path: files.PathLike, state: dict[str, Any], policy: Policy | None = N
         archive.writestr(_INDEX, index)
         if policy is not None:
             _add_policy(archive, policy, scratch.parent)
+    storage.remove_segments(folder, but=segments)
 
 
 def read(path: files.PathLike) -> dict[str, Any]:
@@ -96,6 +105,10 @@ def load_policy(
         weights = [_fetch(archive, each) for each in json.loads(index)["variables"]["policy"]]
     tracking.assign({"policy": policy.weights}, {"policy": weights}, str(path))
     return policy
+
+
+def _rows_folder(path: files.PathLike) -> pathlib.Path:
+    return pathlib.Path(f"{os.path.realpath(path)}.rows")
 
 
 def _add_policy(archive: zipfile.ZipFile, policy: Policy, parent: pathlib.Path) -> None:
@@ -160,7 +173,8 @@ def _fetch(archive: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
             return array
     if "__pool__" in entry:
         with tempfile.TemporaryDirectory() as folder, files.named_errors(folder):
-            return copies.read(archive.extract(entry["__pool__"], folder), entry.get("saved"))
+            path = pathlib.Path(archive.extract(entry["__pool__"], folder))
+            return storage.read_copy(ReplayPool, path, entry, _rows_folder(str(archive.filename)))
     return entry
 
 

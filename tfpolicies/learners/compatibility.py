@@ -5,17 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._core import masks, models
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
+from tfpolicies.distributions import WithLatent
 from tfpolicies.learners.collector import Collector
 from tfpolicies.networks.branches import padded_sets
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import example_distribution, require_density
+from tfpolicies.policies.probing import example_distribution, example_row, require_density
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest, Path, Spec
 from tfpolicies.values.critics import Critic
@@ -64,9 +67,12 @@ def require_likelihood_ratios(policy: Policy, learner: str, kl_cost: float) -> N
 
 
 def require_soft_actor(policy: Policy) -> None:
-    """SAC scores single replayed steps, and differentiates through continuous samples."""
-    if policy.has_memory:
-        raise ValueError("SAC replays single steps, so the policy can have no memory; use PPO.")
+    """SAC draws anew for replayed observations, and differentiates through continuous samples."""
+    if policy.has_memory and _remembers_draws(policy):
+        raise ValueError(
+            "SAC replays only observations into a policy's memory, and this one also holds what "
+            "the policy drew, such as a latent; use PPO."
+        )
     if policy.bounds_paths:
         raise ValueError(
             "SAC aims for one entropy in every state, which bounds from the observation may rule "
@@ -76,16 +82,28 @@ def require_soft_actor(policy: Policy) -> None:
         require_density(policy)
     except ValueError as error:
         raise ValueError(f"SAC cannot train this policy: {error}") from None
-    leaves = [leaf for leaf in example_distribution(policy).leaves() if leaf.spec.size]
-    if len({leaf.spec.is_continuous for leaf in leaves}) > 1:
-        raise ValueError("SAC needs actions that are all continuous or all discrete; use PPO.")
-    for leaf in leaves:
+    for leaf in example_distribution(policy).leaves():
         exact = leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
-        if leaf.spec.is_continuous and not exact:
+        if leaf.spec.is_continuous and leaf.spec.size and not exact:
             raise ValueError(
                 f"SAC differentiates through samples, which is biased for a {leaf.name}; "
                 "use a squashed head, or PPO."
             )
+
+
+def _remembers_draws(policy: Policy) -> bool:
+    """Whether what a step draws changes the next one's distribution, as a held latent does."""
+    rows = example_row(policy)
+    first, state = policy.pure_distribution(rows)
+    if isinstance(first, WithLatent):
+        return True
+    replayed, _ = policy.pure_distribution(rows._replace(state=state))
+    for noise in np.random.default_rng(0).normal(size=(4, 1, policy.noise_size)):
+        step = policy.pure_step(rows, tf.constant(noise, tf.float32) if noise.size else None)
+        taken, _ = policy.pure_distribution(rows._replace(state=step.state))
+        if not np.allclose(taken.score(step.action), replayed.score(step.action), 1e-6, 1e-6):
+            return True
+    return False
 
 
 def require_critic(critic: Critic, kind: type[Critic], policy: Policy) -> None:

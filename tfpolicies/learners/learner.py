@@ -230,7 +230,10 @@ class Learner:
         return self
 
     def save(self, path: files.PathLike) -> None:
-        """Writes everything that training depends on to one file, whole or not at all."""
+        """Writes everything that training depends on to one file, whole or not at all.
+
+        With `incremental_checkpoints`, the pools' rows are in the folder `<path>.rows` beside it.
+        """
         own, collector = self.get_state(), self.collector
         if taken := own.keys() & _RESERVED:
             raise ValueError(f"get_state: the name {min(taken)!r} is taken; choose another.")
@@ -245,7 +248,7 @@ class Learner:
             "pool": self.pool,
             "pools": tracking.pools_by_attribute(self),
         }
-        checkpoint.write(path, {**state, **own}, self.policy)
+        checkpoint.write(path, {**state, **own}, self.policy, self.settings.incremental_checkpoints)
         self._own_checkpoints.add(files.expand(path))
 
     def restore(self: _Self, path: files.PathLike) -> _Self:

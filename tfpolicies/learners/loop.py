@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfpolicies._system import locks, origins
+from tfpolicies._system.notices import warn_once
 from tfpolicies._system.signals import deferred_interrupt
 from tfpolicies.environments import statistics
 from tfpolicies.learners import checkpoint, curve
@@ -23,6 +24,7 @@ from tfpolicies.learners.logger import Logger, Row, as_number
 if TYPE_CHECKING:
     from tfpolicies.learners.learner import Learner, Metrics
 
+_LARGE_CHECKPOINT = 2**30
 _logger = logging.getLogger(__name__)
 
 
@@ -107,7 +109,8 @@ class Loop:
 
     def _save(self) -> None:
         if self._folder is not None:
-            self._learner.save(self._folder / checkpoint.FILE)
+            self._learner.save(path := self._folder / checkpoint.FILE)
+            _warn_if_large(self._learner, path)
             self._saved_at = self._learner.steps
         if self._callbacks.best is not None:
             self._callbacks.best.publish()
@@ -137,6 +140,15 @@ class Loop:
                     "The workers differ in their steps, settings or weights. Give all the same "
                     "options, and let all read the same checkpoint."
                 )
+
+
+def _warn_if_large(learner: Learner, path: pathlib.Path) -> None:
+    rewrites_rows = learner.pool is not None and not learner.settings.incremental_checkpoints
+    if rewrites_rows and path.is_file() and path.stat().st_size > _LARGE_CHECKPOINT:
+        warn_once(
+            "Each checkpoint writes the whole pool again, which is now over 1 GiB. With the "
+            "setting incremental_checkpoints it writes only the new rows."
+        )
 
 
 def _labels(learner: Learner) -> curve.Labels:

@@ -51,6 +51,14 @@ class Replicas:
         """Inside `compile`: this replica's part of its worker's rows."""
         return rows if self._local == 1 else rows[_replica_id() % self._local :: self._local]
 
+    def join_parts(self, part: tf.Tensor, size: int) -> tf.Tensor:
+        """Inside `compile`: this worker's `size` rows, from what each `local_part` became."""
+        if self._local == 1:
+            return part
+        places = self.local_part(tf.range(size)) + self.worker * size
+        everyone = total(tf.math.unsorted_segment_sum(part, places, size * self.workers))
+        return everyone[self.worker * size : (self.worker + 1) * size]
+
     def gather(self, rows: Nest) -> Nest:
         """All workers' arrays, of one shape, joined on axis 0 as float64."""
         if self.workers == 1:

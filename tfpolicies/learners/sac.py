@@ -9,19 +9,21 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-import tree
 
 from tfpolicies import values
 from tfpolicies._core.layers import clone
+from tfpolicies._system.notices import warn_once
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, layer_warnings, replicas, scaling, soft_values
+from tfpolicies.learners import compatibility, goals, layer_warnings, replicas, scaling, soft_values
 from tfpolicies.learners.anchor import Anchor
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.dynamics import DynamicsHeads
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
+from tfpolicies.learners.sac_batches import Sequences, Steps
 from tfpolicies.learners.sac_losses import Losses
+from tfpolicies.learners.sac_sampling import Sampler
 from tfpolicies.learners.sac_settings import SACSettings
 from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
@@ -35,7 +37,8 @@ _CALIBRATION_ROWS = 100_000
 # A loop's batches are drawn beforehand, so its length is limited by their memory.
 _LONGEST_LOOP = 64
 _METRICS = ("critic_loss", "actor_loss", "entropy", "temperature")
-_ACTOR_METRICS = ("actor_loss", "entropy")
+_MIXED_METRICS = (*_METRICS, "discrete_entropy", "discrete_temperature")
+_ACTOR_METRICS = ("actor_loss", "entropy", "discrete_entropy")
 # XLA saves the overhead of small operations, which matters less as the critics grow.
 _XLA_WEIGHTS = 100_000
 # Values travel back about one step in 1 / tau updates. A still actor makes a large tau safe.
@@ -45,18 +48,18 @@ _ANCHOR_WEIGHT = 0.5
 
 
 class SAC(Learner):
-    """SAC for continuous or discrete actions. Defaults: Stable-Baselines3's.
+    """SAC for continuous, discrete or mixed actions. Defaults: Stable-Baselines3's.
 
     By default, the critics regress on `reward + discount * (min target Q + temperature * entropy)`
     at the next observation, and the actor maximises `min Q + temperature * entropy`.
 
     Args:
-        policy: A stochastic policy without memory, wrapped or not.
+        policy: A stochastic policy, wrapped or not. One with memory learns from sequences.
         env: An environment, a list of them, or a Gymnasium vector environment.
         seed: Seeds the environments, the noise, the batches and the critics' weights.
-        critic: A `values.ActionValue`; for discrete actions, a `values.DiscreteActionValues`
-            over all their combinations. The second is a copy with fresh weights. Default:
-            two ReLU layers of 256.
+        critic: A `values.ActionValue`; if all actions are discrete, a `values.DiscreteActionValues`
+            over their combinations. The second is a copy with fresh weights. Default: two ReLU
+            layers of 256; for a policy with memory, a GRU of 64 between layers of 64 and 128.
         pool: A pool with at least the fields of `ReplayPool.for_transitions`, empty or not. With
             no `env` or `collector`, SAC learns from it alone, one round of updates a step.
         collector: In place of `env`; its policy may be a wrapper that explores.
@@ -92,7 +95,16 @@ class SAC(Learner):
         )
         compatibility.require_soft_actor(policy)
         self._set_up_pool(pool)
-        self._actions = soft_values.for_policy(policy, self.settings.target_entropy)
+        self._hindsight = None
+        if self.settings.hindsight is not None:
+            given_env = None if self.collector is None else self.collector._given_env
+            self._hindsight = goals.make_hindsight(
+                self.settings.hindsight, given_env, policy.observation_spec
+            )
+        targets = self.settings.target_entropy, self.settings.discrete_target_entropy
+        self._actions = soft_values.for_policy(policy, *targets)
+        is_mixed = isinstance(self._actions, soft_values.Mixed)
+        self._metric_names = _MIXED_METRICS if is_mixed else _METRICS
         self.target_entropy = self._actions.target_entropy
         with self.seeded_weights():
             first = self._actions.default_critic() if critic is None else critic
@@ -100,13 +112,15 @@ class SAC(Learner):
             self.critics = [first, clone(first, reinitialize=True)]
             self.target_critics = list(map(clone, self.critics))
             self._dynamics = DynamicsHeads(self.critics) if self.settings.dynamics_cost else None
+        self._has_memory = policy.has_memory or first.state_spec != ()
         layer_warnings.warn_of_keras_2(policy, first)
         # The target critics take their statistics from the critics, in each update.
         self._normalizers = scaling.Normalizers([policy, *self.critics], self._replicas.gather)
         self._critic_normalizers = scaling.Normalizers(self.critics, self._replicas.gather)
         num_envs = 1 if self.collector is None else self.collector.num_envs
         self._reward_scale = scaling.RewardScale(self.settings.gamma, num_envs)
-        self._log_temperature = tf.Variable(math.log(self.settings.temperature))
+        start = math.log(self.settings.temperature)
+        self._log_temperature = tf.Variable([start, start] if is_mixed else start)
         self._optimizers = self._make_optimizers(optimizer)
         self._anchor = Anchor(policy) if self.settings.critic_warmup else None
         small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
@@ -124,8 +138,8 @@ class SAC(Learner):
 
     @property
     def temperature(self) -> float:
-        """The entropy's weight now."""
-        return math.exp(self._log_temperature.numpy())
+        """The entropy's weight now; for mixed actions, that of the continuous leaves."""
+        return math.exp(self._log_temperature.numpy().flat[0])
 
     def iterate(self) -> Metrics:
         settings = self.settings
@@ -134,6 +148,8 @@ class SAC(Learner):
         if self.collector is not None:
             rollout = self.collect(settings.rollout_steps)
             self.pool.add_rollout(rollout)
+            if self._hindsight and (problem := goals.disagreement(self._hindsight, rollout)):
+                warn_once(problem)
             self._update_normalizers(rollout["observation"])
             if settings.normalize_rewards:
                 self._reward_scale.update(rollout, self._replicas.gather)
@@ -144,13 +160,7 @@ class SAC(Learner):
             self._anchor.set()
         anchoring = _ANCHOR_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
         for _ in range(settings.updates // self._updates_per_call):
-            turns = self._actor_turns()
-            results = self._update(self._sample(), turns, warming_up, anchoring).numpy()
-            for name, value in zip(_METRICS, results[: len(_METRICS)].tolist(), strict=True):
-                if any(turns) or name not in _ACTOR_METRICS:
-                    self._metrics[name] = value
-            self._updates += self._updates_per_call
-        weights = results[len(_METRICS) :]
+            weights = self._sample_and_update(warming_up, anchoring)
         if self._fed_collector is not None and len(weights) and self._acts_next():
             self._fed_collector._actor.take(weights)
             self._collector_is_fresh = True
@@ -245,33 +255,28 @@ class SAC(Learner):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
         if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
             raise ValueError("dynamics_cost: it needs continuous actions, which a critic takes in.")
-        if critic.state_spec != ():
-            raise ValueError("critic: SAC replays single steps, so it can have no memory.")
 
-    def _sample(self) -> dict[str, Nest]:
-        """One call's batches, end to end, with the noise for an action at each end of a row."""
-        settings, count = self.settings, self._updates_per_call * self.settings.batch_size
+    @property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.pool, self.settings, self._hindsight, self._has_memory)
 
-        def draw(size: int) -> Nest:
-            # A subclass of the pool need not know this option.
-            options: dict[str, Any] = {"recency": settings.recency} if settings.recency else {}
-            return self.pool.random_n_step_batch(
-                size, settings.n_step, settings.gamma, self.random, **options
-            )
-
-        if type(self.pool) is ReplayPool or self._updates_per_call == 1:
-            rows = draw(count)
-        else:  # A subclass may arrange each batch, as with a share of demonstrations.
-            batches = [draw(settings.batch_size) for _ in range(self._updates_per_call)]
-            rows = tree.map_structure(lambda *leaves: np.concatenate(leaves), *batches)
-        batch = {name: rows[name] for name in ("observation", "action", "next_observation")}
-        if settings.normalize_rewards:
+    def _sample_and_update(self, warming_up: bool, anchoring: float) -> np.ndarray:
+        """Makes one call's updates, and returns the weights that `_train` gave, if any."""
+        sampler, turns, names = self._sampler, self._actor_turns(), self._metric_names
+        rows, ids = sampler.draw(self._updates_per_call, self._actions.noise_size, self.random)
+        if self.settings.normalize_rewards:
             rows["reward"] = rows["reward"] / self._reward_scale.bounding_scale()
-        for name in ("reward", "discount"):
-            batch[name] = rows[name].astype(np.float32, copy=False)
-        for name in ("noise", "next_noise"):
-            batch[name] = self.random.standard_normal((count, self._actions.noise_size), np.float32)
-        return batch
+        rows["reward"] = rows["reward"].astype(np.float32, copy=False)
+        results = self._update(rows, turns, warming_up, anchoring).numpy()
+        self._updates += self._updates_per_call
+        for name, value in zip(names, results[: len(names)].tolist(), strict=True):
+            if any(turns) or name not in _ACTOR_METRICS:
+                self._metrics[name] = value
+        rest = results[len(names) :]
+        if ids is None:
+            return rest
+        sampler.set_priorities(ids, rest[: ids.size])
+        return rest[ids.size :]
 
     def _train(
         self, rows: dict[str, Nest], turns: tuple[bool, ...], warming_up: bool, anchoring: tf.Tensor
@@ -279,60 +284,79 @@ class SAC(Learner):
         """Makes one update for each batch in `rows`.
 
         Returns:
-            One vector: the latest `_METRICS` and, after a whole round, the collector's weights.
+            One vector: the latest metrics; with priorities, each row's error; and, after a whole
+            round, the collector's weights.
         """
-        cycles = self._updates_per_call // len(turns)
-        batches = TensorDict.from_nest(rows).reshape((cycles, len(turns), self.settings.batch_size))
+        cycles, size = self._updates_per_call // len(turns), self._sampler.size
+        batches = TensorDict.from_nest(rows, [cycles * len(turns) * size])
+        batches = batches.reshape((cycles, len(turns), size))
+        length, names = self._sampler.length, self._metric_names
 
-        def run_cycle(index: tf.Tensor | int, _: object = None) -> tuple[tf.Tensor, tf.Tensor]:
+        def run_cycle(index: Any, _: tf.Tensor, errors: Nest) -> tuple[Any, tf.Tensor, Nest]:
             metrics: dict[str, tf.Tensor] = {}
             for position, is_actors_turn in enumerate(turns):
-                batch = self._replicas.local_part(batches[index][position])
-                metrics |= self._train_step(batch, is_actors_turn, warming_up, anchoring)
-            return index + 1, tf.stack([metrics.get(name, 0.0) for name in _METRICS])
+                part = self._replicas.local_part(batches[index][position]).to_dict()
+                batch = Sequences(part, self.settings) if self._has_memory else Steps(part)
+                own, new = self._train_step(batch, is_actors_turn, warming_up, anchoring)
+                metrics |= own
+                if errors:  # A queue, which the last update fills.
+                    new = self._replicas.join_parts(tf.reshape(new, [-1, length]), size)
+                    errors = [tf.concat([errors[0][size * length :], tf.reshape(new, [-1])], 0)]
+            return index + 1, tf.stack([metrics.get(name, 0.0) for name in names]), errors
 
+        count = self._updates_per_call * size * length
+        start = 0, tf.zeros(len(names)), [tf.zeros(count)] if "importance" in rows else []
         if cycles == 1:  # Replicas cannot exchange gradients from inside a graph loop.
-            _, results = run_cycle(0)
+            _, metrics, errors = run_cycle(*start)
         else:
-            start = 0, tf.zeros(len(_METRICS))
-            _, results = tf.while_loop(
-                lambda index, _: index < cycles, run_cycle, start, parallel_iterations=1
+            _, metrics, errors = tf.while_loop(
+                lambda index, *_: index < cycles, run_cycle, start, parallel_iterations=1
             )
-        if self._fed_collector is None:
-            return results
-        return tf.concat([results, self._fed_collector._actor.read_in_graph()], axis=0)
+        fed = self._fed_collector
+        weights = [] if fed is None else [fed._actor.read_in_graph()]
+        return tf.concat([metrics, *errors, *weights], axis=0)
 
     def _train_step(
-        self, batch: TensorDict, is_actors_turn: bool, warming_up: bool, anchoring: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
+        self, batch: Steps, is_actors_turn: bool, warming_up: bool, anchoring: tf.Tensor
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """Returns the metrics, and the critics' error on each row."""
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
         losses = Losses(
-            self.policy, self.critics, self.target_critics, self._actions, self._dynamics,
-            self._anchor, self.settings, self._replicas.workers,
+            batch, self.policy, self._actions, self._dynamics, self._anchor, self.settings,
+            self._replicas.workers,
         )  # fmt: skip
         temperature, metrics = tf.exp(self._log_temperature), {}
-        target = losses.target(batch, temperature)
+        target = losses.target(self.target_critics, temperature)
+        with tf.GradientTape() as critic_tape:
+            critics = batch.before(self.critics)
         actor_learns = is_actors_turn and not warming_up
         if is_actors_turn:
             with tf.GradientTape() as actor_tape:
-                actor = losses.of_actor(batch, temperature, anchoring, actor_learns)
+                actor = losses.of_actor(critics, temperature, anchoring, actor_learns)
                 actor_total = actor.total
                 if self.settings.learn_temperature:
-                    actor_total += self._log_temperature * tf.stop_gradient(actor.entropy_error)
-            metrics = {"actor_loss": actor.soft_value, "entropy": actor.entropy}
-        with tf.GradientTape() as critic_tape:
-            critic_total, metrics["critic_loss"] = losses.of_critics(batch, target)
+                    slope = tf.stop_gradient(actor.entropy_error)
+                    actor_total += tf.reduce_sum(self._log_temperature * slope)
+            metrics = {"actor_loss": actor.soft_value, **_by_kind("entropy", actor.entropy)}
+        with critic_tape:
+            critic = losses.of_critics(critics, target)
+        metrics["critic_loss"] = critic.squared_error
 
         # Both gradients see the old weights, so that two cores can work on them at once.
         gradients = actor_optimizer.gradients(actor_tape, actor_total) if actor_learns else []
-        critic_optimizer.minimize(critic_tape, critic_total)
+        critic_optimizer.minimize(critic_tape, critic.total)
         if actor_learns:
             actor_optimizer.apply(gradients)
             for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
                 optimizer.apply([actor.entropy_error])
         tau = max(self.settings.tau, _WARMUP_TAU) if warming_up else self.settings.tau
         polyak_update(self.target_critics, self.critics, tau)
-        return {**replicas.total(metrics), "temperature": temperature}
+        return replicas.total(metrics) | _by_kind("temperature", temperature), critic.row_errors
+
+
+def _by_kind(name: str, value: tf.Tensor) -> dict[str, tf.Tensor]:
+    """A metric, or the two that mixed actions have."""
+    return {name: value[0], f"discrete_{name}": value[1]} if value.shape.rank else {name: value}
 
 
 def _updates_per_call(settings: SACSettings) -> int:

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Annotated
 
 from tfpolicies.learners.settings import NOT_NEGATIVE, Count, Fraction, Positive, Settings, Weight
+from tfpolicies.replay.hindsight import STRATEGIES, Hindsight
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,7 +15,7 @@ class SACSettings(Settings):
 
     Attributes:
         capacity: The replay pool's rows. Default: a million, or as many as fit in 8 GiB.
-        batch_size: The rows in a batch, on each worker.
+        batch_size: The steps in a batch, on each worker; with memory, in whole sequences.
         learning_starts: The steps taken before the first update.
         rollout_steps: The steps of each environment between rounds of updates.
         updates: The updates in a round. Under XLA they run as one loop, so long rounds are faster.
@@ -23,7 +24,10 @@ class SACSettings(Settings):
         temperature: The entropy's weight at the start.
         learn_temperature: Whether that weight is tuned to meet `target_entropy`.
         target_entropy: Default: minus the number of continuous dimensions, for actions
-            rescaled to [-1, 1]; or half the largest entropy of a discrete action.
+            rescaled to [-1, 1]; or half the largest entropy of a discrete action. For
+            actions of both kinds, it is the continuous leaves' target.
+        discrete_target_entropy: For actions of both kinds, the discrete leaves' target, which has
+            a temperature of its own. Default: half their largest entropy.
         critic_warmup: For a policy that is already good, which fresh critics would ruin. For
             these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
             its statistics and the temperature hold still. Then the actor also pays for its KL
@@ -42,6 +46,14 @@ class SACSettings(Settings):
             predicts how the observation's floats change, each in units of its usual change.
             It suits values of about 1, as `normalize_rewards` gives. The critics then learn
             through `values_and_embeddings`.
+        sequence_length: For a policy or a critic with memory, how far gradients flow back.
+        burn_in: How many steps before each sequence only warm up that memory.
+        hindsight: `"future"` or `"final"`, to replay most steps with a goal that their episode
+            reached, as judged by the environment's `compute_reward`; or a `tfpolicies.Hindsight`.
+        priority_exponent: Rows are replayed in proportion to this power of the critics' last error
+            on them. 0 is uniform, and 0.6 is usual.
+        importance_exponent: How far the critics' loss makes up for those priorities: from 0, not
+            at all, to 1, wholly.
     """
 
     capacity: Count | None = None
@@ -62,3 +74,19 @@ class SACSettings(Settings):
     recency: Weight = 0.0
     normalize_rewards: bool = False
     dynamics_cost: Weight = 0.0
+    discrete_target_entropy: float | None = None
+    sequence_length: Count = 16
+    burn_in: Annotated[int, NOT_NEGATIVE] = 8
+    hindsight: str | Hindsight | None = None
+    priority_exponent: Fraction = 0.0
+    importance_exponent: Fraction = 0.4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.hindsight, Hindsight) or self.hindsight in (None, *STRATEGIES)):
+            raise ValueError(
+                f"hindsight: expected one of {STRATEGIES}, a tfpolicies.Hindsight or none, got "
+                f"{self.hindsight!r}."
+            )
+        if self.priority_exponent and self.recency:
+            raise ValueError("priority_exponent: it needs recency=0, since both choose the rows.")

@@ -107,10 +107,9 @@ class SacTest(parameterized.TestCase):
         self.assertFalse(np.allclose(*(each.trainable_weights[0] for each in learner.critics)))
 
     @parameterized.parameters(
-        ("no memory", BOX, {"torso": networks.Recurrent(2)}),
         ("Deterministic head", BOX, {"head": heads.Deterministic()}),
         ("biased for a ClippedNormal", BOX, {"head": heads.Gaussian(squash=False)}),
-        ("all continuous or all discrete", spaces.Tuple([BOX, spaces.Discrete(2)]), {}),
+        ("at most 256", spaces.Tuple([BOX, spaces.MultiBinary(9)]), {}),
         ("at most 4096", spaces.MultiBinary(13), {}),
     )
     def test_refusals(self, message, action_space, options):

@@ -42,12 +42,15 @@ class Settings:
         learning_rate: Adam's step size.
         decay_steps: If given, the learning rate falls linearly to zero over these steps.
         xla: Whether to compile updates with XLA. Default: where it measured faster.
+        incremental_checkpoints: Whether a checkpoint keeps its pools' rows in a folder beside it,
+            `<its name>.rows`, and adds only the new ones there. The two must then move together.
     """
 
     gamma: Fraction = 0.99
     learning_rate: Positive = 3e-4
     decay_steps: Count | None = None
     xla: bool | None = None
+    incremental_checkpoints: bool = False
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self), include_extras=True)

@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies.learners.anchor import Anchor
+from tfpolicies.learners.sac_batches import Steps
 
 
 def sac(**settings):
@@ -94,7 +95,10 @@ class WarmupTest(parameterized.TestCase):
         policy.update_normalizer(rows)
         for weight in policy.trainable_variables:
             weight.assign_add(random.normal(0, 0.3, weight.shape).astype(np.float32))
-        found = tf.function(lambda: anchor.divergence(rows, rows), autograph=False)()
+        batch = Steps(
+            dict(observation=rows, action=rows, next_observation=rows, discount=tf.ones(4))
+        )
+        found = tf.function(lambda: anchor.divergence(batch), autograph=False)()
         expected = policy.distribution(rows).kl_divergence(start.distribution(rows))
         self.assertGreater(np.min(expected), 1e-3)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)

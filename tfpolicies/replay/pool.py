@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import pathlib
 import sys
 import threading
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import tree
 
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks, files
 from tfpolicies._system.files import PathLike
-from tfpolicies.replay import archive, inputs, ring, sampling, softlearning
+from tfpolicies.replay import inputs, ring, sampling, storage, transitions
+from tfpolicies.replay.episodes import Episodes
+from tfpolicies.replay.hindsight import Hindsight, reached_goals, relabel, require_fields
 from tfpolicies.replay.inputs import Seed
+from tfpolicies.replay.priorities import Priorities
 from tfpolicies.replay.ring import Array
 from tfpolicies.specs import Nest, Space, Spec
 
@@ -37,10 +41,22 @@ class ReplayPool:
     `episode_index_forwards` and `episode_index_backwards`: how many stored steps of its episode
     come before and after each row.
 
+    With `prioritized=True`, rows are drawn in proportion to what `set_priorities` gave them. The
+    batch then also has each row's `row_id`, and the importance `weight` of each draw, float32
+    `[batch_size]`, which is `1 / (len(pool) * its chance)`.
+
+    A picture or a frame of a stack that repeats from one step to the next is stored once.
+
     Args:
         fields: A nest of spaces that describes one row, usually a dict.
         capacity: The most rows to keep.
     """
+
+    # Each is made on first use.
+    _priorities: Priorities | None = None
+    _episodes: Episodes | None = None
+    # For each folder of an incremental checkpoint, the files there that hold these rows.
+    _segments: Mapping[pathlib.Path, list[tuple[str, int]]] = {}
 
     def __init__(self, fields: Space, capacity: int) -> None:
         capacity = checks.integer(capacity, "capacity")
@@ -50,13 +66,8 @@ class ReplayPool:
         try:
             self._ring = ring.Ring(layout.specs, capacity)
         except (MemoryError, ValueError):
-            size = capacity * sum(spec.size * spec.dtype.itemsize for spec in layout.specs)
+            size = capacity * ring.row_bytes(layout.specs)
             raise ValueError(f"capacity {capacity} needs {size} bytes: too much memory.") from None
-        self._leaves_of: dict[Any, list[int]] = {}
-        if isinstance(layout.nest, dict):
-            self._leaves_of = {name: [] for name in layout.nest}
-            for leaf, path in enumerate(layout.paths):
-                self._leaves_of[path[0]].append(leaf)
         self._end_leaves = [
             leaf
             for leaf, path in enumerate(layout.paths)
@@ -75,7 +86,8 @@ class ReplayPool:
         """A pool with the fields that off-policy learners use.
 
         They are `observation`, `action`, `reward`, `next_observation`, `terminated` and
-        `truncated`. By default it keeps a million rows, or as many as fit in 8 GiB.
+        `truncated`. By default it keeps a million rows, or as many as would fit in 8 GiB
+        if they shared no frames.
         """
         fields = {
             **dict.fromkeys(("observation", "next_observation"), observation_space),
@@ -84,10 +96,7 @@ class ReplayPool:
             "reward": Spec(),
         }
         if capacity is None:
-            row_bytes = sum(
-                each.size * each.dtype.itemsize for each in Layout(fields, "rows").specs
-            )
-            capacity = min(10**6, 8 * 2**30 // row_bytes)
+            capacity = min(10**6, 8 * 2**30 // ring.row_bytes(Layout(fields, "rows").specs))
         return cls(fields, capacity)
 
     @property
@@ -102,8 +111,8 @@ class ReplayPool:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the full pool takes, bookkeeping included."""
-        return self._ring.nbytes
+        """The memory that the full pool takes, if its rows share frames as those so far do."""
+        return self._ring.nbytes + (self._priorities.nbytes if self._priorities else 0)
 
     def __len__(self) -> int:
         return self._ring.size
@@ -115,6 +124,7 @@ class ReplayPool:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_priorities=None, _episodes=None, _segments={})
         vars(self).update(state, _lock=threading.Lock())
 
     def add_samples(
@@ -153,7 +163,7 @@ class ReplayPool:
         Args:
             rollout: `[T, num_envs, ...]` for each field, and for `terminated` and `truncated`.
         """
-        names = list(self._leaves_of)
+        names = inputs.names(self._layout)
         if missing := [name for name in (*names, "terminated", "truncated") if name not in rollout]:
             raise ValueError(f"rollout/{missing[0]} is missing: it has {list(rollout)}.")
         leaves, batch_shape = self._layout.arrays({name: rollout[name] for name in names})
@@ -175,11 +185,29 @@ class ReplayPool:
         """Ends every stream's episode at its newest row, as when environments restart."""
         self._tails.clear()
 
+    def set_priorities(self, row_ids: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
+        """Sets how often rows come in `prioritized` batches. A new row has the largest so far.
+
+        Args:
+            row_ids: A batch's `row_id`, which counts the rows that were ever added, from 0. Rows
+                that have been overwritten since are ignored.
+            priorities: A number from 0 on for each, or one for all.
+        """
+        checked = inputs.priorities(row_ids, priorities, self._ring.written)
+        with self._lock:
+            self._priority_tree().set(*checked)
+
     def random_batch(
-        self, batch_size: int, seed: Seed = None, *, episode_indices: bool = False
+        self,
+        batch_size: int,
+        seed: Seed = None,
+        *,
+        episode_indices: bool = False,
+        prioritized: bool = False,
     ) -> Nest:
-        """`[batch_size, ...]` rows, drawn uniformly with replacement."""
-        return self._batch(self._random_slots(batch_size, seed), episode_indices)
+        """`[batch_size, ...]` rows, drawn with replacement; by default uniformly."""
+        slots, weights = self._draw(batch_size, inputs.generator(seed), prioritized)
+        return self._with_weights(self._batch(slots, episode_indices), slots, weights)
 
     def last_n_batch(self, n: int, *, episode_indices: bool = False) -> Nest:
         """The newest `min(n, len(pool))` rows, oldest first."""
@@ -205,17 +233,39 @@ class ReplayPool:
         has_ended = ~np.isin(serials, list(self._tails.values()))
         return order, lengths, has_ended & self._ring.is_first(stored[order[ends - lengths]])
 
-    def random_sequence_batch(self, batch_size: int, length: int, seed: Seed = None) -> Nest:
+    def random_sequence_batch(
+        self,
+        batch_size: int,
+        length: int,
+        seed: Seed = None,
+        *,
+        burn_in: int | None = None,
+        recency: float = 0.0,
+        prioritized: bool = False,
+        hindsight: Hindsight | None = None,
+    ) -> Nest:
         """Consecutive steps `[batch_size, length, ...]`, from uniformly drawn rows on.
 
         A sequence stops at its episode's end or its stream's newest row, and is padded by
         repeating that row. The batch also has two bool `[batch_size, length]` arrays: `valid`
         is false on padding, and `first` is true on an episode's first step.
+
+        With a `burn_in`, which may be 0, a sequence lies around the drawn row, and within the
+        episode where that is long enough. That many earlier steps come before it, to warm up a
+        memory, with padding in front where there are fewer. The other keyword arguments are those
+        of `random_n_step_batch`.
         """
-        length = checks.integer(length, "length")
-        self._check_room_for("valid", "first")
-        slots, valid = sampling.windows(self._ring, self._random_slots(batch_size, seed), length)
-        return {**self._batch(slots), "valid": valid, "first": valid & self._ring.is_first(slots)}
+        length, random = checks.integer(length, "length"), inputs.generator(seed)
+        inputs.require_room(self._layout, "valid", "first")
+        drawn, weights = self._draw(batch_size, random, prioritized, recency)
+        if burn_in is None:
+            slots, valid = sampling.windows(self._ring, drawn, length)
+        else:
+            burn_in = checks.integer(burn_in, "burn_in", least=0)
+            slots, valid = sampling.windows_around(self._ring, drawn, length, burn_in, random)
+        batch = self._sequences(slots, valid, random, hindsight, burn_in or 0)
+        batch["first"] = valid & self._ring.is_first(slots)
+        return self._with_weights(batch, slots, weights)
 
     def random_n_step_batch(
         self,
@@ -229,6 +279,8 @@ class ReplayPool:
         terminated: str = "terminated",
         truncated: str | None = "truncated",
         recency: float = 0.0,
+        prioritized: bool = False,
+        hindsight: Hindsight | None = None,
     ) -> Nest:
         """`[batch_size, ...]` transitions that span up to `n` steps of one episode.
 
@@ -237,34 +289,26 @@ class ReplayPool:
         `[batch_size]`, which is `gamma ** steps * (1 - terminated)`.
 
         `recency` favours new rows: the density of a first step is `position ** recency`, where
-        the position runs from 0 at the oldest row to 1 at the newest. The other keyword arguments
-        name the fields. Pass `truncated=None` if there is no such field.
+        the position runs from 0 at the oldest row to 1 at the newest. `hindsight` gives transitions
+        other goals. The other keyword arguments name the fields.
+        Pass `truncated=None` if there is no such field.
         """
         n = checks.integer(n, "n")
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
-        if not 0 <= recency < np.inf:
-            raise ValueError(f"recency must be finite and not negative, got {recency}.")
-        self._check_room_for("discount")
-        paid = self._leaf(reward)
-        stops = [self._leaf(name, 1) for name in (terminated, truncated) if name is not None]
-        latest = self._field(next_observation) + stops
-        columns = self._ring.columns
-        starts = self._random_slots(batch_size, seed, recency)
-        dtype = columns[paid].dtype if columns[paid].dtype.kind == "f" else np.float32
-        discount: Any = gamma
-        if n == 1:
-            leaves = self._ring.take(starts)
+        inputs.require_room(self._layout, "discount")
+        names = transitions.Names(reward, next_observation, terminated, truncated)
+        random = inputs.generator(seed)
+        starts, weights = self._draw(batch_size, random, prioritized, recency)
+        if hindsight is None:
+            batch = transitions.from_ring(self._ring, self._layout, names, starts, n, gamma)
+        elif names != transitions.Names():
+            raise ValueError(f"hindsight: expected the fields' usual names, got {tuple(names)}.")
         else:
-            total, last, discount = sampling.n_step(
-                self._ring, starts, n, gamma, columns[paid], [columns[leaf] for leaf in stops]
-            )
-            leaves = [c.take(last if i in latest else starts, 0) for i, c in enumerate(columns)]
-            leaves[paid] = total
-        leaves[paid] = leaves[paid].astype(dtype, copy=False)
-        batch = self._layout.unflatten(leaves)
-        batch["discount"] = np.logical_not(leaves[stops[0]].ravel()) * np.float32(discount)
-        return batch
+            inputs.require_room(self._layout, "valid")
+            steps = self._sequences(*sampling.windows(self._ring, starts, n), random, hindsight)
+            batch = transitions.from_sequences(steps, gamma)
+        return self._with_weights(batch, starts, weights)
 
     def as_dataset(
         self,
@@ -282,7 +326,6 @@ class ReplayPool:
                 For example, `functools.partial(pool.random_sequence_batch, length=16)`.
         """
         import tensorflow as tf
-        import tree
 
         draw = sample or self.random_batch
         inputs.generator(seed)
@@ -302,31 +345,19 @@ class ReplayPool:
 
     def save(self, path: PathLike) -> None:
         """Writes the whole pool to one file, atomically."""
-        self._write(path, len(self))
+        storage.save(self, path, len(self))
 
     def save_latest_experience(self, path: PathLike) -> None:
         """Writes only the stored rows that are new since the last save of either kind.
 
         A learner's checkpoint is no such save.
         """
-        self._write(path, min(self._ring.written - self._saved[1], len(self)))
+        storage.save(self, path, min(self._ring.written - self._saved[1], len(self)))
 
     @classmethod
     def load(cls, path: PathLike) -> ReplayPool:
         """The pool that `save` wrote: the same seed gives the same batch, and episodes go on."""
-        path = files.expand(path)
-        header, layout, links, leaves = archive.read(path)
-        if header.rows < min(header.written, header.capacity):
-            raise ValueError(f"{path} holds only part of a pool; read it with load_experience.")
-        try:
-            pool = cls(layout.nest, header.capacity)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-        pool._ring.written = header.written - header.rows
-        pool._ring.append(leaves, links)
-        pool._tails = dict(header.tails)
-        pool._saved = pool._last_file = (header.token, header.written)
-        return pool
+        return storage.load(cls, files.expand(path))
 
     def load_experience(self, path: PathLike) -> None:
         """Appends the rows of one of our files, or of a gzipped pickle from softlearning.
@@ -334,36 +365,7 @@ class ReplayPool:
         Episodes that span consecutive files of one pool are joined when the files are read in
         order. `add_samples` never goes on with an episode that was read here.
         """
-        path = files.expand(path)
-        if softlearning.is_gzip(path):
-            # Room for a full pool in wider dtypes, and for fields that this pool leaves out.
-            rows, links = softlearning.read(path, self._layout, 8 * self.nbytes + 2**28)
-            header = None
-        else:
-            header, layout, links, stored = archive.read(path)
-            rows = layout.unflatten(stored)
-        leaves = self._checked(rows)
-        if len(links) != len(leaves[0]):
-            raise ValueError(f"{path}: expected {len(links)} rows a field, got {len(leaves[0])}.")
-        start = header and (header.follows, self._ring.written)
-        if start == self._last_file:
-            self.end_episodes()  # They go on in the file.
-        else:
-            links = np.where(links > np.arange(len(links)), ring.LOST, links)
-        with self._lock:
-            self._ring.append(leaves, links)
-        if header:
-            self._last_file = (header.token, self._ring.written)
-            if start == self._saved:
-                self._saved = self._last_file
-
-    def _write(self, path: PathLike, rows: int) -> None:
-        written, token = self._ring.written, uuid.uuid4().hex
-        follows = self._saved[0] if rows < written else ""
-        tails = sorted(self._tails.items())
-        header = archive.Header(rows, self.capacity, written, tails, token, follows)
-        archive.write(path, header, self._layout, self._ring)
-        self._saved = self._last_file = (token, written)
+        storage.append(self, files.expand(path))
 
     def _checked(self, rows: Nest) -> list[Array]:
         leaves, batch_shape = self._layout.arrays(rows)
@@ -377,13 +379,51 @@ class ReplayPool:
             ends = np.logical_or(ends, leaves[leaf].ravel())
         return ends
 
-    def _random_slots(self, batch_size: int, seed: Seed, recency: float = 0.0) -> Array:
+    def _priority_tree(self) -> Priorities:
+        self._priorities = self._priorities or Priorities(self._ring)
+        return self._priorities
+
+    def _draw(
+        self, batch_size: int, random: np.random.Generator, prioritized: bool, recency: float = 0.0
+    ) -> tuple[Array, Array | None]:
+        """Slots, and their importance weights if they are drawn by priority."""
         batch_size = checks.integer(batch_size, "batch_size")
+        if not 0 <= recency < np.inf:
+            raise ValueError(f"recency must be finite and not negative, got {recency}.")
         if not self._ring.size:
             raise ValueError("The pool is empty; add rows before sampling.")
+        if prioritized and recency:
+            raise ValueError("Rows are drawn either by recency or by priority; got both.")
+        if prioritized:
+            return self._priority_tree().draw(batch_size, random)
         if recency:
-            return sampling.recent_slots(self._ring, batch_size, recency, inputs.generator(seed))
-        return inputs.generator(seed).integers(self._ring.size, size=batch_size)
+            return sampling.recent_slots(self._ring, batch_size, recency, random), None
+        return random.integers(self._ring.size, size=batch_size), None
+
+    def _with_weights(self, batch: Nest, slots: Array, weights: Array | None) -> Nest:
+        if weights is None:
+            return batch
+        inputs.require_room(self._layout, "row_id", "weight")
+        return {**batch, "row_id": self._ring.serials(slots), "weight": weights.astype(np.float32)}
+
+    def _sequences(
+        self,
+        slots: Array,
+        valid: Array,
+        random: np.random.Generator,
+        hindsight: Hindsight | None,
+        burn_in: int = 0,
+    ) -> dict[str, Nest]:
+        steps = {**self._batch(slots), "valid": valid}
+        if hindsight is not None:
+            require_fields(hindsight, self._layout)
+            self._episodes = self._episodes or Episodes(self._ring)
+            chances, fractions = random.random((2, len(slots)))
+            fractions = np.ones(len(slots)) if hindsight.strategy == "final" else fractions
+            sources = self._episodes.later(slots[:, burn_in], fractions)
+            goals = reached_goals(self._ring, self._layout, sources)
+            relabel(hindsight, steps, goals, chances < hindsight.share, burn_in)
+        return steps
 
     def _batch(self, slots: Array, episode_indices: bool = False) -> Nest:
         batch = self._layout.unflatten(self._ring.take(slots))
@@ -392,26 +432,7 @@ class ReplayPool:
                 "episode_index_forwards": self._ring.preceding,
                 "episode_index_backwards": self._ring.following,
             }
-            self._check_room_for(*moves)
+            inputs.require_room(self._layout, *moves)
             for name, move in moves.items():
                 batch[name] = sampling.count_steps(self._ring, slots, move)
         return batch
-
-    def _check_room_for(self, *names: str) -> None:
-        if not self._leaves_of:
-            raise TypeError(f"This batch adds the keys {names}, so fields must be a dict.")
-        for name in names:
-            if name in self._leaves_of:
-                raise ValueError(f"This batch adds the key {name!r}; rename that field.")
-
-    def _field(self, name: str) -> list[int]:
-        if name not in self._leaves_of:
-            raise ValueError(f"The pool has no field {name!r}; it has {list(self._leaves_of)}.")
-        return self._leaves_of[name]
-
-    def _leaf(self, name: str, size: int | None = None) -> int:
-        leaves, spec = self._field(name), self._layout.nest[name]
-        if not isinstance(spec, Spec) or size not in (None, spec.size):
-            wanted = "one array" if size is None else "one flag a row"
-            raise ValueError(f"The field {name!r} must be {wanted}, got {spec}.")
-        return leaves[0]

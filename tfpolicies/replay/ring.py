@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from tfpolicies.replay import frames
+from tfpolicies.replay.frames import Column, Frames
 from tfpolicies.specs import Spec
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -41,8 +43,13 @@ def link(ends: Array, streams: Array, serial: int, tails: dict[int, int]) -> lis
     return links
 
 
+def row_bytes(specs: Sequence[Spec]) -> int:
+    """The size of a row that shares nothing."""
+    return sum(spec.size * spec.dtype.itemsize for spec in specs)
+
+
 class Ring:
-    """One array a leaf, in which the newest row replaces the oldest.
+    """One column a leaf, in which the newest row replaces the oldest.
 
     Attributes:
         columns: `[capacity, ...]` for each spec.
@@ -50,9 +57,12 @@ class Ring:
         size: How many rows are stored.
     """
 
+    _shared: Sequence[Frames] = ()  # A ring that release 0.1 pickled has none.
+
     def __init__(self, specs: Sequence[Spec], capacity: int) -> None:
         self.capacity = capacity
-        self.columns = [np.zeros((capacity, *spec.shape), spec.dtype) for spec in specs]
+        self.columns = [frames.make_column(spec, capacity) for spec in specs]
+        self._shared = [column for column in self.columns if isinstance(column, Frames)]
         self.written = 0
         self.size = 0
         # Distances to the next and previous step. They take a byte each until one needs more.
@@ -64,8 +74,10 @@ class Ring:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (*self.columns, self._ahead, self._behind))
 
-    def append(self, leaves: Sequence[Array], links: Sequence[int] | Array) -> None:
+    def append(self, leaves: Sequence[Column], links: Sequence[int] | Array) -> None:
         """Writes validated `[n, ...]` leaves, of which the last `capacity` rows stay."""
+        if self._shared:
+            self._append_frames(leaves, links)
         if len(links) == 1 and links[0] < 256:
             self._append_one(leaves, int(links[0]))
             return
@@ -74,9 +86,10 @@ class Ring:
         self.written += len(links)
         self.size = min(self.size + count, self.capacity)
         row = skipped
-        for span in self.newest_spans(count):
+        for span in self.spans(self.written - count, self.written):
             for column, leaf in zip(self.columns, leaves):
-                column[span] = leaf[row : row + span.stop - span.start]
+                if not isinstance(column, Frames):
+                    column[span] = leaf[row : row + span.stop - span.start]
             row += span.stop - span.start
 
         distances = np.asarray(links[skipped:], np.int64)
@@ -89,11 +102,21 @@ class Ring:
         self._behind[slots] = np.where(linked, distances, distances != FIRST)
         self._ahead[(slots - distances)[linked] % self.capacity] = distances[linked]
 
-    def _append_one(self, leaves: Sequence[Array], distance: int) -> None:
+    def _append_frames(self, leaves: Sequence[Column], links: Sequence[int] | Array) -> None:
+        """Writes the large leaves, each of which may share frames with its previous step."""
+        for row in range(max(len(links) - self.capacity, 0), len(links)):
+            serial = self.written + row
+            known = frames.frames_in(self._shared, (serial - max(links[row], 1)) % self.capacity)
+            for column, leaf in zip(self.columns, leaves):
+                if isinstance(column, Frames):
+                    column.put(serial % self.capacity, leaf, row, known)
+
+    def _append_one(self, leaves: Sequence[Column], distance: int) -> None:
         """`append` in scalar arithmetic, for collectors that write at every step."""
         slot = self.written % self.capacity
         for column, leaf in zip(self.columns, leaves):
-            column[slot] = leaf[0]
+            if not isinstance(column, Frames):
+                column[slot] = leaf[0]
         self.written += 1
         self.size = min(self.size + 1, self.capacity)
         self._ahead[slot] = 0
@@ -110,11 +133,15 @@ class Ring:
         """The slots of the newest `count` rows, oldest first."""
         return np.arange(self.written - count, self.written) % self.capacity
 
-    def newest_spans(self, count: int) -> tuple[slice, slice]:
-        """`newest_slots` as two slices, which copy nothing."""
-        start = (self.written - count) % self.capacity
-        stop = min(start + count, self.capacity)
-        return slice(start, stop), slice(0, count - (stop - start))
+    def spans(self, start: int, stop: int) -> tuple[slice, slice]:
+        """The slots of the serials from `start` to `stop` as two slices, which copy nothing."""
+        first = start % self.capacity
+        end = min(first + stop - start, self.capacity)
+        return slice(first, end), slice(0, stop - start - (end - first))
+
+    def serials(self, slots: Array) -> Array:
+        """The serial of the row in each slot."""
+        return self.written - 1 - self._ages(slots)
 
     def is_first(self, slots: Array) -> Array:
         """Whether each row starts its episode."""

@@ -1,8 +1,8 @@
-"""Picks a ring's rows: recent ones, sequences, n-step returns and places within episodes."""
+"""Picks a ring's rows: recent ones, sequences and places within episodes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,36 +27,25 @@ def windows(ring: Ring, starts: Array, length: int) -> tuple[Array, Array]:
     return slots, valid
 
 
-def n_step(
-    ring: Ring, starts: Array, n: int, gamma: float, rewards: Array, stops: Sequence[Array]
-) -> tuple[Array, Array, Array]:
-    """Sums discounted rewards over up to `n` steps.
+def windows_around(
+    ring: Ring, anchors: Array, length: int, burn_in: int, random: np.random.Generator
+) -> tuple[Array, Array]:
+    """As `windows`, for `length` steps that hold each anchor, after `burn_in` earlier steps.
 
-    Args:
-        ring: The storage.
-        starts: `[B]` slots.
-        n: The most steps to take.
-        gamma: The discount a step.
-        rewards: The reward column, `[capacity, ...]`.
-        stops: Columns of one flag a row. A window ends on a row where one is set.
-
-    Returns:
-        The float64 sums `[B, ...]`, the last slots `[B]`, and `gamma ** steps` `[B]`.
+    The anchor's place is uniform, unless that would leave the episode. So the steps at both its
+    ends are drawn about as often as the others, and a short episode comes whole.
     """
-    last = starts
-    total = rewards[last].astype(np.float64)
-    discount = np.full(len(starts), gamma, np.float64)
-    for step in range(1, n):
-        following = ring.following(last)
-        moves = following != last
-        for column in stops:
-            moves &= column[last].reshape(-1) == 0
-        if not moves.any():
-            break
-        last = np.where(moves, following, last)
-        total[moves] += gamma**step * rewards[last[moves]].astype(np.float64)
-        discount[moves] *= gamma
-    return total, last, discount
+    reach = length - 1
+    earlier = [anchors]
+    for _ in range(burn_in + reach):
+        earlier.append(ring.preceding(earlier[-1]))
+    later, is_real = windows(ring, anchors, length)
+    line, centre = np.column_stack([*earlier[:0:-1], later]), burn_in + reach
+    before = np.count_nonzero(np.diff(earlier, axis=0), axis=0)[:, None]
+    after = is_real.sum(axis=1, keepdims=True) - 1
+    places = np.maximum(random.integers(length, size=before.shape), reach - after)
+    offsets = np.arange(-burn_in, length) - np.minimum(places, before)
+    return np.take_along_axis(line, centre + offsets, 1), (-before <= offsets) & (offsets <= after)
 
 
 def count_steps(ring: Ring, slots: Array, move: Callable[[Array], Array]) -> Array:

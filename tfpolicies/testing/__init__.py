@@ -7,12 +7,20 @@ from tfpolicies._system import lazy as _lazy
 if TYPE_CHECKING:
     from tfpolicies.testing.contract import ContractError, check_head, check_policy
     from tfpolicies.testing.stand_in import StandInServer
-    from tfpolicies.testing.toy_tasks import CountingEnv, GoalTrackingEnv, MemoryEnv
+    from tfpolicies.testing.toy_tasks import (
+        BitFlipEnv,
+        CountingEnv,
+        GoalTrackingEnv,
+        HybridEnv,
+        MemoryEnv,
+    )
 
 __all__ = [
+    "BitFlipEnv",
     "ContractError",
     "CountingEnv",
     "GoalTrackingEnv",
+    "HybridEnv",
     "MemoryEnv",
     "StandInServer",
     "check_head",
@@ -21,9 +29,11 @@ __all__ = [
 
 # Loaded on first use, so that a worker that needs an environment does not import TensorFlow.
 _HOMES = {
+    "BitFlipEnv": "toy_tasks",
     "ContractError": "contract",
     "CountingEnv": "toy_tasks",
     "GoalTrackingEnv": "toy_tasks",
+    "HybridEnv": "toy_tasks",
     "MemoryEnv": "toy_tasks",
     "StandInServer": "stand_in",
     "check_head": "contract",

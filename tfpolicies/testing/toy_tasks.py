@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Array, Nest
 
 StepResult = tuple[Nest, float, bool, bool, dict[str, Any]]
 
@@ -105,3 +105,76 @@ class GoalTrackingEnv(_Timed):
     def _observe(self) -> Nest:
         goal = 0.7 * np.array([np.cos(self._angle), np.sin(self._angle)], np.float32)
         return {"position": self._position.astype(np.float32), "goal": goal}
+
+
+class HybridEnv(_Timed):
+    """Choose a `tool` and the `force` to use it with, for 10 steps. The best return is 8.
+
+    Each step shows a new `position` from -1 to 1. Tool 0 pays 0.8 where that is negative and tool
+    1 where it is not, and they pay 0.4 elsewhere. Tool 2 pays 1, but then only the tool that pays
+    0.4 is legal, so always taking it returns 7. Each tool has its own best force, which moves with
+    the position, and missing it costs `(error / 4) ** 2`.
+    """
+
+    _SLOPES = 4.0, -4.0, 2.0
+
+    def __init__(self) -> None:
+        masks = spaces.Dict(tool=spaces.MultiBinary(3))
+        self.observation_space = spaces.Dict(position=spaces.Box(-1, 1, (1,)), action_mask=masks)
+        self.action_space = spaces.Dict(tool=spaces.Discrete(3), force=spaces.Box(0, 10, (1,)))
+
+    def _begin(self) -> Nest:
+        return self._observe(is_resting=False)
+
+    def step(self, action: Nest) -> StepResult:
+        self._time += 1
+        tool, position = int(action["tool"]), float(self._position[0])
+        if not self._legal[tool]:
+            raise ValueError(f"The tool {tool} is not legal now.")
+        pay = 1.0 if tool == 2 else 0.8 if tool == (position >= 0) else 0.4
+        error = float(action["force"][0]) - (5 + self._SLOPES[tool] * position)
+        return self._observe(tool == 2), pay - (error / 4) ** 2, False, self._time >= 10, {}
+
+    def _observe(self, is_resting: bool) -> Nest:
+        self._position = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        poor_tool = int(self._position[0] < 0)
+        self._legal = np.eye(3, dtype=np.int8)[poor_tool] if is_resting else np.ones(3, np.int8)
+        return {"position": self._position, "action_mask": {"tool": self._legal}}
+
+
+class BitFlipEnv(_Timed):
+    """Flip one bit a step until all equal the `desired_goal`. Every other step pays -1.
+
+    Chance almost never reaches the goal, so it takes hindsight. An episode has at most as many
+    steps as there are bits, and its `info["is_success"]` says whether it ended at the goal.
+
+    Args:
+        bits: How many there are.
+    """
+
+    def __init__(self, bits: int = 10) -> None:
+        self._count, row = bits, spaces.MultiBinary(bits)
+        self.observation_space = spaces.Dict(achieved_goal=row, desired_goal=row)
+        self.action_space = spaces.Discrete(bits)
+
+    def _begin(self) -> Nest:
+        self._bits = self._goal = self.np_random.integers(2, size=self._count, dtype=np.int8)
+        while np.array_equal(self._bits, self._goal):
+            self._goal = self.np_random.integers(2, size=self._count, dtype=np.int8)
+        return {"achieved_goal": self._bits, "desired_goal": self._goal}
+
+    def step(self, action: Nest) -> StepResult:
+        self._time += 1
+        self._bits = self._bits ^ (np.arange(self._count) == action)
+        solved = bool(self.compute_terminated(self._bits, self._goal, {}))
+        observation = {"achieved_goal": self._bits, "desired_goal": self._goal}
+        is_late = self._time >= self._count and not solved
+        return observation, solved - 1.0, solved, is_late, {"is_success": solved}
+
+    def compute_reward(self, achieved_goal: Array, desired_goal: Array, info: object) -> Array:
+        """0 at the goal and else -1, for any batch shape."""
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal: Array, desired_goal: Array, info: object) -> Array:
+        """Whether the goal is reached, for any batch shape."""
+        return np.all(achieved_goal == desired_goal, axis=-1)

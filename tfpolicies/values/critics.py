@@ -233,7 +233,7 @@ class ActionValue(Critic):
 
     @no_autograph
     def values_and_embeddings(
-        self, observations: Nest, actions: Nest
+        self, observations: Nest, actions: Nest, state: Nest = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The values, and the torso's output `[..., F]` that they came from, for a second loss."""
 
@@ -241,7 +241,7 @@ class ActionValue(Critic):
             embedding, _ = self._embed(given)
             return given.unflatten((given.mark_invalid(self._dense(embedding)[:, 0]), embedding))
 
-        call = models.arguments(self).read(observations, action=actions)
+        call = models.arguments(self).read(observations, action=actions, state=state)
         return models.run(self, "embeddings", evaluate, call)
 
     def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
@@ -249,6 +249,22 @@ class ActionValue(Critic):
         pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
         encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
         return self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
+
+
+@no_autograph
+def states_after(
+    critic: Critic, observations: Nest, actions: Nest, state: Nest, valid: tf.Tensor
+) -> Nest:
+    """As `unroll`, but gives the state after each step, `[B, T, ...]`. `actions` may be `None`."""
+
+    def evaluate(given: Unpacked) -> Nest:
+        assert given.rows.timeline is not None
+        rows = given.rows._replace(timeline=given.rows.timeline._replace(every_state=True))
+        return given.unflatten(critic._embed(given._replace(rows=rows))[1])
+
+    given = {} if actions is None else {"action": actions}
+    call = models.arguments(critic).read(observations, True, state=state, valid=valid, **given)
+    return models.run(critic, "states", evaluate, call)
 
 
 def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,111 @@
+"""What SAC reaches with mixed actions, memory and hindsight, and what its pool then costs.
+
+The tasks are trained by the command, and scored by the greedy policy over 100 episodes. The maze
+needs gymnasium-robotics.
+"""
+
+import concurrent.futures
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import gymnasium
+import numpy as np
+from absl import app, flags
+
+import tfpolicies
+
+
+class Task(NamedTuple):
+    """`words` go to `tfpolicies train`. With `is_success`, the score is the share of such episodes."""
+
+    words: str
+    is_success: str | None = None
+
+
+_PENDULUM = "--env off_policy:hidden_velocity --algo sac --steps 20000"
+_BITS = "--env tfpolicies.testing:BitFlipEnv --steps 20000"
+_TASKS = {
+    "hybrid": Task("--env tfpolicies.testing:HybridEnv --algo sac --steps 10000"),
+    "hybrid by priority": Task(
+        "--env tfpolicies.testing:HybridEnv --algo sac --steps 10000 --set priority_exponent=0.6"
+    ),
+    "pendulum with memory": Task(f"{_PENDULUM} --memory gru --set hidden_sizes=64,64"),
+    "pendulum without": Task(f"{_PENDULUM} --set hidden_sizes=64,64".replace("20000", "50000")),
+    "bits with hindsight": Task(_BITS, "is_success"),
+    "bits without": Task(f"{_BITS} --set hindsight=none --algo sac", "is_success"),
+    "maze": Task("--env off_policy:maze --steps 30000", "success"),
+}
+_ONLY = flags.DEFINE_list("only", list(_TASKS), "The tasks to run.")
+_SEEDS = flags.DEFINE_list("seeds", ["1", "2", "3"], "The settings were chosen on 0.")
+_MORE = flags.DEFINE_spaceseplist("train_flags", [], "More flags for `train`.")
+_EPISODES = 100
+
+
+def hidden_velocity() -> gymnasium.Env:
+    """Pendulum, showing its angle alone."""
+    angle = gymnasium.spaces.Box(-1, 1, (2,))
+    return gymnasium.wrappers.TransformObservation(
+        gymnasium.make("Pendulum-v1"), lambda observation: observation[:2], angle
+    )
+
+
+def maze() -> gymnasium.Env:
+    return gymnasium.make("gymnasium_robotics:PointMaze_UMaze-v3")
+
+
+def train(task: Task, seed: str, folder: pathlib.Path) -> pathlib.Path:
+    words = [*task.words.split(), *_MORE.value, "--seed", seed, "--episodes", "0"]
+    paths = [str(pathlib.Path(__file__).parent), *sys.path]
+    subprocess.run(
+        [sys.executable, "-m", "tfpolicies", "train", "--out", folder, *words],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
+    return folder
+
+
+def score(task: Task, folder: pathlib.Path) -> float:
+    from tfpolicies.cli import recipe
+    from tfpolicies.cli.task import make_env
+
+    env = make_env(recipe.Recipe.read(folder).task)
+    policy = tfpolicies.CompiledPolicy(tfpolicies.load(folder / "policy.keras"))
+    scores = np.zeros(_EPISODES)
+    for episode in range(_EPISODES):
+        observation, state, ended = env.reset(seed=10_000 + episode)[0], None, False
+        while not ended:
+            action, _, state, _ = policy.act(observation, state, deterministic=True)
+            observation, reward, terminated, truncated, info = env.step(action)
+            ended = terminated or truncated
+            scores[episode] = info[task.is_success] if task.is_success else scores[episode] + reward
+    return float(scores.mean())
+
+
+def main(_: Sequence[str]) -> None:
+    print("| task | mean | each seed |\n|---|---|---|")
+    with (
+        tempfile.TemporaryDirectory() as root,
+        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
+        runs = {
+            name: [
+                pool.submit(train, _TASKS[name], seed, pathlib.Path(root, name, seed))
+                for seed in _SEEDS.value
+            ]
+            for name in _ONLY.value
+        }
+        for name, folders in runs.items():
+            scores = [score(_TASKS[name], folder.result()) for folder in folders]
+            each = "; ".join(f"{value:.2f}" for value in scores)
+            print(f"| {name} | {statistics.mean(scores):.2f} | {each} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

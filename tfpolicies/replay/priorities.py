@@ -1,0 +1,73 @@
+"""Draws rows in proportion to their priorities (Schaul et al., 2016)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfpolicies.replay.ring import Array, Ring
+
+
+class Priorities:
+    """A sum tree over a ring's slots: node `i` holds the sum of nodes `2 i` and `2 i + 1`.
+
+    A new row has the largest priority so far. It gets that when the tree is next used, so writing
+    rows costs nothing more.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, self._depth = ring, (ring.capacity - 1).bit_length()
+        self._first_leaf = 2**self._depth
+        self._sums = np.zeros(2 * self._first_leaf)
+        self._largest, self._seen = 1.0, 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._sums.nbytes
+
+    def draw(self, count: int, random: np.random.Generator) -> tuple[Array, Array]:
+        """`[count]` slots, and for each the chance of a uniform draw over its own chance."""
+        self._catch_up()
+        sums = self._sums
+        if not sums[1]:
+            raise ValueError("Every row has the priority 0, so none can be drawn.")
+        mass, nodes = random.random(count) * sums[1], np.ones(count, np.int64)
+        for _ in range(self._depth):
+            left = sums[2 * nodes]
+            # Rounding must not lead into a part that has nothing.
+            goes_right = (mass >= left) & (sums[2 * nodes + 1] > 0)
+            mass, nodes = mass - left * goes_right, 2 * nodes + goes_right
+        return nodes - self._first_leaf, sums[1] / (self._ring.size * sums[nodes])
+
+    def set(self, serials: Array, priorities: Array) -> None:
+        """Gives rows their priorities, but for those that have been overwritten."""
+        self._catch_up()
+        stored = serials >= self._ring.written - self._ring.size
+        self._assign(serials[stored] % self._ring.capacity, priorities[stored])
+        self._largest = float(priorities[stored].max(initial=self._largest))
+
+    def to_array(self) -> Array:
+        """The largest priority so far, and then each row's, from the oldest on."""
+        self._catch_up()
+        slots = self._ring.newest_slots(self._ring.size)
+        return np.append(self._largest, self._sums[self._first_leaf + slots])
+
+    @classmethod
+    def from_array(cls, ring: Ring, array: Array) -> Priorities:
+        made = cls(ring)
+        made._assign(ring.newest_slots(ring.size), array[1:])
+        made._largest, made._seen = float(array[0]), ring.written
+        return made
+
+    def _catch_up(self) -> None:
+        ring = self._ring
+        if new := min(ring.written - self._seen, ring.size):
+            self._assign(ring.newest_slots(new), self._largest)
+            self._seen = ring.written
+
+    def _assign(self, slots: Array, priorities: Array | float) -> None:
+        nodes, sums = slots + self._first_leaf, self._sums
+        sums[nodes] = priorities
+        # Summed afresh, since adding differences would drift, and depend on the history.
+        for _ in range(self._depth):
+            nodes = nodes // 2
+            sums[nodes] = sums[2 * nodes] + sums[2 * nodes + 1]
