@@ -26,15 +26,17 @@ lint: dev
 bench: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/speed.py --peers_python $(PEERS)/bin/python
 	"$(BIN)/python" benchmarks/scaling.py
+	"$(BIN)/python" benchmarks/pool_costs.py
 	"$(BIN)/python" benchmarks/startup.py
 
 scores: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/scores.py
 	"$(BIN)/python" benchmarks/offline.py --peers_python $(PEERS)/bin/python
+	"$(BIN)/python" benchmarks/off_policy.py
 	"$(BIN)/python" benchmarks/returns.py --peers_python $(PEERS)/bin/python
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed
-	$(INSTALL) ".[mujoco]" --quiet
+	$(INSTALL) ".[mujoco]" gymnasium-robotics --quiet
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet --requirement $<
 	@touch $@

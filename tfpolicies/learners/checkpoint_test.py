@@ -98,7 +98,7 @@ class LoadPolicyTest(absltest.TestCase):
         self.rewrite("policy.keras", lambda data: data[:-100])
         with self.assertRaisesRegex(ValueError, "The policy in .* is cut short"):
             load_policy(self.path)
-        self.rewrite("checkpoint.json", lambda data: json.dumps({"format_version": 2}))
+        self.rewrite("checkpoint.json", lambda data: json.dumps({"format_version": 3}))
         with self.assertRaisesRegex(ValueError, "newer format"):
             load_policy(self.path)
 

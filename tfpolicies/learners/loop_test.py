@@ -162,7 +162,7 @@ class LoopTest(parameterized.TestCase):
                 except ValueError as error:
                     self.assertIn(f"{self.checkpoint} is not a checkpoint, or is dam", str(error))
                 else:
-                    np.testing.assert_equal(found, {"format_version": 1, **state})
+                    np.testing.assert_equal(found, {"format_version": 2, **state})
         checkpoint.write(self.checkpoint, state)
         with self.assertRaisesRegex(ValueError, "it lacks collector"):
             Idle().restore(self.checkpoint)

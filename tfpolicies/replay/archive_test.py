@@ -133,7 +133,7 @@ class ArchiveTest(parameterized.TestCase):
         self.assertEqual(pickle.dumps(pool), before)
 
     @parameterized.parameters(
-        (dict(version=2), "format version 2"),
+        (dict(version=3), "format version 3"),
         (dict(rows=10**12, capacity=10**12, written=10**12), "declares"),
         (dict(shape=[10**6, 10**6]), "declares"),
         (dict(capacity=10**17), "too much memory"),
