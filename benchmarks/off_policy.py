@@ -1,4 +1,4 @@
-"""What SAC reaches with mixed actions, memory and hindsight, and what its pool then costs.
+"""What SAC reaches with mixed actions, memory and hindsight.
 
 The tasks are trained by the command, and scored by the greedy policy over 100 episodes. The maze
 needs gymnasium-robotics.
@@ -28,15 +28,15 @@ class Task(NamedTuple):
     is_success: str | None = None
 
 
-_PENDULUM = "--env off_policy:hidden_velocity --algo sac --steps 20000"
+_PENDULUM = "--env off_policy:hidden_velocity --algo sac --set hidden_sizes=64,64"
 _BITS = "--env tfpolicies.testing:BitFlipEnv --steps 20000"
 _TASKS = {
     "hybrid": Task("--env tfpolicies.testing:HybridEnv --algo sac --steps 10000"),
     "hybrid by priority": Task(
         "--env tfpolicies.testing:HybridEnv --algo sac --steps 10000 --set priority_exponent=0.6"
     ),
-    "pendulum with memory": Task(f"{_PENDULUM} --memory gru --set hidden_sizes=64,64"),
-    "pendulum without": Task(f"{_PENDULUM} --set hidden_sizes=64,64".replace("20000", "50000")),
+    "pendulum with memory": Task(f"{_PENDULUM} --memory gru --steps 20000"),
+    "pendulum without": Task(f"{_PENDULUM} --steps 50000"),
     "bits with hindsight": Task(_BITS, "is_success"),
     "bits without": Task(f"{_BITS} --set hindsight=none --algo sac", "is_success"),
     "maze": Task("--env off_policy:maze --steps 30000", "success"),

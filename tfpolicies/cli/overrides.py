@@ -35,6 +35,12 @@ def _encodings(value: object) -> str | None:
     return None if spellings.is_none(value) else spellings.choice(value, known)
 
 
+def _hindsight(value: object) -> str:
+    from tfpolicies.replay.hindsight import STRATEGIES
+
+    return spellings.choice(value, STRATEGIES)
+
+
 def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if spellings.is_none(value) else read(value)
 
@@ -49,6 +55,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "hidden_sizes": spellings.sizes,
     "activation": _activation,
     "encodings": _encodings,
+    "hindsight": _optional(_hindsight),
     "init_scale": spellings.number,
     "memory": _optional(functools.partial(spellings.choice, known=presets.CELLS)),
     "eval_every": _optional(lambda value: spellings.whole(value, least=0) or None),
