@@ -22,7 +22,7 @@ import tfpolicies
 
 
 class Task(NamedTuple):
-    """`words` go to `tfpolicies train`. With `is_success`, the score is the share of such episodes."""
+    """`words` go to `train`. `is_success` names an info to average, in place of the return."""
 
     words: str
     is_success: str | None = None

@@ -44,7 +44,7 @@ def plan(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
         raise UserError(f"The policy of --init keeps its network, so {min(fixed)} cannot be set.")
     draft = Recipe(**{"algo": "", "head": None, "seed": 0, "options": {}, **given})
     traits = _traits(draft, changes)
-    algo = draft.algo or presets.default_algorithm(traits)
+    algo = draft.algo or ("sac" if "hindsight" in changes else presets.default_algorithm(traits))
     chosen = overrides.apply(presets.preset(algo, draft.env, traits), changes)
     return dataclasses.replace(draft, algo=algo, options=chosen)
 
@@ -108,15 +108,16 @@ def _has_goals(env: Any) -> bool:
     if "compute_reward" not in goal_functions(env):
         return False
 
-    from tfpolicies.learners import Collector, goals
+    from tfpolicies.learners import Collector, goals, soft_values
 
     policy = tfpolicies.ActorPolicy(
         env.observation_space, env.action_space, tfpolicies.networks.MLP(())
     )
     try:
+        soft_values.for_policy(policy, None)  # There may be too many actions for SAC.
         hindsight = goals.make_hindsight("future", env, policy.observation_spec)
         problem = goals.disagreement(hindsight, Collector(policy, env, 0).collect(_PROBING_STEPS))
-    except ValueError as error:
+    except (ValueError, FloatingPointError) as error:
         problem = str(error)
     if problem:
         warn_once(f"Training without hindsight. {problem}")

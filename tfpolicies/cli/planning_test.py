@@ -9,6 +9,7 @@ from absl import flags
 from absl.testing import absltest, parameterized
 
 from tfpolicies.cli import planning, recipe, train
+from tfpolicies.testing import BitFlipEnv
 
 _BITS, _HYBRID = "--env=tfpolicies.testing:BitFlipEnv", "--env=tfpolicies.testing:HybridEnv"
 
@@ -21,7 +22,25 @@ class Pictures(gymnasium.Env):
         return self.observation_space.sample(), {}
 
 
-gymnasium.register("Pictures-v0", Pictures)
+class NeedsInfo(BitFlipEnv):
+    def step(self, action):
+        return self.reset()[0], -1.0, False, False, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -1.0
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return info["crashed"]
+
+
+class ManyActions(BitFlipEnv):
+    def __init__(self):
+        super().__init__()
+        self.action_space = gymnasium.spaces.MultiDiscrete([9] * 4)
+
+
+for kind in (Pictures, NeedsInfo, ManyActions):
+    gymnasium.register(f"{kind.__name__}-v0", kind)
 
 
 class PlanningTest(parameterized.TestCase):
@@ -38,7 +57,7 @@ class PlanningTest(parameterized.TestCase):
     @parameterized.parameters(
         ([], "sac", "future"),
         (["--set=hindsight=final"], "sac", "final"),
-        (["--algo=sac", "--set=hindsight=none"], "sac", None),
+        (["--set=hindsight=none"], "sac", None),
         (["--algo=ppo"], "ppo", None),
         (["--set=epochs=2"], "ppo", None),
         (["--memory=gru"], "ppo", None),
@@ -50,10 +69,15 @@ class PlanningTest(parameterized.TestCase):
         self.assertEqual((stored.algo, stored.options.get("hindsight")), (algo, hindsight))
         stored.learner_type().settings_type(**stored.settings())  # It knows them all.
 
-    def test_no_hindsight_where_a_wrapper_changes_the_rewards(self):
+    @parameterized.parameters(
+        ([_BITS, "--wrapper=ClipReward(-0.5, 0)"], "differ from its compute_reward"),
+        (["--env=NeedsInfo-v0"], "compute_terminated must give"),
+        (["--env=ManyActions-v0"], "at most 4096"),
+    )
+    def test_no_hindsight_where_it_would_fail(self, words, cause):
         with self.assertLogs(level="WARNING") as logs:
-            plan = self.plan(_BITS, "--wrapper=ClipReward(-0.5, 0)")
-        self.assertIn("Training without hindsight", "".join(logs.output))
+            plan = self.plan(*words)
+        self.assertRegex("".join(logs.output), f"Training without hindsight.*{cause}")
         self.assertEqual(plan.algo, "ppo")
 
     def test_mixed_actions_get_sac_s_preset_on_request(self):

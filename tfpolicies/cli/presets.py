@@ -212,6 +212,7 @@ def _fit_sac(options: Preset, traits: Traits, is_untuned: bool) -> None:
     if is_untuned and (has_continuous or traits.goals) and not traits.pixels:
         options |= _UNTUNED_SAC
         options["target_entropy"] = -traits.dimensions / 2 if has_continuous else None
+        options |= {} if traits.continuous else {"log_barrier": 0.1}
         if traits.dimensions > _MOST_FEW_DIMENSIONS:
             options |= {**_FOR_MANY_DIMENSIONS, "target_entropy": -float(traits.dimensions)}
         # Fresh critics for a given policy need all of the warm-up.

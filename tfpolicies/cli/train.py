@@ -164,6 +164,8 @@ def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
     origin = f" | from {plan.init}" if plan.init else ""
     origin += f", with {warmup:,} steps for the critics alone" if warmup else ""
     origin += " | with hindsight" if getattr(learner.settings, "hindsight", None) else ""
+    if learner.settings.incremental_checkpoints:
+        origin += f" | the pool's rows go to {CHECKPOINT}.rows"
     print(f" | {summary.one_line(learner.policy)}{origin}")
     sys.stdout.flush()
 

@@ -44,6 +44,8 @@ def write(
     The `policy` goes in as a policy file, if it can be saved as one. Only `load_policy` reads it.
     """
     folder, segments = _rows_folder(files.expand(path)), set[str]()
+    if incremental:
+        _guard_alike(folder, files.expand(path))
     with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
         def store(value: object) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def write(
                 name = f"{_POOL}-{len(archive.filelist)}" if _POOL in archive.namelist() else _POOL
                 with archive.open(name, "w", force_zip64=True) as member:
                     notes = storage.write_copy(value, member, folder if incremental else None)
-                segments.update(segment for segment, _ in notes.get("segments", ()))
+                segments.update(each.name for each in notes.get("segments", ()))
                 return {"__pool__": name, **notes}
             name = f"arrays/{len(archive.filelist)}.npy"
             with archive.open(name, "w", force_zip64=True) as member:
@@ -109,6 +111,14 @@ def load_policy(
 
 def _rows_folder(path: files.PathLike) -> pathlib.Path:
     return pathlib.Path(f"{os.path.realpath(path)}.rows")
+
+
+def _guard_alike(folder: pathlib.Path, path: pathlib.Path) -> None:
+    """Opens the rows' folder only to those who may read the checkpoint, if there is one yet."""
+    with contextlib.suppress(OSError):
+        mode = path.stat().st_mode & 0o666
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o700 | mode | (mode & 0o444) >> 2)
 
 
 def _add_policy(archive: zipfile.ZipFile, policy: Policy, parent: pathlib.Path) -> None:

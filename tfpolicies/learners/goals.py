@@ -26,16 +26,19 @@ def make_hindsight(setting: str | Hindsight, env: object, observation: Nest) -> 
 
 
 def disagreement(relabelling: Hindsight, rollout: dict[str, Nest]) -> str | None:
-    """Says so if the rollout's rewards are not what `compute_reward` gives for its own goals."""
+    """Says so if a rollout's rewards or endings are not what the functions give for its goals."""
     goals = (
         rollout["next_observation"][hindsight.ACHIEVED],
         rollout["observation"][hindsight.DESIRED],
     )
-    goals, paid = tree.map_structure(lambda x: x[rollout["valid"]], (goals, rollout["reward"]))
-    computed = hindsight.rewards(relabelling, *goals)
-    if np.allclose(computed, paid, rtol=1e-4, atol=1e-4):
-        return None
-    return (
-        "The environment's rewards differ from its compute_reward, as under a wrapper that changes "
-        "rewards or observations. Steps with hindsight would be paid otherwise than the rest."
+    goals, paid, ended = tree.map_structure(
+        lambda leaf: leaf[rollout["valid"]], (goals, rollout["reward"], rollout["terminated"])
     )
+    if not np.allclose(hindsight.rewards(relabelling, *goals), paid, rtol=1e-4, atol=1e-4):
+        return (
+            "The environment's rewards differ from its compute_reward, as under a wrapper that "
+            "changes rewards or observations. Steps with hindsight would be paid otherwise."
+        )
+    if np.any(hindsight.endings(relabelling, *goals) > ended):
+        return "The environment goes on where its compute_terminated says that it has ended."
+    return None

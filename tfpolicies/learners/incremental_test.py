@@ -109,8 +109,31 @@ class IncrementalTest(absltest.TestCase):
         with self.assertRaisesRegex(ValueError, f"{segment.name} is truncated"):
             self.read()
         segment.unlink()
-        with self.assertRaisesRegex(ValueError, "it.zip.rows, which lacks"):
+        with self.assertRaisesRegex(
+            FileNotFoundError, f"with its folder.*it.zip.rows.{segment.name}"
+        ):
             self.read()
+
+    def test_damaged_rows_are_written_again_and_stay_private(self):
+        add(self.pool, 3)
+        self.write()
+        self.path.chmod(0o600)
+        (segment,) = self.rows.iterdir()
+        segment.write_bytes(segment.read_bytes()[:-1])
+        self.write()
+        np.testing.assert_equal(contents(self.read()), contents(self.pool))
+        self.assertEqual(self.rows.stat().st_mode & 0o777, 0o700)
+
+    def test_a_subclass_keeps_its_own_save_and_attributes(self):
+        class Buffered(ReplayPool):
+            _priorities = np.ones(3)
+
+            def save(self, path):
+                add(self, 2)
+                super().save(path)
+
+        self.write(Buffered(self.pool.fields, 8), incremental=False)
+        self.assertLen(self.read(), 2)
 
 
 if __name__ == "__main__":

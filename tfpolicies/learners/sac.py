@@ -256,13 +256,12 @@ class SAC(Learner):
         if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
             raise ValueError("dynamics_cost: it needs continuous actions, which a critic takes in.")
 
-    @property
-    def _sampler(self) -> Sampler:
+    def _make_sampler(self) -> Sampler:
         return Sampler(self.pool, self.settings, self._hindsight, self._has_memory)
 
     def _sample_and_update(self, warming_up: bool, anchoring: float) -> np.ndarray:
         """Makes one call's updates, and returns the weights that `_train` gave, if any."""
-        sampler, turns, names = self._sampler, self._actor_turns(), self._metric_names
+        sampler, turns, names = self._make_sampler(), self._actor_turns(), self._metric_names
         rows, ids = sampler.draw(self._updates_per_call, self._actions.noise_size, self.random)
         if self.settings.normalize_rewards:
             rows["reward"] = rows["reward"] / self._reward_scale.bounding_scale()
@@ -287,10 +286,11 @@ class SAC(Learner):
             One vector: the latest metrics; with priorities, each row's error; and, after a whole
             round, the collector's weights.
         """
-        cycles, size = self._updates_per_call // len(turns), self._sampler.size
+        sampler = self._make_sampler()
+        cycles, size = self._updates_per_call // len(turns), sampler.size
         batches = TensorDict.from_nest(rows, [cycles * len(turns) * size])
         batches = batches.reshape((cycles, len(turns), size))
-        length, names = self._sampler.length, self._metric_names
+        length, names = sampler.length, self._metric_names
 
         def run_cycle(index: Any, _: tf.Tensor, errors: Nest) -> tuple[Any, tf.Tensor, Nest]:
             metrics: dict[str, tf.Tensor] = {}

@@ -36,7 +36,7 @@ class Steps:
     """Transitions that stand alone.
 
     Attributes:
-        rows: The tensors `[N, ...]` that `sac_sampling.draw` lists.
+        rows: The tensors `[N, ...]` that `Sampler.draw` lists.
         successor: The observations whose values the targets take.
     """
 

@@ -99,6 +99,9 @@ class Losses:
             )  # fmt: skip
         soft_value = -self._mean(now.total(temperature))
         total, entropy_error = soft_value + replicas.part_of(losses), self._mean(now.entropy_error)
+        if self.settings.log_barrier and now.barrier is not None:
+            discrete_temperature = tf.reshape(temperature, [-1])[-1]
+            total += self.settings.log_barrier * discrete_temperature * self._mean(now.barrier)
         if self.anchor is not None and learns:
             own = [tf.stop_gradient(self._mean(tf.abs(now.q))), tf.stop_gradient(entropy_error)]
             size, whole_error = replicas.total(own)

@@ -65,9 +65,24 @@ class PartsTest(parameterized.TestCase):
 
     def test_hindsight_flips_bits(self):
         settings = dict(gamma=0.9, tau=0.05, temperature=0.1, learning_rate=5e-3, batch_size=128)
-        learner = sac(BitFlipEnv(7), hindsight="future", **settings).learn(3000)
+        learner = sac(BitFlipEnv(7), hindsight="future", log_barrier=0.1, **settings).learn(3000)
         returns = learners.evaluate(learner.policy, BitFlipEnv(7), 50)
         self.assertGreater(np.mean(returns > -7), 0.8)
+
+    @parameterized.parameters((0.0, 0.0), (0.1, 1.0))
+    def test_the_barrier_revives_an_action_whose_chance_has_sunk(self, log_barrier, expected):
+        choice = spaces.Discrete(2)
+        pool, zeros = tfpolicies.ReplayPool.for_transitions(BOX, choice, 2), np.zeros((2, 1))
+        rows = dict(observation=zeros, next_observation=zeros, action=[0, 1], reward=[0, 1])
+        pool.add_samples({**rows, "terminated": [1, 1], "truncated": [0, 0]})
+        policy = tfpolicies.ActorPolicy(BOX, choice, networks.MLP(()))
+        policy.trainable_weights[-1].assign([15, -15])
+        learners.SAC(
+            policy, pool=pool, log_barrier=log_barrier, learning_rate=0.2, temperature=0.1,
+            critic=soft_values.for_policy(policy, None).default_critic(networks.MLP(())),
+            learn_temperature=False, updates=10,
+        ).learn(20)  # fmt: skip
+        self.assertAlmostEqual(np.exp(policy.log_probs([0.0], 1)), expected, delta=0.02)
 
     @parameterized.parameters((0.0, 0.25), (1.0, 0.1))
     def test_importance_weights_undo_the_priorities(self, importance_exponent, expected):

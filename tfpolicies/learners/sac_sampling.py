@@ -54,10 +54,9 @@ class Sampler:
         batch["reward"], ids = rows["reward"], None
         if self.has_memory:
             batch["discount"] = self.settings.gamma * np.logical_not(rows["terminated"])
-            batch["valid"], counted = rows["valid"], rows["valid"].copy()
-            counted[:, : self.settings.burn_in] = False
-            totals = np.repeat(counted.reshape(batches, -1).sum(axis=1), self.size)
-            batch["share"] = np.float32(counted * (self.settings.batch_size / totals[:, None]))
+            batch["valid"], share = rows["valid"], rows["share"]
+            totals = np.repeat(share.reshape(batches, -1).sum(axis=1), self.size)
+            batch["share"] = np.float32(share * (self.settings.batch_size / totals[:, None]))
         discount = batch.get("discount", rows.get("discount"))
         batch["discount"] = discount.astype(np.float32, copy=False)
         if self.settings.priority_exponent:
@@ -66,7 +65,7 @@ class Sampler:
             batch["importance"] = np.broadcast_to(weights, discount.T.shape).T.copy()
             ids = rows["row_id"]
             if self.has_memory:
-                ids = np.where(counted, ids, -1)[:, -self.length :]
+                ids = np.where(share > 0, ids, -1)[:, -self.length :]
         for name in ("noise", "next_noise"):
             batch[name] = random.standard_normal((*discount.shape, noise_size), np.float32)
         return batch, ids

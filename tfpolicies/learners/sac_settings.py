@@ -28,6 +28,9 @@ class SACSettings(Settings):
             actions of both kinds, it is the continuous leaves' target.
         discrete_target_entropy: For actions of both kinds, the discrete leaves' target, which has
             a temperature of its own. Default: half their largest entropy.
+        log_barrier: The actor also maximises the mean log-prob of the legal discrete actions, with
+            this weight times the temperature. Without it, an action whose chance has sunk to
+            nearly 0 gets no gradient, however good the critics find it.
         critic_warmup: For a policy that is already good, which fresh critics would ruin. For
             these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
             its statistics and the temperature hold still. Then the actor also pays for its KL
@@ -75,6 +78,7 @@ class SACSettings(Settings):
     normalize_rewards: bool = False
     dynamics_cost: Weight = 0.0
     discrete_target_entropy: float | None = None
+    log_barrier: Weight = 0.0
     sequence_length: Count = 16
     burn_in: Annotated[int, NOT_NEGATIVE] = 8
     hindsight: str | Hindsight | None = None

@@ -32,12 +32,14 @@ _MOST_MIXED_ACTIONS = 256
 class SoftValue(NamedTuple):
     """For each row: the expected Q, the entropy, and how far that is above target.
 
-    For mixed actions the last two are `[2, N]`: the continuous leaves', and the discrete ones'.
+    For mixed actions those two are `[2, N]`: the continuous leaves', and the discrete ones'.
+    `barrier` is minus the mean log-prob of the legal discrete actions, if there are any.
     """
 
     q: tf.Tensor
     entropy: tf.Tensor
     entropy_error: tf.Tensor
+    barrier: tf.Tensor | None = None
 
     def total(self, temperature: tf.Tensor) -> tf.Tensor:
         """`Q + temperature * entropy`, with one temperature for each kind of entropy."""
@@ -168,7 +170,8 @@ class Discrete:
         log_probs = tf.transpose(distribution.log_prob(self._layout.unflatten(self._all.values)))
         q_values = _combine([critic(observation) for critic in critics], pessimism)
         entropy, q = distribution.entropy(), tf.reduce_sum(tf.exp(log_probs) * q_values, axis=1)
-        return SoftValue(q, entropy, entropy - self._all.target(log_probs, axis=1))
+        entropy_error = entropy - self._all.target(log_probs, axis=1)
+        return SoftValue(q, entropy, entropy_error, _barrier(log_probs, axis=1))
 
 
 class Mixed(Continuous):
@@ -214,7 +217,8 @@ class Mixed(Continuous):
 
         continuous, discrete = -expected(log_density) - self._log_volume, -expected(log_mass)
         errors = [continuous - self.target_entropy, discrete - self._all.target(log_mass, axis=0)]
-        return SoftValue(expected(q), tf.stack([continuous, discrete]), tf.stack(errors))
+        entropies = tf.stack([continuous, discrete])
+        return SoftValue(expected(q), entropies, tf.stack(errors), _barrier(log_mass, axis=0))
 
     def _draw_for_each_combination(
         self, distribution: Distribution, noise: tf.Tensor
@@ -244,6 +248,12 @@ class Mixed(Continuous):
         """`[N, ...]` as `[K, N, ...]`."""
         count = self._all.count
         return tree.map_structure(lambda x: tf.broadcast_to(x, [count, *tensors.shape(x)]), rows)
+
+
+def _barrier(log_probs: tf.Tensor, axis: int) -> tf.Tensor:
+    legal = log_probs > -np.inf
+    total = tf.reduce_sum(tf.where(legal, log_probs, 0.0), axis)
+    return -total / tf.reduce_sum(tf.cast(legal, tf.float32), axis)
 
 
 def _combine(estimates: list[tf.Tensor], pessimism: float) -> tf.Tensor:

@@ -20,7 +20,8 @@ Column: TypeAlias = "Array | Frames"
 # Below these many bytes, sharing would cost more time than its memory is worth.
 _SMALLEST_LEAF, _SMALLEST_FRAME = 2048, 512
 # Gymnasium stacks frames on the first axis, and others join their channels on the last.
-_MOST_FRAMES_ON_AXIS = {0: 16, -1: 32}
+# A last axis of 2 or 3 is more likely one picture's colours, which would only be slower apart.
+_FRAMES_ON_AXIS = {0: range(2, 17), -1: range(4, 33)}
 
 
 class Frames:
@@ -37,6 +38,7 @@ class Frames:
         count = 1 if axis is None else spec.shape[axis]
         self.spec, self.axis, self.dtype = spec, axis, spec.dtype
         self.frame_bytes = spec.size * spec.dtype.itemsize // count
+        np.empty((rows, self.frame_bytes), np.uint8)  # Raises if a new frame a row cannot fit.
         self.held = np.empty((rows, count), object)
         self._rows_written = self._frames_added = 0
 
@@ -81,8 +83,8 @@ def make_column(spec: Spec, rows: int) -> Column:
     size = spec.size * spec.dtype.itemsize
     if size < _SMALLEST_LEAF:
         return np.zeros((rows, *spec.shape), spec.dtype)
-    for axis, most in _MOST_FRAMES_ON_AXIS.items():
-        if 1 < spec.shape[axis] <= min(most, size // _SMALLEST_FRAME):
+    for axis, counts in _FRAMES_ON_AXIS.items():
+        if spec.shape[axis] in counts and size // spec.shape[axis] >= _SMALLEST_FRAME:
             return Frames(spec, axis, rows)
     return Frames(spec, None, rows)
 

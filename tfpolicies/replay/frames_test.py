@@ -1,4 +1,5 @@
 import collections
+import gc
 import pathlib
 import pickle
 import tempfile
@@ -63,6 +64,7 @@ class FramesTest(parameterized.TestCase):
         empty = tracemalloc.get_traced_memory()[0]
         for time in range(0, 300, 3):
             pool.add_rollout({name: each[time : time + 3] for name, each in steps.items()})
+        gc.collect()  # Python keeps freed tuples for reuse.
         used = tracemalloc.get_traced_memory()[0] - empty
         self.assertBetween(used / 250, 84 * 84, 8000)
         self.assertAlmostEqual(pool.nbytes / used, 1, delta=0.05)
@@ -118,6 +120,10 @@ class FramesTest(parameterized.TestCase):
         wider.load_experience(self.path)
         found = wider.last_n_batch(10)["observation"]
         np.testing.assert_array_equal(found, as_rows(steps)["observation"])
+
+    def test_a_pool_that_cannot_fit_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "too much memory"):
+            ReplayPool.for_transitions(Spec((4, 10**4, 10**4), np.uint8), Spec(), 10**7)
 
 
 if __name__ == "__main__":

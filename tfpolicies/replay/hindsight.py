@@ -106,12 +106,12 @@ def relabel(
     desired = _rows(steps["observation"][DESIRED], judged)
     steps["reward"] = steps["reward"].astype(np.result_type(steps["reward"], np.float32))
     steps["reward"][judged] = rewards(hindsight, achieved, desired)
-    if (ends := hindsight.compute_terminated) is not None:
+    if hindsight.compute_terminated is not None:
         # What ended an episode without its goal, such as a fall, ends it under any goal.
         fell = steps["terminated"][judged].astype(bool)
-        fell[fell] = _apply(ends, "compute_terminated", *_rows((achieved, old_goals), fell)) == 0
+        fell[fell] = ~endings(hindsight, *_rows((achieved, old_goals), fell))
         ended = np.zeros_like(judged)
-        ended[judged] = fell | (_apply(ends, "compute_terminated", achieved, desired) != 0)
+        ended[judged] = fell | endings(hindsight, achieved, desired)
         steps["terminated"][judged] = ended[judged]
         steps["valid"] &= ended.cumsum(axis=1) == ended
 
@@ -119,6 +119,13 @@ def relabel(
 def rewards(hindsight: Hindsight, achieved: Nest, desired: Nest) -> Array:
     """`compute_reward` for `[N]` pairs of goals."""
     return _apply(hindsight.compute_reward, "compute_reward", achieved, desired)
+
+
+def endings(hindsight: Hindsight, achieved: Nest, desired: Nest) -> Array:
+    """Likewise `compute_terminated`; all false if there is none."""
+    if hindsight.compute_terminated is None:
+        return np.zeros(len(tree.flatten(achieved)[0]), bool)
+    return _apply(hindsight.compute_terminated, "compute_terminated", achieved, desired) != 0
 
 
 def _apply(function: GoalFunction, name: str, achieved: Nest, desired: Nest) -> Array:

@@ -56,7 +56,9 @@ def priorities(row_ids: npt.ArrayLike, values: npt.ArrayLike, written: int) -> t
     if (unknown := (ids < 0) | (ids >= written)).any():
         raise ValueError(f"row_ids: this pool has had no row {ids[unknown][0]}.")
     if (bad := ~are_priorities(given)).any():
-        raise ValueError(f"priorities: expected finite numbers from 0 on, got {given[bad][0]}.")
+        raise ValueError(
+            f"priorities: expected numbers from 0 to {_LARGEST_PRIORITY}, got {given[bad][0]}."
+        )
     return ids.astype(np.int64).ravel(), np.broadcast_to(given, ids.shape).ravel()
 
 

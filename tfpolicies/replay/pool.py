@@ -53,10 +53,10 @@ class ReplayPool:
     """
 
     # Each is made on first use.
-    _priorities: Priorities | None = None
-    _episodes: Episodes | None = None
+    _ring_priorities: Priorities | None = None
+    _ring_episodes: Episodes | None = None
     # For each folder of an incremental checkpoint, the files there that hold these rows.
-    _segments: Mapping[pathlib.Path, list[tuple[str, int]]] = {}
+    _ring_segments: Mapping[pathlib.Path, list[storage.Segment]] = {}
 
     def __init__(self, fields: Space, capacity: int) -> None:
         capacity = checks.integer(capacity, "capacity")
@@ -112,7 +112,7 @@ class ReplayPool:
     @property
     def nbytes(self) -> int:
         """The memory that the full pool takes, if its rows share frames as those so far do."""
-        return self._ring.nbytes + (self._priorities.nbytes if self._priorities else 0)
+        return self._ring.nbytes + (self._ring_priorities.nbytes if self._ring_priorities else 0)
 
     def __len__(self) -> int:
         return self._ring.size
@@ -124,7 +124,7 @@ class ReplayPool:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_priorities=None, _episodes=None, _segments={})
+        vars(self).update(_ring_priorities=None, _ring_episodes=None, _ring_segments={})
         vars(self).update(state, _lock=threading.Lock())
 
     def add_samples(
@@ -191,11 +191,11 @@ class ReplayPool:
         Args:
             row_ids: A batch's `row_id`, which counts the rows that were ever added, from 0. Rows
                 that have been overwritten since are ignored.
-            priorities: A number from 0 on for each, or one for all.
+            priorities: A number from 0 on for each, or one for all. New rows get at least 1.
         """
         checked = inputs.priorities(row_ids, priorities, self._ring.written)
         with self._lock:
-            self._priority_tree().set(*checked)
+            self._made_priorities().set(*checked)
 
     def random_batch(
         self,
@@ -206,8 +206,8 @@ class ReplayPool:
         prioritized: bool = False,
     ) -> Nest:
         """`[batch_size, ...]` rows, drawn with replacement; by default uniformly."""
-        slots, weights = self._draw(batch_size, inputs.generator(seed), prioritized)
-        return self._with_weights(self._batch(slots, episode_indices), slots, weights)
+        slots, weights = self._draw_slots(batch_size, inputs.generator(seed), prioritized)
+        return self._with_row_ids(self._batch(slots, episode_indices), slots, weights)
 
     def last_n_batch(self, n: int, *, episode_indices: bool = False) -> Nest:
         """The newest `min(n, len(pool))` rows, oldest first."""
@@ -252,20 +252,27 @@ class ReplayPool:
 
         With a `burn_in`, which may be 0, a sequence lies around the drawn row, and within the
         episode where that is long enough. That many earlier steps come before it, to warm up a
-        memory, with padding in front where there are fewer. The other keyword arguments are those
-        of `random_n_step_batch`.
+        memory, with padding in front where there are fewer. The batch then has each step's float32
+        `share` in a loss: 0 for burn-in and padding, and else a weight under which all stored
+        steps count alike. The other keyword arguments are those of `random_n_step_batch`.
         """
         length, random = checks.integer(length, "length"), inputs.generator(seed)
         inputs.require_room(self._layout, "valid", "first")
-        drawn, weights = self._draw(batch_size, random, prioritized, recency)
+        drawn, weights = self._draw_slots(batch_size, random, prioritized, recency)
         if burn_in is None:
             slots, valid = sampling.windows(self._ring, drawn, length)
         else:
             burn_in = checks.integer(burn_in, "burn_in", least=0)
-            slots, valid = sampling.windows_around(self._ring, drawn, length, burn_in, random)
-        batch = self._sequences(slots, valid, random, hindsight, burn_in or 0)
+            inputs.require_room(self._layout, "share")
+            slots, valid, frequencies = sampling.windows_around(
+                self._ring, drawn, length, burn_in, random
+            )
+        batch = self._sequences_at(slots, valid, random, hindsight, burn_in or 0)
         batch["first"] = valid & self._ring.is_first(slots)
-        return self._with_weights(batch, slots, weights)
+        if burn_in is not None:
+            counts = valid & (np.arange(-burn_in, length) >= 0)
+            batch["share"] = np.float32(counts / np.where(counts, frequencies, 1))
+        return self._with_row_ids(batch, slots, weights)
 
     def random_n_step_batch(
         self,
@@ -299,16 +306,16 @@ class ReplayPool:
         inputs.require_room(self._layout, "discount")
         names = transitions.Names(reward, next_observation, terminated, truncated)
         random = inputs.generator(seed)
-        starts, weights = self._draw(batch_size, random, prioritized, recency)
+        starts, weights = self._draw_slots(batch_size, random, prioritized, recency)
         if hindsight is None:
             batch = transitions.from_ring(self._ring, self._layout, names, starts, n, gamma)
         elif names != transitions.Names():
             raise ValueError(f"hindsight: expected the fields' usual names, got {tuple(names)}.")
         else:
             inputs.require_room(self._layout, "valid")
-            steps = self._sequences(*sampling.windows(self._ring, starts, n), random, hindsight)
+            steps = self._sequences_at(*sampling.windows(self._ring, starts, n), random, hindsight)
             batch = transitions.from_sequences(steps, gamma)
-        return self._with_weights(batch, starts, weights)
+        return self._with_row_ids(batch, starts, weights)
 
     def as_dataset(
         self,
@@ -379,11 +386,11 @@ class ReplayPool:
             ends = np.logical_or(ends, leaves[leaf].ravel())
         return ends
 
-    def _priority_tree(self) -> Priorities:
-        self._priorities = self._priorities or Priorities(self._ring)
-        return self._priorities
+    def _made_priorities(self) -> Priorities:
+        self._ring_priorities = self._ring_priorities or Priorities(self._ring)
+        return self._ring_priorities
 
-    def _draw(
+    def _draw_slots(
         self, batch_size: int, random: np.random.Generator, prioritized: bool, recency: float = 0.0
     ) -> tuple[Array, Array | None]:
         """Slots, and their importance weights if they are drawn by priority."""
@@ -395,18 +402,18 @@ class ReplayPool:
         if prioritized and recency:
             raise ValueError("Rows are drawn either by recency or by priority; got both.")
         if prioritized:
-            return self._priority_tree().draw(batch_size, random)
+            return self._made_priorities().draw(batch_size, random)
         if recency:
             return sampling.recent_slots(self._ring, batch_size, recency, random), None
         return random.integers(self._ring.size, size=batch_size), None
 
-    def _with_weights(self, batch: Nest, slots: Array, weights: Array | None) -> Nest:
+    def _with_row_ids(self, batch: Nest, slots: Array, weights: Array | None) -> Nest:
         if weights is None:
             return batch
         inputs.require_room(self._layout, "row_id", "weight")
         return {**batch, "row_id": self._ring.serials(slots), "weight": weights.astype(np.float32)}
 
-    def _sequences(
+    def _sequences_at(
         self,
         slots: Array,
         valid: Array,
@@ -417,10 +424,10 @@ class ReplayPool:
         steps = {**self._batch(slots), "valid": valid}
         if hindsight is not None:
             require_fields(hindsight, self._layout)
-            self._episodes = self._episodes or Episodes(self._ring)
+            self._ring_episodes = self._ring_episodes or Episodes(self._ring)
             chances, fractions = random.random((2, len(slots)))
             fractions = np.ones(len(slots)) if hindsight.strategy == "final" else fractions
-            sources = self._episodes.later(slots[:, burn_in], fractions)
+            sources = self._ring_episodes.later(slots[:, burn_in], fractions)
             goals = reached_goals(self._ring, self._layout, sources)
             relabel(hindsight, steps, goals, chances < hindsight.share, burn_in)
         return steps

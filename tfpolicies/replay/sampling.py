@@ -29,23 +29,34 @@ def windows(ring: Ring, starts: Array, length: int) -> tuple[Array, Array]:
 
 def windows_around(
     ring: Ring, anchors: Array, length: int, burn_in: int, random: np.random.Generator
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """As `windows`, for `length` steps that hold each anchor, after `burn_in` earlier steps.
 
-    The anchor's place is uniform, unless that would leave the episode. So the steps at both its
-    ends are drawn about as often as the others, and a short episode comes whole.
+    The anchor's place is uniform, unless that would leave the episode, so a short episode comes
+    whole. The third array is how often each step comes, where one amid a long episode has 1.
     """
-    reach = length - 1
+    reach, sight = length - 1, 2 * length - 1
     earlier = [anchors]
-    for _ in range(burn_in + reach):
+    for _ in range(max(burn_in + reach, sight)):
         earlier.append(ring.preceding(earlier[-1]))
-    later, is_real = windows(ring, anchors, length)
-    line, centre = np.column_stack([*earlier[:0:-1], later]), burn_in + reach
+    later, is_real = windows(ring, anchors, sight + 1)
+    line, centre = np.column_stack([*earlier[:0:-1], later]), len(earlier) - 1
     before = np.count_nonzero(np.diff(earlier, axis=0), axis=0)[:, None]
     after = is_real.sum(axis=1, keepdims=True) - 1
     places = np.maximum(random.integers(length, size=before.shape), reach - after)
     offsets = np.arange(-burn_in, length) - np.minimum(places, before)
-    return np.take_along_axis(line, centre + offsets, 1), (-before <= offsets) & (offsets <= after)
+    valid = (-before <= offsets) & (offsets <= after)
+    frequencies = _frequencies(before + offsets, after - offsets, length)
+    return np.take_along_axis(line, centre + offsets, 1), valid, frequencies
+
+
+def _frequencies(before: Array, after: Array, length: int) -> Array:
+    """For steps that have this many others of their episode before and after them."""
+    holders = np.minimum(before, length - 1) + np.minimum(after, length - 1) - length + 2
+    # An episode's first and last window also stand in for those that would have left it.
+    extra = (length - 1) / 2 * np.add(before < length, after < length, dtype=int)
+    steps = before + after + 1
+    return np.where(steps < length, steps, holders + extra) / length
 
 
 def count_steps(ring: Ring, slots: Array, move: Callable[[Array], Array]) -> Array:

@@ -28,13 +28,14 @@ class BurnInTest(absltest.TestCase):
             self.assertEqual(valid[burn_in:].sum(), min(length, len(episode)))
             self.assertEqual(np.argmax(valid), max(burn_in - start, 0))
 
-    def test_the_ends_of_an_episode_are_not_neglected(self):
-        pool = ReplayPool({"id": Spec((), int)}, 100)
-        pool.add_path({"id": np.arange(100)})
-        ids = pool.random_sequence_batch(20_000, 16, 0, burn_in=0)["id"]
-        counts = np.bincount(ids.ravel()) / (ids.size / 100)
-        self.assertBetween(counts.min(), 0.45, 1)
-        self.assertBetween(counts.max(), 1, 1.6)
+    def test_all_steps_count_alike_in_episodes_of_any_length(self):
+        pool = ReplayPool({"id": Spec((), int)}, 60)
+        for ids in np.split(np.arange(60), np.cumsum([1, 3, 5, 6, 9, 11])):
+            pool.add_path({"id": ids})
+        for length, burn_in in ((5, 2), (1, 0), (3, 9)):
+            batch = pool.random_sequence_batch(200_000, length, 0, burn_in=burn_in)
+            totals = np.bincount(batch["id"].ravel(), batch["share"].ravel())
+            np.testing.assert_allclose(totals / (200_000 * length / 60), 1, atol=0.06)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,14 @@ pool's description alone, and names the *segments* that have the rows: pool file
 from __future__ import annotations
 
 import contextlib
+import errno
 import pathlib
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Sequence
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +29,14 @@ _Pool = TypeVar("_Pool", bound="ReplayPool")
 _SEGMENT_NAME = re.compile(r"[0-9a-f]{32}\.pool")
 # A segment stays until its last row is overwritten, so none may hold more than this of the pool.
 _LARGEST_SEGMENT = 1 / 16
+
+
+class Segment(NamedTuple):
+    """A file with some of a pool's rows, which end at the serial `stop`."""
+
+    name: str
+    stop: int
+    size: int
 
 
 def save(pool: ReplayPool, path: files.PathLike, rows: int) -> None:
@@ -78,7 +89,12 @@ def write_copy(pool: ReplayPool, file: IO[bytes], folder: pathlib.Path | None) -
     Returns:
         JSON data for `read_copy`.
     """
-    _write(pool, file, len(pool) if folder is None else 0, with_priorities=True)
+    from tfpolicies.replay.pool import ReplayPool
+
+    if folder is None and type(pool).save is not ReplayPool.save:
+        _copy_own_save(pool, file)
+    else:
+        _write(pool, file, len(pool) if folder is None else 0, with_priorities=True)
     notes: dict[str, Any] = {"saved": [pool._saved, pool._last_file]}
     return notes if folder is None else {**notes, "segments": _write_segments(pool, folder)}
 
@@ -88,10 +104,10 @@ def read_copy(
 ) -> _Pool:
     """The pool as it was. Release 0.1 made no `notes`, and then no row counts as saved."""
     if "segments" in notes:
-        segments = [(name, stop) for name, stop in notes["segments"]]
-        parts = (_read_segment(folder, name) for name, _ in segments)
+        segments = [Segment(*each) for each in notes["segments"]]
+        parts = (_read_segment(folder, each.name) for each in segments)
         pool = _assemble(kind, folder, archive.read(path), parts)
-        pool._segments = {folder: segments}
+        pool._ring_segments = {folder: segments}
     else:
         pool = load(kind, path)
     marks = notes.get("saved") or [("", 0)] * 2
@@ -109,29 +125,45 @@ def remove_segments(folder: pathlib.Path, but: Collection[str]) -> None:
         folder.rmdir()
 
 
+def _copy_own_save(pool: ReplayPool, file: IO[bytes]) -> None:
+    """A subclass's `save` may have more to do. This one does not count as the user's save."""
+    marks = pool._saved, pool._last_file
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            pool.save(pathlib.Path(folder, "pool"))
+        finally:
+            pool._saved, pool._last_file = marks
+        with pathlib.Path(folder, "pool").open("rb") as saved:
+            shutil.copyfileobj(saved, file)
+
+
 def _write(pool: ReplayPool, file: IO[bytes], rows: int, with_priorities: bool) -> archive.Header:
     written, tails = pool._ring.written, sorted(pool._tails.items())
     follows = pool._saved[0] if rows < written else ""
     header = archive.Header(rows, pool.capacity, written, tails, uuid.uuid4().hex, follows)
-    priorities = pool._priorities.to_array() if with_priorities and pool._priorities else None
+    priorities = (
+        pool._ring_priorities.to_array() if with_priorities and pool._ring_priorities else None
+    )
     archive.write(file, header, pool._layout, pool._ring, priorities)
     return header
 
 
-def _write_segments(pool: ReplayPool, folder: pathlib.Path) -> list[tuple[str, int]]:
-    """The name of each segment that the pool needs, and the serial at which its rows end."""
+def _write_segments(pool: ReplayPool, folder: pathlib.Path) -> list[Segment]:
+    """Returns all the segments that the pool needs."""
     written = pool._ring.written
     oldest, most = written - len(pool), max(int(pool.capacity * _LARGEST_SEGMENT), 1)
-    segments = [(name, stop) for name, stop in pool._segments.get(folder, []) if stop > oldest]
-    if not all((folder / name).is_file() for name, _ in segments):
+    segments = [each for each in pool._ring_segments.get(folder, []) if each.stop > oldest]
+    sizes = {path.name: path.stat().st_size for path in folder.glob("*.pool")}
+    if any(sizes.get(each.name) != each.size for each in segments):
         segments = []
-    pool._segments = {**pool._segments, folder: segments}
-    for start in range(segments[-1][1] if segments else oldest, written, most):
+    pool._ring_segments = {**pool._ring_segments, folder: segments}
+    for start in range(segments[-1].stop if segments else oldest, written, most):
         stop, token = min(start + most, written), uuid.uuid4().hex
         header = archive.Header(stop - start, pool.capacity, stop, [], token, "")
-        with files.atomic_path(folder / f"{token}.pool") as scratch, scratch.open("wb") as file:
+        path = folder / f"{token}.pool"
+        with files.atomic_path(path) as scratch, scratch.open("wb") as file:
             archive.write(file, header, pool._layout, pool._ring)
-        segments.append((f"{token}.pool", stop))
+        segments.append(Segment(path.name, stop, path.stat().st_size))
     return segments
 
 
@@ -139,10 +171,8 @@ def _read_segment(folder: pathlib.Path, name: str) -> archive.Archive:
     if not _SEGMENT_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not the name of a file of rows.")
     if not (folder / name).is_file():
-        raise ValueError(
-            f"it keeps its pool's rows in {folder}, which lacks {name}. Move or rename the two "
-            "together."
-        )
+        advice = "An incremental checkpoint must be copied or moved with its folder of rows"
+        raise FileNotFoundError(errno.ENOENT, f"{advice}. Missing", str(folder / name))
     segment = archive.read(folder / name)
     if f"{segment.header.token}.pool" != name:
         raise ValueError(f"{folder / name} holds the rows of another file.")
@@ -166,5 +196,5 @@ def _assemble(
         raise ValueError(f"{path} lacks some of the pool's rows.")
     pool._tails = dict(header.tails)
     if len(whole.priorities):
-        pool._priorities = Priorities.from_array(pool._ring, whole.priorities)
+        pool._ring_priorities = Priorities.from_array(pool._ring, whole.priorities)
     return pool
