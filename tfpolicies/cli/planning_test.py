@@ -84,6 +84,7 @@ class PlanningTest(parameterized.TestCase):
         self.assertEqual(self.plan(_HYBRID).algo, "ppo")
         learner = self.plan(_HYBRID, "--algo=sac", "--set=priority_exponent=0.6").build()
         self.assertEqual((learner.target_entropy, learner.settings.recency), (-0.5, 0))
+        self.assertEqual(list(learner.policy.parent_paths[("force",)]), [("tool",)])
 
     def test_pictures_get_incremental_checkpoints(self):
         words = "--env=Pendulum-v1", "--algo=sac"

@@ -80,6 +80,8 @@ _FOR_MANY_DIMENSIONS: Preset = {
     "target_pessimism": 0.8,
     "actor_pessimism": 0.0,
 }
+# With less, a discrete choice is fixed before the critics know the others.
+_FOR_CHOICES: Preset = {"temperature": 0.1, "log_barrier": 0.1}
 # Steps towards another goal say little about this one, and sparse rewards have no scale to measure.
 _FOR_GOALS: Preset = {
     "hindsight": "future",
@@ -212,7 +214,7 @@ def _fit_sac(options: Preset, traits: Traits, is_untuned: bool) -> None:
     if is_untuned and (has_continuous or traits.goals) and not traits.pixels:
         options |= _UNTUNED_SAC
         options["target_entropy"] = -traits.dimensions / 2 if has_continuous else None
-        options |= {} if traits.continuous else {"log_barrier": 0.1}
+        options |= {} if traits.continuous else _FOR_CHOICES
         if traits.dimensions > _MOST_FEW_DIMENSIONS:
             options |= {**_FOR_MANY_DIMENSIONS, "target_entropy": -float(traits.dimensions)}
         # Fresh critics for a given policy need all of the warm-up.

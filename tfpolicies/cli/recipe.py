@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import keras
 
     from tfpolicies.learners import Evaluation, Learner
-    from tfpolicies.specs import Nest, Space
+    from tfpolicies.specs import Nest, Path, Space
 
 # A cell is as wide as the first hidden layer, or this if there is none.
 _CELL_SIZE = 128
@@ -88,6 +88,7 @@ class Recipe:
             normalize=self.options["normalize"],
             magnify_sparse=self.options["magnify_sparse"],
             encodings=self.options["encodings"],
+            depends_on=_amounts_after_choices(actions) if self.algo == "sac" else None,
         )
 
     def callbacks(self, closing: contextlib.ExitStack) -> list[Evaluation]:
@@ -157,3 +158,13 @@ class Recipe:
         if self.head and not any(spec.is_continuous == continuous for spec in layout.specs):
             return make()
         return layout.map(lambda spec: make() if spec.is_continuous == continuous else None)
+
+
+def _amounts_after_choices(action_space: Space) -> dict[Path, list[Path]] | None:
+    """Lets continuous leaves see the discrete ones, or no other choice would look worth trying."""
+    from tfpolicies._core.layout import Layout
+
+    layout = Layout(action_space, "action")
+    leaves = [(path, spec) for path, spec in zip(layout.paths, layout.specs) if spec.size]
+    choices = [path for path, spec in leaves if not spec.is_continuous]
+    return {path: choices for path, spec in leaves if spec.is_continuous and choices} or None
