@@ -28,18 +28,17 @@ class Task(NamedTuple):
     is_success: str | None = None
 
 
+_HYBRID = "--env tfpolicies.testing:HybridEnv --algo sac --steps 5000"
 _PENDULUM = "--env off_policy:hidden_velocity --algo sac --set hidden_sizes=64,64"
-_BITS = "--env tfpolicies.testing:BitFlipEnv --steps 20000"
+_BITS = "--env tfpolicies.testing:BitFlipEnv --steps 10000"
 _TASKS = {
-    "hybrid": Task("--env tfpolicies.testing:HybridEnv --algo sac --steps 10000"),
-    "hybrid by priority": Task(
-        "--env tfpolicies.testing:HybridEnv --algo sac --steps 10000 --set priority_exponent=0.6"
-    ),
-    "pendulum with memory": Task(f"{_PENDULUM} --memory gru --steps 20000"),
+    "hybrid": Task(_HYBRID),
+    "hybrid by priority": Task(f"{_HYBRID} --set priority_exponent=0.6"),
+    "pendulum with memory": Task(f"{_PENDULUM} --memory gru --steps 10000"),
     "pendulum without": Task(f"{_PENDULUM} --steps 50000"),
     "bits with hindsight": Task(_BITS, "is_success"),
-    "bits without": Task(f"{_BITS} --set hindsight=none --algo sac", "is_success"),
-    "maze": Task("--env off_policy:maze --steps 30000", "success"),
+    "bits without": Task(f"{_BITS} --set hindsight=none", "is_success"),
+    "maze": Task("--env off_policy:maze --steps 20000", "success"),
 }
 _ONLY = flags.DEFINE_list("only", list(_TASKS), "The tasks to run.")
 _SEEDS = flags.DEFINE_list("seeds", ["1", "2", "3"], "The settings were chosen on 0.")

@@ -80,8 +80,8 @@ _FOR_MANY_DIMENSIONS: Preset = {
     "target_pessimism": 0.8,
     "actor_pessimism": 0.0,
 }
-# With less, a discrete choice is fixed before the critics know the others.
-_FOR_CHOICES: Preset = {"temperature": 0.1, "log_barrier": 0.1}
+# Discrete choices must stay open, and a sum of several rewards would count those that explore.
+_FOR_CHOICES: Preset = {"temperature": 0.1, "log_barrier": 0.1, "n_step": 1}
 # Steps towards another goal say little about this one, and sparse rewards have no scale to measure.
 _FOR_GOALS: Preset = {
     "hindsight": "future",
