@@ -16,7 +16,7 @@ py_package(
     },
     tests = {
         "api_test": {"deps": ["//tools"]},
-        "manual_test": {"shard_count": 2},
+        "manual_test": {"shard_count": 4},
     },
     deps = ["//tfpolicies"],
 )

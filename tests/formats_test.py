@@ -56,6 +56,17 @@ class FormatsTest(parameterized.TestCase):
         weights = np.concatenate([np.ravel(each) for each in model.get_weights()])
         np.testing.assert_array_equal(weights, np.arange(len(weights)))  # As they were saved.
 
+    def test_shared_frames_and_priorities(self):
+        pool = tfpolicies.ReplayPool.load(TESTDATA / "pool-2" / "pictures")
+        np.testing.assert_array_equal(pool.last_n_batch(4)["stack"], samples.stacks()[2:])
+        self.assertEqual(pool.random_batch(9, prioritized=True)["row_id"].tolist(), [4] * 9)
+
+    def test_an_incremental_checkpoint(self):
+        recorded = json.loads((TESTDATA / "pool-2" / "incremental.json").read_text())
+        learner = samples.learner("SAC").restore(TESTDATA / "pool-2" / "incremental.zip")
+        np.testing.assert_allclose(samples.outputs(learner.policy), recorded["policy"], atol=1e-5)
+        self.assertEqual(learner.pool.last_n_batch(4)["reward"].tolist(), recorded["pool"])
+
     def test_a_pickled_pool(self):
         pool = pickle.loads((TESTDATA / "release-0.1-more" / "pool.pickle").read_bytes())
         self.assertEqual(pool.last_n_batch(4)["reward"].tolist(), [1, 2, 3])

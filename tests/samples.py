@@ -64,17 +64,22 @@ def policies() -> dict[str, tfpolicies.Policy]:
     }
 
 
-def learner(name: str) -> learners.Learner:
+def learner(name: str, **sac_settings: Any) -> learners.Learner:
     env = gymnasium.make("Pendulum-v1")
     observed, action = env.observation_space, env.action_space
     policy = tfpolicies.ActorPolicy(observed, action, networks.MLP((2,), "tanh"), normalize=True)
     if name == "SAC":
         critic = values.ActionValue(observed, action, networks.MLP((2,)))
         return learners.SAC(
-            policy, env, critic=critic, learning_starts=0, batch_size=4, capacity=32
+            policy, env, critic=critic, learning_starts=0, batch_size=4, capacity=32, **sac_settings
         )
     critic = values.StateValue(observed, networks.MLP((2,)))
     return getattr(learners, name)(policy, env, critic=critic, rollout_steps=4, epochs=1, xla=False)
+
+
+def stacks() -> np.ndarray:
+    """Six stacks of four frames, each of which has moved on by one."""
+    return np.uint8(np.arange(6)[:, None, None] + np.arange(4)[:, None] + np.arange(512))
 
 
 def observations(policy: Any) -> Any:
@@ -93,8 +98,22 @@ def outputs(policy: Any) -> list[float]:
     return np.concatenate([np.ravel(leaf).astype(float) for leaf in leaves]).tolist()
 
 
+def write_large_pools(folder: pathlib.Path) -> None:
+    """A pool with shared frames and priorities, and a checkpoint with its rows beside it."""
+    pool = tfpolicies.ReplayPool({"stack": spaces.Box(0, 255, (4, 512), np.uint8)}, 4)
+    pool.add_samples({"stack": stacks()})
+    pool.set_priorities([2, 3, 4, 5], [0, 0, 3, 0])
+    pool.save(folder / "pictures")
+    trained = learner("SAC", incremental_checkpoints=True).learn(4)
+    trained.save(folder / "incremental.zip")
+    rewards = trained.pool.last_n_batch(4)["reward"].tolist()
+    recorded = {"policy": outputs(trained.policy), "pool": rewards}
+    (folder / "incremental.json").write_text(json.dumps(recorded) + "\n")
+
+
 def write(folder: pathlib.Path) -> None:
     folder.mkdir()
+    write_large_pools(folder)
     keras.utils.set_random_seed(0)
     recorded = {}
     for name, policy in policies().items():

@@ -60,6 +60,7 @@ class MixedTest(parameterized.TestCase):
         self.assertAlmostEqual(mass, 1, delta=1e-4)  # The grid misses nothing at the bounds.
         self.assertAlmostEqual(np.mean(found.q), q, delta=0.005)
         np.testing.assert_allclose(np.mean(found.entropy, 1), [continuous, discrete], atol=0.015)
+        self.assertTrue(np.all(found.barrier >= np.log(4) - 1e-5))  # That of a uniform choice.
         targets = np.mean(found.entropy - found.entropy_error, axis=1)
         np.testing.assert_allclose(targets, [-1, np.log(4) / 2], rtol=1e-4)
 
