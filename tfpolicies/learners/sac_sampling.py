@@ -53,11 +53,12 @@ class Sampler:
         batch = {name: rows[name] for name in ("observation", "action", "next_observation")}
         batch["reward"], ids = rows["reward"], None
         if self.has_memory:
-            batch["discount"] = self.settings.gamma * np.logical_not(rows["terminated"])
+            discount = self.settings.gamma * np.logical_not(rows["terminated"])
             batch["valid"], share = rows["valid"], rows["share"]
             totals = np.repeat(share.reshape(batches, -1).sum(axis=1), self.size)
             batch["share"] = np.float32(share * (self.settings.batch_size / totals[:, None]))
-        discount = batch.get("discount", rows.get("discount"))
+        else:
+            discount = rows["discount"]
         batch["discount"] = discount.astype(np.float32, copy=False)
         if self.settings.priority_exponent:
             weights = rows["weight"].reshape(batches, -1) ** self.settings.importance_exponent
