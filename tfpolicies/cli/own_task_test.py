@@ -259,7 +259,7 @@ class OwnTaskTest(parameterized.TestCase):
         ("nowhere.keras is missing", *_ERRAND, "--init=nowhere.keras"),
         ("so memory cannot be set", *_ERRAND, "--init=x", "--memory=gru"),
         ("needs --eval-every", *_ERRAND, "--set=stop_at=3"),
-        ("can have no memory", *_ERRAND, "--algo=sac", "--memory=gru"),
+        ("keys 'achieved_goal'", *_ERRAND, "--set=hindsight=final"),
     )
     def test_mistakes_get_one_line_and_leave_nothing(self, message, *words):
         status, said = call("train", "--out", self.out, *words)
