@@ -40,9 +40,6 @@ _TASKS = {
     "bits without": Task(f"{_BITS} --set hindsight=none", "is_success"),
     "maze": Task("--env off_policy:maze --steps 20000", "success"),
 }
-_ONLY = flags.DEFINE_list("only", list(_TASKS), "The tasks to run.")
-_SEEDS = flags.DEFINE_list("seeds", ["1", "2", "3"], "The settings were chosen on 0.")
-_MORE = flags.DEFINE_spaceseplist("train_flags", [], "More flags for `train`.")
 _EPISODES = 100
 
 
@@ -59,7 +56,7 @@ def maze() -> gymnasium.Env:
 
 
 def train(task: Task, seed: str, folder: pathlib.Path) -> pathlib.Path:
-    words = [*task.words.split(), *_MORE.value, "--seed", seed, "--episodes", "0"]
+    words = [*task.words.split(), *flags.FLAGS.train_flags, "--seed", seed, "--episodes", "0"]
     paths = [str(pathlib.Path(__file__).parent), *sys.path]
     subprocess.run(
         [sys.executable, "-m", "tfpolicies", "train", "--out", folder, *words],
@@ -96,9 +93,9 @@ def main(_: Sequence[str]) -> None:
         runs = {
             name: [
                 pool.submit(train, _TASKS[name], seed, pathlib.Path(root, name, seed))
-                for seed in _SEEDS.value
+                for seed in flags.FLAGS.seeds
             ]
-            for name in _ONLY.value
+            for name in flags.FLAGS.only
         }
         for name, folders in runs.items():
             scores = [score(_TASKS[name], folder.result()) for folder in folders]
@@ -107,4 +104,8 @@ def main(_: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    # Not at the top, since making an environment imports this file a second time.
+    flags.DEFINE_list("only", list(_TASKS), "The tasks to run.")
+    flags.DEFINE_list("seeds", ["1", "2", "3"], "The settings were chosen on 0.")
+    flags.DEFINE_spaceseplist("train_flags", [], "More flags for `train`.")
     app.run(main)
