@@ -9,8 +9,6 @@ from tfpolicies._core.dependencies import Dependencies, Table
 from tfpolicies._core.layout import Layout, find_branch, path_name
 from tfpolicies.specs import Key, Nest, Path, Spec
 
-# How errors name a leaf of bounds.
-RULE = "{} (low <= high, within the action space)"
 _FLOAT32 = np.finfo(np.float32)
 
 

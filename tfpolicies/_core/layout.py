@@ -14,6 +14,10 @@ from tfpolicies import specs
 from tfpolicies.specs import Array, Key, Nest, Path, Space, Spec
 from tfpolicies.tensordict import TensorDict
 
+MASK_KEY = "action_mask"
+# How errors name a leaf of bounds.
+BOUNDS_RULE = "{} (low <= high, within the action space)"
+
 Shape = tuple[int | None, ...]
 Builder = Callable[[Iterator[Nest]], Nest]
 

@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from tfpolicies._core import choices, errors
 from tfpolicies._core.dependencies import Dependencies
-from tfpolicies._core.layout import Layout, find_branch, find_leaves, path_name
+from tfpolicies._core.layout import MASK_KEY, Layout, find_branch, find_leaves, path_name
+from tfpolicies._system.notices import warn_once
 from tfpolicies.specs import Key, Nest, Path, Spec
 
-DEFAULT_KEY = "action_mask"
+DEFAULT_KEY = MASK_KEY
 MaskReader = Callable[[list[tf.Tensor]], tf.Tensor]
 
 
@@ -51,6 +52,8 @@ class Masks:
         self.paths: dict[Path, Path | None] = {observation.paths[index]: None for index in masks}
         if action is None:
             return
+        if key == DEFAULT_KEY and root is None:
+            _warn_of_unused_mask(observation, action)
         dependencies = dependencies or Dependencies(action)
         for leaf, (path, spec) in enumerate(zip(action.paths, action.specs, strict=True)):
             mask_path = (*(root or ()), *path)
@@ -66,8 +69,8 @@ class Masks:
         for path, restricted in self.paths.items():
             if restricted is None:
                 raise ValueError(
-                    f"{path_name((observation.name, *path))} masks no discrete action: expected a "
-                    f"nest like {action.nest}. Pass mask_key=None if it is an ordinary observation."
+                    f"{path_name((observation.name, *path))} masks no discrete action. "
+                    + _where_masks_go(action, (observation.name, *(root or ())))
                 )
 
     def __call__(self, observation: Nest) -> list[tf.Tensor | None]:
@@ -94,6 +97,8 @@ def table_reader(
     entries = [shape[len(sizes) :] for shape in shapes if shape[: len(sizes)] == sizes]
     is_table = bool(parents) and len(entries) == len(shapes) and _form(entries, action) is not None
     whole = (*sizes, *choices.exists(action).shape)
+    if shapes == [(choices.counts(action).sum(),)]:  # Else it might pass for a table of flags.
+        is_table = False
     if is_table and _form(shapes, action):
         raise ValueError(
             f"{name}: its shape {shapes[0]} could be one mask or a table over the parents. Give a "
@@ -132,7 +137,7 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
     form = _form(shapes, action)
     if form is None:
         wanted = " or ".join(map(str, dict.fromkeys([exists.shape, (int(counts.sum()),)])))
-        hint = " A table needs depends_on, and has an axis for each parent that is one Discrete."
+        hint = " A table needs an ActorPolicy's depends_on, and an axis for each Discrete parent."
         raise ValueError(
             f"{name}: expected a mask of shape {wanted} for {action}, got "
             f"{shapes[0] if len(shapes) == 1 else shapes}."
@@ -183,6 +188,26 @@ def two_valued(observation: Nest) -> Nest:
         Spec(spec.shape, np.int8, kind="binary") if is_three_valued(path, spec) else spec
         for path, spec in zip(layout.paths, layout.specs, strict=True)
     )
+
+
+def _where_masks_go(action: Layout, root: Path) -> str:
+    places = [
+        f"{path_name((*root, *path))} of shape {choices.exists(spec).shape}"
+        for path, spec in zip(action.paths, action.specs, strict=True)
+        if not spec.is_continuous
+    ]
+    expected = f"Expected {' or '.join(places)}. " if places else ""
+    return f"{expected}If it is an ordinary observation, rename it or pass mask_key=None."
+
+
+def _warn_of_unused_mask(observation: Layout, action: Layout) -> None:
+    nested = [path for path in observation.paths if DEFAULT_KEY in path]
+    if nested and not all(spec.is_continuous for spec in action.specs):
+        root = nested[0][: nested[0].index(DEFAULT_KEY) + 1]
+        warn_once(
+            f"{path_name((observation.name, *root))} lies too deep to be taken for the mask. Pass "
+            f"mask_key={root} if it is one, and else mask_key=None."
+        )
 
 
 def _find_root(observation: Layout, key: Key | None) -> Path | None:

@@ -72,7 +72,7 @@ def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution
             return leaf
         for each in rest:
             same = tf.equal(leaf, each) if leaf.shape == each.shape else tf.constant(False)
-            errors.require(same, "concat: the flows have different weights.")
+            errors.require(same, "concat: the distributions have different weights.")
         return leaf
 
     first.map_parameters(check_shared, *others)

@@ -107,13 +107,13 @@ class Beta(Bounded):
 
     def _mean(self) -> tf.Tensor:
         mean = self.bounds.forward(0.5 * tf.math.log(self.alpha / self.beta))
-        return tf.cast(self._unflatten_event(mean), self.dtype)
+        return self._as_statistic(mean)
 
     def _variance(self) -> tf.Tensor:
         total = self.alpha + self.beta
         width = self.bounds.high.astype(np.float64) - self.bounds.low
         variance = (self.alpha / total) * (self.beta / total) / (total + 1.0) * np.square(width)
-        return tf.cast(self._unflatten_event(variance), self.dtype)
+        return self._as_statistic(variance)
 
 
 @tfp.distributions.RegisterKL(Beta, Beta)

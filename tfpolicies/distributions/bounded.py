@@ -40,7 +40,7 @@ class Points(NamedTuple):
 
 
 class Bounded(Distribution):
-    """The part that `Transformed`, `ClippedNormal` and `Beta` have in common.
+    """The base of the continuous distributions: a point in free space, mapped into the bounds.
 
     Parameters are flat, `[..., spec.size]`. A point before the bounds is held as the sum
     `anchor + offset`, never rounded to one float, so that a tiny offset from a large

@@ -97,6 +97,10 @@ class Explored(Distribution):
     def given(self, value: Nest) -> Distribution:
         return self.copy(base=self.base.given(value), uniform=self.uniform.given(value))
 
+    def standard(self) -> Distribution | None:
+        base = self.base.standard()
+        return None if base is None else self.copy(base=base)
+
     def leaves(self) -> list[Distribution]:
         """Each array's own distribution; that of a discrete one has each element's own."""
         greedy = self.base.draw(None).value
@@ -105,6 +109,8 @@ class Explored(Distribution):
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
         require_same_kind(self, *others)
+        if different := {each.epsilon for each in others} - {self.epsilon}:
+            raise ValueError(f"epsilon: expected {self.epsilon} in all, got {min(different)}.")
         return self.copy(
             base=self.base.map_parameters(function, *(each.base for each in others)),
             uniform=self.uniform.map_parameters(function, *(each.uniform for each in others)),
@@ -112,7 +118,7 @@ class Explored(Distribution):
 
     @property
     def is_its_leaf(self) -> bool:
-        """Whether `leaves` loses nothing, as it does where several draws share the toss."""
+        """Whether the value is one draw, so that its leaf is the whole distribution."""
         specs = self._layout.specs
         return len(specs) == 1 and (specs[0].is_continuous or specs[0].size == 1)
 
@@ -125,9 +131,8 @@ class Explored(Distribution):
             return base
         if not isinstance(base, Categorical) or not isinstance(uniform, Categorical):
             return Explored(base, uniform, self.epsilon)
-        probs = (
-            1 - self.epsilon
-        ) * base.probs_parameter() + self.epsilon * uniform.probs_parameter()
+        own, random = base.probs_parameter(), uniform.probs_parameter()
+        probs = (1 - self.epsilon) * own + self.epsilon * random
         return Categorical(probs=probs, mask=uniform.legal(), spec=base.spec)
 
     def _entropy(self) -> tf.Tensor:

@@ -19,3 +19,6 @@ class Greedy(Categorical):
         places = np.arange(choices.exists(spec).shape[-1], dtype=np.int64)
         is_chosen = tf.equal(choices.indices(value, spec)[..., None], places)
         return cls(tf.where(is_chosen, 0.0, -np.inf), mask=legal, spec=spec)
+
+    def standard(self) -> Categorical:
+        return Categorical(tf.zeros_like(self.logits), mask=self.mask, spec=self.spec)

@@ -74,10 +74,14 @@ class WithLatent(Distribution):
         return self._if_drawn(self.posterior.score(self.latent))
 
     def prior_kl(self) -> tf.Tensor:
-        """`KL(posterior, prior)` on the steps that drew the latent, zero on the others."""
+        """`KL(posterior, prior)` on the steps that drew the latent, zero on the others.
+
+        A decoder that has a latent of its own adds its KL.
+        """
+        inner = self.action.prior_kl() if isinstance(self.action, WithLatent) else 0.0
         if self.prior is None:
-            return tf.zeros_like(self.drawn, tf.float32)
-        return self._if_drawn(self.posterior.kl_divergence(self.prior))
+            return tf.zeros_like(self.drawn, tf.float32) + inner
+        return self._if_drawn(self.posterior.kl_divergence(self.prior)) + inner
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         draw = self.action.draw(noise)

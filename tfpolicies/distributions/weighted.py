@@ -21,10 +21,10 @@ class Weighted(Bounded):
         return own.mean(self._log_det(own.anchor + own.offset) - own.log_density)
 
     def _mean(self) -> tf.Tensor:
-        return tf.cast(self._unflatten_event(self._moments()[0]), self.dtype)
+        return self._as_statistic(self._moments()[0])
 
     def _variance(self) -> tf.Tensor:
-        return tf.cast(self._unflatten_event(self._moments()[1]), self.dtype)
+        return self._as_statistic(self._moments()[1])
 
     def _moments(self) -> tuple[tf.Tensor, tf.Tensor]:
         own = self._points(self.batch_shape.rank, 1.0)

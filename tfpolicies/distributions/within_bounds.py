@@ -31,8 +31,8 @@ class WithinBounds(Distribution):
     """`middle + half_width * unit` for `unit ~ base` on [-1, 1], with each row's own bounds.
 
     An element whose bounds are equal has that value, and adds nothing to the log-prob, the
-    entropy or the KL; but see `Distribution._counting`. The record holds `unit` beside the base's
-    own, since a narrow interval far from zero rounds it away.
+    entropy or the KL, if the elements of `base` are independent. The record holds `unit` beside
+    the base's own, since a narrow interval far from zero rounds it away.
 
     Args:
         base: A distribution over `unit_spec(spec)`.

@@ -3,7 +3,7 @@ load("//tools:defs.bzl", "py_package")
 py_package(
     name = "interop",
     # TF-Agents needs Keras 2 behind tf.keras from the start of the process.
-    all_tests = {"env": {"TF_USE_LEGACY_KERAS": "1"}},
+    env = {"TF_USE_LEGACY_KERAS": "1"},
     visibility = ["//tfpolicies:above_layer_5"],
     deps = [
         "//tfpolicies/_core",

@@ -1,1 +1,1 @@
-"""Adapters to other libraries. Each submodule needs its own library; this package needs none."""
+"""Adapters to other libraries. `tf_agents` needs TF-Agents; `sb3` reads files without PyTorch."""

@@ -36,7 +36,7 @@ class Trunk(keras.Layer):
         torso: Any Keras model from `[N, F]` or from named inputs to embeddings, a `Recurrent`,
             or `None` for an `MLP`.
         keys: The leaves to use. Default: all but `masks`.
-        masks: The paths of the leaves that are action masks.
+        masks: The paths of the action's masks, and of any tables of bounds to leave out.
         preprocessors: A Keras model for each leaf or branch that has one.
         normalizing: How to normalise with running statistics, or `None` not to.
         extra_size: The width of a critic's encoded action, which is joined to the observation.

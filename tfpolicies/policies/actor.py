@@ -41,7 +41,7 @@ class ActorPolicy(LeafwisePolicy):
         mask_key: Where the observation holds the action mask; `None` for nowhere. The
             default is used only if the observation has it.
         observation_keys: The leaves that the torso sees, as keys or paths such as
-            `"arm/angle"`. Default: all but the mask.
+            `"arm/angle"`. Default: all but the mask, and any table of bounds over a set's entities.
         preprocessors: A Keras model for each leaf or branch that has one, such as a
             `networks.SetEncoder`, or one model for the whole observation.
         normalize: Whether to standardise numeric observations with running statistics,
@@ -111,6 +111,7 @@ class ActorPolicy(LeafwisePolicy):
             ActionPart.set_up(index, self._dependencies, each, example[index])
             for index, each in chosen.items()
         ]
+        # Keras tracks and stores the layers through these two, since a part is no layer.
         self._heads = {str(part.index): part.head for part in self._parts}
         self._mixers = {str(part.index): part.mixer for part in self._parts if part.mixer}
         saved_arguments(self).update(torso=self.torso, head=self.head)

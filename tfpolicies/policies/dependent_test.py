@@ -13,7 +13,9 @@ from hypothesis import strategies
 from scipy import special
 
 import tfpolicies
-from tfpolicies import ActorPolicy, distributions, heads, networks
+from tfpolicies import ActorPolicy, distributions, heads, networks, values
+from tfpolicies.runtimes import signatures
+from tfpolicies.runtimes.interface import Interface
 
 _X = spaces.Box(-1, 1, (3,))
 _ACTION = spaces.Dict(target=spaces.Discrete(3, start=-1), amount=spaces.Discrete(4, start=2))
@@ -232,6 +234,22 @@ class DiscreteTest(parameterized.TestCase):
     def test_bad_dependencies(self, depends_on, error, message):
         with self.assertRaisesRegex(error, message):
             ActorPolicy(_TABLED, _ACTION, depends_on=depends_on)
+
+    def test_an_export_has_no_probabilities_for_a_leaf_that_a_table_ties_to_another(self):
+        action = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(3), c=spaces.Discrete(4))
+        observed = spaces.Dict(x=_X, action_mask=spaces.Dict(c=spaces.MultiBinary([3, 3, 4])))
+        policy = _policy(observed, action, depends_on={"c": ["a", "b"]})
+        interface = Interface(observed, action, (), policy.info_spec)
+        self.assertEqual(signatures.choices(policy, interface), ["action/a"])
+        values.ActionValue(observed, action, networks.MLP((2,)))  # It takes the table too.
+
+    def test_two_flags_are_one_mask_under_a_parent_of_two_choices(self):
+        action = spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2))
+        observed = spaces.Dict(x=_X, action_mask=spaces.Dict(b=spaces.MultiBinary(2)))
+        policy = _policy(observed, action, depends_on={"b": ["a"]})
+        row = {"x": np.zeros(3), "action_mask": {"b": [0, 1]}}
+        scores = policy.distribution(row).log_prob({"a": [0, 1, 0, 1], "b": [0, 0, 1, 1]})
+        np.testing.assert_equal(np.isfinite(scores), [False, False, True, True])
 
     def test_bad_tables(self):
         options = {"depends_on": {"amount": ["target"]}}

@@ -39,6 +39,8 @@ class ExploringPolicy(PolicyWrapper):
         **kwargs: For `keras.Layer`.
     """
 
+    _fixed = ("epsilon", "temperature", "noise_scale")
+
     def __init__(
         self,
         policy: Policy,
@@ -129,9 +131,10 @@ class ExploringPolicy(PolicyWrapper):
                 "noise of their own, which the temperature scales."
             )
         if self.epsilon and points and not self.noise_scale:
+            can_add_noise = all(map(_is_point, points))
             raise ValueError(
-                "epsilon: a Deterministic head's own action has no density to log. Give it a "
-                "noise_scale too."
+                "epsilon: a Deterministic head's own action has no density to log. "
+                + ("Give it a noise_scale too." if can_add_noise else "Use a stochastic head.")
             )
 
 

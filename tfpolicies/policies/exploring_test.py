@@ -41,6 +41,23 @@ class ExploringTest(parameterized.TestCase):
         super().setUp()
         self.enter_context(graphs.without_new_traces())
 
+    def test_its_settings_cannot_change_behind_its_traces(self):
+        policy = ExploringPolicy(_shaken(_MASKED, _CHOICE), epsilon=0.5)
+        with self.assertRaisesRegex(AttributeError, "epsilon is fixed.*new ExploringPolicy"):
+            policy.epsilon = 0.1
+        other = ExploringPolicy(policy.policy, epsilon=0.1)
+        rows = {name: row[None] for name, row in _ROW.items()}
+        with self.assertRaisesRegex(ValueError, "epsilon: expected 0.5 in all, got 0.1"):
+            tfpolicies.distributions.concat([each.distribution(rows) for each in (policy, other)])
+
+    @parameterized.parameters(0.0, 1.0)
+    def test_as_an_encoder_it_has_a_kl_to_the_uniform(self, temperature):
+        encoder = ExploringPolicy(_shaken(_X, _CHOICE), 0.2, temperature)
+        decoder = _shaken({"observation": _X, "latent": _CHOICE}, _FORCE)
+        kl = tfpolicies.LatentPolicy(encoder, decoder).act(_ROW["x"]).info["kl"]
+        chances = np.exp(encoder.distribution(_ROW["x"]).log_prob(np.arange(-1, 3)))
+        assert_allclose(kl, stats.entropy(chances, np.full(4, 0.25)), 1e-4)
+
     def assert_rates(self, actions, log_probs):
         """Each distinct row of `actions` comes as often as its log-prob says."""
         _, first, counts = np.unique(actions, axis=0, return_index=True, return_counts=True)

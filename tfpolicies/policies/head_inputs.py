@@ -9,7 +9,7 @@ from typing import Any
 from tfpolicies._core import action_bounds, feasibility
 from tfpolicies._core.dependencies import Dependencies, Table
 from tfpolicies._core.feasibility import Constraint
-from tfpolicies._core.layout import path_name
+from tfpolicies._core.layout import BOUNDS_RULE, path_name
 from tfpolicies._core.masks import Masks
 from tfpolicies._core.rows import Rows
 from tfpolicies.policies import pointing
@@ -74,7 +74,7 @@ class HeadInputs:
         for leaf, table in self.bounds(rows.observation).items():
             inputs[leaf]["bounds"] = table
             has_room = Table(table.parents, action_bounds.hold_a_value(table.entries))
-            source = action_bounds.RULE.format(self.bounds.name(leaf))
+            source = BOUNDS_RULE.format(self.bounds.name(leaf))
             intervals[leaf] = Constraint(has_room, (source,))
         for leaf, mask in feasibility.propagate(self.dependencies, masks, intervals).items():
             inputs[leaf]["mask"] = mask

@@ -68,8 +68,8 @@ class LatentPolicy(Policy):
         self.hold, self.mode = int(hold), mode
         if prior is not None:
             prior.set_up(encoder.observation_spec, encoder.action_spec.size)
-        if mode == "prior" and example_distribution(encoder).standard() is None:
-            raise ValueError("mode: the encoder is deterministic, so it has no prior to sample.")
+        if mode == "prior":
+            _require_prior_to_sample(example_distribution(encoder))
         latent = tree.map_structure(lambda spec: Spec(spec.shape, spec.dtype), encoder.action_spec)
         self._modes = Cache()
         self.set_specs(
@@ -236,12 +236,12 @@ class LatentPolicy(Policy):
         )
 
     def _decoder_rows(self, rows: Rows, latent: Nest) -> Rows:
-        latent = Layout(self.decoder.observation_spec, "observation").map(
+        observation = Layout(self.decoder.observation_spec, "observation").map(
             lambda spec, leaf: tf.cast(leaf, tensors.working_dtype(spec)),
             {"observation": self._observed(rows), "latent": latent},
         )
         info = rows.info and rows.info["decoder"]
-        return rows._replace(observation=latent, state=rows.state["decoder"], info=info)
+        return rows._replace(observation=observation, state=rows.state["decoder"], info=info)
 
     def _from_decoder(self, by_path: dict[Path, _T]) -> dict[Path, _T]:
         """The decoder's paths start with "observation", as the policy's own do in one mode only."""
@@ -288,6 +288,19 @@ def _check_parts(
             "prior: it shares the encoder's scale, which therefore must not depend on the "
             "observation. Expected an ActorPolicy with head=heads.Gaussian(scale='global') "
             "or scale='fixed' as the encoder."
+        )
+
+
+def _require_prior_to_sample(posterior: Distribution) -> None:
+    """The prior stands in for the posterior, so it must fit the same noise and the same `info`."""
+    prior = posterior.standard()
+    if prior is None:
+        kind = f"a {posterior.name}" if posterior.noise_size else "deterministic"
+        raise ValueError(f"mode: the encoder is {kind}, so it has no prior to sample.")
+    if (prior.noise_size, prior.record_spec) != (posterior.noise_size, posterior.record_spec):
+        raise ValueError(
+            f"mode: the prior of a {posterior.name} encoder cannot be sampled in its place. Draw "
+            "from latent_distribution(...).standard(), and pass that to act as the latent."
         )
 
 

@@ -94,7 +94,7 @@ class Policy(models.Model):
         raise NotImplementedError(f"{type(self).__name__} must implement forward.")
 
     def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
-        """The step that `act`, `export`, `export_litert` and `CompiledPolicy` all trace.
+        """The step that `act`, `CompiledPolicy` and every kind of export trace.
 
         All randomness comes in through `noise`, so that one seed gives one action everywhere.
         The action and its log-prob come from one pass, so the score is exact at the bounds.

@@ -90,6 +90,11 @@ class RecurrentTest(parameterized.TestCase):
         reset = self.policy.act(rows, state, first=True, seed=0)
         assert_allclose(reset.action, self.policy.actions(rows, seed=0), atol=1e-6)
 
+    def test_it_says_that_it_must_be_the_torso(self):
+        torso = keras.Sequential([keras.layers.Dense(4), networks.Recurrent(4)])
+        with self.assertRaisesRegex(ValueError, "before= and after="):
+            ActorPolicy(_FREE, _FREE, torso)
+
     def test_initial_state(self):
         for batch, shape in ((None, (4,)), (3, (3, 4)), (tf.TensorShape([2, 3]), (2, 3, 4))):
             assert_array_equal(self.policy.initial_state(batch), np.zeros((2, *shape)))
@@ -220,6 +225,27 @@ class LatentTest(parameterized.TestCase):
     def test_bad_options(self, options, kind, message):
         with self.assertRaisesRegex(kind, f"{message}: expected"):
             LatentPolicy(*_parts(), **options)
+
+    def test_a_decoder_with_a_latent_adds_its_kl(self):
+        encoder, middle = _parts()
+        observed = {"observation": middle.observation_spec, "latent": _FREE}
+        inner = LatentPolicy(middle, ActorPolicy(observed, _FREE, _mlp()))
+        policy, frames = _disturbed(LatentPolicy(encoder, inner)), _frames(3)
+        info = policy.act(frames, seed=0).info
+        self.assertGreater(np.min(info["decoder"]["kl"]), 0.01)
+        kl = policy.distribution(frames, info=info).prior_kl()
+        assert_allclose(kl, info["kl"] + info["decoder"]["kl"], 1e-5)
+
+    def test_a_mask_that_lies_too_deep_is_named(self):
+        masked = {"x": _FREE, "action_mask": spaces.MultiBinary(3)}
+        with self.assertLogs("tfpolicies") as logs:
+            ActorPolicy({"agent": masked}, spaces.Discrete(3), _mlp())
+        self.assertIn("mask_key=('agent', 'action_mask')", logs.output[0])
+
+    def test_a_prior_that_cannot_stand_in_for_the_posterior(self):
+        encoder = ActorPolicy(_FRAMES, _FREE, _mlp(), heads.Mixture(2))
+        with self.assertRaisesRegex(ValueError, "mode: the prior of a .*Mixture encoder"):
+            LatentPolicy(encoder, _parts()[1], mode="prior")
 
     def test_parts_that_do_not_fit(self):
         encoder, decoder = _parts()

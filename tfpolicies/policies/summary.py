@@ -64,6 +64,8 @@ def one_line(policy: Policy) -> str:
     inputs = {paths[index]: each.steps[-1] for index, each in readings.items()}
     paths = _layout(policy, "action").paths
     heads = {paths[part.index]: type(part.head).__name__ for part in policy._parts}
+    for path, parents in policy.parent_paths.items():
+        heads[path] += " given " + " and ".join(map(path_name, parents))
     return " -> ".join([_listed(inputs), _layer_name(policy.torso), _listed(heads)])
 
 

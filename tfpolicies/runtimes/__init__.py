@@ -1,1 +1,1 @@
-"""SavedModel and LiteRT: writing them, and running them in this process."""
+"""SavedModel, LiteRT and ONNX: writing them, and running them in this process."""

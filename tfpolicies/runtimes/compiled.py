@@ -21,7 +21,7 @@ from tfpolicies._system.notices import warn_once
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import lowering
-from tfpolicies.runtimes.program import Arrays, Program
+from tfpolicies.runtimes.program import Leaves, Program
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -68,7 +68,7 @@ class CompiledPolicy:
         self._programs: dict[Hashable, Program] = {}
         self._checked: dict[Hashable, Program] = {}
 
-        weights = lowering.float_weights(policy)
+        weights = lowering.step_weights(policy)
         self._variables = tf_variables(weights)
         self._reader = graphs.trace(self._weights_in_graph, [])
         self._weights = self._read_weights()
@@ -215,7 +215,7 @@ class CompiledPolicy:
 
         return function
 
-    def _in_chunks(self, call: Call, greedy: bool, random: np.random.Generator) -> Arrays:
+    def _in_chunks(self, call: Call, greedy: bool, random: np.random.Generator) -> Leaves:
         size, rank = math.prod(call.batch_shape), len(call.batch_shape)
         leaves = [np.reshape(leaf, (size, *leaf.shape[rank:])) for leaf in call.flat]
         if not size:

@@ -27,7 +27,7 @@ class FrozenStep:
         self.interface = Interface(*(self._arguments.working[part].nest for part in PARTS))
         self.in_spaces = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
         self.in_spaces.rules.bounds.update(refusals.find_bounds(policy, self.in_spaces))
-        self._weights = [_checked_value(weight) for weight in lowering.float_weights(policy)]
+        self._weights = [_checked_value(weight) for weight in lowering.step_weights(policy)]
 
     def example(self, signature: str, batch_size: int) -> Arrays:
         """Valid inputs of a signature, at the start of an episode."""

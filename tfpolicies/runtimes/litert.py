@@ -108,7 +108,8 @@ def _require_int32(step: FrozenStep) -> None:
     limits = np.iinfo(np.int32)
     for part in (step.in_spaces.observation, step.in_spaces.action, step.in_spaces.state):
         for name, spec in part.tensor_specs.items():
-            if spec.is_continuous:
+            # A held latent's spec has no bounds, but its values are the encoder's few choices.
+            if spec.is_continuous or (name.startswith("state/") and "latent" in name.split("/")):
                 continue
             if int(spec.low.min()) < limits.min or int(spec.high.max()) > limits.max:
                 raise ValueError(

@@ -30,7 +30,7 @@ class ConversionError(ValueError):
     """The policy uses an operation that LiteRT does not have built in."""
 
 
-def float_weights(policy: Policy) -> list[keras.Variable]:
+def step_weights(policy: Policy) -> list[keras.Variable]:
     """The weights that a step can read."""
     return [weight for weight in policy.weights if not is_bookkeeping(weight)]
 
@@ -42,13 +42,13 @@ def step_with_weights(
     greedy: bool,
     noise: tf.Tensor | None = None,
 ) -> Step:
-    """The policy's step in working dtypes, with `weights` in place of its `float_weights`.
+    """The policy's step in working dtypes, with `weights` in place of its `step_weights`.
 
     Unless it is greedy or has `noise`, it takes its noise from the call's seeds.
     """
     if overrides_act(policy):  # It may keep traces of its own, so it reads the real weights.
         return _users_act(policy, call, greedy)
-    with substitution.with_weights(float_weights(policy), weights):
+    with substitution.with_weights(step_weights(policy), weights):
         given = unpack(models.arguments(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
@@ -93,6 +93,7 @@ def convert(signatures: Mapping[str, Signature]) -> bytes:
     with _as_conversion_error():
         converter = converter_type.from_concrete_functions(functions, holder)
         converter.canonicalizing_inf_as_min_max_float = False  # -inf marks what is illegal.
+        converter.exclude_conversion_metadata = True  # Nothing reads it, and it is slow to add.
         return converter.convert()
 
 

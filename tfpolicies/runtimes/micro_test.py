@@ -171,6 +171,14 @@ class MicroTest(parameterized.TestCase):
             tfpolicies.export_litert(policy, self.path, signatures=["serving_default"])
         self.assertIn("Micro cannot run this file", said.output[0])
 
+    def test_a_held_option_fits_int32(self):
+        option, torso = spaces.Discrete(3), lambda: networks.MLP((4,))
+        decoder = ActorPolicy({"observation": _VECTOR, "latent": option}, _FORCE, torso())
+        policy = tfpolicies.LatentPolicy(ActorPolicy(_VECTOR, option, torso()), decoder, hold=2)
+        tfpolicies.export_litert(policy, self.path, signatures=["serving_default"])
+        inputs = Interpreter(str(self.path)).get_signature_runner().get_input_details()
+        self.assertEqual(inputs["state/latent"]["dtype"], np.int32)
+
     def test_integers_beyond_int32_are_refused(self):
         policy = ActorPolicy(_VECTOR, spaces.Discrete(2, start=2**40), networks.MLP(()))
         with self.assertRaisesRegex(ValueError, "action: the greedy signature alone has int32"):

@@ -12,21 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import tensors
-from tfpolicies._system import files
+from tfpolicies._system import extras, files
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import checking, lowering, onnx_gaps
 from tfpolicies.runtimes.frozen import FrozenStep
 from tfpolicies.runtimes.interface import GREEDY, Arrays
-from tfpolicies.runtimes.signatures import Tensors
+from tfpolicies.runtimes.marking import Tensors
 
 NEXT = "next_"  # An ONNX graph has one tensor of each name, so the state that it returns has this.
 _OPSET = 17
 _BATCH = "batch"
-
-
-class ExtraMissing(ImportError):
-    """The packages of the `onnx` extra are not installed."""
 
 
 def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -> None:
@@ -82,13 +78,7 @@ def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -
 
 def require_extra() -> None:
     """Raises `ImportError`, with the line that installs it, if the extra is missing."""
-    try:
-        import onnxruntime  # noqa: F401
-        import tf2onnx  # noqa: F401
-    except ImportError as error:
-        raise ExtraMissing(
-            f"ONNX needs an extra ({error}). In a clone, run: pip install '.[onnx]'"
-        ) from None
+    extras.require("onnx", "ONNX", "onnxruntime", "tf2onnx")
 
 
 def start_session(model: bytes) -> Any:
@@ -124,9 +114,13 @@ def _convert(run: Callable[[Tensors], Tensors], example: Arrays) -> bytes:
         for index, array in enumerate(example.values())
     ]
     function = lowering.trace(GREEDY, flat, specs)
+    # Further inputs are tensors that a layer holds, which must become constants.
+    inputs = [each.name for each in function.inputs[: len(specs)]]
+    ends = {"input_names": inputs, "output_names": [each.name for each in function.outputs]}
     with _blamed("The policy does not convert to ONNX"), _without_logs():
-        model, _ = tf2onnx.convert.from_function(
-            _Traced(function), specs, _OPSET, custom_op_handlers=onnx_gaps.handlers()
+        frozen = tf2onnx.tf_loader.from_function(function, **ends)
+        model, _ = tf2onnx.convert.from_graph_def(
+            frozen, **ends, opset=_OPSET, custom_op_handlers=onnx_gaps.handlers()
         )
     graph = model.graph
     standard = {each.name for each in onnx.defs.get_all_schemas()}
@@ -137,7 +131,7 @@ def _convert(run: Callable[[Tensors], Tensors], example: Arrays) -> bytes:
     for unused in [each for each in model.opset_import if each.domain not in used]:
         model.opset_import.remove(unused)
     names = dict(zip((each.name for each in graph.output), shapes, strict=True))
-    names |= {spec.name: name for spec, name in zip(specs, example, strict=True)}
+    names |= dict(zip(inputs, example, strict=True))
     _rename(graph, names)
     for value in (*graph.input, *graph.output):
         shape = example[value.name].shape if value.name in example else shapes[value.name]
@@ -147,13 +141,6 @@ def _convert(run: Callable[[Tensors], Tensors], example: Arrays) -> bytes:
         for size in shape[1:]:
             axes.add().dim_value = size
     return model.SerializeToString()
-
-
-class _Traced:
-    """Hands tf2onnx our own trace, which has no assertions."""
-
-    def __init__(self, function: Any) -> None:
-        self.get_concrete_function = lambda *_: function
 
 
 def _rename(graph: Any, names: dict[str, str]) -> None:

@@ -86,6 +86,15 @@ class OnnxTest(absltest.TestCase):
         logs = np.log(np.where(x > 0, x, 1))
         assert_allclose(got, np.hstack([np.log1p(x), np.expm1(x), x > 1, logs]), rtol=2e-6)
 
+    def test_a_layer_may_hold_a_tensor(self):
+        torso = keras.Sequential([keras.layers.Normalization(mean=[1, 2, 3], variance=[4, 1, 9])])
+        policy = ActorPolicy(
+            _VECTOR, spaces.Box(-np.inf, np.inf, (3,)), torso, heads.Deterministic()
+        )
+        policy.head.dense.kernel.assign(np.eye(3))
+        (got,) = self.session(policy).run(None, {"observation": np.float32([[3, 3, 0]])})
+        assert_allclose(got, [[1, 1, -1]], 1e-6)
+
     def test_a_refusal_leaves_the_old_file(self):
         self.path.write_bytes(b"old")
         policy = ActorPolicy(_VECTOR, _VECTOR, _Applies(tf.math.bessel_i0e), heads.Deterministic())

@@ -11,14 +11,14 @@ import tensorflow as tf
 from tfpolicies._core import graphs
 from tfpolicies.runtimes import lowering
 
-Arrays = Sequence[np.ndarray]
+Leaves = Sequence[np.ndarray]
 
 
 class Program:
     """One kind of call: `function(leaves, noise, weights)` at fixed shapes. Not thread-safe."""
 
     def __init__(
-        self, function: Callable[..., Any], leaves: Arrays, noise: np.ndarray, weights: Arrays
+        self, function: Callable[..., Any], leaves: Leaves, noise: np.ndarray, weights: Leaves
     ) -> None:
         self._function, self._leaves, self._noise = function, list(map(np.asarray, leaves)), noise
         self._graph: graphs.Concrete | None = None
@@ -70,7 +70,7 @@ class Program:
         self._graph = graph
         return reads_any
 
-    def feed(self, weights: Arrays) -> None:
+    def feed(self, weights: Leaves) -> None:
         """Acts with these weights from now on."""
         self._weights = weights
         if self._interpreter is not None:
@@ -78,7 +78,7 @@ class Program:
                 if slot is not None:
                     self._interpreter.set_tensor(slot, weight)
 
-    def __call__(self, leaves: list[Any], random: np.random.Generator) -> Arrays:
+    def __call__(self, leaves: list[Any], random: np.random.Generator) -> Leaves:
         """The outputs; any noise that the function takes is drawn from `random`."""
         random.standard_normal(dtype=np.float32, out=self._noise)
         interpreter = self._interpreter

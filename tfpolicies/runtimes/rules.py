@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpolicies._core import action_bounds
+from tfpolicies._core.layout import BOUNDS_RULE
 from tfpolicies.specs import Array, Spec, from_json, to_json
 
 
@@ -109,5 +109,5 @@ class Rules(NamedTuple):
             low = np.maximum(pairs[:, :, 0], action.low.ravel()).astype(np.float32)
             high = np.minimum(pairs[:, :, 1], action.high.ravel()).astype(np.float32)
             if np.all(np.any(low > high, axis=2), axis=1).any():
-                label = action_bounds.RULE.format(labels[name])
+                label = BOUNDS_RULE.format(labels[name])
                 raise ValueError(f"{label}: a row allows no action; each needs at least one.")

@@ -6,11 +6,15 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+import tree
 
 from tfpolicies._core import graphs, substitution
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import compat
-from tfpolicies.distributions import Categorical
+from tfpolicies.distributions import Categorical, Distribution
+from tfpolicies.distributions.conditional import Conditional
+from tfpolicies.distributions.dependent import Dependent
+from tfpolicies.distributions.explored import Explored
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies import probing
 from tfpolicies.policies.policy import Policy
@@ -26,9 +30,9 @@ from tfpolicies.runtimes.interface import (
     Row,
     chances_of,
 )
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.runtimes.marking import Tensors
+from tfpolicies.specs import Nest, Path, Spec
 
-Tensors = dict[str, tf.Tensor]
 Body = Callable[[Tensors], Tensors]
 
 _LARGEST_CONSTANT = 1024  # Each signature holds a copy.
@@ -105,12 +109,23 @@ def choices(policy: Policy, interface: Interface) -> list[str]:
     part = interface.action
     if "latent" in policy.info_spec or all(spec.is_continuous for spec in part.specs):
         return []
-    leaves, paths = probing.example_distribution(policy).leaves(), part.by_name(part.paths)
+    example, paths = probing.example_distribution(policy), part.by_name(part.paths)
+    dependent = {*policy.parent_paths, *_conditional_paths(example)}
     return [
         name
-        for name, leaf in part.by_name(leaves).items()
-        if isinstance(leaf, Categorical) and paths[name] not in policy.parent_paths
+        for name, leaf in part.by_name(example.leaves()).items()
+        if isinstance(leaf, Categorical) and paths[name] not in dependent
     ]
+
+
+def _conditional_paths(distribution: Distribution) -> list[Path]:
+    """The leaves that wait for others. A child's table can tie two leaves that have no parents."""
+    if isinstance(distribution, Explored):
+        distribution = distribution.base
+    if not isinstance(distribution, Dependent):
+        return []
+    parts = tree.flatten_with_path(distribution.parts)
+    return [path for path, part in parts if isinstance(part, Conditional)]
 
 
 def constants(policy: Policy) -> list[tf.Variable]:

@@ -14,11 +14,12 @@ import tensorflow as tf
 from tfpolicies import heads, networks, specs
 from tfpolicies._core import choices
 from tfpolicies._core.layers import clone
+from tfpolicies._core.layout import MASK_KEY
 from tfpolicies._system import compat
+from tfpolicies._system.extras import ExtraMissing
 from tfpolicies.heads.pointer import choice_count
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.runtimes.onnx_file import ExtraMissing
 from tfpolicies.specs import Nest, Space, Spec
 from tfpolicies.testing import contract_density, contract_live, contract_runtimes, contract_sharing
 from tfpolicies.testing.contract_episode import ContractError, Episode
@@ -155,7 +156,7 @@ def _policy_around(head: heads.Head, action_space: Space) -> Policy:
     action = specs.from_space(action_space, "action")
     observation: Nest = {"features": Spec((3,), low=-1, high=1)}
     if isinstance(action, Spec) and action.kind == "discrete":
-        observation["action_mask"] = Spec(choices.exists(action).shape, np.int8, kind="binary")
+        observation[MASK_KEY] = Spec(choices.exists(action).shape, np.int8, kind="binary")
     copy, sets = clone(head, reinitialize=True), {}
     if isinstance(head, heads.Pointer):
         key, slots = head.entities or "entities", choice_count(action)

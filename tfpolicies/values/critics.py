@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import choices, models
+from tfpolicies._core import choices, errors, models
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import register, saved_arguments
@@ -47,7 +47,9 @@ class Critic(models.Model):
     ) -> None:
         super().__init__(**kwargs)
         observation = Layout(observation_space, "observation")
-        self._masks = Masks(observation, action if action.specs else None, mask_key)
+        # A critic that is given its action only hides the masks, so they may also be tables.
+        masked = action if action.specs and not action_size else None
+        self._masks = Masks(observation, masked, mask_key)
         normalizing = NormalizerOptions(magnify_sparse, clip_normalized) if normalize else None
         self._trunk = Trunk(
             observation, torso, observation_keys, self._masks.paths, preprocessors, normalizing,
@@ -246,8 +248,8 @@ class ActionValue(Critic):
 
     def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         layout = models.arguments(self).spaces["action"]
-        pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
-        encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
+        leaves = zip(layout.specs, layout.flatten(given.arguments["action"]), layout.names)
+        encoded = [_encode_action(spec, leaf, name) for spec, leaf, name in leaves if spec.size]
         return self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
 
 
@@ -267,8 +269,11 @@ def states_after(
     return models.run(critic, "states", evaluate, call)
 
 
-def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:
+def _encode_action(spec: Spec, action: tf.Tensor, name: str) -> tf.Tensor:
     if not spec.is_continuous:
+        places = choices.indices(action, spec)
+        exists = (places >= 0) & (places < choices.counts(spec))
+        errors.require(exists, f"{name}: expected values within {spec}.")
         return choices.one_hot(action, spec)
     bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
     return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width

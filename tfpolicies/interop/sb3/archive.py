@@ -25,7 +25,7 @@ _MAX_PICKLE_BYTES = 2**26
 _DAMAGE = (*pickles.MALFORMED, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 # The arrays of a Dict space in its own order, or a lone array under `None`.
-Arrays = dict[str | None, Spec]
+SpecsByKey = dict[str | None, Spec]
 
 
 class Agent(NamedTuple):
@@ -43,7 +43,7 @@ class Agent(NamedTuple):
 
     policy_class: str
     options: dict[str, Any]
-    observation: Arrays
+    observation: SpecsByKey
     action: Spec
     weights: dict[str, Array]
     uses_sde: bool
@@ -163,7 +163,7 @@ def _moments(statistics: pickles.Inert) -> Moments:
     return Moments(count, mean, variance)
 
 
-def _arrays(space: pickles.Inert) -> Arrays:
+def _arrays(space: pickles.Inert) -> SpecsByKey:
     parts = space.state.get("spaces")
     if not isinstance(parts, dict):
         return {None: _spec(space)}

@@ -12,7 +12,6 @@ from tfpolicies.distributions import Categorical, Distribution
 from tfpolicies.specs import Seed, TensorLike
 
 AgentSeed: TypeAlias = "Seed | tfp.util.SeedStream"
-_MOMENT_SAMPLES = 128
 
 
 def as_seed(seed: AgentSeed) -> Seed:
@@ -101,16 +100,10 @@ class LeafDistribution(tfp.distributions.Distribution):
 
     # PPO's debug summaries ask every continuous distribution for these two.
     def _mean(self) -> tf.Tensor:
-        try:
-            return self.inner.mean()
-        except NotImplementedError:
-            return tf.reduce_mean(self._fixed_samples(), axis=0)
+        return self.inner.mean()
 
     def _stddev(self) -> tf.Tensor:
-        return tf.math.reduce_std(self._fixed_samples(), axis=0)
-
-    def _fixed_samples(self) -> tf.Tensor:
-        return tf.cast(self.inner.sample(_MOMENT_SAMPLES, seed=0), tf.float32)
+        return self.inner.stddev()
 
     def _batch_shape(self) -> tf.TensorShape:
         return self.inner.batch_shape
