@@ -2,7 +2,7 @@ load("//tools:defs.bzl", "py_package")
 
 py_package(
     name = "cli",
-    tests = {"shipping_test": {"data": ["//tfpolicies/interop:sb3_samples"]}},
+    data = ["//tfpolicies/interop:sb3_samples"],
     visibility = ["//tfpolicies:above_layer_8"],
     deps = [
         "//tfpolicies/_core",

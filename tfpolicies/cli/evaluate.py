@@ -15,7 +15,7 @@ from typing import Any
 from absl import flags
 
 import tfpolicies
-from tfpolicies._system import files
+from tfpolicies._system import extras, files
 from tfpolicies.cli import command, policy_source, run_file, score_file, task
 from tfpolicies.cli.command import UserError
 
@@ -58,6 +58,10 @@ def _evaluate(options: flags.FlagValues, path: pathlib.Path) -> Any:
     """Prints the score, and returns the episodes."""
     if not path.exists():
         raise UserError(f"{path} does not exist.")
+    if options.video:
+        extras.require("video", "--video", "PIL")
+    if path.name == "export" and any(path.glob("*/saved_model.pb")):
+        path = path.parent
     folder = path.parent if path.is_file() else path
     chosen = _task(options, folder)
     source = path / "export" if (path / "export").is_dir() else policy_source.find(path)
@@ -66,10 +70,8 @@ def _evaluate(options: flags.FlagValues, path: pathlib.Path) -> Any:
         print(f"The run has trained on since its export; see also {latest}.", file=sys.stderr)
     how = {"seed": options.seed, "deterministic": not options.sample}
     with command.user_input(), _actor(source, chosen) as policy:
-        observed = policy.observation_spec
-        make_env = functools.partial(
-            task.make_env, chosen, masked=isinstance(observed, dict) and "action_mask" in observed
-        )
+        masked = task.takes_mask(policy.observation_spec)
+        make_env = functools.partial(task.make_env, chosen, masked=masked)
         # One environment at a time, which is all that some simulators allow.
         with contextlib.closing(make_env()) as env:
             if options.video and "rgb_array" not in env.metadata.get("render_modes", ()):
@@ -152,5 +154,8 @@ def _render(env: Any) -> Any:
 
     try:
         return env.render()
+    except gymnasium.error.DependencyNotInstalled:
+        extras.require("video", "--video", "pygame")
+        raise
     except gymnasium.error.Error as error:
         raise UserError(f"Cannot render: {error}") from None

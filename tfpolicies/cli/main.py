@@ -16,6 +16,7 @@ from absl import flags
 
 import tfpolicies
 from tfpolicies._system import files, origins
+from tfpolicies._system.extras import ExtraMissing
 from tfpolicies.cli import quiet, spellings
 from tfpolicies.cli.command import UserError
 
@@ -70,7 +71,7 @@ def _run_and_report(words: list[str]) -> int:
     try:
         _dispatch(words)
         sys.stdout.flush()
-    except (UserError, OSError) as error:
+    except (UserError, ExtraMissing, OSError) as error:
         if isinstance(error, OSError) and origins.in_environment(error):
             raise
         # As in `tfpolicies check DIR | head`; Python flushes again on exit.
@@ -202,5 +203,6 @@ def _command_help(name: str, command: ModuleType, options: flags.FlagValues) -> 
         default = "" if flag.default is None or flag.boolean else f" Default: {flag.default}."
         negated = "no-" if flag.boolean and flag.default else ""
         lines.append(f"  {_spelled(negated + flag.name)}")
-        lines.append(textwrap.indent(textwrap.fill(f"{flag.help}{default}", 88), " " * 6))
+        text = flag.help.partition(";\n")[0]  # absl adds that a flag may be repeated, as we do.
+        lines.append(textwrap.indent(textwrap.fill(f"{text}{default}", 88), " " * 6))
     return "\n".join(lines)

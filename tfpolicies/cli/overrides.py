@@ -81,7 +81,9 @@ def parse(assignments: Iterable[str]) -> Preset:
         try:
             name, parsed = read(name, value.strip()) if equals else ("", None)
         except ValueError as error:
-            raise UserError(f"--set {error}") from None
+            is_known = name.strip().lower().replace("-", "_") in _READERS
+            hint = "" if is_known else " Is it a setting? See `tfpolicies train --help`."
+            raise UserError(f"--set {error}{hint}") from None
         if name in ("", *FLAGS):
             raise UserError(f"--set takes NAME=VALUE for a setting with no flag, got {text!r}.")
         changes[name] = parsed

@@ -134,6 +134,13 @@ def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.
             raise UserError(f"Cannot resume with {name} {value}: the run has {before.get(name)}.")
     if stored.algo == "sac":
         _require_same_parts(stored.options, changes)
+        count = stored.options["num_envs"]
+        keeps_rounds = changes.keys().isdisjoint(("rollout_steps", "updates"))
+        if changes.get("num_envs", count) != count and keeps_rounds:
+            warn_once(
+                "The run keeps its rollout_steps and updates, so another --num-envs changes how "
+                "many updates each step gets. Set those two to keep it."
+            )
     options = overrides.apply(stored.options, changes)
     return dataclasses.replace(stored, options=options, imports=imports)
 

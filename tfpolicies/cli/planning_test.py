@@ -8,6 +8,7 @@ import numpy as np
 from absl import flags
 from absl.testing import absltest, parameterized
 
+import tfpolicies
 from tfpolicies.cli import planning, recipe, train
 from tfpolicies.testing import BitFlipEnv
 
@@ -85,6 +86,25 @@ class PlanningTest(parameterized.TestCase):
         learner = self.plan(_HYBRID, "--algo=sac", "--set=priority_exponent=0.6").build()
         self.assertEqual((learner.target_entropy, learner.settings.recency), (-0.5, 0))
         self.assertEqual(list(learner.policy.parent_paths[("force",)]), [("tool",)])
+
+    def test_a_short_run_of_a_tuned_task_keeps_its_learning_rate(self):
+        words = "--env=Acrobot-v1", "--algo=ppo"
+        self.assertTrue(self.plan(*words).options["decay"])
+        self.assertFalse(self.plan(*words, "--steps=8000").options["decay"])
+
+    def test_a_first_policy_without_a_mask_gets_none(self):
+        name = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+        env, path = gymnasium.make(name), self.out / "first.keras"
+        policy = tfpolicies.ActorPolicy(env.observation_space, env.action_space)
+        tfpolicies.save(policy, path)
+        learner = self.plan(f"--env={name}", f"--init={path}", "--num_envs=1").build()
+        self.assertEqual(learner.policy.observation_spec, policy.observation_spec)
+
+    def test_resuming_sac_with_more_environments_is_named(self):
+        self.plan("--env=Pendulum-v1").write(self.out)
+        with self.assertLogs("tfpolicies") as logs:
+            self.plan("--num_envs=8")
+        self.assertIn("how many updates each step gets", logs.output[0])
 
     def test_pictures_get_incremental_checkpoints(self):
         words = "--env=Pendulum-v1", "--algo=sac"

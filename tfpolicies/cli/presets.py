@@ -105,6 +105,7 @@ _FOR_PIXELS: Preset = {
     "learning_rate": 3e-4,
 }
 _SHORTEST_ROLLOUT = 16
+# The last rollout trains at a rate of zero, which a short run cannot afford.
 _FEWEST_DECAYING_ROLLOUTS = 20
 # The steps for which SAC's fresh critics learn a given policy's values before it follows them.
 _CRITIC_WARMUP = 3000
@@ -200,10 +201,12 @@ def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
         options |= _UNTUNED_PPO
         options |= {} if traits.continuous else _FOR_DISCRETE_ACTIONS
         options |= _FOR_PIXELS if traits.pixels else {}
-        # The last rollout trains at a rate of zero, which a short run cannot afford.
         options["decay"] = traits.steps >= _FEWEST_DECAYING_ROLLOUTS * options["rollout_steps"]
         shared = options["rollout_steps"] // traits.num_envs
         options["rollout_steps"] = max(shared, _SHORTEST_ROLLOUT)
+    elif algorithm == "ppo":
+        rollout = options["rollout_steps"] * options["num_envs"]
+        options["decay"] &= traits.steps >= _FEWEST_DECAYING_ROLLOUTS * rollout
     if algorithm == "sac":
         _fit_sac(options, traits, is_untuned=task is None)
     return options

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import tfpolicies
 from tfpolicies.cli import policy_source, presets, run_file
 from tfpolicies.cli.command import UserError
-from tfpolicies.cli.task import Task, close_processes, make_env, make_processes
+from tfpolicies.cli.task import Task, close_processes, make_env, make_processes, takes_mask
 
 if TYPE_CHECKING:
+    import gymnasium
     import keras
 
     from tfpolicies.learners import Evaluation, Learner
@@ -58,17 +59,17 @@ class Recipe:
 
         keras.utils.set_random_seed(self.seed)
         closing, count = closing or contextlib.ExitStack(), self.options["num_envs"]
+        given = None if self.init is None else self._load_init(self.init, directory)
+        masked = given is None or takes_mask(given.observation_spec)
         envs: Any
         if self.options["processes"]:
-            envs = make_processes(self.task, count)
+            envs = make_processes(self.task, count, masked)
             closing.callback(close_processes, envs)
             spaces = envs.single_observation_space, envs.single_action_space
         else:
-            envs = [
-                closing.enter_context(contextlib.closing(make_env(self.task))) for _ in range(count)
-            ]
+            envs = [self._open_env(closing, masked) for _ in range(count)]
             spaces = envs[0].observation_space, envs[0].action_space
-        policy = self.make_policy(*spaces, directory)
+        policy = self.make_policy(*spaces) if given is None else given
         learner = self.learner_type()
         return learner(policy, envs, self.seed, critic=self._critic(policy), **self.settings())
 
@@ -77,9 +78,7 @@ class Recipe:
     ) -> tfpolicies.Policy:
         """The policy before training. `directory` is the run's, which may hold a copy of `init`."""
         if self.init is not None:
-            copy = None if directory is None else directory / policy_source.INIT
-            path = copy if copy is not None and copy.is_file() else pathlib.Path(self.init)
-            return policy_source.load(policy_source.find(path), self.imports)
+            return self._load_init(self.init, directory)
         return tfpolicies.ActorPolicy(
             observations,
             actions,
@@ -91,7 +90,9 @@ class Recipe:
             depends_on=_amounts_after_choices(actions) if self.algo == "sac" else None,
         )
 
-    def callbacks(self, closing: contextlib.ExitStack) -> list[Evaluation]:
+    def callbacks(
+        self, closing: contextlib.ExitStack, policy: tfpolicies.Policy
+    ) -> list[Evaluation]:
         """The evaluation, if the run has one, on an environment that `closing` will close."""
         every, episodes, stop_at = (
             self.options[n] for n in ("eval_every", "eval_episodes", "stop_at")
@@ -100,7 +101,7 @@ class Recipe:
             if stop_at is not None:
                 raise UserError("stop_at needs --eval-every. To drop it, pass --set stop_at=none.")
             return []
-        env = closing.enter_context(contextlib.closing(make_env(self.task)))
+        env = self._open_env(closing, takes_mask(policy.observation_spec))
         return [
             tfpolicies.learners.Evaluation(env, every=every, episodes=episodes, stop_at=stop_at)
         ]
@@ -113,6 +114,14 @@ class Recipe:
         own = (*presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS)
         decay = {"decay_steps": self.options["steps"]} if self.options["decay"] else {}
         return {name: value for name, value in self.options.items() if name not in own} | decay
+
+    def _load_init(self, init: str, directory: pathlib.Path | None) -> tfpolicies.Policy:
+        copy = None if directory is None else directory / policy_source.INIT
+        path = copy if copy is not None and copy.is_file() else pathlib.Path(init)
+        return policy_source.load(policy_source.find(path), self.imports)
+
+    def _open_env(self, closing: contextlib.ExitStack, masked: bool) -> gymnasium.Env:
+        return closing.enter_context(contextlib.closing(make_env(self.task, masked=masked)))
 
     def _torso(self, cell: str | None) -> keras.Layer:
         import keras
@@ -139,7 +148,7 @@ class Recipe:
         )
 
     def _heads(self, action_space: Space) -> Nest:
-        """The chosen head on the leaves of its kind; on all, to be refused, if there are none."""
+        """The chosen head for the leaves that it suits. If it suits none, the policy refuses it."""
         from tfpolicies._core.layout import Layout
 
         heads, layout = tfpolicies.heads, Layout(action_space, "action")

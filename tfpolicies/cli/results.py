@@ -21,6 +21,8 @@ _SAME_AS_ABSENT = {
     **presets.LATER_OPTIONS,
     **dict.fromkeys(("critic_warmup", "weight_decay", "recency", "dynamics_cost"), 0),
     **dict.fromkeys(("actor_delay", "target_pessimism", "actor_pessimism"), 1),
+    **dict.fromkeys(("log_barrier", "priority_exponent"), 0),
+    **{"sequence_length": 16, "burn_in": 8, "importance_exponent": 0.4},
 }
 _STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 

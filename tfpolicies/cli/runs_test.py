@@ -181,6 +181,14 @@ class RunsTest(parameterized.TestCase):
         self.assertEqual(score_file.read(self.out).steps, 8)
         self.assertEqual(call("evaluate", self.out, "--episodes=1", "--video")[0], 0)
         self.assertTrue((self.out / "episode.gif").exists())
+        self.assertEqual(call("evaluate", self.out / "export", "--episodes=1")[0], 0)
+
+    def test_a_video_without_its_extra_gets_the_line_that_installs_it(self):
+        self.store()
+        with mock.patch.dict(sys.modules, {"PIL": None}):
+            status, _, err = call("evaluate", self.out, "--video")
+        self.assertEqual(status, 1)
+        self.assertEndsWith(err, "pip install '.[video]'\n")
 
     def test_scoring_a_task_with_no_time_limit_stays_short(self):
         self.store(env="CliffWalking-v1")

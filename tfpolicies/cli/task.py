@@ -22,6 +22,8 @@ from tfpolicies.cli.command import UserError
 if TYPE_CHECKING:
     import gymnasium
 
+    from tfpolicies.specs import Nest
+
 # These register their ids only when they are imported. Atari's may also lack the `ALE/`.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "popgym-": "popgym"}
 _SECONDS_TO_CLOSE = 10
@@ -108,13 +110,20 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
     return env
 
 
-def make_processes(task: Task, count: int) -> gymnasium.vector.AsyncVectorEnv:
+def takes_mask(observation_spec: Nest) -> bool:
+    """Whether a policy that observes this wants the environment's mask moved into it."""
+    from tfpolicies._core.layout import MASK_KEY
+
+    return isinstance(observation_spec, dict) and MASK_KEY in observation_spec
+
+
+def make_processes(task: Task, count: int, masked: bool = True) -> gymnasium.vector.AsyncVectorEnv:
     """`count` of the task's environments, each in a process of its own."""
     from gymnasium import vector
 
     # TensorFlow does not survive a fork. Resetting by request keeps each last observation intact.
     return vector.AsyncVectorEnv(
-        [functools.partial(_make_for_worker, task)] * count,
+        [functools.partial(_make_for_worker, task, masked)] * count,
         context="spawn",
         daemon=False,  # A simulator may start processes of its own.
         autoreset_mode=vector.AutoresetMode.DISABLED,
@@ -138,13 +147,13 @@ def close_processes(envs: gymnasium.vector.AsyncVectorEnv) -> None:
         kill()
 
 
-def _make_for_worker(task: Task) -> gymnasium.Env:
+def _make_for_worker(task: Task, masked: bool) -> gymnasium.Env:
     if multiprocessing.parent_process() is not None:
         # A stop reaches the whole group, and the learner still needs us to end its rollout.
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
-    return make_env(task)
+    return make_env(task, masked=masked)
 
 
 def _make_plain(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:

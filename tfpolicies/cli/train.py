@@ -25,6 +25,7 @@ from tfpolicies._system import files, locks, origins
 from tfpolicies.cli import (
     command,
     evaluate,
+    metrics_file,
     planning,
     policy_source,
     presets,
@@ -43,7 +44,16 @@ if TYPE_CHECKING:
 
 ARGUMENTS = ()
 _EXPORT = "export"
-_RUN_FILES = (run_file.FILE, CHECKPOINT, POLICY, BEST, INIT, _EXPORT, "metrics.csv", "curve.png")
+_RUN_FILES = (
+    run_file.FILE,
+    CHECKPOINT,
+    POLICY,
+    BEST,
+    INIT,
+    _EXPORT,
+    metrics_file.FILE,
+    "curve.png",
+)
 
 
 def define_flags(options: flags.FlagValues) -> None:
@@ -98,7 +108,7 @@ def run(options: flags.FlagValues) -> None:
                 plan = planning.plan(options, directory)
                 with strategy.scope() if strategy else contextlib.nullcontext():
                     learner = plan.build(environments, directory)
-                callbacks = plan.callbacks(environments)
+                callbacks = plan.callbacks(environments, learner.policy)
                 if chief and plan.init is not None and not (directory / INIT).exists():
                     tfpolicies.save(learner.policy, directory / INIT)
                 if (directory / CHECKPOINT).exists():
@@ -155,7 +165,7 @@ def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
     options_used = {**dataclasses.asdict(learner.settings), **plan.options}
     dataclasses.replace(plan, options=options_used).write(directory)
     start = f", from step {learner.steps:,}" if learner.steps else ""
-    if not learner.steps and (directory / "metrics.csv").exists():
+    if not learner.steps and (directory / metrics_file.FILE).exists():
         start = ", from the start: there is no checkpoint to go on from"
     print(
         f"{plan.algo.upper()} on {plan.env} for {_last_step(learner, plan):,} steps{start}", end=""
@@ -164,6 +174,7 @@ def _begin(learner: Learner, plan: Recipe, directory: pathlib.Path) -> None:
     origin = f" | from {plan.init}" if plan.init else ""
     origin += f", with {warmup:,} steps for the critics alone" if warmup else ""
     origin += " | with hindsight" if getattr(learner.settings, "hindsight", None) else ""
+    origin += " | the learning rate falls to 0" if learner.settings.decay_steps else ""
     if learner.settings.incremental_checkpoints:
         origin += f" | the pool's rows go to {CHECKPOINT}.rows"
     print(f" | {summary.one_line(learner.policy)}{origin}")
@@ -229,7 +240,7 @@ def _learn(
 
 
 def _has_updated_policy(learner: Learner) -> bool:
-    """Every update logs the entropy, and so do those that only warm up the critics."""
+    """An `entropy` in the last row shows an update; during the warm-up, only of the critics."""
     is_warm = learner.steps > getattr(learner.settings, "critic_warmup", 0)
     return is_warm and "entropy" in learner.history[-1]
 

@@ -104,6 +104,9 @@ class Single:
         """Stops at the first observation that differs: the next action might be illegal."""
         if not isinstance(history, dict):
             return False
+        for steps, spec in zip(history["actions"], self.actions.specs):
+            if np.shape(steps)[1:] != (*self.batch_shape, *spec.shape):  # A vector of one, or not.
+                return False
         self._statistics.write(history.get("statistics", []))
         self.reset(history["seed"])
         rewards = []

@@ -10,11 +10,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfpolicies._core.layout import MASK_KEY
 from tfpolicies._system import notices
 from tfpolicies.environments import gym_api
 from tfpolicies.specs import Nest
-
-_KEY = "action_mask"
 
 
 class FlagMask(spaces.Box):
@@ -45,11 +44,11 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
             raise ValueError(f"action: expected a discrete part to mask, got {env.action_space}.")
         inner = env.observation_space
         parts = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"observation": inner}
-        if _KEY in parts:
-            raise ValueError(f"observation: it has {_KEY!r} already, so it needs no wrapper.")
+        if MASK_KEY in parts:
+            raise ValueError(f"observation: it has {MASK_KEY!r} already, so it needs no wrapper.")
         self._mask_space = mask_space
         self._three_valued: set[str] = set()  # The masks that have held a 2.
-        self.observation_space = spaces.Dict({**parts, _KEY: mask_space})
+        self.observation_space = spaces.Dict({**parts, MASK_KEY: mask_space})
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -63,14 +62,14 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         return observation, reward, terminated, truncated, gym_api.detach(info)
 
     def _with_mask(self, observation: Nest, info: Mapping[str, Any], ended: bool) -> Nest:
-        if info and _KEY in info:
-            mask = info[_KEY]
+        if info and MASK_KEY in info:
+            mask = info[MASK_KEY]
         elif self.env.has_wrapper_attr("action_masks"):
             mask = self.env.get_wrapper_attr("action_masks")()
         elif ended:
             mask = None
         else:
-            raise ValueError(f"The environment has neither info[{_KEY!r}] nor action_masks().")
+            raise ValueError(f"The environment has neither info[{MASK_KEY!r}] nor action_masks().")
         is_dict = isinstance(self.env.observation_space, spaces.Dict)
         if is_dict and not isinstance(observation, Mapping):
             raise TypeError(
@@ -78,7 +77,10 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
                 f"got {type(observation).__name__}."
             )
         parts = observation if is_dict else {"observation": observation}
-        return {**gym_api.detach(dict(parts)), _KEY: self._read(self._mask_space, mask, _KEY)}
+        return {
+            **gym_api.detach(dict(parts)),
+            MASK_KEY: self._read(self._mask_space, mask, MASK_KEY),
+        }
 
     def _read(self, space: Any, mask: Any, name: str) -> Nest:
         if isinstance(space, spaces.Dict):
@@ -109,9 +111,9 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
 def offers_mask(env: gymnasium.Env) -> bool:
     """Whether the environment has a mask that is not yet in its observation. Resets it."""
     space = env.observation_space
-    if isinstance(space, spaces.Dict) and _KEY in space.spaces:
+    if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
         return False
-    return env.has_wrapper_attr("action_masks") or _KEY in gym_api.reset(env)[1]
+    return env.has_wrapper_attr("action_masks") or MASK_KEY in gym_api.reset(env)[1]
 
 
 def _mask_space(action: spaces.Space) -> spaces.Space | None:

@@ -9,10 +9,8 @@ import gymnasium
 from gymnasium import spaces
 
 from tfpolicies import specs
-from tfpolicies._core.layout import path_name
+from tfpolicies._core.layout import MASK_KEY, path_name
 from tfpolicies.specs import Nest, Path
-
-_MASK = "action_mask"
 
 
 class SelectObservation(gymnasium.ObservationWrapper):
@@ -36,7 +34,7 @@ class SelectObservation(gymnasium.ObservationWrapper):
                 f"{argument}: {unknown[0]!r} is not in the observation, whose keys are "
                 f"{', '.join(known)}."
             )
-        self._kept = _tree(env.observation_space, {*keys, _MASK}, ())
+        self._kept = _tree(env.observation_space, {*keys, MASK_KEY}, ())
         self.observation_space = _select(env.observation_space, self._kept, spaces.Dict)
 
     def observation(self, observation: Nest) -> Nest:

@@ -88,8 +88,8 @@ def warn_lost(wrappers: set[str]) -> None:
     for wrapper in sorted(wrappers):
         notices.warn_once(
             f"The statistics of {wrapper} cannot be restored from this checkpoint, so the run "
-            "goes on at another scale. A policy's normalize=True and the normalize_rewards "
-            "setting of PPO and TRPO keep statistics that always are."
+            "goes on at another scale. A policy's normalize=True and a learner's "
+            "normalize_rewards keep statistics that every checkpoint restores."
         )
 
 

@@ -11,7 +11,7 @@ from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
 from tfpolicies.learners.sac_batches import Steps
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes.lowering import float_weights
+from tfpolicies.runtimes.lowering import step_weights
 from tfpolicies.specs import Array
 
 
@@ -26,7 +26,7 @@ class Anchor:
     """
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._weights = policy, float_weights(policy)
+        self._policy, self._weights = policy, step_weights(policy)
         self._copies = [
             tf.Variable(x.numpy(), trainable=False) for x in tf_variables(self._weights)
         ]

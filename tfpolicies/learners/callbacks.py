@@ -32,11 +32,7 @@ class Callbacks:
     """
 
     def __init__(self, learner: Learner, callbacks: Sequence[Callback] | None) -> None:
-        if not isinstance(callbacks, (list, tuple, type(None))):
-            raise TypeError(f"callbacks: expected a list of functions, got {callbacks!r}.")
-        self._learner, self._all = learner, list(callbacks or ())
-        for index, callback in enumerate(self._all):
-            _require_callback(callback, f"callbacks/{index}")
+        self._learner, self._all = learner, checked(callbacks)
         self._evaluations = [each for each in self._all if isinstance(each, Evaluation)]
         if len(self._evaluations) > 1:
             raise ValueError(
@@ -90,6 +86,15 @@ class Callbacks:
                 "stop, and add metrics to the dict that it is given."
             )
         return result is True
+
+
+def checked(callbacks: Sequence[Callback] | None) -> list[Callback]:
+    """The callbacks as a list. Raises `TypeError` for one that could not be called."""
+    if not isinstance(callbacks, (list, tuple, type(None))):
+        raise TypeError(f"callbacks: expected a list of functions, got {callbacks!r}.")
+    for index, callback in enumerate(callbacks or ()):
+        _require_callback(callback, f"callbacks/{index}")
+    return list(callbacks or ())
 
 
 def _require_callback(callback: object, name: str) -> None:

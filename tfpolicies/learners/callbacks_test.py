@@ -102,6 +102,13 @@ class Case(parameterized.TestCase):
 
 
 class CallbacksTest(Case):
+    def test_a_callback_cannot_restore(self):
+        learner = Scripted().learn(1000)
+        learner.save(self.checkpoint)
+        with self.assertRaisesRegex(ValueError, "restore: learn is running"):
+            learner.learn(1000, callbacks=[lambda own, _: own.restore(self.checkpoint)])
+        self.assertEqual(learner.restore(self.checkpoint).steps, 1000)
+
     def test_metrics_reach_every_log_and_true_stops(self):
         def add(learner, metrics):
             metrics.update({"twice": tf.constant(2 * learner.steps), "=SUM(A1)": 1})

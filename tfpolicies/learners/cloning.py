@@ -16,7 +16,7 @@ from tfpolicies._core import models, training
 from tfpolicies._core.layout import Layout
 from tfpolicies._system.notices import warn_once
 from tfpolicies.learners import cloning_loss, compatibility, layer_warnings, replicas
-from tfpolicies.learners.callbacks import Callback
+from tfpolicies.learners.callbacks import Callback, checked
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.logger import Row
 from tfpolicies.learners.optimizer import OptimizerLike
@@ -104,8 +104,7 @@ class Cloning(Learner):
         self, steps: int, *, callbacks: Sequence[Callback] | None = (), **options: Any
     ) -> Cloning:
         """As `Learner.learn`, for `steps` more updates."""
-        if isinstance(callbacks, (list, tuple, type(None))):  # Anything else is refused below.
-            callbacks = [Cloning._add_held_out_loss, *(callbacks or ())]
+        callbacks = [Cloning._add_held_out_loss, *checked(callbacks)]
         return super().learn(steps, callbacks=callbacks, **options)
 
     def iterate(self) -> Metrics:

@@ -94,6 +94,8 @@ class Collector:
         steps = checks.integer(steps, "steps")
         env, act, rows = self._env, self._actor.act, []
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
+        if self._collecting:  # The rows of a rollout that was cut short are lost.
+            self._restart()
         self._collecting = True
         env.take_endings()  # Those of a replay, or of a rollout that was cut short.
         for _ in range(steps):
@@ -135,7 +137,9 @@ class Collector:
         self._random.bit_generator.state = snapshot["random"]
         self._collecting, history = False, snapshot["history"]
         self._info_means.write(snapshot.get("info") or infos.Means().read())
-        fits = history and snapshot["running"].shape == self._running.shape
+        stored = [snapshot["running"], *snapshot["state"]]
+        own = [self._running, *self._states.flatten(self._state)]
+        fits = history and list(map(np.shape, stored)) == list(map(np.shape, own))
         replayed = bool(fits) and self._env.replay(history)
         if not self._statistics.write(snapshot.get("statistics", [])):
             statistics.warn_lost(self._statistics.wrappers)

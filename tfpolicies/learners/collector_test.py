@@ -107,6 +107,31 @@ class CollectorTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "same one twice"):
             learners.Collector(policy, [CountingEnv()] * 2)
 
+    def test_a_rollout_that_was_cut_short_joins_no_episode(self):
+        failures = iter([False, False, False, True])
+
+        def fail(*outcome):
+            if next(failures, False):
+                raise OSError
+            return outcome
+
+        env = Changed(CountingEnv(9), fail)
+        collector = learners.Collector(uniform(env), env)
+        pool = tfpolicies.ReplayPool.for_transitions(env.observation_space, env.action_space, 8)
+        pool.add_rollout(collector.collect(2))
+        self.assertRaises(OSError, collector.collect, 3)
+        pool.add_rollout(collector.collect(3))
+        self.assertEqual(pool.last_n_batch(8)["observation"].ravel().tolist(), [0, 1, 0, 1, 2])
+        self.assertEqual(pool.episode_indices()[1].tolist(), [2, 3])
+
+    @parameterized.parameters(False, True)
+    def test_a_vector_of_one_does_not_replay_a_single_environment(self, backwards):
+        envs = [CountingEnv(9), SyncVectorEnv([lambda: CountingEnv(9)])][:: -1 if backwards else 1]
+        first, second = (learners.Collector(uniform(CountingEnv()), env) for env in envs)
+        first.collect(2)
+        self.assertFalse(second._restore(first._snapshot()))
+        self.assertTrue(second.collect(1)["first"].all())
+
     def test_evaluate(self):
         policy = uniform(CountingEnv())
         self.assertEqual(learners.evaluate(policy, CountingEnv(4), 2).tolist(), [4, 4])

@@ -60,6 +60,9 @@ def require_likelihood_ratios(policy: Policy, learner: str, kl_cost: float) -> N
     """Every part that trains must have a density, and must be what drew its values."""
     if kl_cost and "kl" not in policy.info_spec:
         raise ValueError("kl_cost: only a LatentPolicy has a KL to a prior.")
+    example = example_distribution(policy) if kl_cost else None
+    if isinstance(example, WithLatent) and example.prior is None and example.posterior.noise_size:
+        raise ValueError(f"kl_cost: the encoder's {example.posterior.name} has no standard prior.")
     try:
         policy.check_likelihood_ratios()
     except ValueError as error:

@@ -257,6 +257,8 @@ class Learner:
         Episodes in progress are replayed from their seeds, so training continues bit for
         bit. Where that does not bring an environment back, its episode restarts.
         """
+        if self._callbacks is not None:
+            raise ValueError("restore: learn is running. Return True to stop it, and restore then.")
         path = files.expand(path)
         seen, state = checkpoint.stamp(path), checkpoint.read(path)
         if missing := _REQUIRED - state.keys():
@@ -276,6 +278,8 @@ class Learner:
         pools = {**tracking.pools_by_attribute(self), "pool": self.pool}
         for name, stored in {**state.get("pools", {}), "pool": state.get("pool")}.items():
             if (pool := pools.get(name)) is not None and stored is not None:
+                if (kept := stored.capacity) != pool.capacity:
+                    warn_once(f"{name} takes the checkpoint's capacity, {kept:,}, for its own.")
                 # In place, since the caller may hold this pool, or have subclassed it.
                 pool.__setstate__(stored.__getstate__())
                 if not episodes_continue:

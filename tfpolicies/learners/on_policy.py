@@ -22,7 +22,7 @@ from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
 
-Metrics = dict[str, tf.Tensor]
+TensorMetrics = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,21 +103,21 @@ class OnPolicyLearner(Learner):
         self._train_one = self.compile(self._train_on, xla=self._xla)
         self._train_all = self.compile(self._train_on_each, xla=self._xla)
 
-    def _update(self, batch: TensorDict) -> Metrics:
+    def _update(self, batch: TensorDict) -> TensorMetrics:
         """Learns from a whole rollout."""
         raise NotImplementedError
 
-    def _train_step(self, minibatch: TensorDict) -> Metrics:
+    def _train_step(self, minibatch: TensorDict) -> TensorMetrics:
         """One optimiser step. Metrics, like losses, are sums weighted by `minibatch["weight"]`."""
         raise NotImplementedError
 
-    def iterate(self) -> Metrics:
+    def iterate(self) -> TensorMetrics:
         calibrating = not self.steps and compatibility.normalizes(self.policy)
         rollout = self.collect(self.settings.rollout_steps)
         if self.settings.normalize_rewards:
             self._reward_scale.update(rollout, self._replicas.gather)
             rollout["reward"] = self._reward_scale.normalize(rollout["reward"])
-        metrics: Metrics = {}
+        metrics: TensorMetrics = {}
         if not calibrating:  # The first rollout only sets the normaliser's statistics.
             batch, state = self._prepare(rollout, tuple(self._critic_state))
             self._critic_state = [each.numpy() for each in state]
@@ -162,7 +162,7 @@ class OnPolicyLearner(Learner):
         after = tf.scan(advance, rollout.select("observation", "first")[:, :, None], start)
         return tuple(tf.concat([a[None], b[:-1]], 0) for a, b in zip(start, after)), after
 
-    def _train(self, batch: TensorDict) -> Metrics:
+    def _train(self, batch: TensorDict) -> TensorMetrics:
         """Runs `_train_step` over shuffled minibatches, for all epochs; returns mean metrics."""
         count = len(batch["valid"])
         size = min(max(self.settings.batch_size // self._sequence_length, 1), count)
@@ -177,8 +177,8 @@ class OnPolicyLearner(Learner):
         results = [self._train_one(batch, rows) for rows in minibatches]
         return tree.map_structure(lambda *each: np.mean(each), *results)
 
-    def _train_on_each(self, batch: TensorDict, minibatches: tf.Tensor) -> Metrics:
-        def train(index: tf.Tensor, totals: Metrics) -> tuple[tf.Tensor, Metrics]:
+    def _train_on_each(self, batch: TensorDict, minibatches: tf.Tensor) -> TensorMetrics:
+        def train(index: tf.Tensor, totals: TensorMetrics) -> tuple[tf.Tensor, TensorMetrics]:
             metrics = self._train_on(batch, minibatches[index])
             return index + 1, {name: totals[name] + metrics[name] / count for name in totals}
 
@@ -186,7 +186,7 @@ class OnPolicyLearner(Learner):
         start = 0, dict.fromkeys(self._metric_names, 0.0)
         return tf.while_loop(lambda index, _: index < count, train, start, parallel_iterations=1)[1]
 
-    def _train_on(self, batch: TensorDict, rows: tf.Tensor) -> Metrics:
+    def _train_on(self, batch: TensorDict, rows: tf.Tensor) -> TensorMetrics:
         rows = self._replicas.local_part(rows)
         minibatch = batch[tf.maximum(rows, 0)]
         not_padding = rows[:, None] >= 0 if self._sequence_length > 1 else rows >= 0

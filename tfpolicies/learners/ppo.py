@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from tfpolicies import values
 from tfpolicies._core.training import training_pass
+from tfpolicies._system.notices import warn_once
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import clipped_objective
-from tfpolicies.learners.on_policy import Metrics, OnPolicyLearner, OnPolicySettings, mean
+from tfpolicies.learners.on_policy import OnPolicyLearner, OnPolicySettings, TensorMetrics, mean
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Positive, Weight
 from tfpolicies.policies.policy import Policy
@@ -71,16 +72,19 @@ class PPO(OnPolicyLearner):
         super().__init__(
             policy, env, seed, critic, collector=collector, optimizer=optimizer, **settings
         )
+        rows = max(self.settings.batch_size, self._sequence_length) * self._replicas.workers
+        if rows == 1 and self.settings.normalize_advantages:
+            warn_once("With batch_size=1, normalize_advantages makes every advantage 0.")
         variables = policy.trainable_variables + self.critic.trainable_variables
         self._optimizer = self.make_optimizer(variables, epsilon=1e-5)
         self._metric_names = ["policy_loss", "value_loss", "entropy", "kl", "clip_fraction"]
         if "kl" in policy.info_spec:
             self._metric_names.append("latent_kl")
 
-    def _update(self, batch: TensorDict) -> Metrics:
+    def _update(self, batch: TensorDict) -> TensorMetrics:
         return self._train(batch)
 
-    def _train_step(self, minibatch: TensorDict) -> Metrics:
+    def _train_step(self, minibatch: TensorDict) -> TensorMetrics:
         settings = self.settings
         with tf.GradientTape() as tape:
             with training_pass() as losses:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfpolicies import values
 from tfpolicies._core.layers import clone
+from tfpolicies._core.layout import Layout
 from tfpolicies._system.notices import warn_once
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import compatibility, goals, layer_warnings, replicas, scaling, soft_values
@@ -27,13 +28,14 @@ from tfpolicies.learners.sac_sampling import Sampler
 from tfpolicies.learners.sac_settings import SACSettings
 from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
+from tfpolicies.replay import ring
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
 from tfpolicies.values.critics import Critic
 
 # How many of a given pool's newest rows set the normalisers' first statistics.
-_CALIBRATION_ROWS = 100_000
+_CALIBRATION_ROWS, _CALIBRATION_BYTES = 100_000, 2**29
 # A loop's batches are drawn beforehand, so its length is limited by their memory.
 _LONGEST_LOOP = 64
 _METRICS = ("critic_loss", "actor_loss", "entropy", "temperature")
@@ -123,6 +125,8 @@ class SAC(Learner):
         self._log_temperature = tf.Variable([start, start] if is_mixed else start)
         self._optimizers = self._make_optimizers(optimizer)
         self._anchor = Anchor(policy) if self.settings.critic_warmup else None
+        if self.collector and 0 < self.settings.critic_warmup <= self.settings.learning_starts:
+            warn_once("critic_warmup ends before learning_starts, so the critics get no warm-up.")
         small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
         xla = small if self.settings.xla is None else self.settings.xla
         loops = xla and not self._replicas.distributed
@@ -208,10 +212,14 @@ class SAC(Learner):
 
     def _calibrate(self) -> None:
         """Starts the running statistics from the pool's rows, if they have not seen any."""
+        needs_scale = self.settings.normalize_rewards and self._reward_scale.is_empty
+        if self.steps and not needs_scale:
+            return
+        fitting = _CALIBRATION_BYTES // ring.row_bytes(Layout(self.pool.fields, "rows").specs)
+        rows = self.pool.last_n_batch(min(_CALIBRATION_ROWS, max(fitting, 1)))
         if not self.steps:
-            self._update_normalizers(self.pool.last_n_batch(_CALIBRATION_ROWS)["observation"])
-        if self.settings.normalize_rewards and self._reward_scale.is_empty:
-            rows = self.pool.last_n_batch(_CALIBRATION_ROWS)
+            self._update_normalizers(rows["observation"])
+        if needs_scale:
             stream = {name: rows[name][:, None] for name in ("reward", "terminated", "truncated")}
             self._reward_scale.update(stream, self._replicas.gather)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,10 +15,10 @@ from tfpolicies._core import foreign
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system.notices import warn_once
 from tfpolicies.learners.optimizer import Optimizer
+from tfpolicies.optimize.vectors import Variable
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Array
 
-Variable: TypeAlias = "keras.Variable | tf.Variable"
 Groups = dict[str, list[Variable]]
 _SEEDS = " seeds"
 _logger = logging.getLogger(__name__)

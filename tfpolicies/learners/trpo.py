@@ -12,7 +12,7 @@ from tfpolicies._core import training
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import layer_warnings, replicas
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.on_policy import Metrics, OnPolicyLearner, OnPolicySettings, mean
+from tfpolicies.learners.on_policy import OnPolicyLearner, OnPolicySettings, TensorMetrics, mean
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Count, Positive, Range, Weight
 from tfpolicies.policies.policy import Policy
@@ -89,10 +89,10 @@ class TRPO(OnPolicyLearner):
             self._natural_step, self._xla and self._sequence_length == 1
         )
 
-    def _update(self, batch: TensorDict) -> Metrics:
+    def _update(self, batch: TensorDict) -> TensorMetrics:
         return {**self._improve(batch), **self._train(batch)}
 
-    def _natural_step(self, batch: TensorDict) -> Metrics:
+    def _natural_step(self, batch: TensorDict) -> TensorMetrics:
         settings, batch = self.settings, self._weigh(batch)
         reference = distributions.detach(self._distribution(batch))
 
@@ -118,7 +118,7 @@ class TRPO(OnPolicyLearner):
         )
         return {**result._asdict(), "entropy": -mean(batch, batch["log_prob"])}
 
-    def _train_step(self, minibatch: TensorDict) -> Metrics:
+    def _train_step(self, minibatch: TensorDict) -> TensorMetrics:
         with tf.GradientTape() as tape:
             value_loss, layer_losses = self._value_loss(minibatch)
             loss = value_loss + layer_losses

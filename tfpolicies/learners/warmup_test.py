@@ -31,6 +31,11 @@ def changed(model, before):
 
 
 class WarmupTest(parameterized.TestCase):
+    def test_a_warm_up_without_updates_is_named(self):
+        with self.assertLogs("tfpolicies") as logs:
+            sac(critic_warmup=2)
+        self.assertIn("critic_warmup ends before learning_starts", "".join(logs.output))
+
     def test_the_actor_holds_still_then_learns_and_resumes_exactly(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip")
         learner = sac(critic_warmup=8, optimizer=keras.optimizers.AdamW(weight_decay=0.1))

@@ -21,7 +21,8 @@ from tfpolicies.specs import Array
 def clipped_rows(policy: Policy, logs: Logs) -> Array:
     """A flag for each row. A squashed action that rounded to a bound has a record of that."""
     found, example = np.zeros(len(logs.places), bool), probing.example_distribution(policy)
-    if policy.info_spec.keys() != {"unsquashed"}:  # Then the logs are of a policy of its own kind.
+    # A policy that needs more of `info`, such as a latent, can score only the logs of its own kind.
+    if policy.info_spec.keys() != {"unsquashed"}:
         return found
     layout = Layout(policy.action_spec, "action")
     leaves = (example.base if isinstance(example, Explored) else example).leaves()

@@ -28,7 +28,8 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._system import files
 from tfpolicies.replay import inputs
 from tfpolicies.replay.frames import Column, Frames
-from tfpolicies.replay.ring import LOST, Array, Ring
+from tfpolicies.replay.ring import LOST, Ring
+from tfpolicies.specs import Array
 
 VERSION = 2
 _MAGIC = b"tfpolicies pool\n"

@@ -6,7 +6,8 @@ import array
 
 import numpy as np
 
-from tfpolicies.replay.ring import Array, Ring
+from tfpolicies.replay.ring import Ring
+from tfpolicies.specs import Array
 
 
 class Episodes:

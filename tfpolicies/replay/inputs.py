@@ -9,8 +9,7 @@ import numpy.typing as npt
 
 from tfpolicies._core.layout import Layout, as_array
 from tfpolicies._system import checks, forks
-from tfpolicies.replay.ring import Array
-from tfpolicies.specs import Spec
+from tfpolicies.specs import Array, Spec
 
 Seed: TypeAlias = int | np.random.Generator | None
 

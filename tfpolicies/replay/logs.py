@@ -13,12 +13,11 @@ import tree
 from tfpolicies._core.layout import Layout
 from tfpolicies.replay import log_sources
 from tfpolicies.replay.pool import END_FIELDS, ReplayPool
-from tfpolicies.specs import Array, Nest, Space, Spec
+from tfpolicies.specs import Array, Nest, Space
 
 # A pool, a mapping of arrays, a `tf.data.Dataset` of such mappings, or a `MinariDataset`.
 Source: TypeAlias = Any
 
-_FLAG = Spec((), bool, kind="binary")
 _MARKS = ("first", *END_FIELDS)
 _KNOWN = ("observation", "action", "log_prob", "reward", "info", "weight", *_MARKS)
 _PADDED_ROWS = 8192
@@ -103,7 +102,7 @@ def columns(source: Source, observation: Nest) -> Mapping[str, Nest] | ReplayPoo
         return log_sources.from_minari(source)
     raise TypeError(
         "logs: expected a ReplayPool, a mapping of arrays, a tf.data.Dataset or a Minari data set, "
-        f"got {type(source).__name__}."
+        f"got {type(source).__name__}. TensorDict.stack joins a list of steps into one mapping."
     )
 
 
@@ -130,6 +129,11 @@ def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -
         rows = source.batch_by_indices(places)
         if not is_whole.any() and rows.keys().isdisjoint(END_FIELDS):  # It knows of no episodes.
             lengths, is_whole = _episodes(rows, len(places))
+        elif "terminated" in rows and "truncated" in rows:
+            # A restart or a file's end also closes an episode, but sets neither flag.
+            ends = np.logical_or(rows["terminated"], rows["truncated"]).reshape(len(places), -1)
+            is_flagged = ends[np.cumsum(lengths) - 1].any(axis=1)
+            is_whole = is_whole & is_flagged if is_flagged.any() else is_whole
         leaves = _leaves(layout, rows)
     else:
         leaves = _leaves(layout, source)

@@ -43,6 +43,13 @@ class LogsTest(parameterized.TestCase):
             pool.add_samples(_ROWS | flags)
             assert_equal([_read(pool).lengths, _read(pool).is_whole], [lengths, is_whole])
 
+    def test_a_restart_does_not_make_an_episode_whole(self):
+        flags = {"terminated": [0, 1, 0, 0, 0], "truncated": [0] * 5}
+        pool = ReplayPool(_FIELDS | dict.fromkeys(flags, Spec((), bool)), 8)
+        pool.add_samples(_ROWS | flags)
+        pool.end_episodes()
+        assert_equal([_read(pool).lengths, _read(pool).is_whole], [[2, 3], [True, False]])
+
     def test_data_sets_of_rows_or_of_batches(self):
         rows = tf.data.Dataset.from_tensor_slices(_ROWS | {"first": [True, False] * 2 + [True]})
         for dataset in (rows, rows.batch(2).map(lambda batch: {**batch, "version": 3})):

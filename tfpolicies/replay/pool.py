@@ -20,8 +20,7 @@ from tfpolicies.replay.episodes import Episodes
 from tfpolicies.replay.hindsight import Hindsight, reached_goals, relabel, require_fields
 from tfpolicies.replay.inputs import Seed
 from tfpolicies.replay.priorities import Priorities
-from tfpolicies.replay.ring import Array
-from tfpolicies.specs import Nest, Space, Spec
+from tfpolicies.specs import Array, Nest, Space, Spec
 
 __all__ = ["ReplayPool"]
 
@@ -158,7 +157,7 @@ class ReplayPool:
         """Appends what `learners.Collector.collect` returned, with a stream for each environment.
 
         Entries that are not fields of the pool are left out, and so are the steps that are not
-        `valid`.
+        `valid`. If the rollout has `first`, a stream that starts with it starts a new episode.
 
         Args:
             rollout: `[T, num_envs, ...]` for each field, and for `terminated` and `truncated`.
@@ -172,6 +171,9 @@ class ReplayPool:
         valid = np.asarray(rollout["valid"] if "valid" in rollout else np.ones(batch_shape), bool)
         ends = np.logical_or(rollout["terminated"], rollout["truncated"])
         rows = self._layout.unflatten(leaf[valid] for leaf in leaves)
+        if "first" in rollout and len(valid):  # The environments may have been restarted.
+            for stream in np.flatnonzero(rollout["first"][0]).tolist():
+                self._tails.pop(stream, None)
         self.add_samples(rows, ends[valid], np.nonzero(valid)[1])
 
     def add_path(self, episode: Nest) -> None:
@@ -224,7 +226,7 @@ class ReplayPool:
 
         Returns:
             All indices for `batch_by_indices`, episode after episode; each episode's length; and
-            whether it is whole, with its first step still stored and its last step taken.
+            whether its first step is still stored and no later step can join it.
         """
         stored = self._ring.newest_slots(len(self))
         order, lengths = sampling.by_episode(self._ring)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfpolicies.replay.ring import Array, Ring
+from tfpolicies.replay.ring import Ring
+from tfpolicies.specs import Array
 
 
 class Priorities:

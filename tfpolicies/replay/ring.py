@@ -10,16 +10,12 @@ was written, or `FIRST`, or `LOST`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from tfpolicies.replay import frames
 from tfpolicies.replay.frames import Column, Frames
-from tfpolicies.specs import Spec
-
-Array: TypeAlias = npt.NDArray[Any]
+from tfpolicies.specs import Array, Spec
 
 FIRST = 0  # The row starts an episode.
 LOST = -1  # The episode started earlier, but its previous step is not stored.

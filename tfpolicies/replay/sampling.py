@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tfpolicies.replay.ring import Array, Ring
+from tfpolicies.replay.ring import Ring
+from tfpolicies.specs import Array
 
 
 def recent_slots(ring: Ring, count: int, power: float, random: np.random.Generator) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import files, pickles
-from tfpolicies.replay.ring import FIRST, LOST, Array
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.replay.ring import FIRST, LOST
+from tfpolicies.specs import Array, Nest, Spec
 
 _THEIR_NAMES = {
     "observation": "observations",

@@ -11,8 +11,8 @@ import tree
 from tfpolicies._core.layout import Layout
 from tfpolicies.replay import inputs
 from tfpolicies.replay.frames import Column
-from tfpolicies.replay.ring import Array, Ring
-from tfpolicies.specs import Nest
+from tfpolicies.replay.ring import Ring
+from tfpolicies.specs import Array, Nest
 
 
 class Names(NamedTuple):
