@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+# For SAC's long runs in `make scores`.
+SEEDS ?= 1,2,3
 BIN := $(abspath $(VENV))/bin
 # pip compiles byte-code as it installs, which more than halves TensorFlow's import time.
 INSTALL := "$(BIN)/python" -m pip install --constraint constraints.txt --editable
 
-.PHONY: run test lint install dev tf-agents bench scores
+.PHONY: run test test-quick lint install dev tf-agents bench scores
 
 # Trains on Pendulum. Runs are never overwritten, so a repeat goes to runs/pendulum-2, and so on.
 run: install
@@ -16,6 +18,9 @@ run: install
 
 test: dev
 	PATH="$(BIN):$$PATH" tools/run_tests.sh $(BAZEL_FLAGS)
+
+test-quick: dev
+	"$(BIN)/python" -m pytest --quiet @tools/quick_tests.txt
 
 lint: dev
 	"$(BIN)/ruff" check .
@@ -32,8 +37,8 @@ bench: dev $(PEERS)/.installed
 scores: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/scores.py
 	"$(BIN)/python" benchmarks/offline.py --peers_python $(PEERS)/bin/python
-	"$(BIN)/python" benchmarks/off_policy.py
-	"$(BIN)/python" benchmarks/returns.py --peers_python $(PEERS)/bin/python
+	"$(BIN)/python" benchmarks/off_policy.py --seeds $(SEEDS)
+	"$(BIN)/python" benchmarks/returns.py --seeds $(SEEDS) --peers_python $(PEERS)/bin/python
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed
 	$(INSTALL) ".[mujoco]" gymnasium-robotics --quiet
