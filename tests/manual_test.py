@@ -1,12 +1,15 @@
 """Runs every Python block of the manual and every example, and checks its links and commands."""
 
+import gc
+import multiprocessing
 import os
 import pathlib
 import re
+import runpy
 import shlex
-import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 from absl import flags
 from absl.testing import absltest, parameterized
@@ -17,6 +20,8 @@ ROOT = pathlib.Path(__file__).absolute().parent.parent
 PAGES = sorted(
     str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 )
+# Imported once, in the process from which each page's own is forked.
+PRELOADED = ["gymnasium", "keras", "tensorflow", "tensorflow_probability.python.distributions"]
 # Each example's arguments for a short run, and what that prints.
 EXAMPLES = {
     "closed_loop.py": (["--rounds=1", "--visitors=2000"], "published"),
@@ -35,18 +40,29 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
 
 
+def run_script(folder, arguments):
+    """As `python page.py ... > out.txt 2> err.txt` in the folder."""
+    os.chdir(folder)
+    for number, name in enumerate(("out.txt", "err.txt"), 1):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), number)
+    gc.freeze()  # Else each collection would walk all that was imported.
+    sys.argv, sys.path[:0] = ["page.py", *arguments], [folder, str(ROOT)]
+    runpy.run_path("page.py", run_name="__main__")
+
+
 class ManualTest(parameterized.TestCase):
     def run_python(self, code, *arguments):
-        folder = self.enter_context(tempfile.TemporaryDirectory())
-        pathlib.Path(folder, "page.py").write_text(code, "utf-8")
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        environment["TF_USE_LEGACY_KERAS"] = str(int("tf_agents" in code))
-        result = subprocess.run(
-            [sys.executable, "page.py", *arguments],
-            cwd=folder, env=environment, capture_output=True, text=True, check=False,
-        )  # fmt: skip
-        self.assertEqual(result.returncode, 0, result.stderr[-3000:])
-        return result.stdout
+        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "page.py").write_text(code, "utf-8")
+        uses_keras_2 = "tf_agents" in code  # That must be settled before TensorFlow is imported.
+        context = multiprocessing.get_context("spawn" if uses_keras_2 else "forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        process = context.Process(target=run_script, args=(str(folder), arguments))
+        with mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS=str(int(uses_keras_2))):
+            process.start()
+        process.join()
+        self.assertEqual(process.exitcode, 0, (folder / "err.txt").read_text("utf-8")[-3000:])
+        return (folder / "out.txt").read_text("utf-8")
 
     @parameterized.parameters(page for page in PAGES if blocks(page, "python"))
     def test_python_blocks_run(self, page):

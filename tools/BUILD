@@ -14,16 +14,12 @@ py_library(
     deps = ["//tfpolicies"],
 )
 
+# structure_test looks for files that no target knows, so it reads the checkout and is never cached.
 py_tests(
-    all_tests = {"deps": [":tools"]},
-    tests = {
-        # It looks for files that no target knows, so it reads the checkout and is never cached.
-        "structure_test": {
-            "data": ["//:WORKSPACE"],
-            "tags": [
-                "external",
-                "local",
-            ],
-        },
-    },
+    data = ["//:WORKSPACE"],
+    tags = [
+        "external",
+        "local",
+    ],
+    test_deps = [":tools"],
 )

@@ -23,24 +23,33 @@ def py_package(name, deps = [], visibility = None, exclude = [], **test_options)
     )
     py_tests(**test_options)
 
-def py_tests(all_tests = {}, tests = {}):
-    """A `py_test` for each `*_test.py`, with the whole library and `testdata/` in reach.
+def py_tests(data = [], test_deps = [], shard_count = 1, tags = [], **attributes):
+    """`all_tests`, which runs every `*_test.py` here in one process; and a target for each file.
+
+    Those are tagged `manual`, so that `//...` leaves them out. All have the whole library and
+    `testdata/` in reach.
 
     Args:
-        all_tests: `py_test` attributes for every test here, such as `{"env": {"A": "1"}}`.
-        tests: Attributes by test name, such as `{"sac_test": {"shard_count": 2}}`. They
-            override `all_tests`, except that `deps`, `data` and `env` add up.
+        data: More files for the tests.
+        test_deps: More libraries for them.
+        shard_count: How many processes share `all_tests`. Each should take a minute or two.
+        tags: For every target.
+        **attributes: More attributes of `py_test`, such as `env`.
     """
-    sources = {source[:-len(".py")]: source for source in native.glob(["**/*_test.py"])}
-    for name in tests:
-        if name not in sources:
-            fail("tests names {}, but there is no {}.py".format(name, name))
+    sources = native.glob(["**/*_test.py"])
     testdata = native.glob(["testdata/**"], exclude = ["**/__pycache__/**"], allow_empty = True)
-    for name, source in sources.items():
-        options = {"data": testdata, "deps": [_LIBRARY], "env": {}, "timeout": "long"}
-        for key, value in all_tests.items() + tests.get(name, {}).items():
-            if key in ("data", "deps"):
-                value = options[key] + value
-            options[key] = options[key] | value if key == "env" else value
-        options["env"] = options["env"] | {"TEST_FILE": "$(rootpath :{})".format(source)}
-        py_test(name = name, srcs = [source, _LAUNCHER], main = _LAUNCHER, **options)
+    env = attributes.pop("env", {})
+    targets = [(source[:-len(".py")], [source], 1, ["manual"]) for source in sources]
+    for name, srcs, shards, own_tags in targets + [("all_tests", sources, shard_count, [])]:
+        py_test(
+            name = name,
+            srcs = srcs + [_LAUNCHER],
+            main = _LAUNCHER,
+            deps = [_LIBRARY] + test_deps,
+            data = testdata + data,
+            env = env | {"TEST_FILES": " ".join(["$(rootpath :{})".format(x) for x in srcs])},
+            shard_count = shards,
+            tags = tags + own_tags,
+            timeout = "long",
+            **attributes
+        )

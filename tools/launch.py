@@ -1,15 +1,27 @@
-"""Runs one test file for Bazel, and fails if it ran no tests.
+"""Runs the test files that Bazel names in `TEST_FILES`, all in this one process.
 
-Run directly, a test would have its own directory on `sys.path` before Python 3.11, where a
-module such as `interop/tf_agents.py` hides the package of that name.
+TensorFlow takes seconds to import, which most test files would not outweigh.
 """
 
+import gc
+import importlib
 import os
-import runpy
-import sys
+import unittest
+
+from absl.testing import absltest
+
+
+def load_tests(loader: unittest.TestLoader, *_: object) -> unittest.TestSuite:
+    """What `unittest` calls to find this module's tests."""
+    paths = os.environ["TEST_FILES"].split()
+    names = [path.removesuffix(".py").replace("/", ".") for path in paths]
+    gc.disable()  # Importing makes a million lasting objects, which it would walk again and again.
+    modules = list(map(importlib.import_module, names))
+    gc.freeze()
+    gc.enable()
+    gc.set_threshold(50_000)
+    return unittest.TestSuite(map(loader.loadTestsFromModule, modules))
+
 
 if __name__ == "__main__":
-    path = os.path.abspath(os.environ["TEST_FILE"])
-    runpy.run_path(path, run_name="__main__")
-    # absltest.main() never returns.
-    sys.exit(f"{path} ran no tests: it must end by calling absltest.main().")
+    absltest.main()

@@ -2,7 +2,7 @@ load("//tools:defs.bzl", "py_package")
 
 py_package(
     name = "testing",
-    tests = {"contract_test": {"shard_count": 2}},
+    shard_count = 3,
     visibility = ["//tfpolicies:above_layer_7"],
     deps = [
         "//tfpolicies/_core",

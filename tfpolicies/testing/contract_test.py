@@ -9,6 +9,7 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing, values
 from tfpolicies.heads import log_scale
+from tfpolicies.testing import contract
 
 _VECTOR = spaces.Box(-1, 1, (3,))
 _ACTION = spaces.Box(-2, 2, (2,))
@@ -223,13 +224,8 @@ class ContractTest(parameterized.TestCase):
     def test_our_policies_pass(self, group):
         policies = {name: _disturbed(make()) for name, make in _GROUPS[group].items()}
         before = [policy.get_weights() for policy in policies.values()]
-        testing.check_policy(policies)
+        testing.check_policy(policies, only=list(contract._CHECKS))  # With ONNX.
         np.testing.assert_equal([policy.get_weights() for policy in policies.values()], before)
-
-    @parameterized.parameters(*_GROUPS)
-    def test_our_policies_pass_in_onnx(self, group):
-        policies = {name: _disturbed(make()) for name, make in _GROUPS[group].items()}
-        testing.check_policy(policies, only=["onnx"])
 
     def test_a_latent_policy_of_weightless_parts_passes(self):
         testing.check_policy(_weightless(), skip=["traced", "xla", "litert", "export"])

@@ -1,0 +1,138 @@
+"""Random mixes of spaces, heads, dependencies, memory and wrappers keep the contract.
+
+`COMBINATIONS=100-199` tries those seeds in place of the usual few.
+"""
+
+import os
+
+import keras
+import numpy as np
+from absl.testing import absltest, parameterized
+from gymnasium import spaces
+
+import tfpolicies
+from tfpolicies import heads, networks, testing
+
+_FIRST, _LAST = map(int, os.environ.get("COMBINATIONS", "0-3").split("-"))
+# One action in every runtime, a legal one, and a ratio of 1.
+_CHECKS = "space rescoring state saving eager xla compiled litert onnx export".split()
+_SLOTS = 3
+_CONTINUOUS_HEADS = {
+    "gaussian": heads.Gaussian,
+    "clipped": lambda: heads.Gaussian(squash=False),
+    "flow": lambda: heads.Flow(couplings=2, hidden_sizes=(4,)),
+    "spline": lambda: heads.Flow(couplings=1, hidden_sizes=(4,), coupling="spline"),
+    "beta": heads.Beta,
+    "mixture": lambda: heads.Mixture(2),
+    "point": heads.Deterministic,
+}
+
+
+class _Recipe:
+    """Draws one policy. Each choice is made among those that the earlier ones allow."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.observed = {"x": self.box(finite=False)}
+        self.actions, self.kinds, self.parents, self.masks, self.limits = {}, {}, {}, {}, {}
+        if self.chance(0.5):
+            self.observed["other"] = self.pick(
+                spaces.Discrete(3, start=-1), spaces.Box(0, 255, (3, 3, 1), np.uint8)
+            )
+        self.wrappers = [name for name in ("explore", "latent", "smooth") if self.chance(0.4)]
+        # Against the order of the keys, in which the leaves are laid out.
+        for name in self.random.permutation(["a", "b", "c"])[: self.pick(1, 2, 2, 3)].tolist():
+            self.parents[name] = [each for each in self.actions if self.chance(0.6)]
+            (self.add_continuous if self.chance(0.55) else self.add_discrete)(name)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def pick(self, *options):
+        return options[self.random.integers(len(options))]
+
+    def box(self, finite):
+        shape, dtype = self.pick((), (1,), (3,), (2, 2)), self.pick(np.float32, np.float64)
+        low = self.random.uniform(-4, 2, shape)
+        high = low + self.random.uniform(0.1, 5, shape)
+        if not finite:
+            low, high = self.pick((low, high), (low, high + np.inf), (low - np.inf, high + np.inf))
+        return spaces.Box(np.asarray(low, dtype), np.asarray(high, dtype), shape, dtype)
+
+    def table_shape(self, name):
+        """An axis for each parent that is one choice; or none, for one entry for them all."""
+        parents = [self.actions[each] for each in self.parents[name]]
+        sizes = [int(each.n) for each in parents if isinstance(each, spaces.Discrete)]
+        return sizes if self.chance(0.6) else []
+
+    def add_continuous(self, name):
+        kind = self.kinds[name] = self.pick(*_CONTINUOUS_HEADS)
+        explores = "explore" in self.wrappers
+        box = self.actions[name] = self.box(finite=kind == "beta" or explores)
+        if kind != "clipped" and not (kind == "point" and explores) and self.chance(0.35):
+            self.limits[name] = spaces.Box(-5, 8, (*self.table_shape(name), 2, *box.shape))
+
+    def add_discrete(self, name):
+        kind = self.kinds[name] = self.pick("choice", "choice", "choices", "flags", "pointer")
+        self.actions[name] = {
+            "choice": spaces.Discrete(4, start=self.pick(0, -2)),
+            "choices": spaces.MultiDiscrete([2, 3]),
+            "flags": spaces.MultiBinary(2),
+            "pointer": spaces.Discrete(_SLOTS),
+        }[kind]
+        if kind == "pointer":
+            features = spaces.Box(-1, 1, (_SLOTS, 2))
+            self.observed["units"] = {"features": features, "valid": spaces.MultiBinary(_SLOTS)}
+        elif kind != "flags" and self.chance(0.6):
+            size = 4 if kind == "choice" else 5
+            self.masks[name] = spaces.MultiBinary([*self.table_shape(name), size])
+
+    def torso(self):
+        own = keras.Sequential([keras.layers.Dense(4, "gelu"), keras.layers.LayerNormalization()])
+        cell = self.pick(None, None, "gru", "lstm")
+        return self.pick(own, networks.MLP((4,))) if cell is None else networks.Recurrent(3, cell)
+
+    def policy(self):
+        observed = dict(self.observed)
+        observed |= {"action_mask": self.masks} if self.masks else {}
+        observed |= {"limits": self.limits} if self.limits else {}
+        is_latent = "latent" in self.wrappers
+        latent = self.pick(spaces.Discrete(3), spaces.Box(-np.inf, np.inf, (2,)))
+        root = "observation/" if is_latent else ""
+        makers = {**_CONTINUOUS_HEADS, "pointer": lambda: heads.Pointer(hidden_size=4)}
+        policy = tfpolicies.ActorPolicy(
+            {"observation": observed, "latent": latent} if is_latent else observed,
+            self.actions,
+            self.torso(),
+            {name: makers[kind]() for name, kind in self.kinds.items() if kind in makers},
+            preprocessors={f"{root}units": networks.SetEncoder(4)} if "units" in observed else None,
+            normalize=self.chance(0.5),
+            depends_on=self.parents,
+            bounds_key=f"{root}limits" if self.limits else None,
+        )
+        if "explore" in self.wrappers:
+            noise_scale = 0.3 * ("point" in self.kinds.values())
+            policy = tfpolicies.ExploringPolicy(policy, 0.3, 1.5, noise_scale=noise_scale)
+        if is_latent:
+            encoder = tfpolicies.ActorPolicy(
+                observed, latent, self.torso(), mask_key=None, observation_keys=["x"]
+            )
+            policy = tfpolicies.LatentPolicy(encoder, policy, hold=self.pick(1, 3))
+        if "smooth" in self.wrappers and policy.base_noise.any():
+            policy = tfpolicies.SmoothedPolicy(policy)
+        for weight in policy.trainable_weights:
+            weight.assign_add(self.random.normal(0, 0.1, weight.shape))
+        return policy
+
+
+class CombinationsTest(parameterized.TestCase):
+    @parameterized.parameters(range(_FIRST, _LAST + 1))
+    def test_a_random_policy_keeps_the_contract(self, seed):
+        keras.utils.set_random_seed(seed)
+        recipe = _Recipe(seed)
+        name = f"{recipe.kinds} with the parents {recipe.parents} in {recipe.wrappers}"
+        testing.check_policy({name: recipe.policy()}, only=_CHECKS)
+
+
+if __name__ == "__main__":
+    absltest.main()
