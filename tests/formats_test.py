@@ -4,7 +4,9 @@ import json
 import pathlib
 import pickle
 import tempfile
+import zipfile
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
@@ -12,11 +14,18 @@ from absl.testing import absltest, parameterized
 import tfpolicies
 from tests import samples
 from tfpolicies import serving
-from tfpolicies.cli import recipe
+from tfpolicies.cli import recipe, score_file
 from tfpolicies.learners.checkpoint import load_policy
 
 TESTDATA = pathlib.Path(__file__).absolute().parent / "testdata"
-RELEASES = ("release-0.1",)
+RELEASES = FIRST, SECOND = "release-0.1", "release-0.2"
+LARGE_POOLS = "pool-2", SECOND
+
+
+def each_release(*names, since_second):
+    """Pairs of a release and the name of one of its samples."""
+    pairs = [(release, name) for release in RELEASES for name in names]
+    return parameterized.parameters(*pairs, *((SECOND, name) for name in since_second))
 
 
 class FormatsTest(parameterized.TestCase):
@@ -24,12 +33,26 @@ class FormatsTest(parameterized.TestCase):
         recorded = json.loads((TESTDATA / release / "recorded.json").read_text())
         np.testing.assert_allclose(values, recorded[name], rtol=1e-5, atol=1e-5)
 
-    @parameterized.product(release=RELEASES, name=("mixed", "latent", "uniform", "constant"))
+    @each_release("mixed", "latent", "uniform", "constant", since_second=("dependent", "exploring"))
     def test_policy(self, release, name):
         policy = tfpolicies.load(TESTDATA / release / f"{name}.keras")
         self.assert_recorded(samples.outputs(policy), release, name)
 
-    @parameterized.product(release=RELEASES, name=("SAC", "PPO", "TRPO"))
+    @parameterized.parameters("state_value", "action_value")
+    def test_critic(self, name):
+        critic = tfpolicies.load(TESTDATA / SECOND / f"{name}.keras")
+        self.assert_recorded(samples.values_of(critic), SECOND, name)
+
+    def test_the_newest_samples_hold_every_class(self):
+        configs = [
+            zipfile.ZipFile(path).read("config.json").decode()
+            for path in (TESTDATA / RELEASES[-1]).glob("*.keras")
+        ]
+        for name, kind in keras.saving.get_custom_objects().items():
+            if name.startswith("tfpolicies>") and not kind.__module__.endswith("_test"):
+                self.assertIn(f'"{name}"', "".join(configs), "Add it to tests/samples.py.")
+
+    @each_release("SAC", "PPO", "TRPO", since_second=("Cloning",))
     def test_checkpoint(self, release, name):
         learner = samples.learner(name).restore(TESTDATA / release / f"{name}.zip")
         self.assert_recorded(samples.outputs(learner.policy), release, name)
@@ -37,15 +60,20 @@ class FormatsTest(parameterized.TestCase):
         policy = load_policy(TESTDATA / release / f"{name}.zip", learner.policy)
         self.assert_recorded(samples.outputs(policy), release, name)
 
-    @parameterized.parameters(RELEASES)
-    def test_pool_export_and_run(self, release):
+    @parameterized.parameters((FIRST, "it is too old", 0.98), (SECOND, "", 0.99))
+    def test_pool_export_and_run(self, release, cause, gamma):
         pool = tfpolicies.ReplayPool.load(TESTDATA / release / "pool")
         self.assert_recorded(pool.last_n_batch(8)["reward"], release, "pool")
         with serving.load_export(TESTDATA / release / "export") as exported:
             self.assert_recorded(samples.outputs(exported), release, "SAC")
-            with self.assertRaisesRegex(ValueError, "no probabilities: it is too old"):
+            with self.assertRaisesRegex(ValueError, f"no probabilities: {cause}"):
                 exported.probabilities(np.zeros(1))
-        self.assertEqual(recipe.Recipe.read(TESTDATA / release).build().settings.gamma, 0.98)
+        self.assertEqual(recipe.Recipe.read(TESTDATA / release).build().settings.gamma, gamma)
+
+    def test_score(self):
+        self.assertEqual(
+            score_file.read(TESTDATA / SECOND), score_file.Score(8, 2, 1.5, 0.5, 3.5, 0.5)
+        )
 
     @parameterized.parameters("one_preprocessor.keras", "preprocessors.keras", "critic.pickle")
     def test_weights_that_are_stored_under_a_constructor_s_arguments(self, name):
@@ -56,14 +84,16 @@ class FormatsTest(parameterized.TestCase):
         weights = np.concatenate([np.ravel(each) for each in model.get_weights()])
         np.testing.assert_array_equal(weights, np.arange(len(weights)))  # As they were saved.
 
-    def test_shared_frames_and_priorities(self):
-        pool = tfpolicies.ReplayPool.load(TESTDATA / "pool-2" / "pictures")
+    @parameterized.parameters(*LARGE_POOLS)
+    def test_shared_frames_and_priorities(self, folder):
+        pool = tfpolicies.ReplayPool.load(TESTDATA / folder / "pictures")
         np.testing.assert_array_equal(pool.last_n_batch(4)["stack"], samples.stacks()[2:])
         self.assertEqual(pool.random_batch(9, prioritized=True)["row_id"].tolist(), [4] * 9)
 
-    def test_an_incremental_checkpoint(self):
-        recorded = json.loads((TESTDATA / "pool-2" / "incremental.json").read_text())
-        learner = samples.learner("SAC").restore(TESTDATA / "pool-2" / "incremental.zip")
+    @parameterized.parameters(*LARGE_POOLS)
+    def test_an_incremental_checkpoint(self, folder):
+        recorded = json.loads((TESTDATA / folder / "incremental.json").read_text())
+        learner = samples.learner("SAC").restore(TESTDATA / folder / "incremental.zip")
         np.testing.assert_allclose(samples.outputs(learner.policy), recorded["policy"], atol=1e-5)
         self.assertEqual(learner.pool.last_n_batch(4)["reward"].tolist(), recorded["pool"])
 
@@ -75,9 +105,7 @@ class FormatsTest(parameterized.TestCase):
         lines = []
         for name in ("latent", "constant"):
             folder = self.enter_context(tempfile.TemporaryDirectory())
-            path = tfpolicies.export(
-                tfpolicies.load(TESTDATA / RELEASES[0] / f"{name}.keras"), folder
-            )
+            path = tfpolicies.export(tfpolicies.load(TESTDATA / FIRST / f"{name}.keras"), folder)
             with tf.Graph().as_default(), tf.compat.v1.Session() as session:
                 signatures = tf.compat.v1.saved_model.load(session, ["serve"], path).signature_def
             for key in ("serving_default", "sample", "log_prob"):

@@ -19,13 +19,14 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies._core.layout import Layout
-from tfpolicies.cli import presets, recipe
+from tfpolicies.cli import presets, recipe, score_file
+from tfpolicies.heads import log_scale
 
 BOX = spaces.Box(-1, 1, (2,))
 
 
 def policies() -> dict[str, tfpolicies.Policy]:
-    """Between them they hold every class that a policy file can."""
+    """With `critics`, they hold every class that a policy file can."""
     image = spaces.Box(0, 255, (4, 4, 1), np.uint8)
     masks = spaces.Dict(choice=spaces.MultiBinary(3))
     observed = spaces.Dict(x=BOX, image=image, action_mask=masks)
@@ -61,13 +62,55 @@ def policies() -> dict[str, tfpolicies.Policy]:
         "latent": tfpolicies.SmoothedPolicy(latent),
         "uniform": tfpolicies.UniformPolicy(BOX, BOX),
         "constant": tfpolicies.ConstantPolicy(BOX, BOX, [0.25, -1]),
+        "dependent": dependent(),
+        "exploring": tfpolicies.PolicyWrapper(tfpolicies.ExploringPolicy(q_policy(), 0.25, 2)),
     }
+
+
+def dependent() -> tfpolicies.Policy:
+    head = {
+        "unit": heads.Pointer(hidden_size=2),
+        "mixture": heads.Mixture(2),
+        "log scale": log_scale.LogScaleGaussian(),
+        "feature noise": log_scale.FeatureNoiseGaussian(),
+    }
+    observed = {
+        "units": {"features": spaces.Box(-1, 1, (3, 2)), "valid": spaces.MultiBinary(3)},
+        "limits": {"mixture": spaces.Box(-1, 1, (3, 2, 2))},
+        "x": BOX,
+    }
+    return tfpolicies.ActorPolicy(
+        observed, dict.fromkeys(head, BOX) | {"unit": spaces.Discrete(3)},
+        networks.MLP((2,), rms_norm=True), head, preprocessors={"units": networks.SetEncoder(2)},
+        encodings={"x": "raw"}, depends_on={"mixture": ["unit"]}, bounds_key="limits",
+    )  # fmt: skip
+
+
+def q_policy() -> tfpolicies.Policy:
+    critic = values.DiscreteActionValues(BOX, spaces.Discrete(3), networks.MLP((2,)), dueling=True)
+    return tfpolicies.QPolicy(critic, 0.5)
+
+
+def critics() -> dict[str, Any]:
+    """Those that no policy holds."""
+    return {
+        "state_value": values.StateValue(BOX, networks.Recurrent(2)),
+        "action_value": values.ActionValue(BOX, BOX, networks.MLP((2,), "tanh")),
+    }
+
+
+def values_of(critic: Any) -> list[float]:
+    given = [observations(critic)] * (2 if isinstance(critic, values.ActionValue) else 1)
+    return critic(*given).numpy().tolist()
 
 
 def learner(name: str, **sac_settings: Any) -> learners.Learner:
     env = gymnasium.make("Pendulum-v1")
     observed, action = env.observation_space, env.action_space
     policy = tfpolicies.ActorPolicy(observed, action, networks.MLP((2,), "tanh"), normalize=True)
+    if name == "Cloning":
+        logs = {"observation": observations(policy), "action": [[-1.0], [0.5]]}
+        return learners.Cloning(policy, logs, held_out=0, xla=False)
     if name == "SAC":
         critic = values.ActionValue(observed, action, networks.MLP((2,)))
         return learners.SAC(
@@ -83,11 +126,11 @@ def stacks() -> np.ndarray:
 
 
 def observations(policy: Any) -> Any:
-    def values_of(spec: Any) -> np.ndarray:
+    def rows_of(spec: Any) -> np.ndarray:
         ramp = np.linspace(-0.9, 0.7, 2 * spec.size).reshape(2, *spec.shape)
         return (ramp if spec.is_continuous else np.ones_like(ramp)).astype(spec.dtype)
 
-    return Layout(policy.observation_spec, "observation").map(values_of)
+    return Layout(policy.observation_spec, "observation").map(rows_of)
 
 
 def outputs(policy: Any) -> list[float]:
@@ -116,12 +159,13 @@ def write(folder: pathlib.Path) -> None:
     write_large_pools(folder)
     keras.utils.set_random_seed(0)
     recorded = {}
-    for name, policy in policies().items():
-        for variable in policy.trainable_variables:
-            variable.assign(np.random.normal(0, 0.5, variable.shape))
-        tfpolicies.save(policy, folder / f"{name}.keras")
-        recorded[name] = outputs(policy)
-    for name in ("SAC", "PPO", "TRPO"):
+    for models, record in ((policies(), outputs), (critics(), values_of)):
+        for name, model in models.items():
+            for variable in model.trainable_variables:
+                variable.assign(np.random.normal(0, 0.5, variable.shape))
+            tfpolicies.save(model, folder / f"{name}.keras")
+            recorded[name] = record(model)
+    for name in ("SAC", "PPO", "TRPO", "Cloning"):
         trained = learner(name).learn(8)
         trained.save(folder / f"{name}.zip")
         recorded[name] = outputs(trained.policy)
@@ -131,6 +175,7 @@ def write(folder: pathlib.Path) -> None:
             tfpolicies.export(trained.policy, folder / "export")
     plan = recipe.Recipe("Pendulum-v1", "sac", None, 0, presets.preset("sac", "Pendulum-v1"))
     plan.write(folder)
+    score_file.write(folder, steps=8, returns=[1, 2], lengths=[3, 4], successes=[0, 1])
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
 
 
