@@ -13,7 +13,11 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import heads, networks, testing
 
-_FIRST, _LAST = map(int, os.environ.get("COMBINATIONS", "0-3").split("-"))
+# Each takes half a minute. Between them, these have every wrapper, masks, bounds and parents.
+_SEEDS = [4, 7, 11]
+if "COMBINATIONS" in os.environ:
+    _first, _last = map(int, os.environ["COMBINATIONS"].split("-"))
+    _SEEDS = range(_first, _last + 1)
 # One action in every runtime, a legal one, and a ratio of 1.
 _CHECKS = "space rescoring state saving eager xla compiled litert onnx export".split()
 _SLOTS = 3
@@ -126,7 +130,7 @@ class _Recipe:
 
 
 class CombinationsTest(parameterized.TestCase):
-    @parameterized.parameters(range(_FIRST, _LAST + 1))
+    @parameterized.parameters(*_SEEDS)
     def test_a_random_policy_keeps_the_contract(self, seed):
         keras.utils.set_random_seed(seed)
         recipe = _Recipe(seed)

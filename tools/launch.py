@@ -6,9 +6,12 @@ TensorFlow takes seconds to import, which most test files would not outweigh.
 import gc
 import importlib
 import os
+import random
 import unittest
 
 from absl.testing import absltest
+
+from tfpolicies._system import notices
 
 
 def load_tests(loader: unittest.TestLoader, *_: object) -> unittest.TestSuite:
@@ -20,7 +23,17 @@ def load_tests(loader: unittest.TestLoader, *_: object) -> unittest.TestSuite:
     gc.freeze()
     gc.enable()
     gc.set_threshold(50_000)
-    return unittest.TestSuite(map(loader.loadTestsFromModule, modules))
+    suites = list(map(loader.loadTestsFromModule, modules))
+    start_afresh()
+    for test in (test for module in suites for case in module for test in case):
+        test.addCleanup(start_afresh)
+    return unittest.TestSuite(suites)
+
+
+def start_afresh() -> None:
+    """Keeps a test's first weights, and its warnings, from depending on the tests before it."""
+    random.seed(0)  # Keras draws its initializers' seeds from this module.
+    notices.warn_once.cache_clear()
 
 
 if __name__ == "__main__":

@@ -276,7 +276,7 @@ class FloatPixelsTest(absltest.TestCase):
         old = {name: value for name, value in new.items() if name != "encodings"}
         for options, convolutions in ((new, True), (old, False)):
             recipe.Recipe("Pixels-v0", "ppo", None, 0, options).write(folder)
-            with mock.patch.object(recipe, "make_env", lambda _: make()):
+            with mock.patch.object(recipe, "make_env", lambda _, masked: make()):
                 learner = recipe.Recipe.read(folder).build()
             for model in (learner.policy, learner.critic):
                 self.assertEqual(any(len(w.shape) == 4 for w in model.weights), convolutions)

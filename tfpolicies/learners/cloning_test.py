@@ -25,6 +25,7 @@ def _actor(observation, action, head=None, torso=None, **options):
 class CloningTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
+        keras.utils.set_random_seed(0)
         self.random = np.random.default_rng(0)
         self.x = self.random.uniform(-1, 1, (2000, 1))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -63,12 +63,6 @@ class Recurrent(layers.Layer):
         """One float32 vector for each state of each cell."""
         sizes = tree.flatten([each.state_size for each in self.cells])
         return tuple(Spec((size,)) for size in sizes)
-
-    def call(self, inputs: tf.Tensor) -> NoReturn:
-        raise TypeError(
-            "Recurrent: it must be the torso itself, since the policy carries its state. Put "
-            "other layers around it with before= and after=."
-        )
 
     def _advance(
         self, features: Nest, state: Nest, steps: timeline.Timeline | None

@@ -14,6 +14,7 @@ from tfpolicies._core import layers
 from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies._core.rows import example_rows
 from tfpolicies._core.timeline import Timeline
+from tfpolicies._system import compat
 from tfpolicies.networks import inputs
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encoder import Encoder
@@ -165,7 +166,15 @@ class Trunk(keras.Layer):
         features, entities = self._encode(observation, extra)
         try:
             embeddings, _ = self._run_torso(features, state, None)
-        except ValueError as error:
+        except (NotImplementedError, ValueError) as error:
+            inner = [each for each in compat.all_layers(self.torso) if each is not self.torso]
+            if any(isinstance(each, Recurrent) for each in inner):
+                raise ValueError(
+                    "torso: a Recurrent must be the torso itself, since the policy carries its "
+                    "state. Put other layers around it with before= and after=."
+                ) from error
+            if isinstance(error, NotImplementedError):
+                raise
             raise ValueError(
                 f"torso: it must take the encoded observation, shape {inputs.describe(features)}. "
                 "A model for one leaf, such as an image, goes in `preprocessors`. "
