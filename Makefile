@@ -20,7 +20,7 @@ test: dev
 	PATH="$(BIN):$$PATH" tools/run_tests.sh $(BAZEL_FLAGS)
 
 test-quick: dev
-	"$(BIN)/python" -m pytest --quiet @tools/quick_tests.txt
+	"$(BIN)/python" -m pytest --quiet --disable-warnings @tools/quick_tests.txt
 
 lint: dev
 	"$(BIN)/ruff" check .
