@@ -154,8 +154,7 @@ def _render(env: Any) -> Any:
 
     try:
         return env.render()
-    except gymnasium.error.DependencyNotInstalled:
-        extras.require("video", "--video", "pygame")
-        raise
     except gymnasium.error.Error as error:
+        if "pygame" in str(error):
+            extras.require("video", "--video", "pygame")
         raise UserError(f"Cannot render: {error}") from None

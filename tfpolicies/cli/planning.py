@@ -46,6 +46,9 @@ def plan(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
     traits = _traits(draft, changes)
     algo = draft.algo or ("sac" if "hindsight" in changes else presets.default_algorithm(traits))
     chosen = overrides.apply(presets.preset(algo, draft.env, traits), changes)
+    # A tuned preset was made for its own length. The learner refuses a rollout that is no number.
+    if algo == "ppo" and "decay" not in changes and isinstance(chosen["rollout_steps"], int):
+        chosen["decay"] &= presets.can_afford_decay(chosen)
     return dataclasses.replace(draft, algo=algo, options=chosen)
 
 

@@ -91,6 +91,7 @@ class PlanningTest(parameterized.TestCase):
         words = "--env=Acrobot-v1", "--algo=ppo"
         self.assertTrue(self.plan(*words).options["decay"])
         self.assertFalse(self.plan(*words, "--steps=8000").options["decay"])
+        self.assertTrue(self.plan(*words, "--steps=8000", "--num_envs=1").options["decay"])
 
     def test_a_first_policy_without_a_mask_gets_none(self):
         name = max(name for name in gymnasium.registry if name.startswith("Taxi-"))

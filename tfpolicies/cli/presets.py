@@ -204,12 +204,15 @@ def preset(algorithm: str, env_id: str, traits: Traits | None = None) -> Preset:
         options["decay"] = traits.steps >= _FEWEST_DECAYING_ROLLOUTS * options["rollout_steps"]
         shared = options["rollout_steps"] // traits.num_envs
         options["rollout_steps"] = max(shared, _SHORTEST_ROLLOUT)
-    elif algorithm == "ppo":
-        rollout = options["rollout_steps"] * options["num_envs"]
-        options["decay"] &= traits.steps >= _FEWEST_DECAYING_ROLLOUTS * rollout
     if algorithm == "sac":
         _fit_sac(options, traits, is_untuned=task is None)
     return options
+
+
+def can_afford_decay(options: Preset) -> bool:
+    """Whether a PPO run with these options has enough rollouts."""
+    rollout = options["rollout_steps"] * options["num_envs"]
+    return bool(options["steps"] >= _FEWEST_DECAYING_ROLLOUTS * rollout)
 
 
 def _fit_sac(options: Preset, traits: Traits, is_untuned: bool) -> None:

@@ -22,8 +22,10 @@ _SAME_AS_ABSENT = {
     **dict.fromkeys(("critic_warmup", "weight_decay", "recency", "dynamics_cost"), 0),
     **dict.fromkeys(("actor_delay", "target_pessimism", "actor_pessimism"), 1),
     **dict.fromkeys(("log_barrier", "priority_exponent"), 0),
-    **{"sequence_length": 16, "burn_in": 8, "importance_exponent": 0.4},
+    "burn_in": 8,
+    "importance_exponent": 0.4,
 }
+_SAME_AS_ABSENT_IN_SAC = {**_SAME_AS_ABSENT, "sequence_length": 16}
 _STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 
 # A key of run.json, or a key within one, such as ("options", "gamma").
@@ -133,7 +135,8 @@ def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
             if key == "options" and isinstance(value, dict):
                 plain = {name: _plain(each) for name, each in value.items()}
                 setup.update({(key, name): v for name, v in plain.items() if _is_set(v)})
-                for name, absent in _SAME_AS_ABSENT.items():
+                is_sac = data.get("algo") == "sac"
+                for name, absent in (_SAME_AS_ABSENT_IN_SAC if is_sac else _SAME_AS_ABSENT).items():
                     if (key, name) in setup and setup[key, name] == absent:
                         del setup[key, name]
             elif isinstance(value, dict):

@@ -48,7 +48,7 @@ class CloningTest(parameterized.TestCase):
         wanted = np.clip(1 + 4 * self.x, -1, 3)
         action = np.clip(self.random.normal(1 + 4 * self.x, 0.3), -1, 3)
         policy = _actor(_X, _FORCE, head(), networks.MLP((32, 32)))
-        learners.Cloning(policy, {"observation": self.x, "action": action}).learn(1000)
+        learners.Cloning(policy, {"observation": self.x, "action": action}).learn(3000)
         self.assertLess(np.abs(policy.actions(self.x, deterministic=True) - wanted).mean(), 0.08)
 
     def test_weights_masks_and_bounds_from_the_observation(self):

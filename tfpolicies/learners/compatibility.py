@@ -12,6 +12,7 @@ import tensorflow_probability as tfp
 from tfpolicies._core import masks, models
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
+from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import WithLatent
 from tfpolicies.learners.collector import Collector
 from tfpolicies.networks.branches import padded_sets
@@ -62,7 +63,7 @@ def require_likelihood_ratios(policy: Policy, learner: str, kl_cost: float) -> N
         raise ValueError("kl_cost: only a LatentPolicy has a KL to a prior.")
     example = example_distribution(policy) if kl_cost else None
     if isinstance(example, WithLatent) and example.prior is None and example.posterior.noise_size:
-        raise ValueError(f"kl_cost: the encoder's {example.posterior.name} has no standard prior.")
+        warn_once(f"kl_cost does nothing: the encoder's {example.posterior.name} has no prior.")
     try:
         policy.check_likelihood_ratios()
     except ValueError as error:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import choices, errors, models
+from tfpolicies._core import choices, models
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import register, saved_arguments
@@ -183,7 +183,7 @@ class ActionValue(Critic):
     """`Q(s, a)`: `critic(observations, actions)` has exactly the batch shape.
 
     Continuous actions are joined to the encoded observation, scaled to [-1, 1] where they
-    are bounded; discrete ones are joined one-hot.
+    are bounded; discrete ones are joined one-hot, and one outside the space as all zeros.
 
     Args:
         observation_space: As for `ActorPolicy`.
@@ -248,8 +248,8 @@ class ActionValue(Critic):
 
     def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         layout = models.arguments(self).spaces["action"]
-        leaves = zip(layout.specs, layout.flatten(given.arguments["action"]), layout.names)
-        encoded = [_encode_action(spec, leaf, name) for spec, leaf, name in leaves if spec.size]
+        pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
+        encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
         return self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
 
 
@@ -269,11 +269,8 @@ def states_after(
     return models.run(critic, "states", evaluate, call)
 
 
-def _encode_action(spec: Spec, action: tf.Tensor, name: str) -> tf.Tensor:
+def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:
     if not spec.is_continuous:
-        places = choices.indices(action, spec)
-        exists = (places >= 0) & (places < choices.counts(spec))
-        errors.require(exists, f"{name}: expected values within {spec}.")
         return choices.one_hot(action, spec)
     bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
     return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width

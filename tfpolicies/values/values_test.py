@@ -130,12 +130,6 @@ class CriticsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "observation: expected finite"):
             values.StateValue(_VECTOR, networks.MLP((2,)))([np.nan, 0])
 
-    def test_an_action_that_does_not_exist_has_no_value(self):
-        critic = values.ActionValue(_VECTOR, spaces.Discrete(3, start=1), networks.MLP((2,)))
-        for action in (0, 4):
-            with self.assertRaisesRegex(ValueError, "action: expected values within"):
-                critic(np.zeros(2), action)
-
 
 if __name__ == "__main__":
     absltest.main()
