@@ -1,4 +1,4 @@
-"""Runs every Python block of the manual and every example, and checks its links and commands."""
+"""Runs every example and Python block of the manual, and checks its links, commands and tables."""
 
 import gc
 import multiprocessing
@@ -84,6 +84,10 @@ class ManualTest(parameterized.TestCase):
                 command, options = main.module_of(name), flags.FlagValues()
                 command.define_flags(options)
                 main._parse(name, words, options, command.ARGUMENTS)
+
+    def test_every_table_has_rows(self):
+        for page in PAGES:
+            self.assertNotRegex((ROOT / page).read_text("utf-8"), r"---\|\n(?!\|)", page)
 
 
 if __name__ == "__main__":
