@@ -103,7 +103,7 @@ class SquashedNormalTest(parameterized.TestCase):
 
     def test_samples_are_normal_before_the_tanh(self):
         samples = SquashedNormal([0.3], 0.5).sample(20_000, seed=0)[:, 0]
-        self.assertGreater(stats.kstest(np.arctanh(samples), "norm", (0.3, 0.5)).pvalue, 0.01)
+        self.assertGreater(stats.kstest(np.arctanh(samples), stats.norm(0.3, 0.5).cdf).pvalue, 0.01)
 
     def test_its_bijector_gives_the_same_density_in_tfp(self):
         ours = SquashedNormal([0.3, -1.0], [0.5, 2.0], [-2, 0], [2, np.inf])
