@@ -9,6 +9,7 @@ import tensorflow as tf
 import tree
 from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
+from tensorflow.python.platform import tf_logging
 
 from tfpolicies.tensordict import TensorDict
 
@@ -246,7 +247,7 @@ class PassThroughTest(parameterized.TestCase):
 
     def test_tensorflow_does_not_warn(self):
         # It warns once in a process, so the log itself may be silent already.
-        with mock.patch("tensorflow.python.platform.tf_logging.log_first_n") as log:
+        with mock.patch.object(tf_logging, "log_first_n") as log:
             tf.nest.map_structure(np.copy, (_BATCH, _STATED))
             log.assert_not_called()
             with mock.patch.object(TensorDict, "__supported_by_tf_nest__", False):

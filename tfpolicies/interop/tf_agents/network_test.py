@@ -274,8 +274,8 @@ class NetworkTest(parameterized.TestCase):
 
     @parameterized.parameters(False, True)
     def test_regularisers_reach_losses(self, traced):
-        regularizers = {"kernel_regularizer": keras.regularizers.L2(0.5)}
-        dense = keras.layers.Dense(4, activity_regularizer=keras.regularizers.L1(2), **regularizers)
+        l1, l2 = keras.regularizers.L1(2.0), keras.regularizers.L2(0.5)  # Keras 3.12 needs floats.
+        dense = keras.layers.Dense(4, kernel_regularizer=l2, activity_regularizer=l1)
         network = tf_agents.as_actor_network(actor(torso=keras.Sequential([dense])))
         observation = tf.constant([[0.5, -1.0, 0.25]])
 
