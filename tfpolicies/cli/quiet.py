@@ -5,6 +5,7 @@ import faulthandler
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 
 from tfpolicies._system import native_logs
@@ -22,6 +23,8 @@ def quiet_tensorflow() -> Iterator[None]:
         yield
         return
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    # It would land in the progress bar, and concerns a release that pyproject.toml rules out.
+    warnings.filterwarnings("ignore", "ai-edge-litert support for Python 3.10", FutureWarning)
     original.flush()
     # Left open and in place afterwards, since logging handlers and progress bars keep hold of it.
     terminal = os.fdopen(os.dup(2), "w", 1, original.encoding, "backslashreplace")
