@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 # pip compiles byte-code as it installs, which more than halves TensorFlow's import time.
 INSTALL := "$(BIN)/python" -m pip install --constraint constraints.txt --editable
 
-.PHONY: run test test-quick lint install dev tf-agents bench scores
+.PHONY: run test test-long test-quick lint install dev tf-agents bench scores
 
 # Trains on Pendulum. Runs are never overwritten, so a repeat goes to runs/pendulum-2, and so on.
 run: install
@@ -18,6 +18,10 @@ run: install
 
 test: dev
 	PATH="$(BIN):$$PATH" tools/run_tests.sh $(BAZEL_FLAGS)
+
+# The same, and what is too slow for every change: see tools/suite.py.
+test-long: dev
+	PATH="$(BIN):$$PATH" tools/run_tests.sh $(BAZEL_FLAGS) --test_env=TEST_LONG=1
 
 test-quick: dev
 	"$(BIN)/python" -m pytest --quiet --disable-warnings @tools/quick_tests.txt

@@ -1,7 +1,10 @@
 load("@rules_python//python:defs.bzl", "py_library")
 load(":defs.bzl", "py_tests")
 
-exports_files(["launch.py"])
+exports_files([
+    "launch.py",
+    "suite.py",
+])
 
 py_library(
     name = "tools",

@@ -3,6 +3,7 @@
 load("@rules_python//python:defs.bzl", "py_library", "py_test")
 
 _LAUNCHER = Label("//tools:launch.py")
+_SUITE = Label("//tools:suite.py")
 _LIBRARY = Label("//tfpolicies")
 
 def py_package(name, deps = [], visibility = None, exclude = [], **test_options):
@@ -43,7 +44,7 @@ def py_tests(data = [], test_deps = [], shard_count = 1, tags = [], **attributes
     for name, srcs, shards, own_tags in targets + [("all_tests", sources, shard_count, [])]:
         py_test(
             name = name,
-            srcs = srcs + [_LAUNCHER],
+            srcs = srcs + [_LAUNCHER, _SUITE],
             main = _LAUNCHER,
             deps = [_LIBRARY] + test_deps,
             data = testdata + data,
