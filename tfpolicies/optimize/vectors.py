@@ -85,4 +85,4 @@ def check(name: str, value: Scalar, holds: Callable[[float], bool], expected: st
 def check_steps(name: str, value: int | tf.Tensor) -> None:
     """Checks a count of iterations, which may be written as a float such as `1e3`."""
     if not tf.is_tensor(value):
-        checks.integer(int(value) if value % 1 == 0 else value, name)
+        checks.integer(value, name)
