@@ -15,8 +15,6 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, infos, statistics
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import overrides_act
-from tfpolicies.policies.wrapper import PolicyWrapper
 from tfpolicies.runtimes.compiled import TrainingActor
 from tfpolicies.specs import Nest, Spec
 
@@ -56,9 +54,7 @@ class Collector:
         self._info_means = infos.Means()
         self.policy = policy
         self._random = np.random.default_rng(seed)
-        # A user's own `act` may change an action and not its log-prob. The wrapper warns of that.
-        plain = PolicyWrapper(policy) if overrides_act(policy) else policy
-        self._actor = TrainingActor(plain, self.num_envs, random=self._random)
+        self._actor = TrainingActor(policy, self.num_envs, random=self._random)
         flag = Spec((), bool)
         fields = {
             "observation": policy.observation_spec,

@@ -126,11 +126,6 @@ def _require_propensities(policy: Policy) -> None:
         raise ValueError(
             "policy: no logged latent is exactly the mean. Judge it with mode='sample'."
         )
-    if probing.overrides_act(policy):
-        raise ValueError(
-            f"policy: {type(policy).__name__} has an act of its own, which its log-probs do not "
-            "describe. Write it as a PolicyWrapper."
-        )
     for leaf in probing.example_distribution(policy).leaves():
         if leaf.spec.size and leaf.spec.is_continuous and not leaf.noise_size:
             raise ValueError(
