@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tree
 
 from tfpolicies._core import graphs, models, tensors
 from tfpolicies._core.arguments import Call, as_batch_shape
@@ -19,7 +18,6 @@ from tfpolicies._core.layout import Builder, Layout, builder
 from tfpolicies._system import checks, compat, forks
 from tfpolicies._system.notices import warn_once
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import lowering
 from tfpolicies.runtimes.program import Leaves, Program
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
@@ -45,7 +43,7 @@ class CompiledPolicy:
             repeatably, but unlike a seed it gives other actions than the other runtimes do.
 
     Attributes:
-        uses_litert: False if it has fallen back to `tf.function` or to the live policy.
+        uses_litert: False if it has fallen back to `tf.function`.
     """
 
     _refreshed = False  # Constant weights run fastest. Once they change, they are inputs.
@@ -63,7 +61,6 @@ class CompiledPolicy:
         self._spaces = self._arguments.spaces
         self._builders = [_builder(self._spaces[name]) for name in ("action", "state", "info")]
         self._random, self._lock = random, forks.Lock()
-        self._is_live = overrides_act(policy)
         self._all_floats = all(spec.is_continuous for spec in self._spaces["action"].specs)
         self._programs: dict[Hashable, Program] = {}
         self._checked: dict[Hashable, Program] = {}
@@ -77,13 +74,7 @@ class CompiledPolicy:
             (w.value, tf.Variable(w.value)) for w in weights if isinstance(w, ForeignWeight)
         ]
         self.uses_litert = True
-        if self._is_live:  # A trace would freeze whatever that method does in Python.
-            self.uses_litert = False
-            warn_once(
-                f"{type(policy).__name__} overrides act, so CompiledPolicy calls the live policy: "
-                "that is slower, and no snapshot. Override pure_step to have it compiled."
-            )
-        elif not self._refreshed:
+        if not self._refreshed:
             example = self._spaces["observation"].zeros([self.batch_size])
             self._program(self._arguments.read(example), greedy=False)
 
@@ -99,12 +90,6 @@ class CompiledPolicy:
     ) -> Step:
         """As `Policy.act`. With no seed it is fastest, since a seed is hashed in the graph."""
         random = self._random or forks.fresh_random()
-        if self._is_live:
-            step = self.policy.act(
-                observations, state, first=first, seed=random if seed is None else seed,
-                temperature=temperature, deterministic=deterministic,
-            )  # fmt: skip
-            return tree.map_structure(lambda leaf: np.asarray(leaf)[()], step)
         # Whether a lone array is valid depends on its shape and dtype, so one check will do.
         kind = None
         if state is None and first is None and type(observations) is np.ndarray:

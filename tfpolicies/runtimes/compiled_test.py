@@ -1,7 +1,6 @@
 """`CompiledPolicy` and `export_litert`. The contract suite runs every policy through both."""
 
 import concurrent.futures
-import itertools
 import os
 import pathlib
 import tempfile
@@ -174,41 +173,6 @@ class CompiledTest(parameterized.TestCase):
     def test_another_thread_s_stderr_is_left_alone(self):
         with mock.patch.object(os, "dup2", side_effect=AssertionError("It was redirected.")):
             self.assertTrue(CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR)).uses_litert)
-
-    def test_a_subclass_s_own_act_holds_in_every_runtime(self):
-        class Fixed(ActorPolicy):
-            def act(self, *arguments, **options):
-                step = super().act(*arguments, **options)
-                return step._replace(action=tf.ones_like(step.action) * 0.234)
-
-        policy, row = Fixed(_VECTOR, _VECTOR, networks.MLP((2,))), np.float32(_rows(1))
-        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
-        tfpolicies.export_litert(policy, path)
-        greedy = Interpreter(str(path)).get_signature_runner("serving_default")
-        compiled = CompiledPolicy(policy)
-        actions = [x.actions(row) for x in (policy, compiled)] + [greedy(observation=row)["action"]]
-        assert_allclose(actions, 0.234, 1e-6)
-        self.assertNotEqual(compiled.act(row).log_prob, compiled.act(row).log_prob)
-        env = tfpolicies.testing.CountingEnv(action_space=_VECTOR)
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            tfpolicies.learners.Collector(Fixed(env.observation_space, _VECTOR), env)
-        self.assertIn("never its own act", logs.output[0])
-
-    def test_python_in_a_subclass_s_act_is_run_each_time_or_refused(self):
-        class Counting(ActorPolicy):
-            counter = itertools.count()
-
-            def act(self, *arguments, **options):
-                step = super().act(*arguments, **options)
-                return step._replace(action=0 * step.action.numpy() + next(self.counter))
-
-        policy = Counting(_VECTOR, _VECTOR, networks.MLP((2,)))
-        compiled = CompiledPolicy(policy)
-        self.assertEqual([compiled.actions(_rows())[0] for _ in range(3)], [0, 1, 2])
-        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
-        self.assertRaisesRegex(
-            TypeError, "act cannot be traced", tfpolicies.export_litert, policy, path
-        )
 
     def test_a_failed_lookup_is_a_value_error_that_does_not_grow(self):
         codes, embedding = spaces.Box(0, 9, (2,), np.int64), keras.layers.Embedding(10, 2)

@@ -3,7 +3,6 @@
 import os
 import pathlib
 import tempfile
-import types
 from unittest import mock
 
 import keras
@@ -26,9 +25,13 @@ def _load_and_run(version, signature, **inputs):
         return session.run({name: info.name for name, info in found.outputs.items()}, feeds)
 
 
-class _Mixer(keras.layers.Layer):
+class _Applies(keras.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
     def call(self, x):
-        return 100 * (x - tf.reduce_mean(x, 0))
+        return self.function(x)
 
 
 class ExportTest(parameterized.TestCase):
@@ -79,11 +82,10 @@ class ExportTest(parameterized.TestCase):
         self.assertNotIn(b"Cudnn", pathlib.Path(version, "saved_model.pb").read_bytes())
         self.assertEqual(lstm.use_cudnn, "auto")
         # Where the export cannot reach the layer, it says what to do.
-        score = lambda x, *_: traced(x[..., None])[:, 0] if tf.is_tensor(x) else x[:, 0]
-        hidden = types.SimpleNamespace(
-            observation_spec=_BOX, action_spec=_BOX, state_spec=(), info_spec={}, variables=[],
-            log_probs=score, act=lambda x, **_: tfpolicies.Step(x, score(x), (), {}),
-        )  # fmt: skip
+        on_gpu = lambda x: (
+            tf.tile(x[:, :1], [1, 3]) if tf.executing_eagerly() else traced(x[..., None])
+        )
+        hidden = tfpolicies.ActorPolicy(_BOX, _BOX, _Applies(on_gpu))
         self.assertRaisesRegex(ValueError, "use_cudnn=False", tfpolicies.export, hidden, self.base)
 
     @parameterized.parameters(
@@ -94,7 +96,8 @@ class ExportTest(parameterized.TestCase):
         (spaces.Discrete(2),),
     )
     def test_a_torso_that_mixes_rows_is_refused(self, space):
-        policy = tfpolicies.ActorPolicy(space, _BOX, _Mixer())
+        mixer = _Applies(lambda x: 100 * (x - tf.reduce_mean(x, 0)))
+        policy = tfpolicies.ActorPolicy(space, _BOX, mixer)
         with self.assertRaisesRegex(ValueError, "depends on its batch"):
             tfpolicies.export(policy, self.base)
         self.assertEmpty(os.listdir(self.base))

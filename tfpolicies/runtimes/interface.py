@@ -17,7 +17,7 @@ from tfpolicies.specs import Nest, Spec
 
 FORMAT_VERSION = 1
 GREEDY, SAMPLE, LOG_PROB = "serving_default", "sample", "log_prob"
-# Exports of release 0.1 lack these two, as do those of a policy with methods of its own.
+# Exports of release 0.1 lack these two.
 RESCORE, PROBABILITIES = "rescore", "probabilities"
 PARTS = ("observation", "action", "state", "info")
 VALID = "valid"  # The output that an export has if it marks bad rows.

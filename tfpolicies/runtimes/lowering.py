@@ -17,7 +17,6 @@ from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.networks.normalizer import is_bookkeeping
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import overrides_act
 from tfpolicies.specs import Array, TensorLike
 from tfpolicies.step import Step
 
@@ -46,36 +45,11 @@ def step_with_weights(
 
     Unless it is greedy or has `noise`, it takes its noise from the call's seeds.
     """
-    if overrides_act(policy):  # It may keep traces of its own, so it reads the real weights.
-        return _users_act(policy, call, greedy)
     with substitution.with_weights(step_weights(policy), weights):
         given = unpack(models.arguments(policy), call)
         if noise is None and not greedy:
             noise = given.noise(policy.noise_size)
         return given.unflatten(given.step(policy.pure_step, noise))
-
-
-def _users_act(policy: Policy, call: Call, greedy: bool) -> Step:
-    """The step of a subclass's own `act`, which takes seeds and no noise."""
-    working = models.arguments(policy).working
-    given = {name: working[name].unflatten(leaves) for name, leaves in call.leaves.items()}
-    if "temperatures" in given:
-        given["temperature"] = given.pop("temperatures")
-    if greedy:
-        given["deterministic"] = True
-    try:
-        step = policy.act(given.pop("observation"), **given)
-    except (AttributeError, NotImplementedError, TypeError) as error:
-        raise TypeError(
-            f"{type(policy).__name__}.act cannot be traced, so it cannot be exported. "
-            f"Write it with TensorFlow operations. The cause: {error}"
-        ) from error
-    return step._replace(
-        **{
-            name: working[name].map(lambda spec, x: tf.cast(x, spec.dtype), getattr(step, name))
-            for name in ("action", "state", "info")
-        }
-    )
 
 
 def convert(signatures: Mapping[str, Signature]) -> bytes:

@@ -14,7 +14,6 @@ import tensorflow as tf
 from tfpolicies._core import tensors
 from tfpolicies._system import extras, files
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import checking, lowering, onnx_gaps
 from tfpolicies.runtimes.frozen import FrozenStep
 from tfpolicies.runtimes.interface import GREEDY, Arrays
@@ -45,9 +44,8 @@ def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -
     """
     step = FrozenStep(policy)
     require_extra()
-    if sample and (overrides_act(policy) or not policy.noise_size):
-        cause = "has an act of its own" if policy.noise_size else "draws nothing"
-        raise ValueError(f"sample: this {type(policy).__name__} {cause}, so it takes no noise.")
+    if sample and not policy.noise_size:
+        raise ValueError(f"sample: this {type(policy).__name__} draws nothing, so takes no noise.")
     example = step.example(GREEDY, checking.BATCH_SIZE)
     if sample:
         shape = checking.BATCH_SIZE, policy.noise_size

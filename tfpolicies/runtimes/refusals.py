@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from tfpolicies._core import choices, models, rows
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import probes
 from tfpolicies.runtimes.interface import Arrays, Interface
 from tfpolicies.runtimes.rules import Mask, Rules
-from tfpolicies.specs import Array, Path, Spec
+from tfpolicies.specs import Path, Spec
 
 
 def find_rules(policy: Policy, interface: Interface) -> Rules:
@@ -23,69 +22,49 @@ def find_rules(policy: Policy, interface: Interface) -> Rules:
     interface.rules.bounds.update(bounds)  # The probes need them.
     valid = part.by_name(part.flatten(probes.observations(interface, 1)))
 
-    def refuses(changes: Arrays) -> bool:
-        return _refuses(policy, interface, {**valid, **changes})
+    def refuses_empty(mask: Mask) -> bool:
+        empty = {name: np.zeros_like(valid[name]) for name in mask.tensors}
+        return _refuses(policy, interface, valid | empty)
 
-    values = [
-        name
-        for name in Rules.usual(part.tensor_specs).values
-        if (bad := _bad_row(part.tensor_specs[name])) is not None
-        # `rows.unpack` refuses these, and only an `act` of the user's comes before that.
-        and (_has_plain_act(policy) or refuses({name: bad}))
-    ]
-    masks = [
-        mask
-        for mask in _possible_masks(policy, interface)
-        if refuses({name: np.zeros_like(valid[name]) for name in mask.tensors})
-    ]
+    usual = Rules.usual(part.tensor_specs).values
+    values = [name for name in usual if _can_be_bad(part.tensor_specs[name])]
+    masks = list(filter(refuses_empty, _possible_masks(policy, interface)))
     return Rules(values, masks, bounds)
 
 
 def find_bounds(policy: Policy, interface: Interface) -> dict[str, Spec]:
     """The tensors that hold an action's bounds, and the spec of that action."""
-    part, bounded = interface.observation, getattr(policy, "bounds_paths", {})
+    part, bounded = interface.observation, policy.bounds_paths
     actions = dict(zip(interface.action.paths, interface.action.specs))
     paths = part.by_name(part.paths)
     return {name: actions[bounded[path]] for name, path in paths.items() if path in bounded}
-
-
-def _has_plain_act(policy: Policy) -> bool:
-    return isinstance(policy, Policy) and not overrides_act(policy)
 
 
 def _refuses(policy: Policy, interface: Interface, leaves: Arrays) -> bool:
     observation = interface.observation.gather(
         leaves, lambda spec, leaf: np.zeros((1, *spec.shape), spec.dtype) if leaf is None else leaf
     )
-    memory = {"state": interface.state.zeros([1]), "first": np.ones(1, bool)}
+    arguments = models.arguments(policy)
     try:
-        if _has_plain_act(policy):
-            # Op by op, because TensorFlow logs each assertion that fails in a graph.
-            arguments = models.arguments(policy)
-            policy.pure_step(rows.unpack(arguments, arguments.read(observation)).rows, None)
-        else:
-            policy.act(observation, **(memory if interface.has_state else {}), deterministic=True)
+        # Op by op, because TensorFlow logs each assertion that fails in a graph.
+        policy.pure_step(rows.unpack(arguments, arguments.read(observation)).rows, None)
     except (ValueError, tf.errors.InvalidArgumentError):
         return True
     return False
 
 
-def _bad_row(spec: Spec) -> Array | None:
-    """A row that the spec rules out, if its dtype can hold one."""
+def _can_be_bad(spec: Spec) -> bool:
+    """Whether its dtype can hold a value that the spec rules out."""
     if spec.is_continuous:
-        return np.full((1, *spec.shape), np.nan, spec.dtype)
+        return True
     limits = np.iinfo(spec.dtype)
-    if spec.high.min() < limits.max:
-        return np.full((1, *spec.shape), spec.high.min() + 1, spec.dtype)
-    if spec.low.max() > limits.min:
-        return np.full((1, *spec.shape), spec.low.max() - 1, spec.dtype)
-    return None
+    return bool(spec.high.min() < limits.max or spec.low.max() > limits.min)
 
 
 def _possible_masks(policy: Policy, interface: Interface) -> Iterator[Mask]:
     part = interface.observation
     actions = dict(zip(interface.action.paths, interface.action.specs))
-    restricted = getattr(policy, "mask_paths", {})
+    restricted = policy.mask_paths
     by_action: dict[Path, list[str]] = {}
     for name, path in part.by_name(part.paths).items():
         if restricted.get(path) in actions:

@@ -7,7 +7,6 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from absl import logging
@@ -72,8 +71,7 @@ def export(
         FileExistsError: `version` is taken.
         ValueError: TF Serving could not run the policy, or its outputs are NaN.
     """
-    if not all(hasattr(policy, name) for name in ("act", "variables", "info_spec")):
-        require_policy(policy, "policy")
+    require_policy(policy, "policy")
     if not isinstance(mark_bad_rows, (bool, np.bool_)):
         raise TypeError(f"mark_bad_rows: expected True or False, got {mark_bad_rows!r}.")
     observation, action, state, info = (getattr(policy, f"{part}_spec") for part in PARTS)
@@ -98,7 +96,7 @@ def without_name_warnings() -> Iterator[None]:
 @contextlib.contextmanager
 def _without_cudnn(policy: Policy) -> Iterator[None]:
     """Where it sees a GPU, Keras traces an LSTM or a GRU into an op that no CPU can run."""
-    layers = compat.all_layers(policy) if isinstance(policy, keras.Layer) else []
+    layers = compat.all_layers(policy)
     settings = [(layer, layer.use_cudnn) for layer in layers if getattr(layer, "use_cudnn", False)]
     try:
         for layer, _ in settings:
@@ -111,8 +109,7 @@ def _without_cudnn(policy: Policy) -> Iterator[None]:
 
 def _write(policy: Policy, interface: Interface, path: pathlib.Path) -> None:
     interface.rules = refusals.find_rules(policy, interface)
-    if signatures.scores_plainly(policy):
-        interface.add_scoring(signatures.choices(policy, interface))
+    interface.add_scoring(signatures.choices(policy, interface))
     functions = signatures.trace(policy, interface)
     for function in functions.values():
         checking.check_ops(function.graph.as_graph_def())
@@ -203,9 +200,8 @@ def _compare(policy: Policy, model: session.SessionModel, interface: Interface) 
                 "log_prob": np.asarray(policy.log_probs(observations, step.action, **memory))
             },
         }
-        if RESCORE in interface.signatures:
-            rescored = policy.log_probs(observations, step.action, **memory, info=step.info)
-            expected[RESCORE] = {"log_prob": np.asarray(rescored)}
+        rescored = policy.log_probs(observations, step.action, **memory, info=step.info)
+        expected[RESCORE] = {"log_prob": np.asarray(rescored)}
         for signature, wanted in expected.items():
             got = model.run(signature, {**arrays, **action, **info})
             checking.require_close(got, wanted, f"The export's {signature} differs from the policy")

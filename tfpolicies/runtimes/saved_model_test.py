@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import pathlib
@@ -5,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import keras
 import numpy as np
@@ -16,7 +18,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 import tfpolicies
-from tfpolicies import networks, serving
+from tfpolicies import distributions, networks, serving
 from tfpolicies.specs import Spec
 
 # Uses TensorFlow's own loader and nothing of ours.
@@ -33,26 +35,21 @@ assert not {"tfpolicies", "tensorflow_probability"} & set(sys.modules)
 print(json.dumps({key: value.tolist() for key, value in outputs.items()}))
 """
 
+_TRACES = itertools.count()
 _SIGNATURES = ("serving_default", "sample", "log_prob", "rescore", "probabilities")
 
 
-class _Doubler:
+class _Doubler(tfpolicies.Policy):
     """A policy simple enough to check by hand, with `hook` applied to its action."""
 
-    observation_spec = action_spec = Spec((2,))
-    state_spec = ()
-    info_spec = {}
-
     def __init__(self, hook=tf.identity, weight=2.0):
-        self.hook = hook
-        self.variables = [tf.Variable(weight)]
+        super().__init__(name="doubler")
+        self.hook, self.factor = hook, self.add_weight((), keras.initializers.Constant(weight))
+        self.set_specs(Spec((2,)), Spec((2,)))
 
-    def act(self, observations, **options):
-        action = self.hook(self.variables[0] * observations)
-        return tfpolicies.Step(action, self.log_probs(observations, action), (), {})
-
-    def log_probs(self, observations, actions):
-        return -tf.reduce_sum(actions, -1)
+    def forward(self, rows):
+        action = self.hook(self.factor * rows.observation)
+        return distributions.Deterministic(action, spec=self.action_spec), ()
 
 
 def _assert_close(actual, expected):
@@ -254,7 +251,7 @@ class PublishingTest(parameterized.TestCase):
         ("depends on its batch", lambda x: x - tf.reduce_mean(x, 0)),
         ("is NaN", lambda x: tf.sqrt(-x)),
         ("is infinite", lambda x: x / 0),
-        ("differs from the policy", lambda x: x + float(tf.executing_eagerly())),
+        ("differs from the policy", lambda x: x + next(_TRACES)),
     )
     def test_a_broken_policy_is_not_published(self, message, hook):
         with self.assertRaisesRegex(ValueError, message):
@@ -264,8 +261,9 @@ class PublishingTest(parameterized.TestCase):
     def test_refuses_diverged_weights_and_things_that_are_not_policies(self):
         with self.assertRaisesRegex(ValueError, "holds NaN"):
             tfpolicies.export(_Doubler(weight=np.nan), self.base)
-        with self.assertRaisesRegex(TypeError, "expected a tfpolicies.Policy, got str"):
-            tfpolicies.export("policy.keras", self.base)
+        for other in ("policy.keras", mock.Mock()):  # The second has every method of a policy.
+            with self.assertRaisesRegex(TypeError, "expected a tfpolicies.Policy, got"):
+                tfpolicies.export(other, self.base)
 
     def test_errors_say_what_is_wrong_with_an_export(self):
         whole = tfpolicies.export(_Doubler(), self.base / "whole")

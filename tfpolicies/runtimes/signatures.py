@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 import tree
@@ -96,14 +95,6 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
     }
 
 
-def scores_plainly(policy: Policy) -> bool:
-    """Whether its steps and scores are those of its pure methods, which know `info`."""
-    if not isinstance(policy, Policy) or probing.overrides_act(policy):
-        return False
-    kind = type(policy)
-    return kind.log_probs is Policy.log_probs and kind.distribution is Policy.distribution
-
-
 def choices(policy: Policy, interface: Interface) -> list[str]:
     """The action tensors whose probabilities follow from the observation and the state alone."""
     part = interface.action
@@ -133,7 +124,7 @@ def constants(policy: Policy) -> list[tf.Variable]:
 
     Each leaf has several, and a variable takes far longer than a constant to trace, save and load.
     """
-    layers = compat.all_layers(policy) if isinstance(policy, keras.Layer) else []
+    layers = compat.all_layers(policy)
     small = [x for x in layers if isinstance(x, Normalizer) and x.size <= _LARGEST_CONSTANT]
     return tf_variables([weight for each in small for weight in each.weights])
 

@@ -34,38 +34,40 @@ _REAL_SERVER = shutil.which("tensorflow_model_server")
 _scratch = _masked = None
 
 
-class _Echo:
-    """Returns its observation, through every awkward key, dtype and shape."""
-
-    observation_spec = action_spec = {
-        "": Spec((), np.float16),
-        "_x": Spec((2,), np.uint16),
-        "a": {"b": Spec((), np.uint64), "0": Spec((1,), bool)},
-        "a b/é": {-1: Spec((), np.int8, -5, 5, "discrete"), 7: Spec((2, 1), np.float64)},
-        "a_b": (Spec((), np.uint8), (), {}, Spec((0, 3)), Spec((), np.int64)),
-    }
-    state_spec = ((), {"steps": Spec((), np.int32)})
-    info_spec = {"none": ()}
-
-    def __init__(self, score):
-        self.variables = [tf.Variable(score)]
-
-    def act(self, observations, state, first, **options):
-        state = ((), {"steps": tf.where(first, 0, state[1]["steps"]) + 1})
-        score = self.log_probs(observations, None)
-        return tfpolicies.Step(observations, score, state, self.info_spec)
-
-    def log_probs(self, observations, actions, **memory):
-        return self.variables[0] * tf.ones_like(observations[""], tf.float32)
-
-
+_AWKWARD_SPEC = {
+    "": Spec((), np.float16),
+    "_x": Spec((2,), np.uint16),
+    "a": {"b": Spec((), np.uint64), "0": Spec((1,), bool)},
+    "a b/é": {-1: Spec((), np.int8, -5, 5, "discrete"), 7: Spec((2, 1), np.float64)},
+    "a_b": (Spec((), np.uint8), (), {}, Spec((0, 3)), Spec((), np.int64)),
+}
 _AWKWARD = {
     "": np.float16(0.1),
     "_x": np.uint16([0, 65535]),
     "a": {"b": np.uint64(2**64 - 1), "0": np.array([True])},
-    "a b/é": {-1: np.int8(-5), 7: np.array([[1 / 3], [-np.inf]])},
+    "a b/é": {-1: np.int8(-5), 7: np.float32([[1 / 3], [-3e38]]).astype(np.float64)},
     "a_b": (np.uint8(255), (), {}, np.zeros((0, 3), np.float32), np.int64(1 - 2**63)),
 }
+
+
+class _Echo(tfpolicies.Policy):
+    """Returns its observation, through every awkward key, dtype and shape, with a fixed score."""
+
+    def __init__(self, score):
+        super().__init__()
+        self.score = score
+        state = (), {"steps": Spec((), np.int32)}
+        self.set_specs(_AWKWARD_SPEC, _AWKWARD_SPEC, state, info_space={"none": ()})
+
+    def pure_step(self, rows, noise):
+        state = (), {"steps": rows.state[1]["steps"] + 1}
+        scores = tf.fill([rows.size], self.score)
+        return tfpolicies.Step(rows.observation, scores, state, {"none": ()})
+
+    def pure_distribution(self, rows):
+        step = self.pure_step(rows, None)
+        scorer = mock.Mock(score=lambda _: step.log_prob, leaves=lambda: tree.flatten(step.action))
+        return scorer, step.state
 
 
 def setUpModule():
@@ -177,7 +179,7 @@ class _ServerCases(parameterized.TestCase):
     @parameterized.parameters(*_PROTOCOLS)
     def test_awkward_keys_and_dtypes_round_trip(self, protocol):
         remote = self.connect(protocol, "echo")
-        self.assertEqual(remote.action_spec, _Echo.action_spec)
+        self.assertEqual(remote.action_spec, _AWKWARD_SPEC)
         step = remote.act(_AWKWARD, remote.act(_AWKWARD).state)
         _assert_close(step.action, _AWKWARD, 0)
         self.assertEqual((step.state, step.info), (((), {"steps": 2}), {"none": ()}))

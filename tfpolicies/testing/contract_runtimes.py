@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from tfpolicies._math import seeds
 from tfpolicies.policies import saving
-from tfpolicies.policies.probing import overrides_act
 from tfpolicies.runtimes import lowering, onnx_file
 from tfpolicies.runtimes.frozen import FrozenStep
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays
@@ -95,10 +94,7 @@ def check_compiled(episode: Episode) -> None:
         for each in (compiled, episode.policy)
     )
     expect_same_step(got, wanted, "With a NumPy Generator as the seed")
-    expect(
-        compiled.uses_litert or overrides_act(episode.policy),
-        "CompiledPolicy fell back to tf.function; its log line says why.",
-    )
+    expect(compiled.uses_litert, "CompiledPolicy fell back to tf.function; its log line says why.")
 
 
 def check_litert(episode: Episode) -> None:
@@ -118,15 +114,13 @@ def check_litert(episode: Episode) -> None:
 def check_onnx(episode: Episode) -> None:
     """From the files that `export_onnx` writes, with the noise that each seed stands for."""
     policy, path, sessions = episode.policy, episode.directory / "policy.onnx", {}
-    takes_noise = bool(policy.noise_size) and not overrides_act(policy)
+    takes_noise = bool(policy.noise_size)
     for signature in (GREEDY, SAMPLE) if takes_noise else (GREEDY,):
         onnx_file.export_onnx(policy, path, sample=signature == SAMPLE)
         sessions[signature] = onnx_file.start_session(path.read_bytes())
     rows = FrozenStep(policy).interface.signatures[GREEDY].inputs
     state = episode.interface.state
     for time, (signature, request) in enumerate(zip(*_requests(episode), strict=True)):
-        if signature not in sessions and policy.noise_size:
-            continue
         given = {**request, **state.by_name(state.flatten(episode.states[time]))}
         inputs = {name: np.asarray(given[name], row.dtype) for name, row in rows.items()}
         if signature == SAMPLE and takes_noise:

@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection
 import numpy as np
 import tree
 
-from tfpolicies.policies.probing import overrides_act
 from tfpolicies.specs import Nest, Spec
 from tfpolicies.testing.contract_episode import (
     ROWS,
@@ -83,8 +82,6 @@ def check_forks(episode: Episode) -> None:
 def check_training(episode: Episode) -> None:
     """After the weights have changed, `refresh` brings the compiled policy level."""
     moment, state, compiled = episode.moments[1], episode.states[1], episode.compiled
-    if overrides_act(episode.policy):  # Then the compiled policy is the live one.
-        return
     with shaken(episode.policy):
         stale = episode.named(act(compiled, moment, state))
         expect_same_step(stale, episode.named(episode.steps[1]), "Before refresh")
