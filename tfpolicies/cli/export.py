@@ -70,8 +70,8 @@ def _check_flags(options: flags.FlagValues, out: pathlib.Path) -> None:
             if other != options.format and options[name].present:
                 raise UserError(f"--{name.replace('_', '-')} is only for --format {other}.")
     meant = _SUFFIXES.get(out.suffix.lower(), options.format)
-    if meant != options.format and options["format"].present:
-        raise UserError(f"{out} is named like a file of --format {meant}.")
+    if meant != options.format:
+        raise UserError(f"{out} is named like a file of --format {meant}. Pass that, or rename it.")
 
 
 def _saved_model(policy: tfpolicies.Policy, out: str, options: flags.FlagValues) -> None:
@@ -79,8 +79,6 @@ def _saved_model(policy: tfpolicies.Policy, out: str, options: flags.FlagValues)
         policy, out, options.version, keep=options.keep, mark_bad_rows=options.mark_bad_rows
     )
     print(f"Exported to {path}\nServe it with:\n  {shell.serve_command(out)}")
-    if meant := _SUFFIXES.get(pathlib.Path(out).suffix.lower()):
-        print(f"That is a SavedModel. For a file, pass --format {meant}.")
 
 
 def _onnx(policy: tfpolicies.Policy, out: str, options: flags.FlagValues) -> None:

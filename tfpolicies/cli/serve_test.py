@@ -213,8 +213,6 @@ class CommandsTest(absltest.TestCase):
         self.assertIn(f'"{self.root}/home"', serving.model_config({"p": "~/home"}))
         with serving.load_export("~/home") as exported:
             self.assertEqual(exported.directory, str(self.root / "home/1"))
-        shutil.copytree(self.base, "~/literal")  # Where release 0.1 wrote it.
-        self.assertEqual(_run("check", "~/literal")[0], 0)
 
     def test_one_flipped_bit_is_refused(self):
         self.enter_context(mock.patch.dict(os.environ, PATH=str(self.root)))

@@ -74,6 +74,7 @@ class ShippingTest(parameterized.TestCase):
         ("out.onnx --format=onnx --keep=2", "--keep is only for --format saved_model"),
         ("out --quantize=a.npy", "--quantize is only for --format litert"),
         ("out.onnx --format=litert", "named like a file of --format onnx"),
+        ("out.tflite", "named like a file of --format litert"),
         ("agent/policy.keras --format=onnx", "is the policy itself"),
         (f"out --format=litert --quantize={__file__}", "not a whole .npy"),
     )
