@@ -18,6 +18,7 @@ import numpy as np
 from tfpolicies import specs
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import notices
+from tfpolicies.environments.statistics import layers
 from tfpolicies.specs import Array, Nest, Spec
 
 StepResult: TypeAlias = tuple[Nest, Any, Any, Any, Mapping[str, Any]]
@@ -151,6 +152,14 @@ def takes(env: Env, method: str, argument: str) -> bool:
     """Whether the method has this argument. Wrappers take any, so the innermost one tells."""
     innermost = getattr(env, "unwrapped", env)
     return argument in inspect.signature(getattr(innermost, method)).parameters
+
+
+def has_time_limit(env: Env) -> bool:
+    """Whether a `TimeLimit` wrapper, or an Atari emulator's own limit, ends every episode."""
+    arguments = getattr(getattr(env, "spec", None), "kwargs", None) or {}
+    # By name, since `gym` has a class of its own.
+    kinds = {kind.__name__ for layer in layers(env) for kind in type(layer).__mro__}
+    return "TimeLimit" in kinds or bool(arguments.get("max_num_frames_per_episode"))
 
 
 def _refuse_other_apis(env: object) -> None:

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import tfpolicies
 from tfpolicies import learners, networks
+from tfpolicies.learners import evaluation
 from tfpolicies.testing import CountingEnv
 
 
@@ -136,6 +138,14 @@ class CollectorTest(parameterized.TestCase):
         policy = uniform(CountingEnv())
         self.assertEqual(learners.evaluate(policy, CountingEnv(4), 2).tolist(), [4, 4])
         self.assertEqual(learners.evaluate(policy, CountingEnv(9), 1, max_steps=5).tolist(), [5])
+
+    def test_evaluate_plays_up_to_the_tasks_own_time_limit(self):
+        actor = tfpolicies.CompiledPolicy(uniform(CountingEnv()))
+        limited = gymnasium.Wrapper(gymnasium.wrappers.TimeLimit(CountingEnv(99), 12))
+        with mock.patch.object(evaluation, "DEFAULT_CUT", 10):
+            self.assertEqual(learners.evaluate(actor, limited, 1).tolist(), [12])
+            self.assertEqual(learners.evaluate(actor, limited, 1, max_steps=5).tolist(), [5])
+            self.assertEqual(learners.evaluate(actor, CountingEnv(99), 1).tolist(), [10])
 
 
 class ActionMaskWrapperTest(absltest.TestCase):

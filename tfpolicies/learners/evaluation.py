@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from tfpolicies.specs import Array, Nest
 from tfpolicies.step import Actor
 from tfpolicies.tensordict import TensorDict
 
+DEFAULT_CUT = 10_000  # The steps of an episode, in a task that has no time limit.
 _logger = logging.getLogger(__name__)
 
 
@@ -29,7 +31,7 @@ def evaluate(
     *,
     seed: int = 0,
     deterministic: bool = True,
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
     on_step: Callable[[int], None] | None = None,
     max_cut: int | None = None,
 ) -> npt.NDArray[np.float64]:
@@ -41,7 +43,8 @@ def evaluate(
         episodes: How many to play.
         seed: Episode `i` is reset with `seed + i`; it also seeds sampled actions.
         deterministic: Whether to act greedily.
-        max_steps: Ends an episode that the environment does not, with a warning.
+        max_steps: Ends an episode that the environment does not, with a warning. By default a task
+            with a time limit is played up to that, and any other for 10,000 steps.
         on_step: Called with the episode's number before each step, for example to render.
         max_cut: Stops once `max_steps` has ended this many episodes, and so returns fewer.
     """
@@ -58,7 +61,7 @@ def play_episodes(
     *,
     seed: int = 0,
     deterministic: bool = True,
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
     on_step: Callable[[int], None] | None = None,
     max_cut: int | None = None,
 ) -> TensorDict:
@@ -81,7 +84,7 @@ def play(
     episodes: int,
     *,
     seed: int,
-    max_steps: int,
+    max_steps: int | None,
     deterministic: bool = True,
     on_step: Callable[[int], None] | None = None,
     max_cut: int | None = None,
@@ -90,13 +93,17 @@ def play(
     """The arrays of `play_episodes`. `warn` is told of episodes that were cut."""
     episodes = checks.integer(episodes, "episodes")
     max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
+    if max_steps is not None:
+        max_steps = checks.integer(max_steps, "max_steps")
+    elif not gym_api.has_time_limit(env):
+        max_steps = DEFAULT_CUT
     actor: Actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
     actions = Layout(actor.action_spec, "action")
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
     returns, lengths, successes, cut = np.zeros(episodes), np.zeros(episodes, np.int64), [], 0
     for episode in range(episodes):
         observation, state, info = gym_api.reset(env, seed + episode)[0], None, None
-        for _ in range(max_steps):
+        for _ in itertools.islice(itertools.count(), max_steps):
             if on_step is not None:
                 on_step(episode)
             action, state = _act(actor, observation, state, options)
