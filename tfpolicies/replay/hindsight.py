@@ -11,6 +11,7 @@ import numpy as np
 import tree
 
 from tfpolicies._core.layout import Layout
+from tfpolicies._system.rollback import undoing_changes
 from tfpolicies.replay import inputs
 from tfpolicies.replay.ring import Ring
 from tfpolicies.specs import Array, Nest
@@ -26,7 +27,8 @@ class Hindsight:
     """How a pool's batches get other goals. The stored rows never change.
 
     The pool needs the fields of `ReplayPool.for_transitions`, and observations that are dicts with
-    an `achieved_goal` and a `desired_goal`.
+    an `achieved_goal` and a `desired_goal`. If a function is a method, what it does to its object,
+    such as drawing the next goal, is taken back after each batch.
 
     Attributes:
         compute_reward: `f(achieved_goal, desired_goal, info)`, as a goal environment has. It is
@@ -129,15 +131,23 @@ def endings(hindsight: Hindsight, achieved: Nest, desired: Nest) -> Array:
 
 
 def _apply(function: GoalFunction, name: str, achieved: Nest, desired: Nest) -> Array:
+    if not len(tree.flatten(achieved)[0]):
+        return np.zeros(0)
+    with undoing_changes(getattr(function, "__self__", None)):
+        return _for_each_pair(function, name, achieved, desired)
+
+
+def _for_each_pair(function: GoalFunction, name: str, achieved: Nest, desired: Nest) -> Array:
     count = len(tree.flatten(achieved)[0])
     infos = np.array([{} for _ in range(count)], object)
     # A function for one pair may reduce a batch along the wrong axis. That must not look right.
     is_ambiguous = any(count in leaf.shape[1:] for leaf in tree.flatten(achieved))
     if is_ambiguous:
-        return _apply(function, name, *_rows((achieved, desired), np.r_[:count, 0]))[:count]
+        padded = _rows((achieved, desired), np.r_[:count, 0])
+        return _for_each_pair(function, name, *padded)[:count]
     results = None
     with contextlib.suppress(Exception):  # Any error that is real comes again below.
-        results = np.asarray(function(achieved, desired, infos), np.float64) if count else None
+        results = np.asarray(function(achieved, desired, infos), np.float64)
     if results is None or results.shape not in ((count,), (count, 1)):
         pairs = zip(_unstack(achieved), _unstack(desired), infos, strict=True)
         try:
