@@ -16,7 +16,7 @@ import numpy as np
 
 from tfpolicies._core.layout import Layout, as_array
 from tfpolicies._system import notices
-from tfpolicies.environments import gym_api, infos
+from tfpolicies.environments import gym_api, infos, same_step
 from tfpolicies.environments.statistics import Statistics
 from tfpolicies.specs import Nest, Space, Spec
 
@@ -154,11 +154,8 @@ class Vector(Single):
         # Before Gymnasium 1.3, vector environments of one kind share their metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = modes(mode or modes.NEXT_STEP)
-        # The leaves that the environments might keep in one buffer, until that is disproved.
-        specs = self.observations.specs
-        self._maybe_reused = {
-            i for i, spec in enumerate(specs) if spec.kind == "box" and spec.shape
-        }
+        is_same_step = self._mode is modes.SAME_STEP
+        self._guard = same_step.Guard(env, self.observations) if is_same_step else None
 
     def reset(self, seed: int) -> None:
         self._begin_history(seed)
@@ -168,21 +165,25 @@ class Vector(Single):
 
     def step(self, action: Nest) -> Outcome:
         modes = gymnasium.vector.AutoresetMode
-        result = gym_api.vector_step(self._env, _copy(self.actions, action))
+        step = gym_api.vector_step if self._guard is None else self._guard.step
+        result = step(self._env, _copy(self.actions, action))
         observed, reward, terminated, truncated, info = result
         self._remember(action, reward)
         successor = observed = self._observe(observed, "step")
         ended, valid = np.logical_or(terminated, truncated), ~self._resetting
         self.first = ended
-        for index in ended.nonzero()[0].tolist():
+        # An agent that has left a game keeps its flag set until all restart. It ends only once.
+        terminated, truncated = terminated * valid, truncated * valid
+        for index in np.flatnonzero(ended & valid).tolist():
             self._endings.append(infos.vector_numbers(info, index, self._mode is modes.SAME_STEP))
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
             # The next action is ignored there. A final observation may allow none at all.
             observed = self._with_rows(observed, ended, self._rows(self.observation, ended))
-        elif ended.any() and self._mode is modes.SAME_STEP:
+        elif ended.any() and self._guard is not None:
             final = self._final_observations(info, ended)
-            self._watch_for_reuse(final, observed, ended)
+            before, after = (self._rows(each, ended) for each in (self.observation, observed))
+            self._guard.check(before, final, after)
             successor = self._with_rows(observed, ended, final)
         elif ended.any():
             observed = self._reset(options={"reset_mask": ended.copy()})
@@ -209,21 +210,6 @@ class Vector(Single):
                 "episode in info['final_obs']."
             ) from None
         return stack(self.observations, rows)
-
-    def _watch_for_reuse(self, final: Nest, observed: Nest, ended: np.ndarray) -> None:
-        """Gymnasium does not copy a last observation before the reset that may overwrite it."""
-        if not self._maybe_reused:
-            return
-        before, last, after = map(self.observations.flatten, (self.observation, final, observed))
-        for index in sorted(self._maybe_reused):
-            if not np.array_equal(last[index], after[index][ended]):
-                self._maybe_reused.remove(index)
-            elif not np.array_equal(last[index], before[index][ended]):
-                notices.warn_once(
-                    f"{self.observations.names[index]}: info['final_obs'] equals the start of the "
-                    "next episode. If the environment reuses that array, same-step autoreset has "
-                    "overwritten it: return a copy, or pass the environments as a list."
-                )
 
     def _rows(self, observation: Nest, chosen: np.ndarray) -> Nest:
         return self.observations.map(lambda _, leaf: leaf[chosen], observation)

@@ -213,15 +213,15 @@ def _reward(reward: Any) -> float:
     return number
 
 
-def _flag(flag: Any, name: str) -> bool | float:
-    number = _one_number(flag)
-    if number in (0, 1):
-        return bool(number)
+def _flag(flag: Any, name: str) -> bool:
     expected = f"env.step: expected {name} to be True or False"
-    if number is None and flag is not None:
+    if flag is None:
+        notices.warn_once(f"{expected}, got None, which is taken for False.")
+        return False
+    number = _one_number(flag)
+    if number not in (0, 1):
         raise ValueError(f"{expected}, got {_describe(flag)}.")
-    notices.warn_once(f"{expected}, got {'None' if flag is None else 'another number'}.")
-    return number or False  # A number stays one, for the callers that store flags to refuse.
+    return bool(number)
 
 
 def _one_number(value: Any) -> float | None:

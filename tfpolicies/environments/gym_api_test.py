@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import tfpolicies
 from tfpolicies import learners
@@ -91,10 +91,21 @@ class SharingTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, "same one twice"):
                 collect(both)
 
-    def test_a_last_observation_that_autoreset_overwrote_is_reported(self):
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            collect(SyncVectorEnv([InPlace], autoreset_mode=AutoresetMode.SAME_STEP))
-        self.assertRegex(logs.output[0], "final_obs.*return a copy")
+    def test_same_step_autoreset_does_not_overwrite_the_last_observation(self):
+        env = SyncVectorEnv([InPlace], autoreset_mode=AutoresetMode.SAME_STEP)
+        self.assertEqual(collect(env)["next_observation"].ravel().tolist(), [1, 2, 3, 1])
+        self.assertIsInstance(env.envs[0], InPlace)
+
+    def test_in_another_process_that_is_refused_unless_the_episode_is_a_round_trip(self):
+        reusing, round_trip = (
+            AsyncVectorEnv([make], autoreset_mode=AutoresetMode.SAME_STEP)
+            for make in (InPlace, lambda: altered(step=lambda o, *rest: (o % 3, *rest)))
+        )
+        self.addCleanup(reusing.close)
+        self.addCleanup(round_trip.close)
+        with self.assertRaisesRegex(ValueError, "overwritten.*final_obs.*Return a copy"):
+            collect(reusing)
+        self.assertEqual(collect(round_trip)["next_observation"].ravel().tolist(), [1, 2, 0, 1])
 
     @parameterized.parameters(*AutoresetMode)
     def test_infos_as_a_list(self, mode):
@@ -117,6 +128,7 @@ class BrokenApiTest(parameterized.TestCase):
         ("env.step: .*reward.*'1'", {"step": lambda o, r, *rest: (o, "1", *rest)}),
         (r"env.step: .*reward.*\(2,\)", {"step": lambda o, r, *rest: (o, np.ones(2), *rest)}),
         ("env.step: .*terminated.*'a'", {"step": lambda o, r, t, *rest: (o, r, {"a": t}, *rest)}),
+        ("env.step: .*terminated.*0.5", {"step": lambda o, r, t, *rest: (o, r, 0.5, *rest)}),
     )
     def test_the_call_is_named(self, message, changes):
         for run in (collect, evaluate):

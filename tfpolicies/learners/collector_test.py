@@ -46,6 +46,27 @@ class Legacy:
         return self.buffer, 1, done, {"TimeLimit.truncated": done and len(self.seeds) == 1}
 
 
+class Game(gymnasium.vector.VectorEnv):
+    """Two agents earn 1 a step for 5 steps, but the second leaves after 2."""
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    num_envs = 2
+    single_observation_space = CountingEnv().observation_space
+    single_action_space = CountingEnv().action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros((2, 1)), {}
+
+    def step(self, actions):
+        no, lengths = np.zeros(2, bool), np.array([5, 2])
+        if self.time == 5:
+            return self.reset()[0], np.zeros(2), no, no, {}
+        self.time += 1
+        rewards, info = 1.0 * (self.time <= lengths), {"time": np.full(2, self.time)}
+        return np.full((2, 1), self.time), rewards, self.time >= lengths, no, info
+
+
 class CollectorTest(parameterized.TestCase):
     @parameterized.parameters(*AutoresetMode, "list")
     def test_every_stored_step_has_its_true_successor(self, mode):
@@ -69,6 +90,14 @@ class CollectorTest(parameterized.TestCase):
         self.assertFalse(rollout["truncated"][:, 0].any() or rollout["terminated"][:, 1].any())
         self.assertEqual(set(collector.episodes), {(2.0, 2), (3.0, 3)})
         self.assertEqual(valid.all(), mode != AutoresetMode.NEXT_STEP)
+
+    def test_an_agent_that_leaves_early_ends_one_episode(self):
+        collector = learners.Collector(uniform(CountingEnv()), Game(), seed=0)
+        rollout = collector.collect(12)
+        self.assertEqual(collector.episodes, [(2, 2), (5, 5)] * 2)
+        self.assertEqual(rollout["valid"][:, 1].tolist(), [1, 1, 0, 0, 0, 0] * 2)
+        self.assertEqual(rollout["terminated"][:, 1].tolist(), [0, 1, 0, 0, 0, 0] * 2)
+        self.assertEqual(collector._info_means.take(), {"info/time": 3.5})
 
     def test_legacy_environment(self):
         rollout = learners.Collector(uniform(Legacy), Legacy(), seed=0).collect(4)
