@@ -20,6 +20,11 @@ _MOMENTS = ("mean", "var", "count")
 _RETURNS = ("discounted_reward", "accumulated_reward", "returns")
 # How Gymnasium's own wrappers are recognised in another process.
 _REMOTE = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+_LEFT_BEHIND = (
+    "{} keeps its statistics in the environment, so a saved or exported policy lacks them and acts "
+    "wrongly on raw observations. Drop the wrapper: a policy with normalize=True keeps its own, "
+    "which are saved and exported."
+)
 
 
 class Statistics:
@@ -56,20 +61,22 @@ class Statistics:
                 complete = False
         return complete
 
+    def require_raw_observations(self) -> None:
+        """Raises `ValueError` if a policy that is trained here would not work without a wrapper."""
+        if self._of_observations:
+            raise ValueError(_LEFT_BEHIND.format(min(self._of_observations)))
+
     def warn_if_observations_are_scaled(self) -> None:
-        """Says that a policy which is trained here will not work without the wrapper."""
-        for wrapper in sorted(self._of_observations):
-            notices.warn_once(
-                f"{wrapper} keeps its statistics in the environment, so a saved or exported "
-                "policy lacks them and acts wrongly on raw observations. Drop the wrapper and "
-                "make the policy with normalize=True, whose statistics are saved and exported."
-            )
+        """Says the same, for a stored run that has to go on as it was."""
+        if self._of_observations:
+            notices.warn_once(_LEFT_BEHIND.format(min(self._of_observations)))
 
     def _add(self, layer: object, holder: str) -> None:
         wrapper, own = type(layer).__name__, _attributes(layer)
         self.wrappers.add(wrapper)
         kinds = gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper
-        if isinstance(layer, kinds) or holder.lstrip("_").startswith("ob"):
+        is_fixed = not getattr(layer, "update_running_mean", True)  # Then it is like any wrapper.
+        if not is_fixed and (isinstance(layer, kinds) or holder.lstrip("_").startswith("ob")):
             self._of_observations.add(wrapper)
         places = [(holder, name) for name in _MOMENTS]
         places += [("", name) for name in _RETURNS if _is_numeric(own.get(name))]

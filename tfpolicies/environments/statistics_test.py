@@ -59,23 +59,42 @@ class StatisticsTest(parameterized.TestCase):
         learner.save(self.path)
         return learner
 
+    def begin_as_release_0_2(self, env):
+        """That release trained under NormalizeObservation."""
+        Idle(self.policy, env).save(self.path)
+        state = checkpoint.read(self.path)
+        del state["collector"]["may_be_normalized"]
+        checkpoint.write(self.path, state)
+        return Idle(self.policy, env).restore(self.path)
+
     @parameterized.named_parameters(
         ("single", normalized),
         ("list", lambda: [normalized(), normalized()]),
         ("vector", normalized_vector),
         ("inside_a_vector", lambda: SyncVectorEnv([normalized] * 2)),
     )
-    def test_it_warns_of_the_export_and_resumes_exactly(self, make):
+    def test_a_new_run_is_refused_and_a_stored_one_resumes_exactly(self, make):
+        refused = Idle(self.policy, make())
+        refused.save(self.path)
+        for learner in (refused, Idle(self.policy, make()).restore(self.path)):
+            with self.assertRaisesRegex(ValueError, "NormalizeObservation.*export.*normalize=True"):
+                learner.learn(1)
         with self.assertLogs("tfpolicies", "WARNING") as logs:
-            first = self.train(make())
+            first = self.begin_as_release_0_2(make()).learn(1)
+            first.save(self.path)
             resumed = Idle(self.policy, make()).restore(self.path)
         self.assertLen(logs.output, 1)
         self.assertRegex(logs.output[0], "NormalizeObservation.*export.*normalize=True")
         np.testing.assert_equal(resumed.collect(9), first.collect(9))
 
+    def test_statistics_that_are_fixed_are_like_any_wrapper(self):
+        env = wrappers.NormalizeObservation(pendulum())
+        env.update_running_mean = False
+        self.assertEqual(self.train(env).steps, 12)
+
     def test_statistics_are_kept_when_the_episodes_restart(self):
         env, fresh = normalized_vector(), normalized_vector()
-        self.train(env)
+        self.begin_as_release_0_2(env).learn(1).save(self.path)
         state = checkpoint.read(self.path)
         state["collector"]["history"] = None  # As after a long run.
         checkpoint.write(self.path, state)
@@ -99,8 +118,8 @@ class StatisticsTest(parameterized.TestCase):
         env = AsyncVectorEnv([normalized] * 2)
         self.addCleanup(env.close)
         with self.assertLogs("tfpolicies", "WARNING") as logs:
-            Idle(self.policy, env).restore(self.path)
-        self.assertRegex(logs.output[0], "NormalizeObservation.*normalize=True")
+            learner = Idle(self.policy, env).restore(self.path)
+        self.assertRaisesRegex(ValueError, "NormalizeObservation", learner.learn, 1)
         self.assertRegex(logs.output[-1], "NormalizeReward cannot be restored")
 
 

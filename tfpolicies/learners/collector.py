@@ -40,6 +40,8 @@ class Collector:
     _state: Nest
     _running: np.ndarray
     _collecting = False  # Still true after a rollout that was cut short.
+    # Whether this goes on with a stored run from when wrappers could normalise observations.
+    _may_be_normalized = False
 
     def __init__(
         self, policy: Policy, env: adapters.Environments, seed: GeneratorSeed = None
@@ -48,7 +50,6 @@ class Collector:
         require_same_spaces(policy.observation_spec, self._env.observations)
         require_same_spaces(policy.action_spec, self._env.actions)
         self._statistics = statistics.Statistics(env)
-        self._statistics.warn_if_observations_are_scaled()
         self.num_envs = math.prod(self._env.batch_shape)
         self.episodes: list[tuple[float, int]] = []
         self._info_means = infos.Means()
@@ -86,8 +87,14 @@ class Collector:
 
         Raises:
             FloatingPointError: An observation, a reward or a log-prob is not finite.
+            ValueError: A wrapper normalises the observations, with statistics that the policy
+                would lack.
         """
         steps = checks.integer(steps, "steps")
+        if self._may_be_normalized:  # Not known before now: a checkpoint is restored later.
+            self._statistics.warn_if_observations_are_scaled()
+        else:
+            self._statistics.require_raw_observations()
         env, act, rows = self._env, self._actor.act, []
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
         if self._collecting:  # The rows of a rollout that was cut short are lost.
@@ -126,12 +133,14 @@ class Collector:
             "running": self._running,
             "statistics": self._statistics.read(),
             "info": self._info_means.read(),
+            "may_be_normalized": self._may_be_normalized,
         }
 
     def _restore(self, snapshot: dict[str, Any]) -> bool:
         """Returns whether the episodes go on where they were; if not, new ones start."""
         self._random.bit_generator.state = snapshot["random"]
         self._collecting, history = False, snapshot["history"]
+        self._may_be_normalized = snapshot.get("may_be_normalized", True)
         self._info_means.write(snapshot.get("info") or infos.Means().read())
         stored = [snapshot["running"], *snapshot["state"]]
         own = [self._running, *self._states.flatten(self._state)]
@@ -151,6 +160,7 @@ class Collector:
     def _restart(self, seed: GeneratorSeed = None) -> None:
         if seed is not None:  # A worker resumes, and the checkpoint has nothing of its own.
             self._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+            self._may_be_normalized = True  # The chief has the checkpoint, and decides.
             statistics.warn_lost(self._statistics.wrappers | self._statistics.remote_wrappers)
         self._env.reset(int(self._random.integers(2**31)))
         self._state = self._states.zeros(self._env.batch_shape)
