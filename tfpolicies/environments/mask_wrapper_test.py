@@ -8,7 +8,6 @@ from gymnasium.utils.env_checker import check_env
 
 import tfpolicies
 from tfpolicies import learners, networks, testing, values
-from tfpolicies._system import notices
 from tfpolicies.testing import CountingEnv
 
 FLAGS = spaces.MultiBinary(3)
@@ -48,14 +47,28 @@ def distinct(actions):
 
 
 class ThreeValuedTest(parameterized.TestCase):
-    def test_through_the_wrapper_even_if_the_first_mask_has_no_2(self):
-        notices.warn_once.cache_clear()
+    @parameterized.named_parameters(
+        ("gymnasiums", np.int8([[0, 1, 2], [1, 0, 1]])),
+        ("sb3_contribs", np.bool_([[1, 0, 0, 1, 1, 1], [0, 1, 1, 0, 0, 1]])),
+        ("pairs", [[[1, 0], [0, 1], [1, 1]], [[0, 1], [1, 0], [0, 1]]]),
+    )
+    def test_a_mask_that_forces_every_flag_holds(self, masks):
+        env = learners.ActionMaskWrapper(Masked(masks))
+        rollout = learners.Collector(actor(env.observation_space), env, seed=0).collect(100)
+        self.assertEqual(distinct(rollout["action"][::2]), FORCED)
+        self.assertEqual(distinct(rollout["action"][1::2]), {(1, 0, 1)})
+
+    def test_a_2_after_masks_that_were_read_as_plain_is_refused(self):
         env = learners.ActionMaskWrapper(Masked(np.int8([[0, 1, 1], [0, 1, 2]])))
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            rollout = learners.Collector(actor(env.observation_space), env, seed=0).collect(200)
-        self.assertEqual(distinct(rollout["action"][::2]), PLAIN)
-        self.assertEqual(distinct(rollout["action"][1::2]), FORCED)
-        self.assertRegex(logs.output[0], "action_mask: this mask has no 2")
+        self.assertEqual(env.reset()[0]["action_mask"].tolist(), [0, 1, 1])
+        with self.assertRaisesRegex(ValueError, "action_mask: this mask has a 2.*two values"):
+            env.step(np.zeros(3, np.int8))
+
+    def test_each_part_of_an_action_has_its_own_form(self):
+        action = spaces.Tuple([FLAGS, spaces.Dict(lights=FLAGS)])
+        env = learners.ActionMaskWrapper(Masked([([1, 0, 1], {"lights": [1] * 6})], action))
+        mask = env.reset()[0]["action_mask"]
+        self.assertEqual((mask[0].tolist(), mask[1]["lights"].tolist()), ([1, 0, 1], [1] * 6))
 
     def test_a_nested_action(self):
         action = spaces.Dict(grid=spaces.MultiBinary([2, 2]), tool=spaces.Discrete(3))
