@@ -17,7 +17,10 @@ ARGUMENTS = ("MODEL", "OUT")
 
 
 def define_flags(options: flags.FlagValues) -> None:
-    normalizer = "The file of the VecNormalize that the agent was trained under, if any."
+    normalizer = (
+        "The file of the VecNormalize that the agent was trained under, if any; or none, if that "
+        "had norm_obs=False."
+    )
     flags.DEFINE_string("normalizer", None, normalizer, flag_values=options)
     channels = "The environment's images are (C, H, W), and not (H, W, C)."
     flags.DEFINE_bool("channels_first", False, channels, flag_values=options)
@@ -31,8 +34,9 @@ def run(options: flags.FlagValues, model: str, out: str) -> None:
     from tfpolicies.interop import sb3
 
     saved, export = folder / policy_source.POLICY, folder / "export"
+    normalizer = False if options.normalizer in ("none", "None") else options.normalizer
     with command.user_input():
-        policy = sb3.load(model, options.normalizer, channels_first=options.channels_first)
+        policy = sb3.load(model, normalizer, channels_first=options.channels_first)
         try:
             tfpolicies.save(policy, saved)
             tfpolicies.export(policy, export)

@@ -101,6 +101,14 @@ class ShippingTest(parameterized.TestCase):
             self.assertEqual(_run("import-sb3", _DATA / "sac.zip", self.folder / "b")[0], 1)
         self.assertEmpty(list((self.folder / "b").iterdir()))
 
+    def test_an_import_needs_its_normalizer_or_a_waiver(self):
+        words = "import-sb3", _DATA / "ppo.zip", self.folder / "bare"
+        status, said = _run(*words)
+        self.assertEqual((status, words[2].exists()), (1, False))
+        self.assertIn("--normalizer none", said)
+        with mock.patch.object(tfpolicies, "export"):
+            self.assertEqual(_run(*words, "--normalizer=none")[0], 0)
+
     def test_a_policy_that_sac_refuses_trains_on_with_ppo(self):
         observed = spaces.Box(np.float32([-1, -1, -8]), np.float32([1, 1, 8]))
         head = heads.Gaussian(scale="global", squash=False)

@@ -79,14 +79,17 @@ def read_agent(path: pathlib.Path) -> Agent:
             raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes")
         data = json.loads(torch_file.read_member(archive, "data"))
         options = dict(_entry(data, "policy_kwargs") or {})
+        observation = _arrays(_entry(data, "observation_space"))
+        weights = torch_file.read(torch_file.read_member(archive, "policy.pth"), MAX_BYTES)
         return Agent(
             _class_name(_entry(data, "policy_class")),
             {name: _option(value) for name, value in options.items()},
-            _arrays(_entry(data, "observation_space")),
+            observation,
             _spec(_entry(data, "action_space")),
-            torch_file.read(torch_file.read_member(archive, "policy.pth"), MAX_BYTES),
+            # `torch.compile` holds the policy, or any part of it, under this attribute.
+            {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()},
             bool(data.get("use_sde") or options.get("use_sde")),
-            _had_normalizer(data),
+            _had_normalizer(data, observation),
         )
 
 
@@ -147,9 +150,23 @@ def _option(value: Any) -> Any:
     return _class_name(value) if isinstance(value, (type, pickles.Inert)) else value
 
 
-def _had_normalizer(data: dict[str, Any]) -> bool:
-    """An on-policy agent keeps an original observation only under `VecNormalize`."""
-    return "buffer_size" not in data and data.get("_last_original_obs") is not None
+def _had_normalizer(data: dict[str, Any], observation: SpecsByKey) -> bool:
+    """An on-policy agent keeps an original observation only under `VecNormalize`.
+
+    An off-policy one always does. There it shows only if what the agent saw last has another dtype
+    than the original, or has left the bounds that the original keeps.
+    """
+    if data.get("_last_original_obs") is None:
+        return False
+    if "buffer_size" not in data:
+        return True
+    with contextlib.suppress(*pickles.MALFORMED):  # Acting does not need these entries.
+        both = [_entry(data, name) for name in ("_last_obs", "_last_original_obs")]
+        for key, spec in observation.items():
+            seen, original = (pickles.plain(each if key is None else each[key]) for each in both)
+            if seen.dtype != original.dtype or spec.contains(original) > spec.contains(seen):
+                return True
+    return False
 
 
 def _moments(statistics: pickles.Inert) -> Moments:

@@ -86,6 +86,7 @@ class Features:
             specs.setdefault(masks.DEFAULT_KEY, flags)
         self.observation: Nest = specs or leaves[()].array.given
         self.options: dict[str, Any] = {
+            "normalize": False,  # Statistics that a learner began to keep would change its actions.
             "mask_key": masks.DEFAULT_KEY if is_masked else None,
             "observation_keys": list(leaves) if (masks.DEFAULT_KEY,) in leaves else None,
             "encodings": {path: leaf.encoding for path, leaf in leaves.items() if leaf.encoding},
@@ -94,7 +95,8 @@ class Features:
             },
         }
         if statistics is not None and statistics.moments:
-            self.options |= {"normalize": True, "clip_normalized": min(statistics.clip, _NO_CLIP)}
+            clip = min(statistics.clip, _NO_CLIP)
+            self.options |= {"normalize": True, "magnify_sparse": True, "clip_normalized": clip}
 
     def reordered(self, kernel: Array) -> Array:
         """The first layer's kernel `[size, n]`, with its rows in the order of our features."""

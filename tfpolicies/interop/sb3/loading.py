@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import pathlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -69,7 +69,10 @@ _LSTM = "lstm_actor"
 
 
 def load(
-    path: files.PathLike, normalizer: files.PathLike | None = None, *, channels_first: bool = False
+    path: files.PathLike,
+    normalizer: files.PathLike | Literal[False] | None = None,
+    *,
+    channels_first: bool = False,
 ) -> Policy:
     """The policy of a trained agent, without its critics. Nothing in the files is run.
 
@@ -78,7 +81,8 @@ def load(
     Args:
         path: What `model.save` wrote. The `.zip` may be left out.
         normalizer: What `VecNormalize.save` wrote, if the agent was trained under one. The policy
-            then takes the environment's own observations.
+            then takes the environment's own observations. `False` imports such an agent without
+            it, which is right if that had `norm_obs=False`.
         channels_first: Whether the environment's uint8 images are `(C, H, W)`, and not
             `(H, W, C)`. The file does not say which.
 
@@ -88,15 +92,17 @@ def load(
 
     Raises:
         FileNotFoundError: There is no such file.
-        ValueError: A file is damaged or too large, or the agent has a part that cannot be
-            imported, such as a custom feature extractor.
+        ValueError: A file is damaged or too large, the agent's normalizer is missing, or it has
+            a part that cannot be imported, such as a custom feature extractor.
     """
     model = files.expand(path)
     if not model.is_file() and pathlib.Path(f"{model}.zip").is_file():
         model = pathlib.Path(f"{model}.zip")
     try:
         agent = archive.read_agent(model)
-        stored = None if normalizer is None else archive.read_statistics(files.expand(normalizer))
+        stored = None
+        if normalizer is not None and normalizer is not False:
+            stored = archive.read_statistics(files.expand(normalizer))
         try:
             policy = _build(agent, stored, channels_first)
         except pickles.MALFORMED as error:  # Options and spaces that make no sense together.
@@ -104,9 +110,10 @@ def load(
     except Unsupported as error:
         raise ValueError(f"{model} cannot be imported: {error}.") from error.__cause__
     if agent.had_normalizer and normalizer is None:
-        warn_once(
-            f"{model} was trained under VecNormalize. Unless that had norm_obs=False, give its "
-            "file as the normalizer."
+        raise ValueError(
+            f"{model} was trained under VecNormalize, and acts wrongly without its statistics. Give "
+            "that file as the normalizer (--normalizer FILE). If it had norm_obs=False, pass "
+            "normalizer=False (--normalizer none)."
         )
     if agent.uses_sde:
         warn_once(
@@ -130,6 +137,8 @@ def _build(agent: Agent, statistics: Statistics | None, channels_first: bool) ->
         channels_first=channels_first, is_masked=family.output is output_layers.masked,
     )  # fmt: skip
     hidden = [name for each in family.hidden for name in weights.members(each)]
+    if not (family.last or hidden):
+        raise Unsupported(f"it has no layers in {family.hidden[0]}, as a standard network does")
     last = family.last or hidden.pop()
     torso, size = _torso(agent, weights, hidden, features, family.activation)
     head, kernel, bias, others = family.output(agent, weights, last, size)

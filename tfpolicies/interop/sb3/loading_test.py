@@ -143,6 +143,16 @@ class AgentsTest(parameterized.TestCase):
         wrapped = learners.ActionMaskWrapper(env).observation_space
         self.assertEqual(_load("masked").observation_spec, tfpolicies.specs.from_space(wrapped))
 
+    def test_so_does_one_whose_actions_are_flags(self):
+        env, policy = _Drift(), _load("masked_flags")
+        env.action_space, env.action_masks = spaces.MultiBinary(2), lambda: [0, 1, 1, 0]
+        wrapped = learners.ActionMaskWrapper(env)
+        mask_spec = tfpolicies.specs.from_space(wrapped.observation_space["action_mask"])
+        self.assertEqual(policy.observation_spec["action_mask"], mask_spec)
+        observations = _recorded("masked_flags")[0]
+        observations["action_mask"][:] = wrapped.reset()[0]["action_mask"]
+        self.assertEqual(policy.actions(observations, seed=0).numpy().tolist(), [[1, 0]] * 8)
+
     def test_the_statistics_go_on_from_the_files(self):
         observations, recorded = _recorded("ppo")
         policy = _load("ppo")
@@ -157,11 +167,55 @@ class AgentsTest(parameterized.TestCase):
         self.assertLen(logs.output, 1)
         self.assertIn("gSDE", logs.output[0])
 
-    def test_warns_of_a_missing_normalizer(self):
-        with self.assertLogs("tfpolicies") as logs:
-            _load("ppo"), _load("ppo_old"), sb3.load(_DATA / "ppo")
-        self.assertLen(logs.output, 1)
-        self.assertIn("ppo.zip was trained under VecNormalize", logs.output[0])
+    def test_a_missing_normalizer_is_refused_unless_it_is_waived(self):
+        with self.assertRaisesRegex(ValueError, "ppo.zip was trained under VecN.*normalizer=False"):
+            sb3.load(_DATA / "ppo")
+        mean = archive.read_statistics(_DATA / "ppo.pkl").moments[None].mean
+        at_zero = sb3.load(_DATA / "ppo", False).actions(np.zeros(3), deterministic=True)
+        assert_allclose(at_zero, _load("ppo").actions(mean, deterministic=True), atol=1e-5)
+
+    @parameterized.parameters(
+        (np.float64([[0, 1, 2]]), False),
+        (np.float32([[0, 1, 2]]), True),
+        (np.float64([[0, -4, 2]]), True),
+    )
+    def test_an_off_policy_agent_may_show_its_normalizer(self, seen, shows):
+        path = self.changed("td3", _last_obs=seen, _last_original_obs=np.ones((1, 3)))
+        self.assertEqual(archive.read_agent(path).had_normalizer, shows)
+
+    def test_squashing_without_gsde_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "squash_output without gSDE"):
+            sb3.load(self.changed("ppo", policy_kwargs={"squash_output": True}), _DATA / "ppo.pkl")
+
+    @parameterized.parameters(
+        ("ppo", "", "_orig_mod."),
+        ("qrdqn", "", "_orig_mod."),
+        ("sac", "actor.", "actor._orig_mod."),
+    )
+    def test_weights_that_torch_compile_renamed(self, name, old, new):
+        plain = archive.read_agent(_DATA / f"{name}.zip").weights
+        renamed = {key.replace(old, new, 1): tensor for key, tensor in plain.items()}
+        observations, recorded = _recorded(name)
+        with mock.patch.object(torch_file, "read", return_value=renamed):
+            greedy = _load(name).actions(observations, deterministic=True)
+        assert_allclose(greedy, recorded["greedy"], atol=1e-5)
+
+    def test_huge_observations_are_not_clipped(self):
+        tensors = archive.read_agent(_DATA / "qrdqn.zip").weights
+        found = observations = np.random.default_rng(0).uniform(-9e6, 9e6, (20, 3))
+        for index in (0, 2, 4):
+            name = f"quantile_net.quantile_net.{index}"
+            inputs = np.maximum(found, 0) if index else found
+            found = inputs @ tensors[f"{name}.weight"].T + tensors[f"{name}.bias"]
+        values = sb3.load(_DATA / "qrdqn", False).critic(observations)
+        assert_allclose(values, found.reshape(20, 3, 4).mean(axis=1), rtol=1e-4, atol=10)
+
+    def test_an_agent_without_statistics_gains_none(self):
+        (observations, recorded), policy = _recorded("sac"), _load("sac")
+        self.assertEmpty(policy.non_trainable_weights)
+        assert_allclose(
+            policy.actions(observations, deterministic=True), recorded["greedy"], atol=1e-5
+        )
 
     @parameterized.parameters(
         ("own_extractor.zip", None, "feature extractor is Wide"),

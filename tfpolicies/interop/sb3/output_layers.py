@@ -44,12 +44,17 @@ def actor_critic(agent: Agent, weights: Weights, last: str, inputs: int) -> Outp
     if agent.uses_sde:
         head = FeatureNoiseGaussian(squash=bool(agent.options.get("squash_output")))
         return Output(head, kernel, bias, _sde_scales(agent, weights, "log_std", inputs))
+    if agent.options.get("squash_output"):
+        raise Unsupported(
+            "it has squash_output without gSDE, so its predict rescales actions that training did "
+            "not. For the actions that it was trained on, save it again without squash_output"
+        )
     scale = np.exp(weights.take("log_std", action.size).astype(np.float64))
     least = min(_LEAST_SCALE, float(scale.min()) / 2)
     # The inverse of our scale's formula, for `init_scale=1`.
     softplus = (scale - least) * math.log(2) / (1 - least)
     raw_scale = softplus + np.log(-np.expm1(-softplus))
-    gaussian = heads.Gaussian(scale="global", min_scale=least, squash=False)
+    gaussian = heads.Gaussian(scale="global", init_scale=1.0, min_scale=least, squash=False)
     return Output(gaussian, kernel, bias, {"raw_scale": raw_scale})
 
 
