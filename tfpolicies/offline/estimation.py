@@ -1,4 +1,4 @@
-"""Estimates a policy's return from the logs of another, and says when not to trust that."""
+"""Estimates a policy's return from the logs of another, or says why they cannot tell."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class Estimate:
         high: The upper end.
         effective_size: How many of the policy's own episodes the logs are worth.
         episodes: How many the logs have.
-        warnings: Any reasons to distrust it. Each has also been logged.
+        warnings: What was left out of the logs, and whether too few carry the estimate. Each has also
+            been logged.
     """
 
     value: float
@@ -83,7 +84,8 @@ def estimate(
         seed: Seeds the bootstrap, and the actions that an `ActionValue` is asked about.
 
     Raises:
-        ValueError: A row's log-prob is missing, not finite or impossible; the error names it.
+        ValueError: A row's log-prob is missing, not finite or impossible; the error names it. Or
+            the logs are not of the actions that the policy takes, or do not mark their episodes.
     """
     require_policy(policy, "policy")
     if not 0 <= gamma <= 1:
@@ -94,7 +96,7 @@ def estimate(
     if critic is not None:
         scoring.require_critic(critic, policy)
     random = np.random.default_rng(checks.integer(seed, "seed", least=0))
-    given = _read(policy, logs)
+    given = _read(policy, logs, expects_episodes=policy.has_memory or gamma < 1)
     if not given.is_whole.any():
         raise ValueError("logs: no episode has both its start and its end, so none has a return.")
     whole = given.only(given.is_whole)
@@ -103,8 +105,10 @@ def estimate(
     whole.require(log_probs < np.inf, "the policy's own log-prob is not a number")
     whole.require(np.isfinite(q + v), "the critic's values are not finite")
     is_clipped = clipping.clipped_rows(policy, whole)
+    is_unsure = is_clipped & ("info" not in whole.rows)
     log_ratios = np.where(is_clipped, -np.inf, log_probs - whole.rows["log_prob"])
     estimator = Estimator(whole, log_ratios, whole.rows["reward"] - q, v, gamma, self_normalized)
+    _require_overlap(log_ratios, estimator.effective_size, is_unsure)
     count = len(whole.lengths)
     resampled = [
         estimator(np.bincount(random.integers(count, size=count), minlength=count))
@@ -113,8 +117,7 @@ def estimate(
     low, high = np.quantile(
         resampled, [(1 - confidence) / 2, (1 + confidence) / 2], method="nearest"
     )
-    doubts = _doubts_of_weights(count, estimator.effective_size, log_ratios)
-    doubts += _doubts_of_logs(given, is_clipped, policy.has_memory or gamma < 1)
+    doubts = _doubts(given, estimator.effective_size, is_unsure)
     for doubt in doubts:
         _logger.warning(doubt)
     value = estimator(np.ones(count))
@@ -134,7 +137,7 @@ def _require_propensities(policy: Policy) -> None:
             )
 
 
-def _read(policy: Policy, source: Source) -> Logs:
+def _read(policy: Policy, source: Source, expects_episodes: bool) -> Logs:
     source, number = reading.columns(source, policy.observation_spec), Spec((), np.float64)
     info = reading.field(source, "info")
     info = info if isinstance(info, Mapping) else {}
@@ -145,6 +148,11 @@ def _read(policy: Policy, source: Source) -> Logs:
         fields["info"] = policy.info_spec
     logs = reading.read(source, fields)
     _require_same_draws(policy, set(info), logs)
+    if expects_episodes and logs.lengths.max() == 1 and reading.field(source, "first") is None:
+        raise ValueError(
+            "logs: each row would be an episode, although gamma is below 1 or the policy has a "
+            "memory. Log `first`, which is true for the first row of each episode."
+        )
     actions = Layout(policy.action_spec, "action").specs
     if "latent" not in info and not any(spec.is_continuous for spec in actions):
         logged = logs.rows["log_prob"]
@@ -180,38 +188,39 @@ def _require_same_draws(policy: Policy, logged: set[str], logs: Logs) -> None:
         )
 
 
-def _doubts_of_weights(episodes: int, effective_size: float, log_ratios: Array) -> list[str]:
+def _require_overlap(log_ratios: Array, effective_size: float, is_unsure: Array) -> None:
+    """The ratios' mean is the chance that the policy takes an action that the logs could have."""
+    ratios = np.exp(np.minimum(log_ratios, 100.0))
+    mean, allowed = ratios.mean(), _SLACK + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios))
+    advice = "Explore more when logging, or judge a policy that is nearer to the logging one."
+    if is_unsure.any():
+        advice = "If a squashed head drew the actions that lie on a bound, log the steps' info."
+    if mean < 1 - allowed:
+        raise ValueError(
+            f"logs: about {1 - mean:.0%} of the policy's actions are ones that the logging policy "
+            f"never or hardly ever took, so the logs cannot say what it would earn. {advice}"
+        )
+    if mean > 1 + allowed:
+        raise ValueError(
+            f"logs: the ratios' mean is {mean:.3g}, and true propensities would give at most 1. So "
+            "log_prob is not how the actions were drawn, as when greedy steps are mixed in."
+        )
+    if not effective_size:
+        raise ValueError(f"logs: each episode has an action that the policy never takes. {advice}")
+
+
+def _doubts(logs: Logs, effective_size: float, is_unsure: Array) -> list[str]:
     doubts = []
     if effective_size < _FEWEST_EFFECTIVE:
         doubts.append(
-            f"A few episodes carry the estimate: the {episodes:,} are worth {effective_size:.1f}. "
-            "The interval is likely too narrow. Log more, or explore more."
+            f"A few episodes carry the estimate: the {logs.is_whole.sum():,} are worth "
+            f"{effective_size:.1f}. The interval is likely too narrow. Log more, or explore more."
         )
-    # The ratios' mean is the chance that the policy takes an action that the logs could have.
-    ratios = np.exp(np.minimum(log_ratios, 100.0))
-    mean, allowed = ratios.mean(), _SLACK + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios))
-    if mean < 1 - allowed:
-        doubts.append(
-            f"About {1 - mean:.0%} of the policy's actions are ones that the logging policy never "
-            "or hardly ever took. The logs cannot say what those would earn."
-        )
-    if mean > 1 + allowed:
-        doubts.append(
-            f"The ratios' mean is {mean:.3g}, and true propensities would give at most 1. So "
-            "log_prob is not how the actions were drawn, as when greedy steps are mixed in."
-        )
-    return doubts
-
-
-def _doubts_of_logs(logs: Logs, is_clipped: Array, expects_episodes: bool) -> list[str]:
-    doubts = []
     if partial := np.count_nonzero(~logs.is_whole):
         doubts.append(f"Episodes that lack their start or their end were left out: {partial:,}.")
-    if is_clipped.any() and "info" not in logs.rows:
+    if is_unsure.any():
         doubts.append(
-            f"Actions on a bound were taken as clipped, and got no weight: {is_clipped.sum():,}. "
+            f"Actions on a bound were taken as clipped, and got no weight: {is_unsure.sum():,}. "
             "If a squashed head drew them, log the steps' info."
         )
-    if expects_episodes and logs.lengths.max() == 1:
-        doubts.append("Each row was taken for an episode. If they are longer, log `first`.")
     return doubts

@@ -178,12 +178,12 @@ class EstimateTest(parameterized.TestCase):
         self.assertBetween(self.true_value(new), result.low, result.high)
         self.assertEqual(any("on a bound" in each for each in result.warnings), not has_info)
 
-    def test_greedy_rows_among_sampled_ones_are_noticed(self):
+    def test_greedy_rows_among_sampled_ones_are_refused(self):
         x = self.logs["observation"]
         step = self.new.act(x, seed=0, deterministic=np.arange(len(x)) % 2 == 0)
         logs = self.logs | {"action": step.action, "log_prob": step.log_prob}
-        (doubt,) = offline.estimate(ExploringPolicy(self.new, temperature=0), logs).warnings
-        self.assertIn("greedy steps are mixed in", doubt)
+        with self.assertRaisesRegex(ValueError, "greedy steps are mixed in"):
+            offline.estimate(ExploringPolicy(self.new, temperature=0), logs)
 
     def test_a_latent_policy_must_draw_its_latents_as_the_logs_did(self):
         option = spaces.Discrete(2)
@@ -196,15 +196,25 @@ class EstimateTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "holds its latent for other steps"):
             offline.estimate(tfpolicies.LatentPolicy(*parts, hold=2), logs)
 
-    def test_warnings(self):
+    def test_logs_that_lack_the_policys_actions_are_refused(self):
+        greedy = ExploringPolicy(self.new, temperature=0)
+        with self.assertRaisesRegex(ValueError, "about 67% of the policy's actions"):
+            offline.estimate(tfpolicies.UniformPolicy(_X, _CHOICE), _bandit(greedy, 2000, _pays))
+        with self.assertRaisesRegex(ValueError, "each episode has an action that the policy never"):
+            offline.estimate(greedy, self.logs | {"first": np.arange(2000) % 100 == 0})
+
+    def test_a_discount_needs_episodes(self):
+        with self.assertRaisesRegex(ValueError, "each row would be an episode"):
+            offline.estimate(self.new, self.logs, gamma=0.9)
+        marked = offline.estimate(self.new, self.logs | {"first": np.ones(2000, bool)}, gamma=0.9)
+        self.assertEqual(marked, offline.estimate(self.new, self.logs))
+
+    def test_it_warns_when_few_episodes_carry_the_estimate(self):
+        self.logs["log_prob"][5] = -12
         with self.assertLogs("tfpolicies") as said:
-            narrow = _bandit(ExploringPolicy(_shaken(_X, _CHOICE), temperature=0), 2000, _pays)
-            (gap,) = offline.estimate(tfpolicies.UniformPolicy(_X, _CHOICE), narrow).warnings
-            self.logs["log_prob"][5] = -12
             (few,) = offline.estimate(self.new, self.logs).warnings
-        self.assertIn("About 67% of the policy's actions", gap)
         self.assertIn("A few episodes carry the estimate", few)
-        self.assertLen(said.output, 2)
+        self.assertLen(said.output, 1)
 
     @parameterized.parameters(
         ("log_prob", np.nan, "row 7 .*finite log_prob, got nan"),
