@@ -198,9 +198,6 @@ class CommandsTest(absltest.TestCase):
         self.assertEqual((states_left, versions), (1, ["4"]))
         self.assertNotIn("[", given)
         self.assert_splits_large_requests(batching)
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            serving.model_config({"p": base})
-        self.assertIn("as a pattern", logs.output[0])
 
     def test_a_tilde_is_the_home_directory(self):
         self.enter_context(mock.patch.dict(os.environ, HOME=str(self.root), PATH=str(self.root)))

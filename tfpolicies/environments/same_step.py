@@ -1,6 +1,6 @@
 """Keeps an episode's last observation true under same-step autoreset.
 
-Gymnasium does not copy it before the reset, which overwrites it if the environment reuses its array.
+Gymnasium does not copy it before the reset, which overwrites an array that is reused.
 """
 
 from __future__ import annotations
@@ -57,9 +57,9 @@ class Guard:
             return
         if overwritten := self._suspects.intersection(moved):
             raise ValueError(
-                f"{self._observations.names[min(overwritten)]}: same-step autoreset has overwritten "
-                "info['final_obs'] with the start of the next episode. Return a copy of the array "
-                "from the environment, or use another autoreset_mode."
+                f"{self._observations.names[min(overwritten)]}: same-step autoreset has "
+                "overwritten info['final_obs'] with the start of the next episode. Return a copy "
+                "of the array from the environment, or use another autoreset_mode."
             )
 
     def _reused_leaves(self) -> set[int]:

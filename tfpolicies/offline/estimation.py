@@ -38,8 +38,8 @@ class Estimate:
         high: The upper end.
         effective_size: How many of the policy's own episodes the logs are worth.
         episodes: How many the logs have.
-        warnings: What was left out of the logs, and whether too few carry the estimate. Each has also
-            been logged.
+        warnings: What was left out of the logs, and whether too few carry the estimate. Each has
+            also been logged.
     """
 
     value: float

@@ -111,8 +111,8 @@ def load(
         raise ValueError(f"{model} cannot be imported: {error}.") from error.__cause__
     if agent.had_normalizer and normalizer is None:
         raise ValueError(
-            f"{model} was trained under VecNormalize, and acts wrongly without its statistics. Give "
-            "that file as the normalizer (--normalizer FILE). If it had norm_obs=False, pass "
+            f"{model} was trained under VecNormalize, and acts wrongly without its statistics. "
+            "Give that file as the normalizer (--normalizer FILE). If it had norm_obs=False, pass "
             "normalizer=False (--normalizer none)."
         )
     if agent.uses_sde:

@@ -145,9 +145,8 @@ class EnvironmentTest(parameterized.TestCase):
 
     def test_normalize_observation_is_named(self):
         notices.warn_once.cache_clear()
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
+        with self.assertRaisesRegex(ValueError, "NormalizeObservation.*normalize=True"):
             tf_agents.as_py_environment(gymnasium.wrappers.NormalizeObservation(Counter()))
-        self.assertRegex(logs.output[0], "NormalizeObservation.*normalize=True")
 
     def test_bad_input(self):
         with self.assertRaisesRegex(TypeError, "expected a Gymnasium"):

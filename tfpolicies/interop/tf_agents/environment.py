@@ -34,7 +34,7 @@ def as_py_environment(env: gym_api.Env, *, seed: int | None = None) -> PyEnviron
             "env: expected one environment, got a vector of them. Convert each one, and join "
             "them with tf_agents.environments.BatchedPyEnvironment."
         )
-    Statistics(env).warn_if_observations_are_scaled()
+    Statistics(env).require_raw_observations()
     return _Environment(env, seed)
 
 
