@@ -124,17 +124,6 @@ class IncrementalTest(absltest.TestCase):
         np.testing.assert_equal(contents(self.read()), contents(self.pool))
         self.assertEqual(self.rows.stat().st_mode & 0o777, 0o700)
 
-    def test_a_subclass_keeps_its_own_save_and_attributes(self):
-        class Buffered(ReplayPool):
-            _priorities = np.ones(3)
-
-            def save(self, path):
-                add(self, 2)
-                super().save(path)
-
-        self.write(Buffered(self.pool.fields, 8), incremental=False)
-        self.assertLen(self.read(), 2)
-
 
 if __name__ == "__main__":
     absltest.main()

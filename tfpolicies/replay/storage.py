@@ -10,8 +10,6 @@ import contextlib
 import errno
 import pathlib
 import re
-import shutil
-import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Sequence
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -89,12 +87,7 @@ def write_copy(pool: ReplayPool, file: IO[bytes], folder: pathlib.Path | None) -
     Returns:
         JSON data for `read_copy`.
     """
-    from tfpolicies.replay.pool import ReplayPool
-
-    if folder is None and type(pool).save is not ReplayPool.save:
-        _copy_own_save(pool, file)
-    else:
-        _write(pool, file, len(pool) if folder is None else 0, with_priorities=True)
+    _write(pool, file, len(pool) if folder is None else 0, with_priorities=True)
     notes: dict[str, Any] = {"saved": [pool._saved, pool._last_file]}
     return notes if folder is None else {**notes, "segments": _write_segments(pool, folder)}
 
@@ -123,18 +116,6 @@ def remove_segments(folder: pathlib.Path, but: Collection[str]) -> None:
             path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def _copy_own_save(pool: ReplayPool, file: IO[bytes]) -> None:
-    """A subclass's `save` may have more to do. This one does not count as the user's save."""
-    marks = pool._saved, pool._last_file
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            pool.save(pathlib.Path(folder, "pool"))
-        finally:
-            pool._saved, pool._last_file = marks
-        with pathlib.Path(folder, "pool").open("rb") as saved:
-            shutil.copyfileobj(saved, file)
 
 
 def _write(pool: ReplayPool, file: IO[bytes], rows: int, with_priorities: bool) -> archive.Header:
