@@ -10,6 +10,7 @@ from absl.testing import absltest
 
 from tfpolicies import ReplayPool
 from tfpolicies.learners import checkpoint
+from tfpolicies.replay import ring, storage
 from tfpolicies.specs import Spec
 
 
@@ -101,18 +102,47 @@ class IncrementalTest(absltest.TestCase):
         self.assertEqual(list(self.files()), ["notes.txt"])
         np.testing.assert_equal(contents(self.read()), contents(self.pool))
 
-    def test_missing_or_damaged_rows_are_named(self):
+    def test_damaged_rows_are_named(self):
         add(self.pool, 3)
         self.write()
         (segment,) = self.rows.iterdir()
         segment.write_bytes(segment.read_bytes()[:-1])
         with self.assertRaisesRegex(ValueError, f"{segment.name} is truncated"):
             self.read()
-        segment.unlink()
-        with self.assertRaisesRegex(
-            FileNotFoundError, f"with its folder.*it.zip.rows.{segment.name}"
-        ):
-            self.read()
+
+    def test_a_copy_under_another_name_finds_its_rows(self):
+        add(self.pool, 20)
+        self.write()
+        self.path = shutil.copy(self.path, self.path.with_name("backup.zip"))
+        with self.assertNoLogs("tfpolicies"):
+            np.testing.assert_equal(contents(self.read()), contents(self.pool))
+
+    def test_it_goes_on_with_the_rows_that_remain(self):
+        added = []
+        for _ in range(3):  # Each is one segment.
+            before = self.files()
+            add(self.pool, 4)
+            self.write()
+            added += self.files().keys() - before
+        (self.rows / added[1]).unlink()
+        with self.assertLogs("tfpolicies") as logs:
+            pool = self.read()
+        self.assertIn("8 of its 12 rows", logs.output[0])
+        add(pool, 1)
+        order, lengths, _ = pool.episode_indices()
+        episodes = np.split(pool.batch_by_indices(order)["id"], lengths.cumsum()[:-1])
+        self.assertEqual(list(map(list, episodes)), [[1, 3], [2, 4], [9, 11, 13], [10, 12]])
+        self.write(pool)
+        np.testing.assert_equal(contents(self.read()), contents(pool))
+        shutil.rmtree(self.rows)
+        self.assertEmpty(self.read())
+
+    def test_too_little_memory_is_not_damage(self):
+        with open(self.folder / "pool", "wb") as file:
+            notes = storage.write_copy(self.pool, file, None)
+        with mock.patch.object(ring, "Ring", side_effect=MemoryError):
+            with self.assertRaisesRegex(MemoryError, "capacity 64"):
+                storage.read_copy(ReplayPool, self.folder / "pool", notes, self.rows)
 
     def test_damaged_rows_are_written_again_and_stay_private(self):
         add(self.pool, 3)

@@ -64,9 +64,9 @@ class ReplayPool:
             raise ValueError("fields must hold at least one space.")
         try:
             self._ring = ring.Ring(layout.specs, capacity)
-        except (MemoryError, ValueError):
+        except (MemoryError, ValueError) as error:
             size = capacity * ring.row_bytes(layout.specs)
-            raise ValueError(f"capacity {capacity} needs {size} bytes: too much memory.") from None
+            raise ValueError(f"capacity {capacity} needs {size} bytes: too much memory.") from error
         self._end_leaves = [
             leaf
             for leaf, path in enumerate(layout.paths)

@@ -7,7 +7,7 @@ pool's description alone, and names the *segments* that have the rows: pool file
 from __future__ import annotations
 
 import contextlib
-import errno
+import logging
 import pathlib
 import re
 import uuid
@@ -27,6 +27,7 @@ _Pool = TypeVar("_Pool", bound="ReplayPool")
 _SEGMENT_NAME = re.compile(r"[0-9a-f]{32}\.pool")
 # A segment stays until its last row is overwritten, so none may hold more than this of the pool.
 _LARGEST_SEGMENT = 1 / 16
+_logger = logging.getLogger("tfpolicies")
 
 
 class Segment(NamedTuple):
@@ -49,7 +50,10 @@ def load(kind: type[_Pool], path: pathlib.Path) -> _Pool:
     whole = archive.read(path)
     if whole.header.rows < min(whole.header.written, whole.header.capacity):
         raise ValueError(f"{path} holds only part of a pool; read it with load_experience.")
-    pool = _assemble(kind, path, whole, [whole])
+    try:
+        pool = _assemble(kind, path, whole, [whole])
+    except MemoryError as error:  # A file from anywhere may declare any capacity.
+        raise ValueError(str(error)) from None
     pool._saved = pool._last_file = (whole.header.token, whole.header.written)
     return pool
 
@@ -95,14 +99,20 @@ def write_copy(pool: ReplayPool, file: IO[bytes], folder: pathlib.Path | None) -
 def read_copy(
     kind: type[_Pool], path: pathlib.Path, notes: dict[str, Any], folder: pathlib.Path
 ) -> _Pool:
-    """The pool as it was. Release 0.1 made no `notes`, and then no row counts as saved."""
+    """The pool as it was, or with the rows that remain if some of its segments are gone.
+
+    Release 0.1 made no `notes`, and then no row counts as saved.
+    """
+    whole = archive.read(path)
     if "segments" in notes:
         segments = [Segment(*each) for each in notes["segments"]]
-        parts = (_read_segment(folder, each.name) for each in segments)
-        pool = _assemble(kind, folder, archive.read(path), parts)
+        found = [place for each in segments if (place := _find_segment(folder, each.name))]
+        if len(found) < len(segments):
+            return _salvage(kind, folder, whole, map(_read_segment, found))
+        pool = _assemble(kind, folder, whole, map(_read_segment, found))
         pool._ring_segments = {folder: segments}
     else:
-        pool = load(kind, path)
+        pool = _assemble(kind, path, whole, [whole])
     marks = notes.get("saved") or [("", 0)] * 2
     pool._saved, pool._last_file = ((token, end) for token, end in marks)
     return pool
@@ -148,27 +158,58 @@ def _write_segments(pool: ReplayPool, folder: pathlib.Path) -> list[Segment]:
     return segments
 
 
-def _read_segment(folder: pathlib.Path, name: str) -> archive.Archive:
+def _find_segment(folder: pathlib.Path, name: str) -> pathlib.Path | None:
+    """A checkpoint that was copied under another name has its rows in a neighbouring folder."""
     if not _SEGMENT_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not the name of a file of rows.")
-    if not (folder / name).is_file():
-        advice = "An incremental checkpoint must be copied or moved with its folder of rows"
-        raise FileNotFoundError(errno.ENOENT, f"{advice}. Missing", str(folder / name))
-    segment = archive.read(folder / name)
-    if f"{segment.header.token}.pool" != name:
-        raise ValueError(f"{folder / name} holds the rows of another file.")
+    if (folder / name).is_file():
+        return folder / name
+    return min(folder.parent.glob(f"*{folder.suffix}/{name}"), default=None)
+
+
+def _read_segment(path: pathlib.Path) -> archive.Archive:
+    segment = archive.read(path)
+    if f"{segment.header.token}.pool" != path.name:
+        raise ValueError(f"{path} holds the rows of another file.")
     return segment
+
+
+def _empty(kind: type[_Pool], path: pathlib.Path, whole: archive.Archive) -> _Pool:
+    try:
+        return kind(whole.layout.nest, whole.header.capacity)
+    except ValueError as error:
+        is_too_large = isinstance(error.__cause__, MemoryError)
+        raise (MemoryError if is_too_large else ValueError)(f"{path}: {error}") from None
+
+
+def _salvage(
+    kind: type[_Pool], path: pathlib.Path, whole: archive.Archive, parts: Iterable[archive.Archive]
+) -> _Pool:
+    """A pool to which the rows of `parts` are new. No episode is joined across a gap."""
+    pool, end, unbroken = _empty(kind, path, whole), 0, 0
+    for part in parts:
+        rows = part.header.rows
+        unbroken = unbroken if part.header.written - rows == end else 0
+        links = np.where(part.links > unbroken + np.arange(rows), ring.LOST, part.links)
+        pool._ring.append(part.leaves, links)
+        end, unbroken = part.header.written, unbroken + rows
+    pool._tails = {
+        stream: serial - end + pool._ring.written
+        for stream, serial in whole.header.tails
+        if end - unbroken <= serial < end
+    }
+    total = min(whole.header.written, whole.header.capacity)
+    _logger.warning(
+        f"The pool goes on with {len(pool):,} of its {total:,} rows: the others are not in {path}."
+    )
+    return pool
 
 
 def _assemble(
     kind: type[_Pool], path: pathlib.Path, whole: archive.Archive, parts: Iterable[archive.Archive]
 ) -> _Pool:
     """The pool that `whole` describes, filled with the rows of `parts`."""
-    header = whole.header
-    try:
-        pool = kind(whole.layout.nest, header.capacity)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    header, pool = whole.header, _empty(kind, path, whole)
     for part in parts:
         if not len(pool):
             pool._ring.written = part.header.written - part.header.rows
