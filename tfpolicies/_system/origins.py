@@ -18,8 +18,14 @@ _GO_BETWEENS = (
 )
 
 
+class RemoteEnvironmentError(Exception):
+    """The cause of an error that an environment raised in another process, with its traceback."""
+
+
 def in_environment(error: BaseException) -> bool:
     """Whether it, or what caused it, came from making or calling an environment."""
+    if isinstance(error, RemoteEnvironmentError):
+        return True
     inside = False
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module = frame.f_globals.get("__name__", "")

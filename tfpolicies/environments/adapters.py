@@ -1,4 +1,4 @@
-"""One way to step a single environment, a list of them, or a vector environment.
+"""One way to step a single environment, a list of them, their processes, or a vector environment.
 
 Each resets finished episodes itself and reports every step's true successor. Each also
 keeps the seed and the actions that led to its present state. A checkpoint stores those
@@ -7,8 +7,9 @@ and replays them, which restores an environment without pickling it.
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
@@ -17,10 +18,13 @@ import numpy as np
 from tfpolicies._core.layout import Layout, as_array
 from tfpolicies._system import notices
 from tfpolicies.environments import gym_api, infos, same_step
+from tfpolicies.environments.processes import Processes, Worker
 from tfpolicies.environments.statistics import Statistics
 from tfpolicies.specs import Nest, Space, Spec
 
-Environments: TypeAlias = "gym_api.Env | Sequence[gym_api.Env] | gymnasium.vector.VectorEnv"
+Environments: TypeAlias = (
+    "gym_api.Env | Sequence[gym_api.Env] | gymnasium.vector.VectorEnv | Processes"
+)
 
 # Longer histories would take too long to replay; their episodes restart on resume.
 _LONGEST_REPLAY = 20_000
@@ -236,44 +240,90 @@ class Several:
         return np.array([each.first for each in self._members])
 
     def reset(self, seed: int) -> None:
-        seeds = np.random.default_rng(seed).integers(2**31, size=len(self._members))
-        for member, own in zip(self._members, seeds.tolist(), strict=True):
-            member.reset(own)
+        seeds = np.random.default_rng(seed).integers(2**31, size=len(self._members)).tolist()
+        self._each(Single.reset, seeds if len(seeds) > 1 else [seed])
 
     def step(self, action: Nest) -> Outcome:
         rows = map(self.actions.unflatten, zip(*self.actions.flatten(action), strict=True))
-        successors, *rest = zip(*map(Single.step, self._members, rows), strict=True)
+        successors, *rest = zip(*self._each(Single.step, rows), strict=True)
         return Outcome(stack(self.observations, successors), *rest)
 
     def take_endings(self) -> list[infos.Numbers]:
         return [ending for each in self._members for ending in each.take_endings()]
 
     def history(self) -> list[Any] | None:
-        histories = [each.history() for each in self._members]
+        histories = self._each(Single.history)
         return None if None in histories else histories
 
     def replay(self, history: Any) -> bool:
-        return isinstance(history, list) and all(map(Single.replay, self._members, history))
+        return isinstance(history, list) and all(self._each(Single.replay, history))
+
+    def _each(self, method: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        return list(map(method, self._members, *columns))
+
+
+class Parallel(Several):
+    """As `Several`, but each `Single` runs in a worker. Those here only mirror them."""
+
+    def __init__(self, env: Processes) -> None:
+        spaces = env.call(_start)
+        _require_same(spaces)
+        super().__init__([Single(None, *own) for own in spaces])
+        self._processes = env
+
+    def history(self) -> list[Any] | None:
+        with contextlib.suppress(ChildProcessError):  # All else can still be saved.
+            return super().history()
+        return None
+
+    def _each(self, method: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        replies = self._processes.call(_run, [method] * len(self._members), *columns)
+        results, views, statistics = zip(*replies, strict=True)
+        for member, (observation, first, endings) in zip(self._members, views, strict=True):
+            member.observation, member.first = observation, first
+            member._endings += endings
+        self._processes.statistics = list(statistics)
+        return list(results)
+
+
+def _start(worker: Worker) -> tuple[Nest, Nest]:
+    worker.adapter = _single(worker.env)
+    return worker.adapter.observations.nest, worker.adapter.actions.nest
+
+
+def _run(worker: Worker, method: Callable[..., Any], *arguments: Any) -> tuple[Any, Any, Any]:
+    single = worker.adapter
+    result = method(single, *arguments)
+    view = single.observation, single.first, single.take_endings()
+    return result, view, single._statistics.read()
 
 
 def adapt(env: Environments) -> Single | Several:
-    """The adapter for an environment, a list of them, or a vector environment."""
+    """The adapter for an environment, a list of them, their processes, or a vector environment."""
+    if isinstance(env, Processes):
+        return Parallel(env)
     if isinstance(env, gymnasium.vector.VectorEnv):
         if isinstance(env.unwrapped, gymnasium.vector.SyncVectorEnv):
             _require_separate(env.unwrapped.envs)
         return Vector(env)
     members: Sequence[Any] = env if isinstance(env, (list, tuple)) else [env]
-    for member in members or [None]:
-        gym_api.require_env(member)
-        if hasattr(member, "num_envs"):
-            raise TypeError(f"env: expected Gymnasium's vector environments only, got {member!r}.")
+    singles = list(map(_single, members or [None]))
     _require_separate(members)
-    singles = [Single(each, each.observation_space, each.action_space) for each in members]
-    spaces = [(each.observations.nest, each.actions.nest) for each in singles]
+    _require_same([(each.observations.nest, each.actions.nest) for each in singles])
+    return singles[0] if len(singles) == 1 else Several(singles)
+
+
+def _single(env: Any) -> Single:
+    gym_api.require_env(env)
+    if hasattr(env, "num_envs"):
+        raise TypeError(f"env: expected Gymnasium's vector environments only, got {env!r}.")
+    return Single(env, env.observation_space, env.action_space)
+
+
+def _require_same(spaces: Sequence[tuple[Nest, Nest]]) -> None:
     for index, own in enumerate(spaces):
         if own != spaces[0]:
             raise ValueError(f"env/{index}: expected the spaces {spaces[0]}, got {own}.")
-    return singles[0] if len(singles) == 1 else Several(singles)
 
 
 def _require_separate(members: Sequence[object]) -> None:

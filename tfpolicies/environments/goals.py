@@ -12,6 +12,7 @@ import numpy as np
 import tree
 
 from tfpolicies._system.rollback import undoing_changes
+from tfpolicies.environments.processes import Processes
 from tfpolicies.environments.statistics import layers
 
 _NAMES = ("compute_reward", "compute_terminated")
@@ -22,9 +23,9 @@ def goal_functions(env: object) -> dict[str, Callable[..., Any]]:
     """The outermost `compute_reward` and `compute_terminated`, of those that there are."""
     found: dict[str, Callable[..., Any]] = {}
     for layer in layers(env):
-        if isinstance(layer, gymnasium.vector.AsyncVectorEnv):
+        if make_env := _remote_maker(layer):
             # A copy in this process saves a round trip for each batch.
-            with contextlib.closing(layer.env_fns[0]()) as local:
+            with contextlib.closing(make_env()) as local:
                 return goal_functions(local) | found
         for name in _NAMES:
             if name not in found and callable(function := getattr(layer, name, None)):
@@ -46,14 +47,21 @@ def changing_wrapper(env: Any, methods: Collection[str], keys: Collection[str]) 
         return None
     if isinstance(env, gymnasium.vector.SyncVectorEnv):
         return changing_wrapper(env.envs, further_in, keys)
-    if isinstance(env, gymnasium.vector.AsyncVectorEnv):
-        with contextlib.closing(env.env_fns[0]()) as local:
+    if make_env := _remote_maker(env):
+        with contextlib.closing(make_env()) as local:
             return changing_wrapper(local, further_in, keys)
     if (inner := own.get("env", env)) is env:
         return None
     if _changes(env, inner, keys):
         return type(env).__name__
     return changing_wrapper(inner, further_in, keys)
+
+
+def _remote_maker(env: object) -> Callable[[], Any] | None:
+    """What made the environments, if they are in other processes."""
+    if isinstance(env, gymnasium.vector.AsyncVectorEnv):
+        return env.env_fns[0]
+    return env.make_env if isinstance(env, Processes) else None
 
 
 def _changes(wrapper: Any, inner: Any, keys: Collection[str]) -> bool:

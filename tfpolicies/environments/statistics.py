@@ -6,6 +6,7 @@ policy, so no export has them.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ import gymnasium
 import numpy as np
 
 from tfpolicies._system import notices
+from tfpolicies.environments.processes import Processes, Worker
 
 # What a `RunningMeanStd` holds, in Gymnasium, in `gym` and in their many copies.
 _MOMENTS = ("mean", "var", "count")
@@ -31,8 +33,8 @@ class Statistics:
     """Finds the statistics in an environment, a list of them or a vector environment.
 
     Attributes:
-        wrappers: The class names of the wrappers that keep any in this process.
-        remote_wrappers: Those in other processes, whose statistics are out of reach.
+        wrappers: The class names of the wrappers that keep any.
+        remote_wrappers: Those in an `AsyncVectorEnv`, whose statistics are out of reach.
     """
 
     def __init__(self, env: object) -> None:
@@ -40,6 +42,12 @@ class Statistics:
         self.remote_wrappers: set[str] = set()
         self._of_observations: set[str] = set()
         self._places: list[tuple[str, object, str, str]] = []
+        self._processes = env if isinstance(env, Processes) else None
+        if self._processes is not None:
+            wrappers, of_observations, stored = zip(*self._processes.call(_find), strict=True)
+            self.wrappers.update(*wrappers)
+            self._of_observations.update(*of_observations)
+            self._processes.statistics = list(stored)
         for layer in layers(env):
             if isinstance(layer, gymnasium.vector.AsyncVectorEnv):
                 self._find_remote(layer)
@@ -49,10 +57,20 @@ class Statistics:
 
     def read(self) -> list[tuple[str, Any]]:
         """A copy of each statistic, with its name, for a checkpoint."""
+        if self._processes is not None:
+            return list(itertools.chain(*self._processes.statistics))
         return [(place[0], _copy(_fetch(*place[1:]))) for place in self._places]
 
     def write(self, stored: list[tuple[str, Any]]) -> bool:
         """Takes back what `read` gave, and returns whether that had every statistic."""
+        if not all(np.isfinite(value).all() for _, value in stored):
+            return False  # One NaN from the environment has spoiled them for good.
+        if self._processes is not None and self.wrappers:
+            rest = iter(stored)
+            shares = [list(itertools.islice(rest, len(own))) for own in self._processes.statistics]
+            completes, written = zip(*self._processes.call(_write, shares), strict=True)
+            self._processes.statistics = list(written)
+            return all(completes)
         complete = len(stored) >= len(self._places)
         for (label, layer, holder, name), (stored_label, value) in zip(self._places, stored):
             if label == stored_label and np.shape(value) == np.shape(_fetch(layer, holder, name)):
@@ -111,6 +129,16 @@ def layers(env: object) -> Iterator[object]:
         yield from layers(env.envs)
     elif hasattr(inner := _attributes(env).get("env"), "step") and inner is not env:
         yield from layers(inner)
+
+
+def _find(worker: Worker) -> tuple[set[str], set[str], list[tuple[str, Any]]]:
+    found = Statistics(worker.env)
+    return found.wrappers, found._of_observations, found.read()
+
+
+def _write(worker: Worker, stored: list[tuple[str, Any]]) -> tuple[bool, list[tuple[str, Any]]]:
+    found = Statistics(worker.env)
+    return found.write(stored), found.read()
 
 
 def _fetch(layer: object, holder: str, name: str) -> Any:

@@ -13,7 +13,8 @@ import tree
 from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
-from tfpolicies.environments import adapters, infos, statistics
+from tfpolicies.environments import adapters, infos
+from tfpolicies.environments.statistics import Statistics, warn_lost
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import TrainingActor
 from tfpolicies.specs import Nest, Spec
@@ -35,27 +36,30 @@ class Collector:
         policy: The policy that acts.
         num_envs: The number of environments.
         episodes: The return and the length of each episode that ended; clear it at will.
+        env: As given.
+        actor: The compiled policy.
+        statistics: Those of the environment's wrappers.
+        is_collecting: True during a rollout, and still true after one that was cut short.
     """
 
     _state: Nest
     _running: np.ndarray
-    _collecting = False  # Still true after a rollout that was cut short.
     # Whether this goes on with a stored run from when wrappers could normalise observations.
     _may_be_normalized = False
 
     def __init__(
         self, policy: Policy, env: adapters.Environments, seed: GeneratorSeed = None
     ) -> None:
-        self._given_env, self._env = env, adapters.adapt(env)
+        self.env, self._env = env, adapters.adapt(env)
         require_same_spaces(policy.observation_spec, self._env.observations)
         require_same_spaces(policy.action_spec, self._env.actions)
-        self._statistics = statistics.Statistics(env)
+        self.statistics = Statistics(env)
         self.num_envs = math.prod(self._env.batch_shape)
         self.episodes: list[tuple[float, int]] = []
         self._info_means = infos.Means()
-        self.policy = policy
+        self.policy, self.is_collecting = policy, False
         self._random = np.random.default_rng(seed)
-        self._actor = TrainingActor(policy, self.num_envs, random=self._random)
+        self.actor = TrainingActor(policy, self.num_envs, random=self._random)
         flag = Spec((), bool)
         fields = {
             "observation": policy.observation_spec,
@@ -70,11 +74,11 @@ class Collector:
         }
         self._fields = [Layout(nest, name) for name, nest in fields.items()]
         self._states = self._fields[1]
-        self._restart()
+        self.restart()
 
     def refresh(self) -> None:
         """Acts with the policy's current weights from now on."""
-        self._actor.refresh()
+        self.actor.refresh()
 
     def collect(self, steps: int) -> dict[str, Nest]:
         """Takes `steps` steps in each environment.
@@ -92,14 +96,14 @@ class Collector:
         """
         steps = checks.integer(steps, "steps")
         if self._may_be_normalized:  # Not known before now: a checkpoint is restored later.
-            self._statistics.warn_if_observations_are_scaled()
+            self.statistics.warn_if_observations_are_scaled()
         else:
-            self._statistics.require_raw_observations()
-        env, act, rows = self._env, self._actor.act, []
+            self.statistics.require_raw_observations()
+        env, act, rows = self._env, self.actor.act, []
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
-        if self._collecting:  # The rows of a rollout that was cut short are lost.
-            self._restart()
-        self._collecting = True
+        if self.is_collecting:  # The rows of a rollout that was cut short are lost.
+            self.restart()
+        self.is_collecting = True
         env.take_endings()  # Those of a replay, or of a rollout that was cut short.
         for _ in range(steps):
             observation, state, first = env.observation, self._state, env.first
@@ -122,49 +126,62 @@ class Collector:
             require_finite(rollout[name], name.removeprefix("next_"))
         self._count_episodes(rollout)
         self._info_means.add(env.take_endings())
-        self._collecting = False
+        self.is_collecting = False
         return rollout
 
-    def _snapshot(self) -> dict[str, Any]:
+    def take_info(self) -> dict[str, float]:
+        """The means of the numbers in the last `info` of each episode, since the last call."""
+        return self._info_means.take()
+
+    def get_state(self) -> dict[str, Any]:
+        """What a checkpoint holds. After a rollout that raised, it leads to new episodes."""
         return {
             "random": self._random.bit_generator.state,
-            "history": None if self._collecting else self._env.history(),
+            "history": None if self.is_collecting else self._env.history(),
             "state": self._states.flatten(self._state),
             "running": self._running,
-            "statistics": self._statistics.read(),
+            "statistics": self.statistics.read(),
             "info": self._info_means.read(),
             "may_be_normalized": self._may_be_normalized,
         }
 
-    def _restore(self, snapshot: dict[str, Any]) -> bool:
-        """Returns whether the episodes go on where they were; if not, new ones start."""
-        self._random.bit_generator.state = snapshot["random"]
-        self._collecting, history = False, snapshot["history"]
-        self._may_be_normalized = snapshot.get("may_be_normalized", True)
-        self._info_means.write(snapshot.get("info") or infos.Means().read())
-        stored = [snapshot["running"], *snapshot["state"]]
+    def set_state(self, state: dict[str, Any]) -> bool:
+        """Takes back what `get_state` gave. Returns whether the episodes go on."""
+        self._random.bit_generator.state = state["random"]
+        self.is_collecting, history = False, state["history"]
+        self._may_be_normalized = state.get("may_be_normalized", True)
+        self._info_means.write(state.get("info") or infos.Means().read())
+        stored = [state["running"], *state["state"]]
         own = [self._running, *self._states.flatten(self._state)]
         fits = history and list(map(np.shape, stored)) == list(map(np.shape, own))
         replayed = bool(fits) and self._env.replay(history)
-        if not self._statistics.write(snapshot.get("statistics", [])):
-            statistics.warn_lost(self._statistics.wrappers)
+        if not self.statistics.write(state.get("statistics", [])):
+            warn_lost(self.statistics.wrappers)
         if replayed:
-            self._state = self._states.unflatten(snapshot["state"])
-            self._running = snapshot["running"]
+            self._state = self._states.unflatten(state["state"])
+            self._running = state["running"]
             return True
         _logger.warning("The environment cannot be brought back to where it was: it restarts.")
-        statistics.warn_lost(self._statistics.remote_wrappers)  # Only a replay rebuilds these.
-        self._restart()
+        warn_lost(self.statistics.remote_wrappers)  # Only a replay rebuilds these.
+        self.restart()
         return False
 
-    def _restart(self, seed: GeneratorSeed = None) -> None:
+    def restart(self, seed: GeneratorSeed = None) -> None:
+        """Starts new episodes, with seeds that are drawn next, or else from `seed`."""
         if seed is not None:  # A worker resumes, and the checkpoint has nothing of its own.
             self._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
             self._may_be_normalized = True  # The chief has the checkpoint, and decides.
-            statistics.warn_lost(self._statistics.wrappers | self._statistics.remote_wrappers)
+            warn_lost(self.statistics.wrappers | self.statistics.remote_wrappers)
         self._env.reset(int(self._random.integers(2**31)))
         self._state = self._states.zeros(self._env.batch_shape)
         self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
+
+    # The training loop's names for the above.
+    _snapshot, _restore, _restart = get_state, set_state, restart
+    _given_env = property(lambda self: self.env)
+    _actor = property(lambda self: self.actor)
+    _statistics = property(lambda self: self.statistics)
+    _collecting = property(lambda self: self.is_collecting)
 
     def _count_episodes(self, rollout: dict[str, Nest]) -> None:
         valid = rollout["valid"]

@@ -97,7 +97,7 @@ class CollectorTest(parameterized.TestCase):
         self.assertEqual(collector.episodes, [(2, 2), (5, 5)] * 2)
         self.assertEqual(rollout["valid"][:, 1].tolist(), [1, 1, 0, 0, 0, 0] * 2)
         self.assertEqual(rollout["terminated"][:, 1].tolist(), [0, 1, 0, 0, 0, 0] * 2)
-        self.assertEqual(collector._info_means.take(), {"info/time": 3.5})
+        self.assertEqual(collector.take_info(), {"info/time": 3.5})
 
     def test_legacy_environment(self):
         rollout = learners.Collector(uniform(Legacy), Legacy(), seed=0).collect(4)
@@ -124,6 +124,26 @@ class CollectorTest(parameterized.TestCase):
         collector = learners.Collector(uniform(CountingEnv()), Changed(CountingEnv(), change))
         with self.assertRaisesRegex(FloatingPointError, message):
             collector.collect(3)
+
+    def test_a_resume_gets_past_a_nan(self):
+        seeds = []
+
+        class Glitch(CountingEnv):
+            def reset(self, *, seed=None, options=None):
+                seeds.append(seed)
+                return super().reset(seed=seed)
+
+            def step(self, action):
+                observation, _, *rest = super().step(action)
+                return observation, np.nan if seeds[-1] == seeds[0] else 1.0, *rest
+
+        failed, resumed = (
+            learners.Collector(uniform(Glitch()), gymnasium.wrappers.NormalizeReward(Glitch()), 0)
+            for _ in range(2)
+        )
+        self.assertRaises(FloatingPointError, failed.collect, 2)
+        self.assertFalse(resumed.set_state(failed.get_state()))
+        self.assertTrue(np.isfinite(resumed.collect(2)["reward"]).all())
 
     def test_refuses_other_spaces_and_non_environments(self):
         policy = uniform(CountingEnv())
@@ -160,7 +180,7 @@ class CollectorTest(parameterized.TestCase):
         envs = [CountingEnv(9), SyncVectorEnv([lambda: CountingEnv(9)])][:: -1 if backwards else 1]
         first, second = (learners.Collector(uniform(CountingEnv()), env) for env in envs)
         first.collect(2)
-        self.assertFalse(second._restore(first._snapshot()))
+        self.assertFalse(second.set_state(first.get_state()))
         self.assertTrue(second.collect(1)["first"].all())
 
     def test_evaluate(self):
