@@ -1,4 +1,4 @@
-"""The numbers in the `info` of an episode's last step, and their means."""
+"""The numbers in `info`: their means over episodes' last steps, and each episode's sums."""
 
 from __future__ import annotations
 
@@ -73,6 +73,33 @@ class Means:
         """Takes back what `read` gave."""
         self._episodes = stored[0]
         self._sums = {name: (total, count) for name, (total, count) in stored[1]}
+
+
+class Sums:
+    """Adds up the numbers of each episode's steps.
+
+    Attributes:
+        by_name: `[episodes]` for each name but `is_success`.
+    """
+
+    def __init__(self, episodes: int) -> None:
+        self._episodes = episodes
+        self.by_name: dict[str, np.ndarray] = {}
+
+    def add(self, episode: int, info: object) -> None:
+        for name, value in numbers(info).items():
+            if name not in self.by_name and self._has_room_for(name):
+                self.by_name[name] = np.zeros(self._episodes)
+            if name in self.by_name:
+                self.by_name[name][episode] += value
+
+    def _has_room_for(self, name: str) -> bool:
+        if name == SUCCESS or len(self.by_name) == _MOST_NAMES:
+            return False
+        # A slash nests in a `TensorDict`, where `cost` cannot stand beside `cost/fuel`.
+        return not any(
+            name.startswith(f"{other}/") or other.startswith(f"{name}/") for other in self.by_name
+        )
 
 
 def _is_name(name: object) -> bool:

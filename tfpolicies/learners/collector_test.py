@@ -188,6 +188,16 @@ class CollectorTest(parameterized.TestCase):
         self.assertEqual(learners.evaluate(policy, CountingEnv(4), 2).tolist(), [4, 4])
         self.assertEqual(learners.evaluate(policy, CountingEnv(9), 1, max_steps=5).tolist(), [5])
 
+    def test_episodes_give_the_sums_of_their_info(self):
+        def tell(count, reward, terminated, truncated, _):
+            info = {"cost": float(count[0]), "cost/fuel": 1, "note": "a", "is_success": terminated}
+            return count, reward, terminated, truncated, info | {"arm/hits": count[0] == 2}
+
+        played = learners.play_episodes(uniform(CountingEnv()), Changed(CountingEnv(3), tell), 2)
+        self.assertCountEqual(played["info"], ["cost", "arm"])
+        self.assertEqual(played["info"]["cost"].tolist(), [6, 6])
+        self.assertEqual(played["info"]["arm/hits"].tolist(), [1, 1])
+
     def test_evaluate_plays_up_to_the_tasks_own_time_limit(self):
         actor = tfpolicies.CompiledPolicy(uniform(CountingEnv()))
         limited = gymnasium.Wrapper(gymnasium.wrappers.TimeLimit(CountingEnv(99), 12))

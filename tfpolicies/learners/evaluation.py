@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import tree
 
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
@@ -16,7 +17,7 @@ from tfpolicies.environments import gym_api, infos
 from tfpolicies.learners.collector import require_finite
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import CompiledPolicy
-from tfpolicies.specs import Array, Nest
+from tfpolicies.specs import Nest
 from tfpolicies.step import Actor
 from tfpolicies.tensordict import TensorDict
 
@@ -48,7 +49,7 @@ def evaluate(
         on_step: Called with the episode's number before each step, for example to render.
         max_cut: Stops once `max_steps` has ended this many episodes, and so returns fewer.
     """
-    return play(
+    return play_episodes(
         policy, env, episodes, seed=seed, deterministic=deterministic, max_steps=max_steps,
         on_step=on_step, max_cut=max_cut,
     )["return"]  # fmt: skip
@@ -70,37 +71,16 @@ def play_episodes(
     Returns:
         NumPy arrays `[episodes]`: the float64 `return`, the int64 `length` and, if the `info` of
         any episode's last step has it, the boolean `is_success`, false where it is missing.
+        Under `info` is each episode's sum of every other finite number in its steps' `info`, for up
+        to 32 names; that key is missing if there are none.
     """
-    played = play(
-        policy, env, episodes, seed=seed, deterministic=deterministic, max_steps=max_steps,
-        on_step=on_step, max_cut=max_cut,
-    )  # fmt: skip
-    return TensorDict(played, played["return"].shape)
-
-
-def play(
-    policy: Actor,
-    env: gym_api.Env,
-    episodes: int,
-    *,
-    seed: int,
-    max_steps: int | None,
-    deterministic: bool = True,
-    on_step: Callable[[int], None] | None = None,
-    max_cut: int | None = None,
-    warn: Callable[[str], None] = _logger.warning,
-) -> dict[str, Array]:
-    """The arrays of `play_episodes`. `warn` is told of episodes that were cut."""
-    episodes = checks.integer(episodes, "episodes")
+    episodes, max_steps = checks.integer(episodes, "episodes"), longest_episode(env, max_steps)
     max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
-    if max_steps is not None:
-        max_steps = checks.integer(max_steps, "max_steps")
-    elif not gym_api.has_time_limit(env):
-        max_steps = DEFAULT_CUT
     actor: Actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
     actions = Layout(actor.action_spec, "action")
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
     returns, lengths, successes, cut = np.zeros(episodes), np.zeros(episodes, np.int64), [], 0
+    sums = infos.Sums(episodes)
     for episode in range(episodes):
         observation, state, info = gym_api.reset(env, seed + episode)[0], None, None
         for _ in itertools.islice(itertools.count(), max_steps):
@@ -111,22 +91,39 @@ def play(
             observation, reward, terminated, truncated, info = gym_api.step(env, action)
             returns[episode] += reward
             lengths[episode] += 1
+            sums.add(episode, info)
             if terminated or truncated:
                 break
         else:
             cut += 1
             if cut == 1 and episode + 1 < episodes:  # Said at once, as the rest may take minutes.
-                warn(f"Episode {episode + 1} did not end, and was cut at {max_steps} steps.")
+                _logger.warning(
+                    f"Episode {episode + 1} did not end, and was cut at {max_steps} steps."
+                )
         successes.append(infos.numbers(info).get(infos.SUCCESS))
         if cut == max_cut:
             break
-    count = len(successes)
     if cut:
-        warn(f"{cut} of {count} episodes were cut at {max_steps} steps.")
-    played: dict[str, Array] = {"return": returns[:count], "length": lengths[:count]}
+        _logger.warning(f"{cut} of {len(successes)} episodes were cut at {max_steps} steps.")
+    played: dict[str, Nest] = {"return": returns, "length": lengths}
     if any(each is not None for each in successes):
         played[infos.SUCCESS] = np.array([bool(each) for each in successes])
-    return played
+    if sums.by_name:
+        played["info"] = sums.by_name
+    played = tree.map_structure(lambda column: column[: len(successes)], played)
+    return TensorDict(played, (len(successes),))
+
+
+def longest_episode(env: gym_api.Env, max_steps: int | None) -> int | None:
+    """After how many steps an episode is cut; `None` if the task's own time limit ends it."""
+    if max_steps is not None:
+        return checks.integer(max_steps, "max_steps")
+    return None if gym_api.has_time_limit(env) else DEFAULT_CUT
+
+
+def play(*arguments: Any, warn: object, **options: Any) -> dict[str, Nest]:
+    """The flat entries of `play_episodes`."""
+    return {name: x for name, x in play_episodes(*arguments, **options).items() if name != "info"}
 
 
 def _act(
