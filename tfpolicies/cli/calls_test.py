@@ -3,6 +3,7 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies
 
 from tfpolicies.cli import calls
+from tools import suite
 
 _JSON = strategies.recursive(
     strategies.none()
@@ -37,6 +38,7 @@ class CallsTest(parameterized.TestCase):
         (found,) = calls.keyword_arguments([f"name={text}"]).values()
         self.assertEqual((found, type(found)), (value, type(value)))
 
+    @suite.long
     @hypothesis.settings(max_examples=100, deadline=None, derandomize=True, database=None)
     @hypothesis.given(_JSON)
     def test_any_value_comes_back_from_its_repr(self, value):

@@ -25,6 +25,7 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import networks, serving
 from tfpolicies.cli import main, shell
+from tools import suite
 
 
 def _run(*words):
@@ -199,6 +200,7 @@ class CommandsTest(absltest.TestCase):
         self.assertNotIn("[", given)
         self.assert_splits_large_requests(batching)
 
+    @suite.long
     def test_a_tilde_is_the_home_directory(self):
         self.enter_context(mock.patch.dict(os.environ, HOME=str(self.root), PATH=str(self.root)))
         self.addCleanup(os.chdir, os.getcwd())
@@ -242,6 +244,7 @@ class CommandsTest(absltest.TestCase):
             flags, [*expected, "--model_name=p", f"--model_base_path={self.base}"]
         )
 
+    @suite.long
     def test_serve_pins_a_version_and_stops_the_server_when_told_to(self):
         path = self.fake_server('cat "${3#*=}" >&2; echo "pid $$"; exec sleep 600')
         with _start("serve", str(self.base / "4"), *_free_ports()[2], PATH=path) as process:
@@ -251,6 +254,7 @@ class CommandsTest(absltest.TestCase):
         self.assertEqual(process.returncode, 0)
         self.assertRaises(ProcessLookupError, os.kill, pid, 0)
 
+    @suite.long
     def test_the_stand_in_answers_the_request_that_it_prints(self):
         ports = "--rest-port=0", "--grpc-port=0"
         with _start("serve", str(self.base), "--stand-in", *ports) as process:

@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 import tfpolicies
 from tfpolicies import heads, networks, serving
 from tfpolicies.cli import main
+from tools import suite
 
 _DATA = pathlib.Path(__file__).absolute().parent.parent / "interop" / "testdata" / "sb3"
 
@@ -45,12 +46,14 @@ class ShippingTest(parameterized.TestCase):
             actions = export.actions(self.recorded["observation"], deterministic=True)
         assert_allclose(actions, self.recorded["greedy"], atol=1e-5)
 
+    @suite.long
     def test_onnx(self):
         self.assertEqual(_run("export", self.agent, self.folder / "p.onnx", "--format=onnx")[0], 0)
         session = onnxruntime.InferenceSession(self.folder / "p.onnx")
         (actions,) = session.run(["action"], {"observation": self.observations})
         assert_allclose(actions, self.recorded["greedy"], atol=1e-5)
 
+    @suite.long
     def test_int8(self):
         np.save(self.folder / "seen.npy", self.observations)
         flags = "--format=litert", "--batch-size=8", "--quantize", self.folder / "seen.npy"
@@ -60,6 +63,7 @@ class ShippingTest(parameterized.TestCase):
         gaps = np.abs(run(observation=self.observations)["action"] - self.recorded["greedy"])
         self.assertIn(f"action moved by {gaps.mean():.2g} on average", said)
 
+    @suite.long
     def test_calibration_arrays_go_by_key(self):
         space = spaces.Dict(arm=spaces.Dict(angle=spaces.Box(0, 1, (2,))), room=spaces.Discrete(2))
         policy = tfpolicies.ActorPolicy(space, spaces.Discrete(3), networks.MLP((4,)))

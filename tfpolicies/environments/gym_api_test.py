@@ -1,5 +1,8 @@
 """Environments that reuse their buffers or break the API, under the collector and `evaluate`."""
 
+import functools
+from unittest import mock
+
 import gymnasium
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -9,20 +12,32 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import tfpolicies
 from tfpolicies import learners
 from tfpolicies._system import notices
+from tfpolicies.learners import collector as collecting
 from tfpolicies.testing import CountingEnv
 
 
-def uniform(env=None):
-    env = env or CountingEnv()
-    return tfpolicies.UniformPolicy(env.observation_space, env.action_space)
+@functools.cache
+def uniform():
+    return tfpolicies.UniformPolicy(CountingEnv().observation_space, CountingEnv().action_space)
+
+
+@functools.cache
+def compiled(rows):
+    return tfpolicies.CompiledPolicy(uniform(), rows)
+
+
+def collector(env):
+    """Compiling takes longer than these tests, in which the actions do not matter."""
+    with mock.patch.object(collecting, "TrainingActor", lambda _, rows, random: compiled(rows)):
+        return learners.Collector(uniform(), env, seed=0)
 
 
 def collect(env, steps=4):
-    return learners.Collector(uniform(), env, seed=0).collect(steps)
+    return {name: x for name, x in collector(env).collect(steps).items() if name != "action"}
 
 
 def evaluate(env):
-    return learners.evaluate(uniform(), env, 1, max_steps=5)
+    return learners.evaluate(compiled(1), env, 1, max_steps=5)
 
 
 def altered(reset=lambda *values: values, step=lambda *values: values):
@@ -70,11 +85,11 @@ class SharingTest(parameterized.TestCase):
         notices.warn_once.cache_clear()
 
     def test_rewards_and_flags_that_are_updated_in_place(self):
-        collector = learners.Collector(uniform(), InPlace(3), seed=0)
-        rollout = collector.collect(5)
+        counting = collector(InPlace(3))
+        rollout = counting.collect(5)
         self.assertEqual(rollout["reward"].ravel().tolist(), [1, 2, 3, 1, 2])
         self.assertEqual(rollout["terminated"].ravel().tolist(), [0, 0, 1, 0, 0])
-        self.assertEqual(collector.episodes, [(6, 3)])
+        self.assertEqual(counting.episodes, [(6, 3)])
 
     def test_buffers_that_environments_share(self):
         rollout = collect([InPlace(3), InPlace(2, truncate=True)])

@@ -43,7 +43,9 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         # This lets `env.spec` make the wrapped environment again, as `check_env` does.
         gymnasium.utils.RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
-        first_mask = functools.cache(lambda: self._given_mask(gym_api.reset(env)[1], ended=False))
+        first_mask = functools.cache(
+            lambda: self._given_mask(gym_api.reset(env)[1], required=False)
+        )
         mask_space = _mask_space(env.action_space, first_mask)
         if mask_space is None:
             raise ValueError(f"action: expected a discrete part to mask, got {env.action_space}.")
@@ -66,17 +68,17 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         observation = self._with_mask(observation, info, ended=terminated)
         return observation, reward, terminated, truncated, gym_api.detach(info)
 
-    def _given_mask(self, info: Mapping[str, Any], ended: bool) -> Any:
+    def _given_mask(self, info: Mapping[str, Any], required: bool) -> Any:
         if info and MASK_KEY in info:
             return info[MASK_KEY]
         if self.env.has_wrapper_attr("action_masks"):
             return self.env.get_wrapper_attr("action_masks")()
-        if not ended:
+        if required:
             raise ValueError(f"The environment has neither info[{MASK_KEY!r}] nor action_masks().")
         return None
 
     def _with_mask(self, observation: Nest, info: Mapping[str, Any], ended: bool) -> Nest:
-        mask = self._given_mask(info, ended)
+        mask = self._given_mask(info, required=not ended)
         is_dict = isinstance(self.env.observation_space, spaces.Dict)
         if is_dict and not isinstance(observation, Mapping):
             raise TypeError(

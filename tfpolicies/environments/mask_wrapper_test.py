@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 import tfpolicies
 from tfpolicies import learners, networks, testing, values
 from tfpolicies.testing import CountingEnv
+from tools import suite
 
 FLAGS = spaces.MultiBinary(3)
 FORCED, PLAIN = {(0, 1, 0), (0, 1, 1)}, {(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1)}
@@ -54,9 +55,9 @@ class ThreeValuedTest(parameterized.TestCase):
     )
     def test_a_mask_that_forces_every_flag_holds(self, masks):
         env = learners.ActionMaskWrapper(Masked(masks))
-        rollout = learners.Collector(actor(env.observation_space), env, seed=0).collect(100)
-        self.assertEqual(distinct(rollout["action"][::2]), FORCED)
-        self.assertEqual(distinct(rollout["action"][1::2]), {(1, 0, 1)})
+        seen = [env.reset()[0], env.step(np.zeros(3, np.int8))[0]] * 50
+        actions = actor(env.observation_space).actions(tfpolicies.TensorDict.stack(seen), seed=0)
+        self.assertEqual((distinct(actions[::2]), distinct(actions[1::2])), (FORCED, {(1, 0, 1)}))
 
     def test_a_2_after_masks_that_were_read_as_plain_is_refused(self):
         env = learners.ActionMaskWrapper(Masked(np.int8([[0, 1, 1], [0, 1, 2]])))
@@ -70,6 +71,7 @@ class ThreeValuedTest(parameterized.TestCase):
         mask = env.reset()[0]["action_mask"]
         self.assertEqual((mask[0].tolist(), mask[1]["lights"].tolist()), ([1, 0, 1], [1] * 6))
 
+    @suite.long
     def test_a_nested_action(self):
         action = spaces.Dict(grid=spaces.MultiBinary([2, 2]), tool=spaces.Discrete(3))
         mask = {"grid": np.int8([[1, 0], [1, 2]]), "tool": [0, 1, 2]}
@@ -92,6 +94,7 @@ class ThreeValuedTest(parameterized.TestCase):
         self.assertEqual((distinct(actions[::2]), distinct(actions[1::2])), (FORCED, PLAIN))
         self.assertEqual(policy.log_probs({"action_mask": [0, 1, 2]}, [0, 0, 1]), -np.inf)
 
+    @suite.long
     def test_a_policy_for_plain_flags_still_fits_the_wrapper(self):
         env = learners.ActionMaskWrapper(Masked([[0, 1, 1]]))
         policy = actor({**env.observation_space, "action_mask": FLAGS}, normalize=True)

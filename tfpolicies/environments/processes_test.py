@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import json
 import multiprocessing
 import os
 import signal
@@ -33,7 +34,7 @@ class Obedient(gymnasium.Env):
 
     def step(self, action):
         if action == 1:
-            raise OSError("unplugged")
+            json.loads("{")  # An error in this package would count as ours.
         if action == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         if action == 3:
@@ -86,8 +87,8 @@ class ProcessesTest(absltest.TestCase):
         self.assertEqual(env.call(stop), ["still here"] * 2)
         try:
             adapter.step(np.array([0, 1]))
-        except OSError as error:
-            self.assertRegex(str(error.__cause__), '(?s)worker 1.*raise OSError\\("unplugged')
+        except json.JSONDecodeError as error:
+            self.assertRegex(str(error.__cause__), "(?s)worker 1.*in step.*json.loads")
             self.assertTrue(origins.in_environment(error))
         else:
             self.fail("It did not raise.")

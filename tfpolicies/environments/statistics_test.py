@@ -12,7 +12,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import tfpolicies
 from tfpolicies import learners, networks
 from tfpolicies._system import notices
+from tfpolicies.environments.statistics import Statistics
 from tfpolicies.learners import checkpoint
+from tools import suite
 
 
 def pendulum():
@@ -26,6 +28,14 @@ def normalized():
 def normalized_vector():
     env = wrappers.vector.NormalizeObservation(SyncVectorEnv([pendulum] * 2))
     return wrappers.vector.NormalizeReward(env)
+
+
+_NORMALIZED = (
+    normalized,
+    lambda: [normalized(), normalized()],
+    normalized_vector,
+    lambda: SyncVectorEnv([normalized] * 2),
+)
 
 
 class Fading(gymnasium.RewardWrapper):
@@ -50,7 +60,7 @@ class StatisticsTest(parameterized.TestCase):
         notices.warn_once.cache_clear()
         env = pendulum()
         self.policy = tfpolicies.ActorPolicy(
-            env.observation_space, env.action_space, networks.MLP((4,))
+            env.observation_space, env.action_space, networks.MLP(())
         )
         self.path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "run.zip")
 
@@ -67,12 +77,7 @@ class StatisticsTest(parameterized.TestCase):
         checkpoint.write(self.path, state)
         return Idle(self.policy, env).restore(self.path)
 
-    @parameterized.named_parameters(
-        ("single", normalized),
-        ("list", lambda: [normalized(), normalized()]),
-        ("vector", normalized_vector),
-        ("inside_a_vector", lambda: SyncVectorEnv([normalized] * 2)),
-    )
+    @parameterized.parameters(*_NORMALIZED[: None if suite.IS_LONG else 1])
     def test_a_new_run_is_refused_and_a_stored_one_resumes_exactly(self, make):
         refused = Idle(self.policy, make())
         refused.save(self.path)
@@ -87,11 +92,19 @@ class StatisticsTest(parameterized.TestCase):
         self.assertRegex(logs.output[0], "NormalizeObservation.*export.*normalize=True")
         np.testing.assert_equal(resumed.collect(9), first.collect(9))
 
+    @parameterized.parameters(*_NORMALIZED)
+    def test_it_is_found_in_every_kind_of_environment(self, make):
+        with self.assertRaisesRegex(ValueError, "NormalizeObservation"):
+            Statistics(make()).require_raw_observations()
+
     def test_statistics_that_are_fixed_are_like_any_wrapper(self):
         env = wrappers.NormalizeObservation(pendulum())
         env.update_running_mean = False
-        self.assertEqual(self.train(env).steps, 12)
+        found = Statistics(env)
+        found.require_raw_observations()
+        self.assertEqual(found.wrappers, {"NormalizeObservation"})
 
+    @suite.long
     def test_statistics_are_kept_when_the_episodes_restart(self):
         env, fresh = normalized_vector(), normalized_vector()
         self.begin_as_release_0_2(env).learn(1).save(self.path)
@@ -113,6 +126,7 @@ class StatisticsTest(parameterized.TestCase):
             Idle(self.policy, Fading(pendulum())).restore(self.path)
         self.assertRegex(logs.output[0], "other rewards")
 
+    @suite.long
     def test_wrappers_in_other_processes(self):
         self.train(pendulum())
         env = AsyncVectorEnv([normalized] * 2)

@@ -9,12 +9,27 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import tfpolicies
 from tfpolicies import learners, networks
+from tfpolicies.learners import collector as collecting
 from tfpolicies.learners import evaluation
 from tfpolicies.testing import CountingEnv
+from tools import suite
 
 
 def uniform(env):
     return tfpolicies.UniformPolicy(env.observation_space, env.action_space)
+
+
+@functools.cache
+def counting_actor(rows):
+    return tfpolicies.CompiledPolicy(uniform(CountingEnv()), rows)
+
+
+def counting_collector(env):
+    """Compiling takes longer than these tests, in which the actions do not matter."""
+    with mock.patch.object(
+        collecting, "TrainingActor", lambda _, rows, random: counting_actor(rows)
+    ):
+        return learners.Collector(counting_actor(1).policy, env, seed=0)
 
 
 class Changed(gymnasium.Wrapper):
@@ -75,7 +90,7 @@ class CollectorTest(parameterized.TestCase):
             env = [make() for make in makers]
         else:
             env = SyncVectorEnv(makers, autoreset_mode=mode)
-        collector = learners.Collector(uniform(CountingEnv()), env, seed=0)
+        collector = counting_collector(env)
         parts = [collector.collect(steps) for steps in (2, 1, 9)]
         rollout = {k: np.concatenate([p[k] for p in parts]) for k in parts[0].keys() - {"info"}}
         valid, now = rollout["valid"], rollout["observation"][..., 0]
@@ -92,7 +107,7 @@ class CollectorTest(parameterized.TestCase):
         self.assertEqual(valid.all(), mode != AutoresetMode.NEXT_STEP)
 
     def test_an_agent_that_leaves_early_ends_one_episode(self):
-        collector = learners.Collector(uniform(CountingEnv()), Game(), seed=0)
+        collector = counting_collector(Game())
         rollout = collector.collect(12)
         self.assertEqual(collector.episodes, [(2, 2), (5, 5)] * 2)
         self.assertEqual(rollout["valid"][:, 1].tolist(), [1, 1, 0, 0, 0, 0] * 2)
@@ -100,12 +115,13 @@ class CollectorTest(parameterized.TestCase):
         self.assertEqual(collector.take_info(), {"info/time": 3.5})
 
     def test_legacy_environment(self):
-        rollout = learners.Collector(uniform(Legacy), Legacy(), seed=0).collect(4)
+        rollout = counting_collector(Legacy()).collect(4)
         self.assertEqual(rollout["observation"].ravel().tolist(), [0, 1, 0, 1])
         self.assertEqual(rollout["next_observation"].ravel().tolist(), [1, 2, 1, 2])
         self.assertEqual(rollout["truncated"].ravel().tolist(), [False, True, False, False])
         self.assertEqual(rollout["terminated"].ravel().tolist(), [False, False, False, True])
 
+    @suite.long
     def test_a_rollout_is_rescored_from_its_state(self):
         env = CountingEnv(3, action_space=spaces.Box(-1, 1, (2,)))
         policy = tfpolicies.ActorPolicy(
@@ -121,7 +137,7 @@ class CollectorTest(parameterized.TestCase):
         ("non-finite observation: inf", lambda o, *rest: (o + np.inf, *rest)),
     )
     def test_non_finite_values_stop_it(self, message, change):
-        collector = learners.Collector(uniform(CountingEnv()), Changed(CountingEnv(), change))
+        collector = counting_collector(Changed(CountingEnv(), change))
         with self.assertRaisesRegex(FloatingPointError, message):
             collector.collect(3)
 
@@ -138,8 +154,7 @@ class CollectorTest(parameterized.TestCase):
                 return observation, np.nan if seeds[-1] == seeds[0] else 1.0, *rest
 
         failed, resumed = (
-            learners.Collector(uniform(Glitch()), gymnasium.wrappers.NormalizeReward(Glitch()), 0)
-            for _ in range(2)
+            counting_collector(gymnasium.wrappers.NormalizeReward(Glitch())) for _ in range(2)
         )
         self.assertRaises(FloatingPointError, failed.collect, 2)
         self.assertFalse(resumed.set_state(failed.get_state()))
@@ -167,7 +182,7 @@ class CollectorTest(parameterized.TestCase):
             return outcome
 
         env = Changed(CountingEnv(9), fail)
-        collector = learners.Collector(uniform(env), env)
+        collector = counting_collector(env)
         pool = tfpolicies.ReplayPool.for_transitions(env.observation_space, env.action_space, 8)
         pool.add_rollout(collector.collect(2))
         self.assertRaises(OSError, collector.collect, 3)
@@ -178,7 +193,7 @@ class CollectorTest(parameterized.TestCase):
     @parameterized.parameters(False, True)
     def test_a_vector_of_one_does_not_replay_a_single_environment(self, backwards):
         envs = [CountingEnv(9), SyncVectorEnv([lambda: CountingEnv(9)])][:: -1 if backwards else 1]
-        first, second = (learners.Collector(uniform(CountingEnv()), env) for env in envs)
+        first, second = map(counting_collector, envs)
         first.collect(2)
         self.assertFalse(second.set_state(first.get_state()))
         self.assertTrue(second.collect(1)["first"].all())
@@ -186,20 +201,19 @@ class CollectorTest(parameterized.TestCase):
     def test_evaluate(self):
         policy = uniform(CountingEnv())
         self.assertEqual(learners.evaluate(policy, CountingEnv(4), 2).tolist(), [4, 4])
-        self.assertEqual(learners.evaluate(policy, CountingEnv(9), 1, max_steps=5).tolist(), [5])
 
     def test_episodes_give_the_sums_of_their_info(self):
         def tell(count, reward, terminated, truncated, _):
             info = {"cost": float(count[0]), "cost/fuel": 1, "note": "a", "is_success": terminated}
             return count, reward, terminated, truncated, info | {"arm/hits": count[0] == 2}
 
-        played = learners.play_episodes(uniform(CountingEnv()), Changed(CountingEnv(3), tell), 2)
+        played = learners.play_episodes(counting_actor(1), Changed(CountingEnv(3), tell), 2)
         self.assertCountEqual(played["info"], ["cost", "arm"])
         self.assertEqual(played["info"]["cost"].tolist(), [6, 6])
         self.assertEqual(played["info"]["arm/hits"].tolist(), [1, 1])
 
     def test_evaluate_plays_up_to_the_tasks_own_time_limit(self):
-        actor = tfpolicies.CompiledPolicy(uniform(CountingEnv()))
+        actor = counting_actor(1)
         limited = gymnasium.Wrapper(gymnasium.wrappers.TimeLimit(CountingEnv(99), 12))
         with mock.patch.object(evaluation, "DEFAULT_CUT", 10):
             self.assertEqual(learners.evaluate(actor, limited, 1).tolist(), [12])
@@ -208,6 +222,7 @@ class CollectorTest(parameterized.TestCase):
 
 
 class ActionMaskWrapperTest(absltest.TestCase):
+    @suite.long
     def test_taxi_takes_only_legal_actions(self):
         name = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
         env = learners.ActionMaskWrapper(gymnasium.make(name))

@@ -14,6 +14,7 @@ from tfpolicies import learners, specs
 from tfpolicies._system import notices
 from tfpolicies.learners import goals
 from tfpolicies.testing import BitFlipEnv, CountingEnv
+from tools import suite
 
 PLACE = spaces.Box(-5, 5, (2,))
 OBSERVED = spaces.Dict(achieved_goal=PLACE, desired_goal=PLACE)
@@ -87,6 +88,9 @@ class Bonus(BitFlipEnv):
         return observation, reward + 100 * terminated, terminated, *rest
 
 
+_SUITED = lambda: [Reach(), Reach()], Reach, lambda: SyncVectorEnv([BitFlipEnv] * 2)
+
+
 def make(env, setting="future"):
     return goals.make_hindsight(setting, env, specs.from_space(OBSERVED))
 
@@ -157,9 +161,7 @@ class GoalsTest(parameterized.TestCase):
         ending = tfpolicies.Hindsight(Reach().compute_reward, Reach().compute_reward)
         self.assertIn("goes on", goals.disagreement(ending, one_step([0, 0], [0, 0], [4, 4], 1)))
 
-    @parameterized.parameters(
-        Reach, lambda: [Reach(), Reach()], lambda: SyncVectorEnv([BitFlipEnv] * 2)
-    )
+    @parameterized.parameters(*_SUITED[: None if suite.IS_LONG else 1])
     def test_a_goal_task_suits_and_the_global_generators_stay(self, make_env):
         before = random.getstate(), np.random.get_state()
         self.assertTrue(goals.suits(make_env()))

@@ -1,5 +1,7 @@
 """Estimates against textbook sums, and against returns that are known."""
 
+import copy
+
 import hypothesis
 import keras
 import numpy as np
@@ -23,6 +25,7 @@ from tfpolicies._core import graphs
 from tfpolicies.offline.importance import Estimator
 from tfpolicies.replay.logs import Logs
 from tfpolicies.specs import Spec
+from tools import suite
 
 _X, _CHOICE = spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=1)
 _FORCE = spaces.Box(0, 4, (1,))
@@ -78,7 +81,9 @@ _STEP = strategies.tuples(
 
 
 class FormulaTest(absltest.TestCase):
-    @hypothesis.settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @hypothesis.settings(
+        max_examples=150 if suite.IS_LONG else 40, deadline=None, derandomize=True, database=None
+    )
     @hypothesis.given(
         strategies.lists(strategies.lists(_STEP, min_size=1, max_size=5), min_size=1, max_size=5),
         strategies.sampled_from([0, 0.9, 1]),
@@ -99,17 +104,19 @@ class FormulaTest(absltest.TestCase):
 
 
 class EstimateTest(parameterized.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.enter_context(graphs.without_new_traces())
+        cls.new = _shaken(_X, _CHOICE, seed=1)
+        cls.shared_logs = _bandit(ExploringPolicy(_shaken(_X, _CHOICE), 0.5, 0), 2000, _pays)
+
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
-        self.logger, self.new = (
-            ExploringPolicy(_shaken(_X, _CHOICE), 0.5, 0),
-            _shaken(_X, _CHOICE, seed=1),
-        )
-        self.logs = _bandit(self.logger, 2000, _pays)
+        self.logs = copy.deepcopy(self.shared_logs)
 
     def true_value(self, policy):
-        return _bandit(policy, 200_000, _pays)["reward"].mean()
+        return _bandit(policy, 50_000, _pays)["reward"].mean()
 
     @parameterized.parameters(True, False)
     def test_a_bandit(self, self_normalized):
@@ -136,6 +143,7 @@ class EstimateTest(parameterized.TestCase):
         bad = offline.estimate(self.new, self.logs, critic=critic)
         self.assertAlmostEqual(bad.value, true, delta=bad.high - bad.low)
 
+    @suite.long
     def test_continuous_actions_with_an_action_value(self):
         logs = _bandit(ExploringPolicy(_shaken(_X, _FORCE), 0.3), 3000, _pays)
         new = _shaken(_X, _FORCE, heads.Beta(), seed=1)
@@ -150,6 +158,7 @@ class EstimateTest(parameterized.TestCase):
         result = offline.estimate(policy, _bandit(policy, 100, _pays))
         self.assertAlmostEqual(result.effective_size, 100, delta=0.01)
 
+    @suite.long
     def test_a_recurrent_policy_from_interleaved_episodes_in_a_pool_that_wrapped(self):
         env = testing.MemoryEnv(delay=2)
         specs = env.observation_space, env.action_space

@@ -16,6 +16,7 @@ from numpy.testing import assert_equal
 
 from tfpolicies.replay import ReplayPool, logs
 from tfpolicies.specs import Spec
+from tools import suite
 
 _FIELDS = {"observation": {"x": Spec((2,))}, "action": Spec((), np.int64)}
 _ROWS = {"observation": {"x": np.arange(10.0).reshape(5, 2)}, "action": np.arange(5)}
@@ -67,7 +68,9 @@ class LogsTest(parameterized.TestCase):
         pool.add_samples(_ROWS)
         assert_equal([_read(pool).rows, _read(pool).lengths], [_ROWS, [1] * 5])
 
-    @hypothesis.settings(max_examples=60, deadline=None, derandomize=True, database=None)
+    @hypothesis.settings(
+        max_examples=60 if suite.IS_LONG else 15, deadline=None, derandomize=True, database=None
+    )
     @hypothesis.given(
         strategies.lists(
             strategies.tuples(strategies.integers(0, 2), strategies.booleans()), min_size=1

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from tfpolicies.replay import ReplayPool
 from tfpolicies.specs import Spec
+from tools import suite
 
 _FIELDS = {
     "observation": Spec((), np.int64),
@@ -179,7 +180,9 @@ class EpisodeTest(parameterized.TestCase):
         assert_equal(batch["episode_index_forwards"], batch["observation"] % length)
         assert_equal(batch["episode_index_backwards"], length - 1 - batch["observation"] % length)
 
-    @hypothesis.settings(derandomize=True, database=None, deadline=None, max_examples=150)
+    @hypothesis.settings(
+        derandomize=True, database=None, deadline=None, max_examples=150 if suite.IS_LONG else 37
+    )
     @hypothesis.given(
         st.integers(1, 12),
         st.lists(

@@ -9,6 +9,7 @@ from hypothesis import strategies
 
 from tfpolicies import ReplayPool
 from tfpolicies.specs import Spec
+from tools import suite
 
 
 def add(pool, start, stop):
@@ -38,7 +39,9 @@ class PrioritiesTest(parameterized.TestCase):
         self.assertGreater(scipy.stats.chisquare(counts, expected).pvalue, 0.001)
         self.assertAlmostEqual(np.mean(batch["weight"] * batch["reward"]), ids.mean(), delta=0.3)
 
-    @hypothesis.settings(derandomize=True, deadline=None, max_examples=60, database=None)
+    @hypothesis.settings(
+        derandomize=True, deadline=None, max_examples=60 if suite.IS_LONG else 15, database=None
+    )
     @hypothesis.given(strategies.integers(1, 12), strategies.integers(0, 2**32))
     def test_any_order_of_writes_and_updates_matches_a_plain_dict(self, capacity, seed):
         random, pool = np.random.default_rng(seed), filled(capacity, 1)

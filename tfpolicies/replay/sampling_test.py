@@ -5,10 +5,13 @@ from hypothesis import strategies
 
 from tfpolicies import ReplayPool
 from tfpolicies.specs import Spec
+from tools import suite
 
 
 class BurnInTest(absltest.TestCase):
-    @hypothesis.settings(derandomize=True, deadline=None, max_examples=80, database=None)
+    @hypothesis.settings(
+        derandomize=True, deadline=None, max_examples=80 if suite.IS_LONG else 20, database=None
+    )
     @hypothesis.given(*(strategies.integers(*ends) for ends in [(1, 40), (1, 6), (0, 5), (0, 999)]))
     def test_sequences_are_as_full_as_their_episode_allows(self, capacity, length, burn_in, seed):
         random, pool = np.random.default_rng(seed), ReplayPool({"id": Spec((), int)}, capacity)

@@ -26,6 +26,7 @@ from tfpolicies._system import notices, pickles
 from tfpolicies.interop import sb3
 from tfpolicies.interop.sb3 import archive, observed, torch_file, weights
 from tfpolicies.specs import Spec
+from tools import suite
 
 _DATA = pathlib.Path(__file__).absolute().parent.parent / "testdata" / "sb3"
 _AGENTS = sorted(path.stem for path in _DATA.glob("*.npz") if path.stem != "activations")
@@ -87,8 +88,10 @@ class AgentsTest(parameterized.TestCase):
     @parameterized.parameters(_AGENTS)
     def test_acts_and_scores_as_recorded_even_after_saving(self, name):
         observations, recorded = _recorded(name)
-        tfpolicies.save(_load(name), self.folder / "policy.keras")
-        policy = tfpolicies.load(self.folder / "policy.keras")
+        policy = _load(name)
+        if suite.IS_LONG or name in ("lstm", "qrdqn", "trpo"):  # These have every kind of layer.
+            tfpolicies.save(policy, self.folder / "policy.keras")
+            policy = tfpolicies.load(self.folder / "policy.keras")
         self.assertNotIn("torch", sys.modules)
         greedy = _greedy(policy, observations, recorded["first"])
         assert_allclose(greedy, recorded["greedy"], rtol=0, atol=1e-5)
@@ -280,7 +283,9 @@ class AgentsTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, "running_mean is no part"):
                 _load("sac")
 
-    @hypothesis.settings(max_examples=200, deadline=None, derandomize=True, database=None)
+    @hypothesis.settings(
+        max_examples=200 if suite.IS_LONG else 40, deadline=None, derandomize=True, database=None
+    )
     @hypothesis.given(strategies.integers(0, 10**6), strategies.binary(max_size=3))
     def test_damage_gives_only_the_errors_that_are_reported(self, place, patch):
         with zipfile.ZipFile(_DATA / "ppo_old.zip") as source:
@@ -293,6 +298,7 @@ class AgentsTest(parameterized.TestCase):
         self.assertLessEqual(sum(each.nbytes for each in tensors.values()), len(data))
 
 
+@suite.long
 class UseTest(parameterized.TestCase):
     @parameterized.parameters(
         ("ppo", learners.PPO, dict(rollout_steps=16, batch_size=16, epochs=1, xla=False)),
