@@ -150,6 +150,7 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
         if three_valued:
             axes = list(range(1, mask.shape.rank))
             forced = tf.reduce_any(tf.equal(mask, 2.0), axes, keepdims=True) & tf.equal(mask, 1.0)
+            forced |= tf.equal(mask, 3.0)
             mask = tf.stack([1.0 - tf.cast(forced, tf.float32), mask], axis=-1)
         elif form == "flags":
             mask = tf.stack([tf.ones_like(mask), mask], axis=-1)
@@ -175,7 +176,8 @@ def _form(shapes: list[tuple[int, ...]], action: Spec) -> str | None:
 
 def is_three_valued(path: Path, spec: Spec) -> bool:
     """Whether an observation leaf is what `ActionMaskWrapper` makes for a MultiBinary action."""
-    return DEFAULT_KEY in path and spec == Spec(spec.shape, np.int8, 0, 2, spec.kind)
+    forms = [Spec(spec.shape, np.int8, 0, high, spec.kind) for high in (2, 3)]
+    return DEFAULT_KEY in path and spec in forms
 
 
 def two_valued(observation: Nest) -> Nest:
