@@ -77,7 +77,7 @@ class StatisticsTest(parameterized.TestCase):
         checkpoint.write(self.path, state)
         return Idle(self.policy, env).restore(self.path)
 
-    @parameterized.parameters(*_NORMALIZED[: None if suite.IS_LONG else 1])
+    @parameterized.parameters(zip(_NORMALIZED if suite.IS_LONG else _NORMALIZED[:1]))
     def test_a_new_run_is_refused_and_a_stored_one_resumes_exactly(self, make):
         refused = Idle(self.policy, make())
         refused.save(self.path)

@@ -161,7 +161,7 @@ class GoalsTest(parameterized.TestCase):
         ending = tfpolicies.Hindsight(Reach().compute_reward, Reach().compute_reward)
         self.assertIn("goes on", goals.disagreement(ending, one_step([0, 0], [0, 0], [4, 4], 1)))
 
-    @parameterized.parameters(*_SUITED[: None if suite.IS_LONG else 1])
+    @parameterized.parameters(zip(_SUITED if suite.IS_LONG else _SUITED[:1]))
     def test_a_goal_task_suits_and_the_global_generators_stay(self, make_env):
         before = random.getstate(), np.random.get_state()
         self.assertTrue(goals.suits(make_env()))
