@@ -12,19 +12,13 @@ import uuid
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from tfpolicies._system.notices import warn_once
-
 PathLike: TypeAlias = "str | os.PathLike[str]"
 PARTIAL = ".partial-"  # Starts the name of whatever is still being written.
 
 
 def expand(path: PathLike) -> pathlib.Path:
     """The path that a user means: a leading `~` is their home."""
-    literal, meant = pathlib.Path(path), pathlib.Path(os.path.expanduser(path))
-    # Release 0.1 wrote into a folder named `~`, and what is there must still be found.
-    if meant != literal and os.path.exists(literal) and not os.path.exists(meant):
-        warn_once(f"Using {literal.absolute()}, since there is no {meant}. Move it there.")
-        return literal.absolute()
+    meant = pathlib.Path(os.path.expanduser(path))
     # As a `Path`, "./~" loses its dot, and would be expanded the next time.
     return meant.absolute() if str(meant).startswith("~") else meant
 

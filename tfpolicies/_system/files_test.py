@@ -65,7 +65,7 @@ class AtomicPathTest(absltest.TestCase):
         self.assertEqual(caught.exception.errno, errno.ENOSPC)
         self.assertEqual(caught.exception.filename, str(self.directory / "a"))
 
-    def test_a_tilde_is_home_unless_the_file_is_only_in_a_folder_of_that_name(self):
+    def test_a_tilde_is_home_even_beside_a_folder_of_that_name(self):
         self.enter_context(mock.patch.dict(os.environ, HOME=str(self.directory / "home")))
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.directory)
@@ -75,8 +75,7 @@ class AtomicPathTest(absltest.TestCase):
         with files.atomic_path(files.expand("./~/b")) as scratch:
             scratch.write_text("old")
         self.assertEqual(os.listdir("~"), ["b"])
-        with self.assertLogs("tfpolicies", "WARNING"):
-            self.assertEqual(files.expand("~/b").read_text(), "old")
+        self.assertEqual(files.expand("~/b"), self.directory / "home" / "b")
 
 
 if __name__ == "__main__":
