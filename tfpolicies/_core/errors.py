@@ -83,11 +83,6 @@ def _keeps_assertions() -> bool:
     return not compat.under_xla() and _unasserted.get() is not tf.compat.v1.get_default_graph()
 
 
-def may_drop_assertions() -> bool:
-    """Whether the graph that is being traced is, or may be, for XLA."""
-    return compat.under_xla() is not False
-
-
 def as_value_error(error: tf.errors.InvalidArgumentError) -> Exception:
     """The `ValueError` that a failed `require` in a graph stands for, else `error`."""
     match = _FAILED_ASSERTION.search(error.message)

@@ -60,9 +60,8 @@ class Model(layers.Layer):
     def get_config(self) -> dict[str, Any]:
         # A constructor's `trainable` cannot say that only some of the parts are frozen.
         config = super().get_config()
-        if all(each.trainable for each in _freezable(self, in_keras_order=False)):
-            return config
-        return {**config, "trainable_parts": [each.trainable for each in _freezable(self)]}
+        flags = [each.trainable for each in _freezable(self)]
+        return config if all(flags) else {**config, "trainable_parts": flags}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -86,7 +85,6 @@ def list_weights(model: Model) -> None:
     """Makes sure that every variable that the model holds is trained and saved."""
     if unlisted := foreign.unlisted_variables(model):
         model._foreign = [*model._foreign, foreign.ForeignWeights(unlisted)]
-    compat.ensure_checkpointed(model)
 
 
 def arguments(model: Model) -> Arguments:
@@ -115,11 +113,12 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
     return model._cache.get(key, lambda: graphs.Graph(inline, call))(call)
 
 
-def _freezable(model: Model, in_keras_order: bool = True) -> list[keras.Layer | keras.Variable]:
+def _freezable(model: Model) -> list[keras.Layer | keras.Variable]:
     """The layers, and then the weights, whose `trainable` decides what is learned."""
-    parts = compat.all_layers(model, in_keras_order=in_keras_order)
     parts = [
-        layer for layer in parts if layer.weights and type(layer) is not foreign.ForeignWeights
+        layer
+        for layer in compat.all_layers(model)
+        if layer.weights and type(layer) is not foreign.ForeignWeights
     ]
     return parts + [weight for layer in parts for weight in compat.own_trainable_weights(layer)]
 

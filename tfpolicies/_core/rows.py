@@ -15,6 +15,7 @@ from tfpolicies._core.arguments import Arguments, Call, batch_sizes
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.timeline import Timeline
 from tfpolicies._math import seeds
+from tfpolicies._system import compat
 from tfpolicies.specs import Nest, Path, Space, Spec
 from tfpolicies.step import Step
 
@@ -132,7 +133,7 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
     temperature = given.get("temperature", given.get("temperatures"))
     observation, is_valid = _check_values(arguments.spaces["observation"], given["observation"])
     rows = Rows(observation, state, temperature, given.get("info"), sequences)
-    if temperature is not None and errors.may_drop_assertions():  # Else it is refused by now.
+    if temperature is not None and compat.under_xla():  # Else it is refused by now.
         for leaf in tree.flatten(temperature):
             positive = (leaf > 0) & (leaf < np.inf)
             is_valid = positive if is_valid is None else is_valid & positive

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import errors, models, tensors
+from tfpolicies._core import models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked
@@ -382,7 +382,7 @@ class Policy(models.Model):
 
     def _distribute(self, given: Unpacked) -> tuple[Distribution, Nest]:
         distribution, state = self.pure_distribution(given.rows)
-        if errors.may_drop_assertions():
+        if compat.under_xla():  # It drops assertions.
             distribution = map_rows(given.mark_invalid, distribution)
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
