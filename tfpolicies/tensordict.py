@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tfpolicies._system import branches, leaves
-from tfpolicies._system.notices import warn_once
 from tfpolicies.specs import Nest, sorted_keys
 
 __all__ = ["TensorDict"]
@@ -35,8 +34,7 @@ class TensorDict(Mapping[Any, Any]):
 
     Args:
         entries: A mapping, or pairs of key and value. In a string key, `/` nests.
-        batch_shape: The axes that every leaf must start with; `None` stands for any size. Give it
-            by position, since every keyword is an entry.
+        batch_shape: The axes that every leaf must start with; `None` stands for any size.
         **named: More entries.
     """
 
@@ -47,15 +45,10 @@ class TensorDict(Mapping[Any, Any]):
     def __init__(
         self,
         entries: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = (),
-        batch_shape: Sequence[int | None] | None = None,
         /,
+        batch_shape: Sequence[int | None] | None = None,
         **named: Any,
     ) -> None:
-        if _is_shape(named.get("batch_shape")):
-            warn_once(
-                "TensorDict(batch_shape=...) makes an entry of that name. To state the batch "
-                "shape, write TensorDict(entries, batch_shape)."
-            )
         pairs = entries.items() if isinstance(entries, Mapping) else entries
         groups: dict[Any, list[tuple[str, Any]]] = {}
         for key, value in itertools.chain(pairs, named.items()):

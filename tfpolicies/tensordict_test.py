@@ -174,10 +174,9 @@ class BatchShapeTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "batch_shape"):
             TensorDict(_PLAIN, 4)
 
-    def test_keyword_is_still_an_entry(self):
-        with self.assertLogs("tfpolicies", "WARNING"):
-            self.assertEqual(TensorDict(batch_shape=(4,))["batch_shape"], (4,))
-        self.assertEqual(TensorDict({}, (2,), batch_shape=np.eye(2)).batch_shape, (2,))
+    def test_it_may_be_stated_by_keyword(self):
+        batch = TensorDict(a=np.eye(2), batch_shape=(2,))
+        self.assertEqual((list(batch), batch.batch_shape), (["a"], (2,)))
 
     def test_stated_one_follows(self):
         for batch, shape in (
