@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import foreign, graphs, layers, training
+from tfpolicies._core import foreign, graphs, layers, rebuilding, training
 from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
 from tfpolicies._core.rows import Unpacked, unpack
 from tfpolicies._system import compat, forks
@@ -67,7 +67,8 @@ class Model(layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> Any:
         config = dict(config)
         flags = config.pop("trainable_parts", None)
-        model = super().from_config(config)
+        with rebuilding.from_config():
+            model = super().from_config(config)
         if flags is not None:
             _set_trainable(_freezable(model), flags)
         return model

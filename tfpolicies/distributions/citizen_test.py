@@ -84,19 +84,10 @@ class SubclassTest(parameterized.TestCase):
         np.testing.assert_allclose(row.mode(), np.tanh([1.0]), 1e-6)
 
     @parameterized.parameters(_FromLogScale, _Doubled, functools.partial(_WithBonus, bonus=5.0))
-    def test_one_that_cannot_be_copied_is_passed_as_it_is(self, kind):
-        holder = tf.Module()
-        holder.distribution = kind(tf.Variable([0.3]), tf.constant([0.5]))
-        self.assertLen(holder.trainable_variables, 1)
-        entropy = tf.function(lambda distribution: distribution.entropy())
-        np.testing.assert_allclose(
-            entropy(holder.distribution), holder.distribution.entropy(), 1e-5
-        )
-        holder.trainable_variables[0].assign([2.0])
-        with tf.GradientTape() as tape:
-            got = entropy(holder.distribution)
-        np.testing.assert_allclose(got, holder.distribution.entropy(), 1e-5)
-        self.assertLess(tape.gradient(got, holder.trainable_variables[0]), 0)
+    def test_one_that_cannot_be_rebuilt_is_refused(self, kind):
+        distribution = kind(tf.constant([0.3]), tf.constant([0.5]))
+        with self.assertRaisesRegex(TypeError, "cannot be rebuilt from its `parameters`"):
+            tf.function(lambda each: each.entropy(), autograph=False)(distribution)
 
     def test_one_that_holds_a_variable_stays_live_in_a_function(self):
         loc = tf.Variable([0.3])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import types
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core.graphs import Cache
 from tfpolicies._system import compat
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.specs import Spec
@@ -40,9 +38,7 @@ class Template:
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        visited = _visit(self.distribution)
-        if visited is None:
-            return id(_original(self.distribution))
+        visited = list_tensors(self.distribution)
         return _key(self.distribution, {id(each): "tensor" for each in visited})
 
     def __eq__(self, other: object) -> bool:
@@ -84,16 +80,8 @@ class DistributionSpec(compat.TypeSpec):
         return _tensors(value)
 
     def build(self, parts: Sequence[tf.Tensor]) -> Distribution:
-        rest, template = iter(parts), self._template.distribution
-        if _visit(template) is not None:
-            return template.map_parameters(lambda *_: next(rest))
-        # It computes with its own variables, but TensorFlow must find these among its parts.
-        same = copy.copy(template)
-        same._visited = Cache()
-        same._visited.get("tensors", lambda: None)
-        same._visited.get("original", lambda: _original(template))
-        same._visited.get("variables", lambda: tuple(parts))
-        return same
+        rest = iter(parts)
+        return self._template.distribution.map_parameters(lambda *_: next(rest))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DistributionSpec) and self.arguments() == other.arguments()
@@ -102,23 +90,30 @@ class DistributionSpec(compat.TypeSpec):
         return hash(self.arguments())
 
 
-def _visit(distribution: Distribution) -> list[tf.Tensor] | None:
+def list_tensors(distribution: Distribution) -> list[tf.Tensor]:
     """The tensors, listed once: after its graph has closed, a distribution cannot be copied.
 
-    `None` if its constructor cannot make it again from them. It is then passed as the object
-    that it is, and cannot be returned.
+    Raises:
+        TypeError: Its constructor cannot make it again from them.
     """
 
-    def list_if_copied() -> list[tf.Tensor] | None:
+    def list_and_check() -> list[tf.Tensor]:
+        problem = (
+            f"{type(distribution).__name__} cannot be rebuilt from its `parameters`, as tracing, "
+            "indexing and scoring need. Its constructor must take them back unchanged, and list "
+            "every argument in them: compute your own arguments in a function or in the head."
+        )
         try:
             found, rebuilt = _list(distribution)
             again, _ = _list(rebuilt)
-        except (AttributeError, NotImplementedError, TypeError):
-            return None
+        except (AttributeError, NotImplementedError, TypeError) as error:
+            raise TypeError(f"{problem} The cause: {error}") from error
         same_tensors = list(map(id, found)) == list(map(id, again))
-        return found if same_tensors and _settings(distribution) == _settings(rebuilt) else None
+        if not same_tensors or _settings(distribution) != _settings(rebuilt):
+            raise TypeError(problem)
+        return found
 
-    return distribution._visited.get("tensors", list_if_copied)
+    return distribution._visited.get("tensors", list_and_check)
 
 
 def _settings(distribution: Distribution) -> dict[str, Hashable]:
@@ -129,11 +124,6 @@ def _settings(distribution: Distribution) -> dict[str, Hashable]:
         if not name.startswith(_BOOKKEEPING)
         and (isinstance(value, (*_PLAIN, np.ndarray)) or tf.is_tensor(value))
     }
-
-
-def _original(distribution: Distribution) -> Distribution:
-    """The object that a `tf.function` was given, if this is the stand-in for it."""
-    return distribution._visited.get("original", lambda: distribution)
 
 
 def _list(distribution: Distribution) -> tuple[list[tf.Tensor], Distribution]:
@@ -149,9 +139,7 @@ def _list(distribution: Distribution) -> tuple[list[tf.Tensor], Distribution]:
 
 def _tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
     """Variables stay variables, so that a `tf.Module` that holds the distribution lists them."""
-    visited = _visit(distribution)
-    if visited is None:
-        return distribution._visited.get("variables", lambda: tuple(distribution.variables))
+    visited = list_tensors(distribution)
     return tuple(
         each if isinstance(each, _LIVE) else tf.convert_to_tensor(each) for each in visited
     )

@@ -11,13 +11,13 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import models, tensors
+from tfpolicies._core import models, rebuilding, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
-from tfpolicies.distributions import Distribution
+from tfpolicies.distributions import Distribution, type_spec
 from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
 from tfpolicies.policies import probing
@@ -78,6 +78,10 @@ class Policy(models.Model):
                     f"{type(self).__name__}.forward: expected distributions made with the spec "
                     f"{self.action_spec}, got {example.spec}."
                 )
+            try:
+                type_spec.list_tensors(example)
+            except TypeError as error:
+                rebuilding.refuse(error)
             info_space, base_noise = record_info(example.record_spec), example.base_noise
         self._base_noise = np.array(base_noise, bool)
         models.set_arguments(self, Arguments(*spaces, info_space, self.bounds_paths))
