@@ -1,17 +1,18 @@
 """Policies that users write, through public names alone."""
 
+import functools
 import pathlib
 import tempfile
 
 import keras
 import numpy as np
 import tensorflow as tf
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from scipy import stats
 
 import tfpolicies
-from tfpolicies import distributions, learners, networks, serving, testing
+from tfpolicies import distributions, heads, learners, networks, serving, testing
 from tfpolicies.specs import Spec
 
 _VECTOR, _ACTION = spaces.Box(-3, 5, (3,)), spaces.Box(0, 4, (2,))
@@ -161,6 +162,40 @@ class CustomPolicyTest(absltest.TestCase):
             WrongBounds().set_specs(_VECTOR, _ACTION)
         with self.assertRaisesRegex(ValueError, "already uses the name 'proposal'"):
             Capped(Capped(_actor()))
+
+
+class OwnMethodTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("act", "pure_step"),
+        ("actions", "pure_step"),
+        ("actions_and_log_probs", "pure_step"),
+        ("initial_state", "pure_step"),
+        ("log_probs", "pure_distribution"),
+        ("distribution", "pure_distribution"),
+        ("unroll", "pure_distribution"),
+    )
+    def test_a_method_that_runtimes_would_skip_is_refused(self, name, hook):
+        own = {name: lambda self, *args, **kwargs: None}
+        refused = functools.partial(self.assertRaisesRegex, TypeError, f"own `{name}`.*{hook}")
+        for base in (tfpolicies.ActorPolicy, tfpolicies.PolicyWrapper, tfpolicies.LatentPolicy):
+            refused(type, "Safe", (base,), own)
+            refused(type, "Safe", (type("Mixin", (), own), base), {})
+        decorated = type("Safe", (tfpolicies.ConstantPolicy,), {})
+        refused(setattr, decorated(_VECTOR, _ACTION), name, own[name])
+        setattr(decorated, name, own[name])
+        refused(decorated, _VECTOR, _ACTION)
+
+    def test_a_head_whose_distribution_would_change_when_copied_is_refused(self):
+        class Doubled(distributions.SquashedNormal):
+            def __init__(self, loc, scale, **options):
+                super().__init__(loc, 2.0 * scale, **options)
+
+        class Wide(heads.Gaussian):
+            def distribution(self, features, temperature, mask):
+                return Doubled(features[:, :2], tf.ones(2), spec=self.spec)
+
+        with self.assertRaisesRegex(TypeError, "Doubled cannot be rebuilt"):
+            _actor(head=Wide())
 
 
 class ClampedTest(absltest.TestCase):

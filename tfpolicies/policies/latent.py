@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
@@ -19,7 +20,7 @@ from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks import Prior
 from tfpolicies.policies.policy import Policy, record_info, require_policy
-from tfpolicies.policies.probing import example_distribution, plain_act
+from tfpolicies.policies.probing import example_distribution
 from tfpolicies.specs import Nest, Path, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -51,6 +52,8 @@ class LatentPolicy(Policy):
             like the decoder's.
         **kwargs: For `keras.Layer`.
     """
+
+    _adds_options_to = ("act",)  # With their defaults, it still runs nothing but `pure_step`.
 
     def __init__(
         self,
@@ -98,7 +101,6 @@ class LatentPolicy(Policy):
         parts = self.encoder, self.decoder, self.hold, self.prior
         return self._modes.get(mode, lambda: LatentPolicy(*parts, mode=mode))
 
-    @plain_act
     @no_autograph
     def act(
         self,
@@ -113,13 +115,8 @@ class LatentPolicy(Policy):
         latent: Nest = None,
     ) -> Step:
         """As `Policy.act`; `mode`, or a `latent` to use, overrides the policy's own mode."""
-        if latent is not None:
-            if mode not in (None, "given"):
-                raise ValueError(f"Expected either a latent or mode={mode!r}, got both.")
-            mode, observations = "given", {"observation": observations, "latent": latent}
-        return self.with_mode(mode or self.mode)._act(
-            Step._fields, observations, state, first, seed, temperature, deterministic
-        )
+        options = first, seed, temperature, deterministic, mode, latent
+        return self._act(Step._fields, observations, state, *options)
 
     def latent_distribution(
         self, observations: Nest, state: Nest = None, **options: Any
@@ -198,6 +195,25 @@ class LatentPolicy(Policy):
         action, decoder_state = self.decoder.pure_distribution(self._decoder_rows(rows, latent))
         state = {"encoder": encoder_state, "decoder": decoder_state, **own}
         return distributions.WithLatent(action, source, prior, latent, drawn), state
+
+    def _act(
+        self,
+        fields: Sequence[str],
+        observations: Nest,
+        state: Nest,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: Nest = 1.0,
+        deterministic: TensorLike = False,
+        mode: Mode | None = None,
+        latent: Nest = None,
+    ) -> Step:
+        if latent is not None:
+            if mode not in (None, "given"):
+                raise ValueError(f"Expected either a latent or mode={mode!r}, got both.")
+            mode, observations = "given", {"observation": observations, "latent": latent}
+        options = first, seed, temperature, deterministic
+        return Policy._act(self.with_mode(mode or self.mode), fields, observations, state, *options)
 
     def _latent_distributions(self, rows: Rows) -> tuple[Distribution, Distribution | None, Nest]:
         """What this mode draws latents from, the prior, and the encoder's next state."""

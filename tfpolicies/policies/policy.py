@@ -16,7 +16,6 @@ from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked
 from tfpolicies._system import compat
-from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import Distribution, type_spec
 from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
@@ -24,6 +23,13 @@ from tfpolicies.policies import probing
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
 from tfpolicies.values.critics import DiscreteActionValues
+
+# The methods that the runtimes and the learners go around, and what to override in their place.
+_FINAL = {
+    **dict.fromkeys(("act", "actions", "actions_and_log_probs"), "pure_step"),
+    **dict.fromkeys(("log_probs", "distribution", "unroll"), "pure_distribution"),
+    "initial_state": "forward or pure_step, where the state starts as zeros,",
+}
 
 
 class Policy(models.Model):
@@ -36,10 +42,20 @@ class Policy(models.Model):
 
     To write a policy, make its layers in the constructor, end that with `set_specs`, and
     implement `forward`. The constructor's arguments are saved for you. To change what another
-    policy does, subclass `PolicyWrapper`.
+    policy does, subclass `PolicyWrapper`. Overriding `act`, or any other method that only puts
+    checks around the pure ones, raises `TypeError`.
     """
 
     _base_noise: npt.NDArray[np.bool_]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _refuse_own_methods(cls)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FINAL:
+            raise _skipped(type(self), name)
+        super().__setattr__(name, value)
 
     def set_specs(
         self,
@@ -63,12 +79,8 @@ class Policy(models.Model):
             info_space: The specs of `Step.info`. If given, `forward` is not called.
             base_noise: With `info_space`, the `base_noise` property: a flag for each column.
         """
+        _refuse_own_methods(type(self))  # A decorator may have added some since the definition.
         spaces = observation_space, action_space, state_space
-        for part in filter(probing.overrides_act, self.sub_policies):
-            warn_once(
-                "Wrappers, latent policies and learners run the pure_step of "
-                f"{type(part).__name__}, and never its own act. Move any change to pure_step."
-            )
         if info_space is None:
             # `forward` may read the specs.
             models.set_arguments(self, Arguments(*spaces, {}, self.bounds_paths))
@@ -193,7 +205,6 @@ class Policy(models.Model):
             if part.observation_spec == self.observation_spec:
                 part.update_normalizer(observations)
 
-    @probing.plain_act
     @no_autograph
     def act(
         self,
@@ -222,14 +233,14 @@ class Policy(models.Model):
     @no_autograph
     def actions(self, observations: Nest, state: Nest = None, **options: Any) -> Nest:
         """`act(...).action`."""
-        return self._act_for(("action",), observations, state, options).action
+        return self._act(("action",), observations, state, **options).action
 
     @no_autograph
     def actions_and_log_probs(
         self, observations: Nest, state: Nest = None, **options: Any
     ) -> tuple[Nest, tf.Tensor]:
         """The action and the log-prob of `act(...)`."""
-        return self._act_for(("action", "log_prob"), observations, state, options)[:2]
+        return self._act(("action", "log_prob"), observations, state, **options)[:2]
 
     @no_autograph
     def log_probs(
@@ -345,19 +356,6 @@ class Policy(models.Model):
         probing.build_layers(policy)
         return policy
 
-    def _act_for(
-        self, fields: Sequence[str], observations: Nest, state: Nest, options: dict[str, Any]
-    ) -> Step:
-        """`act`, computing only `fields` unless a subclass has its own `act`."""
-        if not probing.overrides_act(self) and options.keys() <= {
-            "first",
-            "seed",
-            "temperature",
-            "deterministic",
-        }:
-            return self._act(fields, observations, state, **options)
-        return self.act(observations, state, **options)
-
     def _act(
         self,
         fields: Sequence[str],
@@ -391,6 +389,20 @@ class Policy(models.Model):
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
         return distribution, models.arguments(self).spaces["state"].map(tensors.to_space, state)
+
+
+def _refuse_own_methods(kind: type[Policy]) -> None:
+    for name in _FINAL:
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        if owner not in Policy.__mro__ and name not in vars(owner).get("_adds_options_to", ()):
+            raise _skipped(owner, name)
+
+
+def _skipped(kind: type, name: str) -> TypeError:
+    return TypeError(
+        f"{kind.__name__} cannot have its own `{name}`: exports, CompiledPolicy, wrappers and "
+        f"learners would skip it. Override {_FINAL[name]} instead, for example in a PolicyWrapper."
+    )
 
 
 def record_info(record: Nest) -> dict[str, Nest]:

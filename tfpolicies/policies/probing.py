@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from tfpolicies._core import models
 from tfpolicies._core.rows import Rows, example_rows
@@ -13,19 +12,10 @@ from tfpolicies.distributions import Distribution
 if TYPE_CHECKING:
     from tfpolicies.policies.policy import Policy
 
-_Method = TypeVar("_Method", bound=Callable)
-_plain_acts: list[Callable] = []
-
-
-def plain_act(method: _Method) -> _Method:
-    """Marks an `act` method that, with its default options, only runs `pure_step`."""
-    _plain_acts.append(method)
-    return method
-
 
 def overrides_act(policy: Policy) -> bool:
-    """Whether the policy's `act` is a user's, which may do more than run `pure_step`."""
-    return getattr(policy.act, "__func__", None) not in _plain_acts
+    """Never, since `Policy` refuses that."""
+    return False
 
 
 def example_row(policy: Policy) -> Rows:
