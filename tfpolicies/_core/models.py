@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import foreign, graphs, layers, rebuilding, training
+from tfpolicies._core import attributes, foreign, graphs, layers, rebuilding, training
 from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
 from tfpolicies._core.rows import Unpacked, unpack
 from tfpolicies._system import compat, forks
@@ -17,7 +17,7 @@ from tfpolicies.specs import BatchSize, Nest
 _T = TypeVar("_T")
 
 
-class Model(layers.Layer):
+class Model(attributes.FixedOnceMade, layers.Layer):
     """A Keras layer whose inputs and state are described by specs."""
 
     _checker: Arguments | None = None

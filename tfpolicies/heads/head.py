@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import choices, graphs
+from tfpolicies._core import attributes, choices, graphs
 from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
 from tfpolicies.distributions.adapter import adapt, is_foreign
@@ -17,7 +17,7 @@ from tfpolicies.heads.bijector_checks import check_bijectors, warn_of_unreached_
 from tfpolicies.specs import Spec
 
 
-class Head(Layer):
+class Head(attributes.FixedOnceMade, Layer):
     """Turns features into a distribution over one action leaf.
 
     A subclass implements `set_up` and `distribution`. Its constructor's arguments are
@@ -71,9 +71,10 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     original = head
     if head.built:
         head = clone(head, reinitialize=True)
-    head.spec = spec
     try:
-        head.set_up(spec, feature_size)
+        with attributes.assignable(head):
+            head.spec = spec
+            head.set_up(spec, feature_size)
     except ValueError as error:
         raise ValueError(f"{name}: the {type(head).__name__} head does not fit: {error}") from None
     # One call builds the layers that set_up only created.

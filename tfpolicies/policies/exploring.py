@@ -39,8 +39,6 @@ class ExploringPolicy(PolicyWrapper):
         **kwargs: For `keras.Layer`.
     """
 
-    _fixed = ("epsilon", "temperature", "noise_scale")
-
     def __init__(
         self,
         policy: Policy,

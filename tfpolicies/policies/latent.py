@@ -66,9 +66,9 @@ class LatentPolicy(Policy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        _check_parts(encoder, decoder, hold, prior, mode)
+        _check_parts(encoder, decoder, prior, mode)
         self.encoder, self.decoder, self.prior = encoder, decoder, prior
-        self.hold, self.mode = int(hold), mode
+        self.hold, self.mode = checks.integer(hold, "hold"), mode
         if prior is not None:
             prior.set_up(encoder.observation_spec, encoder.action_spec.size)
         if mode == "prior":
@@ -269,11 +269,10 @@ class LatentPolicy(Policy):
 
 
 def _check_parts(
-    encoder: Policy, decoder: Policy, hold: int, prior: Prior | None, mode: Mode
+    encoder: Policy, decoder: Policy, prior: Prior | None, mode: Mode
 ) -> None:
     require_policy(encoder, "encoder")
     require_policy(decoder, "decoder")
-    checks.integer(hold, "hold")
     if mode not in get_args(Mode):
         raise ValueError(f"mode: expected one of {get_args(Mode)}, got {mode!r}.")
     offered = {"observation": encoder.observation_spec, "latent": encoder.action_spec}
