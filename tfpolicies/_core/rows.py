@@ -107,7 +107,7 @@ class Unpacked(NamedTuple):
 
 
 def unpack(arguments: Arguments, call: Call) -> Unpacked:
-    """Flattens the batch axes, fills in and resets the state, and checks the observations."""
+    """Flattens the batch axes, fills in and resets the state, and checks the values."""
     shape = batch_sizes(call)
     given = {}
     for name, leaves in call.leaves.items():
@@ -133,10 +133,11 @@ def unpack(arguments: Arguments, call: Call) -> Unpacked:
     temperature = given.get("temperature", given.get("temperatures"))
     observation, is_valid = _check_values(arguments.spaces["observation"], given["observation"])
     rows = Rows(observation, state, temperature, given.get("info"), sequences)
+    if "state" in given:
+        is_valid = _both(is_valid, _check_state(arguments.spaces["state"], state, sequences))
     if temperature is not None and compat.under_xla():  # Else it is refused by now.
         for leaf in tree.flatten(temperature):
-            positive = (leaf > 0) & (leaf < np.inf)
-            is_valid = positive if is_valid is None else is_valid & positive
+            is_valid = _both(is_valid, (leaf > 0) & (leaf < np.inf))
     return Unpacked(rows, given, is_valid, shape)
 
 
@@ -157,6 +158,24 @@ def _one_row(layout: Layout, bounded: Mapping[Path, Spec] | None = None) -> Nest
         lambda spec, leaf: tf.constant(leaf.astype(tensors.working_dtype(spec))),
         examples.with_valid_bounds(layout, examples.example(layout, [1]), bounded or {}),
     )
+
+
+def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def _check_state(layout: Layout, state: Nest, sequences: Timeline | None) -> tf.Tensor | None:
+    """Asserts that the floats of the state are finite, and returns the rows that pass."""
+    # Only floats are checked: the initial zeros need not lie within a category's range.
+    floats = Layout(layout.map(lambda spec: Spec(spec.shape, spec.dtype)), layout.name)
+    if sequences is None:
+        return _check_values(floats, state)[1]
+    _, passes = _check_values(floats, tensors.reset(sequences.first[:, 0], state))
+    if passes is None:
+        return None
+    return tf.reshape(tf.broadcast_to(passes[:, None], tensors.shape(sequences.first)), [-1])
 
 
 def _check_values(layout: Layout, observation: Nest) -> tuple[Nest, tf.Tensor | None]:
@@ -193,7 +212,7 @@ def _check_values(layout: Layout, observation: Nest) -> tuple[Nest, tf.Tensor | 
         else:
             errors.require_each(passes, messages)
             passes = tf.reduce_all(passes, 1)
-        is_valid = passes if is_valid is None else is_valid & passes
+        is_valid = _both(is_valid, passes)
     return layout.unflatten(leaves), is_valid
 
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from tfpolicies import ActorPolicy, LatentPolicy, SmoothedPolicy, heads, networks, testing
+from tfpolicies._core import graphs
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
 _FRAMES = {"now": _FREE, "goal": _FREE}
@@ -89,6 +90,30 @@ class RecurrentTest(parameterized.TestCase):
         rows, state = _random(2, 2), (np.full((2, 4), np.nan),) * 2
         reset = self.policy.act(rows, state, first=True, seed=0)
         assert_allclose(reset.action, self.policy.actions(rows, seed=0), atol=1e-6)
+
+    @parameterized.parameters(np.nan, np.inf)
+    def test_a_state_that_is_not_finite_is_refused(self, bad):
+        state = np.zeros((2, 4)), np.array([[0, 0, 0, bad], [0, 0, 0, 0]])
+        refused = functools.partial(self.assertRaisesRegex, ValueError, "state/1: expected finite")
+        with graphs.without_new_traces():
+            refused(self.policy.act, _random(2, 2), state)
+            refused(self.policy.log_probs, _random(2, 2), _random(2, 2), state)
+            refused(self.policy.unroll, _random(2, 3, 2), state, first=[[0, 1, 0], [1, 0, 0]])
+            restarted, _ = self.policy.unroll(_random(2, 3, 2), state, first=[[1, 0, 0], [0, 0, 0]])
+        self.assertTrue(np.isfinite(restarted.entropy()).all())
+
+    def test_under_xla_such_a_state_marks_its_rows(self):
+        policy = ActorPolicy(_FREE, spaces.Discrete(3), networks.Recurrent(2, after=networks.MLP()))
+
+        @tf.function(jit_compile=True, autograph=False)
+        def scores(rows, state):
+            along, _ = policy.unroll(rows, state)
+            return policy.act(rows[:, 0], state).log_prob, along.log_prob(tf.zeros([2, 3], tf.int64))
+
+        state = tf.nest.map_structure(lambda x: x + [[np.inf], [0]], policy.initial_state(2))
+        step, along = scores(_random(2, 3, 2), state)
+        assert_array_equal(np.isnan(step), [True, False])
+        assert_array_equal(np.isnan(along), [[True] * 3, [False] * 3])
 
     def test_it_says_that_it_must_be_the_torso(self):
         torso = keras.Sequential([keras.layers.Dense(4), networks.Recurrent(4)])
