@@ -137,6 +137,14 @@ class LatentPolicy(Policy):
     def parent_paths(self) -> dict[Path, tuple[Path, ...]]:
         return self.decoder.parent_paths
 
+    @property
+    def needs_info(self) -> bool:
+        return self._draws_latent or self.decoder.needs_info
+
+    @property
+    def _draws_latent(self) -> bool:
+        return self.mode in ("sample", "prior") and self.encoder.noise_size > 0
+
     def check_likelihood_ratios(self) -> None:
         if self.trainable and self.mode != "sample" and self.encoder.trainable_variables:
             raise ValueError(
@@ -155,8 +163,7 @@ class LatentPolicy(Policy):
 
     def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
         size = self.encoder.noise_size
-        draws_latent = noise is not None and size and self.mode in ("sample", "prior")
-        encoder_noise = noise[:, :size] if noise is not None and draws_latent else None
+        encoder_noise = noise[:, :size] if noise is not None and self._draws_latent else None
         decoder_noise = None if noise is None or noise.shape[1] == size else noise[:, size:]
 
         encoder_rows = self._encoder_rows(rows)

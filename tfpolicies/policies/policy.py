@@ -182,6 +182,11 @@ class Policy(models.Model):
         """Whether the action's distribution depends on the state, and so on earlier steps."""
         return self.state_spec != ()
 
+    @property
+    def needs_info(self) -> bool:
+        """Whether an action has a log-prob only with its step's `info`, as with a random latent."""
+        return False
+
     def check_likelihood_ratios(self) -> None:
         """Raises `ValueError` unless ratios of `log_prob` can train all the trainable weights.
 

@@ -88,6 +88,10 @@ class PolicyWrapper(Policy):
     def has_memory(self) -> bool:
         return self._has_own_state or self.policy.has_memory
 
+    @property
+    def needs_info(self) -> bool:
+        return self.policy.needs_info
+
     def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
         if noise is not None and (size := self.policy.noise_size) < self.noise_size:
             noise = noise[:, :size] if size else None
