@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import attributes, foreign, graphs, layers, rebuilding, training
+from tfpolicies._core import attributes, foreign, graphs, layers, rebuilding, trainability, training
 from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
 from tfpolicies._core.rows import Unpacked, unpack
 from tfpolicies._system import compat, forks
@@ -106,7 +106,10 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
     def inline(call: Call) -> _T:
         return function(unpack(arguments(model), call))
 
-    if not graphs.should_trace() or training.in_pass():  # A stored graph would add no losses.
+    if training.in_pass():  # A stored graph would add no losses.
+        trainability.check(model)
+        return inline(call)
+    if not graphs.should_trace():
         return inline(call)
     key = (key, len(call.batch_shape), *call.leaves)
     if not (graphs.may_trace() or model._cache.has(key)):

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import foreign
-from tfpolicies._system.notices import warn_once
 
 # None outside a training pass; inside one, the `training` argument for users' layers.
 _mode: contextvars.ContextVar[bool | None] = contextvars.ContextVar("mode", default=None)
@@ -31,10 +30,10 @@ def training_pass(*training: keras.Layer) -> Iterator[list[tf.Tensor]]:
     """
     with _in_mode(bool(training)) as scope:
         yield scope.losses
-    scope.losses[:] = filter(_is_at_hand, scope.losses)
-    for variable in _changed(scope, training):
-        if _is_at_hand(value := scope.get_current_value(variable)):
-            variable.assign(value)
+    updates = [(each, scope.get_current_value(each)) for each in _changed(scope, training)]
+    _require_at_hand([*scope.losses, *(value for _, value in updates)])
+    for variable, value in updates:
+        variable.assign(value)
 
 
 @contextlib.contextmanager
@@ -89,16 +88,13 @@ def _in_mode(training: bool) -> Iterator[keras.StatelessScope]:
         _mode.reset(token)
 
 
-def _is_at_hand(tensor: tf.Tensor) -> bool:
-    """False, with a warning, for a tensor that was made inside a layer's own `tf.function`."""
-    if getattr(tensor, "graph", None) in (None, tf.compat.v1.get_default_graph()):
-        return True
-    warn_once(
-        "A layer runs in a tf.function or a graph loop of its own, which its losses, batch "
-        "statistics and dropout seeds cannot leave, so they are not applied. Remove the "
-        "decorator: the whole update is traced anyway."
-    )
-    return False
+def _require_at_hand(tensors: Sequence[tf.Tensor]) -> None:
+    here = None, tf.compat.v1.get_default_graph()
+    if any(getattr(each, "graph", None) not in here for each in tensors):
+        raise ValueError(
+            "A layer runs in a tf.function or a graph loop of its own, which its losses, batch "
+            "statistics and dropout seeds cannot leave. Call it directly, or do without them."
+        )
 
 
 def _changed(scope: keras.StatelessScope, models: Sequence[keras.Layer]) -> list[keras.Variable]:

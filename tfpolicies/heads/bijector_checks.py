@@ -7,9 +7,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import foreign, graphs
+from tfpolicies._core import foreign, graphs, rebuilding
 from tfpolicies._core.layers import tf_variables
-from tfpolicies._system.notices import warn_once
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.distributions import Distribution
 
@@ -43,7 +42,7 @@ def check_bijectors(
         raise ValueError(f"{name}: {error}") from None
 
 
-def warn_of_unreached_weights(
+def refuse_unreached_weights(
     head: keras.Layer, distribute: Callable[[], Distribution], name: str
 ) -> None:
     """TFP reads a Keras weight once, when an object is made, so one made in `set_up` is stale."""
@@ -53,11 +52,12 @@ def warn_of_unreached_weights(
         log_prob = distribution.score(tf.stop_gradient(distribution.draw(None).value))
     for weight, gradient in zip(weights, tape.gradient(log_prob, weights) if weights else ()):
         if gradient is None:
-            warn_once(
-                f"{name}: the log-prob does not depend on {weight.path}, so it will not train. "
+            message = (
+                f"{name}: the log-prob does not depend on {weight.path}, so it would not train. "
                 "Make TFP's distributions and bijectors from Keras weights in `distribution`, "
-                "not in `set_up`."
+                "not in `set_up`; or freeze the weight, if that is meant."
             )
+            rebuilding.refuse(ValueError(message))
 
 
 def _snapshots(value: object) -> list[Snapshot]:

@@ -12,6 +12,7 @@ from absl.testing import absltest, parameterized
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks, testing
 from tfpolicies.runtimes.compiled import CompiledPolicy
+from tfpolicies._core import rebuilding
 from tfpolicies.specs import Spec
 
 tfb = tfp.bijectors
@@ -190,10 +191,11 @@ class HeldObjectsTest(absltest.TestCase):
         tfpolicies.save(policy, path := self.create_tempdir().full_path + "/policy.keras")
         np.testing.assert_allclose(tfpolicies.load(path).log_probs(np.ones(3), [0.5, 1.0]), wanted)
 
-    def test_a_weight_that_tfp_has_read_once_gets_a_warning(self):
-        with self.assertLogs("tfpolicies") as logs:
-            ActorPolicy(_OBSERVATION, Spec((2,)), networks.MLP((4,)), _Stale())
-        self.assertRegex("".join(logs.output), "does not depend on .*stale_scale")
+    def test_a_weight_that_tfp_has_read_once_is_refused_unless_it_was_stored(self):
+        make = lambda: ActorPolicy(_OBSERVATION, Spec((2,)), networks.MLP((4,)), _Stale())
+        self.assertRaisesRegex(ValueError, "does not depend on .*stale_scale", make)
+        with rebuilding.from_config():
+            self.assertLen(make().head.weights, 1)
 
 
 class RefusalTest(absltest.TestCase):

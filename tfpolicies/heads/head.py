@@ -9,15 +9,15 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import attributes, choices, graphs
+from tfpolicies._core import attributes, choices, graphs, trainability
 from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
 from tfpolicies.distributions.adapter import adapt, is_foreign
-from tfpolicies.heads.bijector_checks import check_bijectors, warn_of_unreached_weights
+from tfpolicies.heads.bijector_checks import check_bijectors, refuse_unreached_weights
 from tfpolicies.specs import Spec
 
 
-class Head(attributes.FixedOnceMade, Layer):
+class Head(attributes.FixedOnceMade, Layer, trainability.CallsLayersPlainly):
     """Turns features into a distribution over one action leaf.
 
     A subclass implements `set_up` and `distribution`. Its constructor's arguments are
@@ -90,7 +90,7 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
         _check_draw(example, name)
         check_bijectors(head, example, lambda rows: distribute(head, rows), feature_size, name)
         if is_foreign(given) or example.parameters.get("bijector") is not None:
-            warn_of_unreached_weights(
+            refuse_unreached_weights(
                 head, lambda: distribute(head, tf.ones([1, feature_size])), name
             )
         if is_foreign(given):  # Only a trace shows which of its tensors depend on the features.

@@ -9,10 +9,8 @@ import keras
 import tensorflow as tf
 
 from tfpolicies import bijectors, distributions
-from tfpolicies._core import choices, foreign
+from tfpolicies._core import choices, foreign, training
 from tfpolicies._core.dependencies import Dependencies, Table
-from tfpolicies._system import compat
-from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.conditional import Conditional, Context, Recipe
 from tfpolicies.distributions.within_bounds import WithinBounds, unit_spec
@@ -36,6 +34,7 @@ class ActionPart:
         mixer: If the leaf has parents, the network that joins their values to the features, since
             a head's linear layer could only add their effects.
         recipe: If the leaf has parents, or a table, how to make its distribution later.
+        adds_losses: Whether a head with a recipe has an activity regulariser or calls `add_loss`.
     """
 
     index: int
@@ -44,6 +43,7 @@ class ActionPart:
     head: Head
     mixer: keras.Layer | None = None
     recipe: Recipe | None = None
+    adds_losses: bool = False
 
     @classmethod
     def set_up(
@@ -71,10 +71,12 @@ class ActionPart:
         if "bounds" in example:
             _require_density_alone(distribute(part.head, tf.ones([1, size])), name)
         if parents:
-            _warn_of_activity_losses(part.head, name)
             weights = [*part.head.weights, *(mixer.weights if mixer else ())]
             weights += [variable for variable, _ in foreign.unlisted_variables(part.head)]
             part.recipe = Recipe(part._make, parents, weights, part._make(context, rows, values))
+            with keras.StatelessScope(collect_losses=True) as scope:
+                part._make(context, rows, values)
+            part.adds_losses = bool(scope.losses)
         return part
 
     def distribution(self, inputs: Inputs) -> Distribution:
@@ -82,6 +84,12 @@ class ActionPart:
         context = {name: table.entries for name, table in inputs.items()}
         if self.recipe is None:
             return self._distribute(context, {})
+        if self.adds_losses and self.head.trainable and training.in_pass():
+            raise ValueError(
+                f"{self.dependencies.action.names[self.index]}: its head runs anew for each value "
+                "of its parents, so its activity regularisers and add_loss calls cannot be "
+                "applied. Put them in the torso, or use a weight regulariser."
+            )
         return Conditional(self.recipe, context)
 
     def _make(
@@ -146,14 +154,6 @@ def _squeeze(value: tf.Tensor) -> tf.Tensor:
     """Leaves [-1, 1] as it is, and grows only logarithmically beyond it."""
     inside = tf.minimum(tf.maximum(value, -1.0), 1.0)
     return inside * (1.0 + tf.math.log(tf.maximum(tf.abs(value), 1.0)))
-
-
-def _warn_of_activity_losses(head: Head, name: str) -> None:
-    if any(layer.activity_regularizer is not None for layer in compat.all_layers(head)):
-        warn_once(
-            f"{name}: its head runs only when an action is drawn or scored, so its activity "
-            "regularisers are not applied. Weight regularisers are."
-        )
 
 
 def _require_density_alone(example: Distribution, name: str) -> None:
