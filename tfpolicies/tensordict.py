@@ -16,6 +16,9 @@ from tfpolicies.specs import Nest, sorted_keys
 
 __all__ = ["TensorDict"]
 
+# Keywords of pytorch/tensordict, which must not turn into entries.
+_PYTORCH_OPTIONS = {"batch_size", "device", "names"}
+
 
 class TensorDict(Mapping[Any, Any]):
     """Named NumPy arrays or tensors, nested in mappings and tuples.
@@ -25,7 +28,7 @@ class TensorDict(Mapping[Any, Any]):
         batch = TensorDict({"observation/goal": goals}, reward=rewards)
         batch["observation"]["goal"], batch["observation/goal"], batch["observation", "goal"]
         batch[0], batch[:32], batch[rewards > 0], batch[:, -1]
-        batch | {"reward": 2 * rewards}
+        batch | {"reward": 2 * rewards, ("next", "reward"): rewards}
 
     Where the keys are integers, an integer is a key, and the first row is `batch[0, ...]`.
 
@@ -33,7 +36,7 @@ class TensorDict(Mapping[Any, Any]):
     other objects in place of the leaves, so leaves are checked only against a `batch_shape`.
 
     Args:
-        entries: A mapping, or pairs of key and value. In a string key, `/` nests.
+        entries: A mapping, or pairs of key and value. Keys such as `"a/b"` and `("a", "b")` nest.
         batch_shape: The axes that every leaf must start with; `None` stands for any size.
         **named: More entries.
     """
@@ -49,9 +52,16 @@ class TensorDict(Mapping[Any, Any]):
         batch_shape: Sequence[int | None] | None = None,
         **named: Any,
     ) -> None:
+        for option in named.keys() & _PYTORCH_OPTIONS:
+            raise TypeError(
+                f"TensorDict has no option {option}. State the batch axes as batch_shape; for an "
+                "entry of that name, pass a mapping."
+            )
         pairs = entries.items() if isinstance(entries, Mapping) else entries
         groups: dict[Any, list[tuple[str, Any]]] = {}
         for key, value in itertools.chain(pairs, named.items()):
+            if isinstance(key, tuple) and branches.is_path(key):
+                key, value = key[0], _under(key[1:], value)
             head, rest = key, ""
             if isinstance(key, str) and not isinstance(key, branches.WholeKey):
                 if "" in key.split("/"):
@@ -73,7 +83,7 @@ class TensorDict(Mapping[Any, Any]):
     def from_nest(
         cls, nest: Mapping[Any, Any], batch_shape: Sequence[int | None] | None = None
     ) -> TensorDict:
-        """Like the constructor, but `/` does not nest: `to_dict` gives `nest` back."""
+        """Like the constructor, but keys do not nest: `to_dict` gives `nest` back."""
         if not isinstance(nest, Mapping):
             raise TypeError(
                 f"nest: expected a mapping, got {type(nest).__name__}. Put a tuple or an array "
@@ -117,17 +127,9 @@ class TensorDict(Mapping[Any, Any]):
         """With these entries added or replaced. A path sets that one part, and keeps the rest."""
         if not isinstance(other, Mapping):
             return NotImplemented
-        entries = dict(self._entries)
+        entries: Mapping[Any, Any] = self
         for key, value in other.items():
-            is_path = type(key) is str and "/" in key and key not in entries
-            if is_path:
-                key, _, rest = key.partition("/")
-                branch = entries.get(key, TensorDict())
-                if not isinstance(branch, TensorDict):
-                    raise ValueError(f"Cannot set {rest!r} in {key!r}, which is no mapping.")
-                entries[key] = branch | {rest: value}
-            else:
-                entries[branches.keep_whole(key)] = _freeze(value, whole=True)
+            entries = _set(entries, self._steps_to(key), _freeze(value, whole=True))
         return self._with_entries(entries)
 
     def __eq__(self, other: object) -> bool:
@@ -244,6 +246,14 @@ class TensorDict(Mapping[Any, Any]):
             return found
         raise KeyError(f"{path!r} is not among {[name for name, _ in branches.named_leaves(self)]}")
 
+    def _steps_to(self, key: Any) -> tuple[Any, ...]:
+        """The keys that lead to the part that `key` names, which may be a new one."""
+        if not branches.is_path(key) or key in self._entries:
+            return (key,)
+        if key in self:
+            return self._find(key)
+        return key if isinstance(key, tuple) else tuple(key.split("/"))
+
     def _shapes(self) -> list[leaves.Shape]:
         shapes = (leaves.shape(leaf) for _, leaf in branches.named_leaves(self))
         return [shape for shape in shapes if shape is not None]
@@ -354,6 +364,23 @@ def _child(node: Any, key: Any) -> Any:
     return node._entries[key] if isinstance(node, TensorDict) else node[key]
 
 
+def _under(path: Sequence[Any], value: Any) -> Any:
+    """`value` inside a mapping for each key of the path."""
+    return {path[0]: _under(path[1:], value)} if path else value
+
+
+def _set(node: Any, path: Sequence[Any], value: Any) -> dict[Any, Any]:
+    """The entries of `node`, with `value` at the end of the path."""
+    key, *rest = path
+    entries = dict(node.items())
+    if rest:
+        branch = entries.get(key, {})
+        if not isinstance(branch, Mapping):
+            raise ValueError(f"Cannot set {rest[0]!r} in {key!r}, which is no mapping.")
+        value = _set(branch, rest, value)
+    return {**entries, branches.keep_whole(key): value}
+
+
 def _merge(head: Any, group: list[tuple[str, Any]]) -> Any:
     """The value under `head`, from pairs of the rest of a key and its value."""
     if len(group) == 1 and not group[0][0]:
@@ -380,8 +407,7 @@ def _freeze(node: Any, whole: bool = False) -> Any:
 def _thaw(node: Any) -> Any:
     """The same nest, with a plain dict for each `TensorDict`."""
     if isinstance(node, TensorDict):
-        keys = (str(key) if isinstance(key, branches.WholeKey) else key for key in node)
-        return {key: _thaw(node[key]) for key in keys}
+        return {branches.plain(key): _thaw(part) for key, part in node.items()}
     return branches.tuple_like(node, map(_thaw, node)) if isinstance(node, tuple) else node
 
 
@@ -406,7 +432,7 @@ def _only(node: Any, paths: list[tuple[Any, ...]]) -> Any:
 def _map(function: Callable[..., Any], node: Any, *others: Nest, path: str = "") -> Any:
     """`function(path, leaf, *other_leaves)` at every leaf; each branch keeps its type."""
     if isinstance(node, TensorDict):
-        whole = any(isinstance(key, branches.WholeKey) for key in node)
+        whole = any(isinstance(key, (branches.WholeKey, branches.WholeTuple)) for key in node)
         others = tuple(_keyed_like(other, whole) for other in others)
     for other in others:
         branches.require_alike(node, other, path)
@@ -430,7 +456,7 @@ def _keyed_like(other: Any, whole: bool) -> Any:
     """A mapping's own keys in order, either whole or as paths; its branches wait their turn."""
     if isinstance(other, TensorDict) or not isinstance(other, Mapping):
         return other
-    if not whole and any(isinstance(key, str) and "/" in key for key in other):
+    if not whole and any(map(branches.is_path, other)):
         return TensorDict(other)
     return {key: other[key] for key in sorted_keys(other)}
 

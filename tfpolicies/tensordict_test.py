@@ -47,6 +47,28 @@ class StructureTest(parameterized.TestCase):
     def test_keys_with_slashes_nest(self):
         self.assertEqual(TensorDict({"a/b": 1}, a={"c": 2}).to_dict(), {"a": {"b": 1, "c": 2}})
 
+    def test_a_tuple_key_writes_where_it_reads(self):
+        batch = TensorDict({"next": {"reward": 0, "done": 1}, ("next", "cost"): 2, ("n",): {0: 3}})
+        self.assertEqual(batch.flatten(), {"n/0": 3, "next/cost": 2, "next/done": 1, "next/reward": 0})
+        changed = batch | {("next", "reward"): 4, ("new", "a"): 5, ("new", "b"): 6, "n/0": 7}
+        wanted = {"n": {0: 7}, "new": {"a": 5, "b": 6}, "next": {"cost": 2, "done": 1, "reward": 4}}
+        self.assertEqual(changed.to_dict(), wanted)
+        self.assertEqual(TensorDict(a={"b": 1}).map(max, {("a", "b"): 2})["a", "b"], 2)
+        with self.assertRaisesRegex(ValueError, "no mapping"):
+            _BATCH | {("o", "y", 0): 1}
+
+    @parameterized.named_parameters(*_ROUTES)
+    def test_from_nest_keeps_a_tuple_key_whole(self, route):
+        batch = route(TensorDict.from_nest({("a", "b"): np.arange(4)}))
+        self.assertEqual([(type(key), key) for key in batch.to_dict()], [(tuple, ("a", "b"))])
+        self.assertEqual((batch | {("a", "b"): 1}).to_dict(), {("a", "b"): 1})
+
+    @parameterized.parameters(("batch_size", [7]), ("device", "cpu"), ("names", ["time"]))
+    def test_an_option_of_pytorch_s_is_no_entry(self, name, value):
+        with self.assertRaisesRegex(TypeError, f"no option {name}.*batch_shape"):
+            TensorDict({"a": np.zeros((7, 5))}, **{name: value})
+        self.assertIn(name, TensorDict({name: value}))
+
     @parameterized.parameters(
         ([([1], 0)], TypeError), ([("a/", 0)], ValueError), ([("a", 0), ("a/b", 1)], ValueError)
     )

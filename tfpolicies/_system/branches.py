@@ -18,9 +18,33 @@ class WholeKey(str):
         return not isinstance(other, str) or str.__gt__(self, other)
 
 
+class WholeTuple(tuple[Any, ...]):
+    """A tuple that is one key, and no path."""
+
+    __slots__ = ()
+
+
+def is_path(key: object) -> bool:
+    """Whether the key spells a way through branches, as `"a/b"` and `("a", "b")` do."""
+    if isinstance(key, (WholeKey, WholeTuple)):
+        return False
+    if isinstance(key, tuple):
+        return any(isinstance(part, str) for part in key)
+    return isinstance(key, str) and "/" in key
+
+
 def keep_whole(key: Any) -> Any:
     """The key, marked if it could be taken for a path."""
+    if isinstance(key, tuple):
+        return WholeTuple(key) if is_path(key) else key
     return WholeKey(key) if isinstance(key, str) and ("/" in key or not key) else key
+
+
+def plain(key: Any) -> Any:
+    """The key without the mark of `keep_whole`."""
+    if isinstance(key, WholeTuple):
+        return tuple(key)
+    return str(key) if isinstance(key, WholeKey) else key
 
 
 def is_branch(node: object) -> bool:
