@@ -23,6 +23,10 @@ class Model(attributes.FixedOnceMade, layers.Layer):
     _checker: Arguments | None = None
     _foreign: Sequence[foreign.ForeignWeights] = ()
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        _require_eager_execution()
+        return super().__new__(cls, *args, **kwargs)
+
     @property
     def observation_spec(self) -> Nest:
         """The observation's nest of `specs.Spec`."""
@@ -110,11 +114,20 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
         trainability.check(model)
         return inline(call)
     if not graphs.should_trace():
+        _require_eager_execution()
         return inline(call)
     key = (key, len(call.batch_shape), *call.leaves)
     if not (graphs.may_trace() or model._cache.has(key)):
         return inline(call)
     return model._cache.get(key, lambda: graphs.Graph(inline, call))(call)
+
+
+def _require_eager_execution() -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise ValueError(
+            "tfpolicies needs eager execution. Do not call disable_eager_execution(), and use "
+            "tf.function in place of a tf.Graph. For a Session, load what tfpolicies.export writes."
+        )
 
 
 def _freezable(model: Model) -> list[keras.Layer | keras.Variable]:

@@ -15,6 +15,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tree
 
+from tfpolicies._system import compat
 from tfpolicies.specs import Seed
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -74,9 +75,19 @@ def normal(seeds: tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
 
 
 def fresh_normal(shape: Sequence[int | tf.Tensor] | tf.Tensor) -> tf.Tensor:
-    """Standard normal float32 noise that no global seed can make repeat."""
-    # The raw op with its default seeds asks the operating system for entropy.
-    return tf.raw_ops.RandomStandardNormal(shape=tf.cast(shape, tf.int32), dtype=tf.float32)
+    """Standard normal float32 noise that no global seed can make repeat.
+
+    The exception is `enable_op_determinism`, which asks for just that.
+    """
+    shape = tf.cast(shape, tf.int32)
+    if not compat.is_op_determinism_enabled():
+        # The raw op with its default seeds asks the operating system for entropy.
+        return tf.raw_ops.RandomStandardNormal(shape=shape, dtype=tf.float32)
+    if tf.executing_eagerly():
+        return tf.random.normal(shape)
+    with tf.init_scope():  # By default, the first random op of every graph has the same seed.
+        seed = int(tf.random.uniform([], maxval=2**31 - 1, dtype=tf.int32))
+    return tf.random.normal(shape, seed=seed)
 
 
 def threefry(

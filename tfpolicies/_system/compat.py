@@ -17,6 +17,7 @@ from keras.src.backend.common import global_state
 from keras.src.saving import serialization_lib
 from tensorflow.core.function.trace_type import custom_nest_trace_type, trace_type_builder
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.framework import config
 
 
 class LiteRtMissing(ImportError):
@@ -46,6 +47,11 @@ def session_callable(
 def under_xla() -> bool:
     """Whether the graph being traced is for XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_op_determinism_enabled() -> bool:
+    """Whether `tf.config.experimental.enable_op_determinism` has been called."""
+    return config.is_op_determinism_enabled()
 
 
 def requires_xla(graph: tf.compat.v1.GraphDef) -> bool:

@@ -11,12 +11,14 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from tensorflow.python.framework import config
 
 from tfpolicies import (
     ActorPolicy,
     ConstantPolicy,
     TensorDict,
     UniformPolicy,
+    distributions,
     heads,
     networks,
     testing,
@@ -203,6 +205,25 @@ class TracingTest(parameterized.TestCase):
         drawn = [actions(np.zeros((2, 2), np.float32), seed=seed).numpy() for seed in seeds]
         assert_array_equal(drawn[0], drawn[1])
         self.assertLen(np.unique(drawn[1:]), 16)
+
+    def test_op_determinism_makes_unseeded_calls_follow_the_global_seed(self):
+        self.addCleanup(tf.random.set_seed, None)
+        self.addCleanup(config.disable_op_determinism)
+        tf.config.experimental.enable_op_determinism()
+        runs = []
+        for seed in (0, 0, 1):
+            keras.utils.set_random_seed(seed)
+            one, two = (ActorPolicy(_VECTOR, _VECTOR, _mlp()) for _ in range(2))
+            drawn = [each.actions([0, 0]) for each in (one, one, two)]
+            runs.append([*drawn, distributions.SquashedNormal([0.0, 0.0], 1.0).sample()])
+        assert_array_equal(runs[0], runs[1])
+        self.assertLen(np.unique(runs[1:]), 16)
+
+    def test_graph_mode_is_refused_by_name(self):
+        policy = ConstantPolicy(_VECTOR, _VECTOR)
+        with tf.Graph().as_default():
+            for attempt in (lambda: ActorPolicy(_VECTOR, _VECTOR), lambda: policy.act([0, 0])):
+                self.assertRaisesRegex(ValueError, "needs eager execution", attempt)
 
     def test_a_users_torso_is_listed_once_and_trained(self):
         dense = keras.layers.Dense(2, "tanh")
