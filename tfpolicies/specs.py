@@ -31,6 +31,8 @@ Seed: TypeAlias = "TensorLike | np.random.Generator | None"
 Space: TypeAlias = "Spec | gymnasium.Space | tf.TensorSpec | Mapping[Any, Space] | Sequence[Space]"
 Kind: TypeAlias = Literal["box", "discrete", "binary"]
 
+_MAX_DEPTH = 64  # Saving a much deeper nest would pass Python's limit on recursion.
+
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Spec:
@@ -133,16 +135,23 @@ def from_space(space: Any, name: str = "space") -> Nest:
 
     Raises:
         TypeError: A part has no fixed shape (Text, Graph, Sequence) or is no space.
+        ValueError: It is nested more than 64 levels deep.
     """
+    return _from_space(space, name, 0)
+
+
+def _from_space(space: Any, name: str, depth: int) -> Nest:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{name}: expected a space nested at most {_MAX_DEPTH} levels deep.")
     if isinstance(space, Spec):
         return space
     families = _families(space)
     if families & {"Dict", "Tuple"}:
         space = space.spaces
     if isinstance(space, Mapping):
-        return {key: from_space(space[key], f"{name}/{key}") for key in sorted_keys(space)}
+        return {key: _from_space(space[key], f"{name}/{key}", depth + 1) for key in sorted_keys(space)}
     if isinstance(space, (tuple, list)):
-        return tuple(from_space(part, f"{name}/{i}") for i, part in enumerate(space))
+        return tuple(_from_space(part, f"{name}/{i}", depth + 1) for i, part in enumerate(space))
     if "Box" in families:
         kind: Kind = "binary" if getattr(space, "holds_flags", False) else "box"  # See `FlagMask`.
         return Spec(space.shape, space.dtype, space.low, space.high, kind)

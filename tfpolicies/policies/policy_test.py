@@ -16,11 +16,15 @@ from tensorflow.python.framework import config
 from tfpolicies import (
     ActorPolicy,
     ConstantPolicy,
+    SmoothedPolicy,
     TensorDict,
     UniformPolicy,
     distributions,
     heads,
+    load,
     networks,
+    save,
+    specs,
     testing,
 )
 
@@ -319,6 +323,18 @@ class SpacesTest(parameterized.TestCase):
     def test_spaces_without_a_fixed_shape_are_refused(self, space):
         with self.assertRaisesRegex(TypeError, f"observation/odd: {type(space).__name__}"):
             ActorPolicy({"odd": space}, _VECTOR)
+
+    def test_a_space_that_is_too_deep_to_save_is_refused(self):
+        deep, looped = _VECTOR, {}
+        for _ in range(64):
+            deep = {"a": deep}
+        looped["a"] = (looped,)
+        for space in ({"a": deep}, looped):
+            with self.assertRaisesRegex(ValueError, "observation/a/.* at most 64 levels"):
+                ActorPolicy(space, _VECTOR)
+        path = self.create_tempdir().full_path + "/deep.keras"
+        save(SmoothedPolicy(ActorPolicy(deep, _VECTOR, _mlp())), path)
+        self.assertEqual(load(path).observation_spec, specs.from_space(deep))
 
     @parameterized.parameters(
         heads.Gaussian,
