@@ -149,7 +149,9 @@ def _from_space(space: Any, name: str, depth: int) -> Nest:
     if families & {"Dict", "Tuple"}:
         space = space.spaces
     if isinstance(space, Mapping):
-        return {key: _from_space(space[key], f"{name}/{key}", depth + 1) for key in sorted_keys(space)}
+        return {
+            key: _from_space(space[key], f"{name}/{key}", depth + 1) for key in sorted_keys(space)
+        }
     if isinstance(space, (tuple, list)):
         return tuple(_from_space(part, f"{name}/{i}", depth + 1) for i, part in enumerate(space))
     if "Box" in families:

@@ -49,7 +49,9 @@ class StructureTest(parameterized.TestCase):
 
     def test_a_tuple_key_writes_where_it_reads(self):
         batch = TensorDict({"next": {"reward": 0, "done": 1}, ("next", "cost"): 2, ("n",): {0: 3}})
-        self.assertEqual(batch.flatten(), {"n/0": 3, "next/cost": 2, "next/done": 1, "next/reward": 0})
+        self.assertEqual(
+            batch.flatten(), {"n/0": 3, "next/cost": 2, "next/done": 1, "next/reward": 0}
+        )
         changed = batch | {("next", "reward"): 4, ("new", "a"): 5, ("new", "b"): 6, "n/0": 7}
         wanted = {"n": {0: 7}, "new": {"a": 5, "b": 6}, "next": {"cost": 2, "done": 1, "reward": 4}}
         self.assertEqual(changed.to_dict(), wanted)

@@ -1,4 +1,4 @@
-"""Keeps a layer's attributes in line with its traces and its config, which hold the first values."""
+"""Keeps a layer's attributes in line with its traces and its config, which cannot follow them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _HOOKS = frozenset({"forward", "pure_step", "pure_distribution", "distribution"}
 class FixedOnceMade:
     """After the constructor, refuses new values for its arguments, its parts and its pure methods.
 
-    An argument is any attribute that is named like one. Keras's own, such as `trainable`, stay free.
+    An argument is any attribute named like one. Keras's own, such as `trainable`, stay free.
     """
 
     _is_made = False

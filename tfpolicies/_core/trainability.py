@@ -13,7 +13,7 @@ _LEFT_BY_KERAS = ("train_function", "test_function", "predict_function")
 
 
 class CallsLayersPlainly:
-    """Marks heads and policies: their code has no `training` flag to pass to the layers it calls."""
+    """Marks heads and policies: their code has no `training` flag to pass to its layers."""
 
 
 def check(model: keras.Layer) -> None:

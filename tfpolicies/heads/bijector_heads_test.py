@@ -11,8 +11,8 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks, testing
-from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies._core import rebuilding
+from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Spec
 
 tfb = tfp.bijectors

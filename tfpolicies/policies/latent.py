@@ -275,9 +275,7 @@ class LatentPolicy(Policy):
         return rows.observation["observation"] if self.mode == "given" else rows.observation
 
 
-def _check_parts(
-    encoder: Policy, decoder: Policy, prior: Prior | None, mode: Mode
-) -> None:
+def _check_parts(encoder: Policy, decoder: Policy, prior: Prior | None, mode: Mode) -> None:
     require_policy(encoder, "encoder")
     require_policy(decoder, "decoder")
     if mode not in get_args(Mode):

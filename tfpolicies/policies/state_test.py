@@ -108,7 +108,9 @@ class RecurrentTest(parameterized.TestCase):
         @tf.function(jit_compile=True, autograph=False)
         def scores(rows, state):
             along, _ = policy.unroll(rows, state)
-            return policy.act(rows[:, 0], state).log_prob, along.log_prob(tf.zeros([2, 3], tf.int64))
+            return policy.act(rows[:, 0], state).log_prob, along.log_prob(
+                tf.zeros([2, 3], tf.int64)
+            )
 
         state = tf.nest.map_structure(lambda x: x + [[np.inf], [0]], policy.initial_state(2))
         step, along = scores(_random(2, 3, 2), state)
