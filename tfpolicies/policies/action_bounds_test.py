@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import tfpolicies
 from tfpolicies import ActorPolicy, heads, networks, serving
+from tfpolicies._core import graphs
 
 _X = spaces.Box(-1, 1, (3,))
 
@@ -35,6 +36,10 @@ def _observe(limits, count=None):
 
 
 class BoundsTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())
+
     @parameterized.parameters(heads.Gaussian, heads.Beta, heads.Flow)
     def test_density_entropy_kl_and_moments(self, head):
         p, q = (_vector(1, s, head=head()).distribution(_observe([[3], [10]])) for s in (0, 1))
@@ -111,23 +116,28 @@ class BoundsTest(parameterized.TestCase):
         message = r"limits \(low <= high, within the action space\): a row allows no action"
         with self.assertRaisesRegex(ValueError, message):
             policy.act(observations)
-        step = tfpolicies.CompiledPolicy(policy, 2).act(observations)
-        np.testing.assert_array_equal(np.isnan([step.log_prob, step.action[:, 0]]), [[0, 1]] * 2)
-        with self.assertRaisesRegex(ValueError, message):
-            serving.load_export(tfpolicies.export(policy, self.create_tempdir())).act(observations)
         p, q = (policy.distribution(_observe([[0], [high]])) for high in (1, 2))
         with self.assertRaisesRegex(ValueError, "the same bounds"):
             p.kl_divergence(q)
 
+    def test_the_runtimes_are_loud_about_bounds_that_allow_nothing(self):
+        policy = _policy(spaces.Box(20, 50, (1,)), spaces.Box(-100, 100, (2, 1)))
+        compiled = tfpolicies.CompiledPolicy(policy, 2)
+        exported = serving.load_export(tfpolicies.export(policy, self.create_tempdir()))
+        message = r"limits \(low <= high, within the action space\): a row allows no action"
+        for crossed_or_beside in ([[31], [30]], [[60], [70]]):
+            observations = _observe([[30], [31]], 2)
+            observations["limits"][1] = crossed_or_beside
+            step = compiled.act(observations)
+            np.testing.assert_array_equal(
+                np.isnan([step.log_prob, step.action[:, 0]]), [[0, 1]] * 2
+            )
+            self.assertRaisesRegex(ValueError, message, exported.act, observations)
+
     def test_bounds_beside_the_action_space_allow_nothing(self):
         wide, amount = spaces.Box(-100, 100, (2, 1)), spaces.Box(20, 50, (1,))
         policy, beside = _policy(amount, wide), _observe([[60], [70]])
-        for actor in (
-            policy,
-            serving.load_export(tfpolicies.export(policy, self.create_tempdir())),
-        ):
-            with self.assertRaisesRegex(ValueError, "allows no action"):
-                actor.act(beside)
+        self.assertRaisesRegex(ValueError, "allows no action", policy.act, beside)
         padded = {key: leaf[None] for key, leaf in _observe([[60], [70]], 2).items()}
         self.assertTrue(
             np.isfinite(policy.unroll(padded, valid=[[False, False]])[0].entropy()).all()

@@ -14,6 +14,7 @@ from scipy import stats
 import tfpolicies
 from tfpolicies import distributions, heads, learners, networks, serving, testing
 from tfpolicies.specs import Spec
+from tools import suite
 
 _VECTOR, _ACTION = spaces.Box(-3, 5, (3,)), spaces.Box(0, 4, (2,))
 _register = keras.saving.register_keras_serializable(package="custom_test")
@@ -69,7 +70,8 @@ class CustomPolicyTest(absltest.TestCase):
         decoder = _actor({"observation": _VECTOR, "latent": latent})
         options = tfpolicies.LatentPolicy(_actor(action=latent), decoder, hold=2)
         leaky = Leaky(_VECTOR, spaces.Dict(move=_ACTION, tool=spaces.Discrete(3, start=1)))
-        testing.check_policy({"leaky": leaky, "capped": Capped(options)}, skip=["xla", "litert"])
+        checks = {"skip": ["xla", "litert"]} if suite.IS_LONG else {"only": ["rescoring", "state"]}
+        testing.check_policy({"leaky": leaky, "capped": Capped(options)}, **checks)
 
     def test_the_pure_step_is_the_documented_function_of_its_noise(self):
         policy = Leaky(_VECTOR, spaces.Dict(move=_ACTION, tool=spaces.Discrete(3)))
@@ -106,8 +108,17 @@ class CustomPolicyTest(absltest.TestCase):
         self.assertLen(learners.clone(policy).weights, len(policy.policy.weights) + 2)
         step = policy.pure_step(tfpolicies.Rows(tf.zeros([1, 3])), tf.constant([[0.0, 0, 7]]))
         self.assertEqual((step.action.numpy().tolist(), step.info["note"]), ([[2, 2]], 7))
-        testing.check_policy(policy, custom_objects={"Noting": Noting}, only=["saving", "compiled"])
+        if suite.IS_LONG:
+            own = {"Noting": Noting}
+            testing.check_policy(policy, custom_objects=own, only=["saving", "compiled"])
 
+    def test_a_wrapper_passes_observations_on_to_the_statistics(self):
+        inner = _actor(normalize=True)
+        before = inner.get_weights()
+        Capped(tfpolicies.SmoothedPolicy(inner)).update_normalizer([[0, 1, 2], [2, 3, 4]])
+        self.assertFalse(all(map(np.array_equal, before, inner.get_weights())))
+
+    @suite.long
     def test_a_wrapped_policy_trains_with_ratios_of_one_and_shares_its_statistics(self):
         env = testing.CountingEnv(action_space=_ACTION)
         inner = _actor(env.observation_space, normalize=True)
@@ -133,6 +144,7 @@ class CustomPolicyTest(absltest.TestCase):
         self.assertTrue(smoothed.has_memory)
         self.assertFalse(tfpolicies.SmoothedPolicy(encoder).has_memory)
 
+    @suite.long
     def test_every_runtime_is_an_actor_that_evaluate_takes(self):
         env = testing.GoalTrackingEnv()
         policy = _actor(env.observation_space, env.action_space)

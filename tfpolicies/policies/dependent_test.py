@@ -14,8 +14,10 @@ from scipy import special
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, networks, values
+from tfpolicies._core import graphs
 from tfpolicies.runtimes import signatures
 from tfpolicies.runtimes.interface import Interface
+from tools import suite
 
 _X = spaces.Box(-1, 1, (3,))
 _ACTION = spaces.Dict(target=spaces.Discrete(3, start=-1), amount=spaces.Discrete(4, start=2))
@@ -55,6 +57,10 @@ class DiscreteTest(parameterized.TestCase):
     def setUpClass(cls):
         super().setUpClass()
         cls.policy = _tabled()
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())
 
     @parameterized.parameters(1.0, 0.3)
     def test_probabilities_samples_and_entropy_agree(self, temperature):
@@ -169,6 +175,7 @@ class DiscreteTest(parameterized.TestCase):
         step = tf.function(lambda: self.policy.act(observations, seed=0), jit_compile=True)()
         np.testing.assert_array_equal(np.isnan(step.log_prob), [False, True])
 
+    @suite.long
     def test_an_export_can_mark_such_a_row(self):
         observations = _repeat(_OBSERVATION, 2)
         observations["action_mask"]["amount"][1] = 0
@@ -183,7 +190,9 @@ class DiscreteTest(parameterized.TestCase):
         )
         np.testing.assert_array_equal(outputs["valid"], [True, False])
 
-    @hypothesis.settings(max_examples=12, deadline=None, derandomize=True, database=None)
+    @hypothesis.settings(
+        max_examples=12 if suite.IS_LONG else 3, deadline=None, derandomize=True, database=None
+    )
     @hypothesis.given(strategies.integers(0, 2**32 - 1))
     def test_any_graph_gives_exactly_the_legal_actions_a_total_of_one(self, seed):
         random = np.random.default_rng(seed)

@@ -11,6 +11,7 @@ from scipy import stats
 import tfpolicies
 from tfpolicies import ActorPolicy, ExploringPolicy, heads, learners, networks, testing
 from tfpolicies._core import graphs
+from tools import suite
 
 _X = spaces.Box(-1, 1, (2,))
 _FORCE = spaces.Box(1, 5, (1,))
@@ -120,6 +121,7 @@ class ExploringTest(parameterized.TestCase):
         self.assertTrue(2 <= step.action.min() and step.action.max() <= 3.5)
         self.assertAlmostEqual(np.exp(-step.log_prob).mean(), 1.5, delta=0.02)
 
+    @suite.long
     def test_it_collects_for_a_learner_and_smooths(self):
         env = testing.CountingEnv(action_space=_FORCE)
         inner = _shaken(env.observation_space, _FORCE)

@@ -16,6 +16,8 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import distributions, heads, learners, networks, testing
+from tfpolicies._core import graphs
+from tools import suite
 
 _VECTOR, _ACTION = spaces.Box(-3, 5, (1,)), spaces.Box(0, 4, (2,))
 _ROWS = np.float32([[0.5], [-2.0]])
@@ -37,6 +39,7 @@ class Autoregressive(heads.Head):
 class KerasLayersTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
+        self.enter_context(graphs.without_new_traces())
         keras.utils.set_random_seed(0)
         self.path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.keras")
 
@@ -46,7 +49,22 @@ class KerasLayersTest(parameterized.TestCase):
         np.testing.assert_allclose(*(x.actions(_ROWS, seed=0) for x in (loaded, policy)), 1e-6)
         return loaded
 
-    def test_the_variables_of_a_tf_module_train_save_freeze_and_export(self):
+    def test_the_variables_of_a_tf_module_train_save_and_freeze(self):
+        policy = tfpolicies.ActorPolicy(
+            _VECTOR, _ACTION, networks.MLP((4,), "tanh"), Autoregressive()
+        )
+        held = [policy.head.scale, *policy.head.made.trainable_variables]
+        before, weights = [each.numpy() for each in held], policy.trainable_variables
+        with tf.GradientTape() as tape:
+            scores = policy.log_probs(_ROWS, [[1, 3], [2, 1]])
+        keras.optimizers.SGD(0.01).apply(tape.gradient(scores, weights), weights)
+        self.assertFalse(any(map(np.array_equal, before, held)))
+        self.assert_round_trip(policy)
+        policy.head.trainable = False
+        self.assertLen(self.assert_round_trip(policy).trainable_variables, 2)
+
+    @suite.long
+    def test_the_variables_of_a_tf_module_reach_the_collector_and_exports(self):
         env = testing.CountingEnv(action_space=_ACTION)
         policy = tfpolicies.ActorPolicy(
             _VECTOR, _ACTION, networks.MLP((4,), "tanh"), Autoregressive()
@@ -57,13 +75,12 @@ class KerasLayersTest(parameterized.TestCase):
         learner = learners.PPO(policy, env, **settings).learn(24)
         self.assertLess(learner.history[-1]["kl"], 1e-6)  # The collector had the new weights.
         self.assertFalse(any(map(np.array_equal, before, held)))
-        self.assert_round_trip(policy)
         testing.check_policy(policy, only=["training", "litert", "export"])
-        policy.head.trainable = False
-        self.assertLen(self.assert_round_trip(policy).trainable_variables, 2)
 
     @parameterized.parameters(
-        tf.nn.relu, tf.nn.leaky_relu, tf.nn.swish, tf.tanh, tf.sin, tf.nn.gelu
+        tf.nn.swish,
+        tf.sin,
+        *[tf.nn.relu, tf.nn.leaky_relu, tf.tanh, tf.nn.gelu] if suite.IS_LONG else [],
     )
     def test_a_function_of_tensorflow_s_saves_and_loads(self, activation):
         self.assert_round_trip(
@@ -97,6 +114,11 @@ class KerasLayersTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             _VECTOR, action, networks.Recurrent(2), head, normalize=True
         )
+        step = policy.act(_ROWS, seed=0)
+        scores = policy.log_probs(_ROWS, step.action, info=step.info)
+        np.testing.assert_allclose(scores, step.log_prob, atol=1e-4)
+        if not suite.IS_LONG:
+            return
         settings = dict(rollout_steps=4, epochs=1, xla=False)
         with self.assertLogs("tfpolicies", "WARNING") as logs:
             learners.PPO(policy, testing.CountingEnv(action_space=action), **settings).learn(8)

@@ -27,6 +27,8 @@ from tfpolicies import (
     specs,
     testing,
 )
+from tfpolicies._core import graphs
+from tools import suite
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _OBSERVATION = spaces.Dict(
@@ -274,9 +276,15 @@ _SPACES = st.recursive(
 )
 
 
-class SpacesTest(parameterized.TestCase):
+class _EagerTestCase(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())  # A trace is slower than one call.
+
+
+class SpacesTest(_EagerTestCase):
     @hypothesis.settings(
-        max_examples=40,
+        max_examples=40 if suite.IS_LONG else 6,
         derandomize=True,
         deadline=None,
         database=None,
@@ -290,8 +298,6 @@ class SpacesTest(parameterized.TestCase):
         batch = tf.nest.map_structure(
             lambda leaf: np.broadcast_to(leaf, (2, 3, *np.shape(leaf))), observation
         )
-        tf.config.run_functions_eagerly(True)  # A trace for each example would take much longer.
-        self.addCleanup(tf.config.run_functions_eagerly, False)
         for kind in (ConstantPolicy, lambda *both: ActorPolicy(*both, _mlp(), normalize=True)):
             policy = kind(observation_space, action_space)
             action = tf.nest.map_structure(np.asarray, policy.actions(observation, seed=0))
@@ -314,8 +320,11 @@ class SpacesTest(parameterized.TestCase):
             only=spaces.Discrete(1),
         )
         keras.utils.set_random_seed(0)
-        testing.check_policy(ActorPolicy(odd, odd, _mlp()), skip=["traced", "state", "export"])
-        testing.check_policy(ConstantPolicy(odd, odd), only=["shapes", "space", "saving"])
+        actor, constant = ActorPolicy(odd, odd, _mlp()), ConstantPolicy(odd, odd)
+        testing.check_policy({"actor": actor, "constant": constant}, only=["space"])
+        if suite.IS_LONG:
+            testing.check_policy(actor, skip=["traced", "state", "export"])
+            testing.check_policy(constant, only=["shapes", "saving"])
 
     @parameterized.parameters(
         spaces.Text(5), [spaces.Sequence(_VECTOR)], [spaces.Graph(_VECTOR, None)]
@@ -358,7 +367,7 @@ class SpacesTest(parameterized.TestCase):
             ActorPolicy(_VECTOR, _ACTION, head=head)
 
 
-class WeightlessTest(parameterized.TestCase):
+class WeightlessTest(_EagerTestCase):
     def test_uniform(self):
         rows = tf.nest.map_structure(lambda leaf: np.repeat(leaf[:1], 4000, axis=0), _CLEAN)
         step = UniformPolicy(_OBSERVATION, _ACTION).act(rows, seed=0)

@@ -12,6 +12,7 @@ from scipy import stats
 
 from tfpolicies import ActorPolicy, LatentPolicy, SmoothedPolicy, heads, networks, testing
 from tfpolicies._core import graphs
+from tools import suite
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
 _FRAMES = {"now": _FREE, "goal": _FREE}
@@ -69,7 +70,7 @@ class RecurrentTest(parameterized.TestCase):
         self.assertLen([op for op in short if op.endswith("While")], 1)
         self.assertLen(ops(300), len(short))
 
-    @parameterized.parameters(False, True)
+    @parameterized.parameters([False, True] if suite.IS_LONG else [False])
     def test_gradients_cross_time_but_not_restarts_or_padding(self, jit_compile):
         @tf.function(jit_compile=jit_compile, autograph=False)
         def gradients(rows):
@@ -143,6 +144,10 @@ class RecurrentTest(parameterized.TestCase):
 
 
 class LatentTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())
+
     def test_each_row_has_its_own_timer(self):
         policy, state, infos = LatentPolicy(*_parts(), hold=3), None, []
         for time in range(7):
@@ -202,7 +207,8 @@ class LatentTest(parameterized.TestCase):
 
     @parameterized.parameters("mean", "prior", "given")
     def test_each_mode_rescores_and_unrolls(self, mode):
-        testing.check_policy(_bottleneck().with_mode(mode), only=["state", "saving"])
+        checks = ["state", "saving"] if suite.IS_LONG or mode == "given" else ["state"]
+        testing.check_policy(_bottleneck().with_mode(mode), only=checks)
 
     @parameterized.parameters("action", "kl", "rescored")
     def test_gradients_reach_the_parts(self, source):
@@ -235,6 +241,7 @@ class LatentTest(parameterized.TestCase):
             actions = policy.actions(_frames(3), seed=0)
         self.assertTrue(all(map(np.any, tape.gradient(actions, policy.trainable_variables))))
 
+    @suite.long
     def test_a_hierarchy_of_three_with_nested_latents(self):
         keras.utils.set_random_seed(0)
         latent = {"option": spaces.Discrete(2, start=4), "target": spaces.Box(-1, 1, (1,))}
@@ -296,6 +303,10 @@ class LatentTest(parameterized.TestCase):
 
 
 class SmoothedTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())
+
     @parameterized.parameters((heads.Gaussian, 0.9), (heads.Gaussian, 0.0), (heads.Flow, 0.6))
     def test_marginal_and_autocorrelation(self, head, coefficient):
         action = {"move": _FREE, "tool": spaces.Discrete(2)}
