@@ -31,7 +31,7 @@ Seed: TypeAlias = "TensorLike | np.random.Generator | None"
 Space: TypeAlias = "Spec | gymnasium.Space | tf.TensorSpec | Mapping[Any, Space] | Sequence[Space]"
 Kind: TypeAlias = Literal["box", "discrete", "binary"]
 
-_MAX_DEPTH = 64  # Saving a much deeper nest would pass Python's limit on recursion.
+MAX_DEPTH = 64  # Saving a much deeper nest would pass Python's limit on recursion.
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -135,14 +135,14 @@ def from_space(space: Any, name: str = "space") -> Nest:
 
     Raises:
         TypeError: A part has no fixed shape (Text, Graph, Sequence) or is no space.
-        ValueError: It is nested more than 64 levels deep.
+        ValueError: It is nested far deeper than the 64 levels that a policy takes.
     """
     return _from_space(space, name, 0)
 
 
 def _from_space(space: Any, name: str, depth: int) -> Nest:
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"{name}: expected a space nested at most {_MAX_DEPTH} levels deep.")
+    if depth > 2 * MAX_DEPTH:  # A new model is held to the limit itself; a stored one may pass it.
+        raise ValueError(f"{name}: expected a space nested at most {MAX_DEPTH} levels deep.")
     if isinstance(space, Spec):
         return space
     families = _families(space)

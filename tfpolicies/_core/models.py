@@ -12,7 +12,7 @@ from tfpolicies._core import attributes, foreign, graphs, layers, rebuilding, tr
 from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
 from tfpolicies._core.rows import Unpacked, unpack
 from tfpolicies._system import compat, forks
-from tfpolicies.specs import BatchSize, Nest
+from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest
 
 _T = TypeVar("_T")
 
@@ -25,7 +25,10 @@ class Model(attributes.FixedOnceMade, layers.Layer):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         _require_eager_execution()
-        return super().__new__(cls, *args, **kwargs)
+        try:
+            return super().__new__(cls, *args, **kwargs)
+        except RecursionError:  # Keras walks the arguments before any of our checks can.
+            raise ValueError(f"Expected spaces nested at most {MAX_DEPTH} levels deep.") from None
 
     @property
     def observation_spec(self) -> Nest:

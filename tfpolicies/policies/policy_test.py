@@ -338,8 +338,9 @@ class SpacesTest(_EagerTestCase):
         for _ in range(64):
             deep = {"a": deep}
         looped["a"] = (looped,)
+        self.assertRaisesRegex(ValueError, "nested at most 64", specs.from_space, looped)
         for space in ({"a": deep}, looped):
-            with self.assertRaisesRegex(ValueError, "observation/a/.* at most 64 levels"):
+            with self.assertRaisesRegex(ValueError, "nested at most 64 levels"):
                 ActorPolicy(space, _VECTOR)
         path = self.create_tempdir().full_path + "/deep.keras"
         save(SmoothedPolicy(ActorPolicy(deep, _VECTOR, _mlp())), path)

@@ -84,10 +84,12 @@ class TrainabilityTest(parameterized.TestCase):
         self.assertRaisesRegex(ValueError, "tf.function .*of its own", _losses, policy)
 
     def test_a_frozen_one_may_stay(self):
-        self.assertEmpty(_losses(tfpolicies.ActorPolicy(_BOX, _BOX, _Decorated(trainable=False))))
+        torso = keras.layers.Dense(2, trainable=False)
+        torso.call = tf.function(torso.call)
+        self.assertEmpty(_losses(tfpolicies.ActorPolicy(_BOX, _BOX, torso)))
 
     @parameterized.parameters(
-        _Penalized, lambda: keras.layers.Dense(2, activity_regularizer=keras.regularizers.L2())
+        _Penalized, lambda: keras.layers.ActivityRegularization(l2=0.1)
     )
     def test_a_dependent_head_s_losses_are_refused(self, make):
         action, head = {"a": spaces.Discrete(2), "b": _BOX}, {"b": _Through(make())}
