@@ -10,6 +10,7 @@ from hypothesis import strategies
 from tfpolicies import bijectors, distributions
 from tfpolicies.distributions.adapter import adapt
 from tfpolicies.specs import Spec
+from tools import suite
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 _FREE, _UNIT, _WIDE = Spec((2,)), Spec((2,), low=-1, high=1), Spec((2,), low=[-2, 0], high=[2, 5])
@@ -153,6 +154,7 @@ class AdapterTest(parameterized.TestCase):
             np.testing.assert_allclose(again, draw.log_prob, rtol=1e-6, atol=1e-4)
             self.assertTrue(np.isfinite(ours.log_prob([_WIDE.low, _WIDE.high, _WIDE.low])).all())
 
+    @suite.long
     def test_under_autograph(self):
         for case in ("mixture", "narrower"):
             ours = adapt(*_CASES[case](), "action")

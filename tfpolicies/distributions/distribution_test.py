@@ -14,6 +14,7 @@ from ai_edge_litert.interpreter import Interpreter
 from tfpolicies import distributions as ds
 from tfpolicies._math import special
 from tfpolicies.specs import Spec
+from tools import suite
 
 tfd = tfp.distributions
 
@@ -65,6 +66,13 @@ _KINDS = {
 _each_kind = parameterized.named_parameters(*_KINDS.items())
 
 
+def _these_kinds_or_all(*names):
+    """For slow checks of what the kinds share, which only the long suite makes on each."""
+    return parameterized.named_parameters(
+        (name, make) for name, make in _KINDS.items() if suite.IS_LONG or name in names
+    )
+
+
 def _inputs(*batch, dtype=np.float32):
     return tf.constant(np.random.default_rng(0).standard_normal((*batch, 3)), dtype)
 
@@ -112,7 +120,7 @@ class ConformanceTest(parameterized.TestCase):
             if (standard := p.standard()) is not None:
                 self.assertEqual((standard.spec, standard.batch_shape), (p.spec, batch))
 
-    @_each_kind
+    @_these_kinds_or_all("Joint")
     def test_a_graph_of_unknown_batch_size_with_autograph(self, make):
         def run(x):
             p = make(x)
@@ -124,7 +132,7 @@ class ConformanceTest(parameterized.TestCase):
         with mock.patch.dict(os.environ, AUTOGRAPH_STRICT_CONVERSION="1"):
             _assert_close(traced(_inputs(4)), run(_inputs(4)))
 
-    @_each_kind
+    @_these_kinds_or_all("Categorical", "SquashedNormal")
     def test_xla_and_litert_agree(self, make):
         x, run = _inputs(4), functools.partial(_everything, make)
         # Mild noise: without its record, a value near a bound magnifies the last digit of tanh.

@@ -11,9 +11,10 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks, testing
-from tfpolicies._core import rebuilding
+from tfpolicies._core import graphs, rebuilding
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Spec
+from tools import suite
 
 tfb = tfp.bijectors
 _OBSERVATION = Spec((3,), low=-1, high=1)
@@ -105,8 +106,18 @@ class _Bandit(gymnasium.Env):
 
 
 class ContractTest(absltest.TestCase):
+    @suite.long
     def test_the_whole_contract(self):
         testing.check_policy(_policy())
+
+    @graphs.without_new_traces()
+    def test_a_step_scores_again_exactly_and_reaches_every_weight(self):
+        policy, observations = _policy(), np.float32([[0.5, -1, 0], [1, 0.2, -0.7]])
+        step = tf.nest.map_structure(np.asarray, policy.act(observations, seed=0))
+        with tf.GradientTape() as tape:
+            scores = policy.log_probs(observations, step.action, info=step.info)
+        np.testing.assert_allclose(scores, step.log_prob, atol=1e-4)
+        self.assertTrue(all(map(np.any, tape.gradient(scores, policy.trainable_weights))))
 
     def test_a_returned_distribution_is_a_snapshot_that_can_be_rebatched(self):
         policy = _policy()
@@ -121,6 +132,7 @@ class ContractTest(absltest.TestCase):
         np.testing.assert_allclose(swapped.log_prob(actions), step.log_prob[::-1], atol=1e-3)
         self.assertGreater(np.min(before.kl_divergence(policy.distribution(observations))), 1e-4)
 
+    @suite.long
     def test_compiled_policy_holds_a_modules_weights_until_it_is_refreshed(self):
         policy = ActorPolicy(_OBSERVATION, _ACTION, networks.MLP((4,)), Autoregressive())
         compiled, observation = CompiledPolicy(policy), np.ones(3, "f")
@@ -137,6 +149,7 @@ class ContractTest(absltest.TestCase):
         self.assertTrue(compiled.uses_litert)
 
 
+@suite.long
 class TrainingTest(parameterized.TestCase):
     @parameterized.parameters(
         (learners.PPO, Autoregressive, dict(rollout_steps=64, epochs=2)),

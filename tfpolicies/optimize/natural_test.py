@@ -5,12 +5,14 @@ from absl.testing import absltest, parameterized
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tfpolicies import optimize
+from tools import suite
 
 _MODES = {
     "eager": lambda function: function,
     "traced": tf.function,
     "xla": tf.function(jit_compile=True),
 }
+_SLOW_TEST_MODES = list(_MODES) if suite.IS_LONG else ["traced"]
 _ALL_MODES = parameterized.named_parameters(*_MODES.items())
 
 
@@ -81,7 +83,7 @@ class ConjugateGradientTest(parameterized.TestCase):
 
 class LineSearchTest(parameterized.TestCase):
     @parameterized.product(
-        mode=list(_MODES),
+        mode=_SLOW_TEST_MODES,
         case=[
             (lambda x: x, 0.07, 0.25),  # The KL limit decides.
             (lambda x: -((x - 0.2) ** 2), 9.0, 0.25),  # The longer steps overshoot.
@@ -103,7 +105,7 @@ class LineSearchTest(parameterized.TestCase):
 
 
 class NaturalStepTest(parameterized.TestCase):
-    @parameterized.product(mode=list(_MODES), dtype=["float32", "float64"])
+    @parameterized.product(mode=_SLOW_TEST_MODES, dtype=["float32", "float64"])
     def test_equals_the_dense_step(self, mode, dtype):
         model = _Softmax(dtype)
         fisher, gradient = model.fisher_and_gradient()
@@ -120,7 +122,7 @@ class NaturalStepTest(parameterized.TestCase):
         measured = [model.kl(), model.surrogate() - before, 1]
         assert_allclose(result[1:], measured, atol=1e-6)
 
-    @parameterized.product(mode=list(_MODES), advantage=[0.0, np.nan])
+    @parameterized.product(mode=_SLOW_TEST_MODES, advantage=[0.0, np.nan])
     def test_useless_advantages_change_nothing(self, mode, advantage):
         model = _Softmax("float32")
         model.advantages[:] = advantage

@@ -9,6 +9,7 @@ from scipy import special, stats
 import tfpolicies
 from tfpolicies import ActorPolicy, heads, networks, serving
 from tfpolicies._core import graphs
+from tools import suite
 
 _X = spaces.Box(-1, 1, (3,))
 
@@ -120,6 +121,7 @@ class BoundsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "the same bounds"):
             p.kl_divergence(q)
 
+    @suite.long
     def test_the_runtimes_are_loud_about_bounds_that_allow_nothing(self):
         policy = _policy(spaces.Box(20, 50, (1,)), spaces.Box(-100, 100, (2, 1)))
         compiled = tfpolicies.CompiledPolicy(policy, 2)

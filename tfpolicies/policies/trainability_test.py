@@ -88,9 +88,7 @@ class TrainabilityTest(parameterized.TestCase):
         torso.call = tf.function(torso.call)
         self.assertEmpty(_losses(tfpolicies.ActorPolicy(_BOX, _BOX, torso)))
 
-    @parameterized.parameters(
-        _Penalized, lambda: keras.layers.ActivityRegularization(l2=0.1)
-    )
+    @parameterized.parameters(_Penalized, lambda: keras.layers.ActivityRegularization(l2=0.1))
     def test_a_dependent_head_s_losses_are_refused(self, make):
         action, head = {"a": spaces.Discrete(2), "b": _BOX}, {"b": _Through(make())}
         policy = tfpolicies.ActorPolicy(_BOX, action, networks.MLP(()), head, depends_on={"b": "a"})
