@@ -126,10 +126,10 @@ def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: C
 
 
 def _require_eager_execution() -> None:
-    if not tf.compat.v1.executing_eagerly_outside_functions():
+    if compat.is_eager_execution_disabled():
         raise ValueError(
-            "tfpolicies needs eager execution. Do not call disable_eager_execution(), and use "
-            "tf.function in place of a tf.Graph. For a Session, load what tfpolicies.export writes."
+            "tfpolicies needs eager execution. Do not call disable_eager_execution(); for a "
+            "Session, load what tfpolicies.export writes."
         )
 
 

@@ -5,5 +5,6 @@ py_package(
     visibility = ["//tfpolicies:__subpackages__"],
     deps = [
         "//tfpolicies:base",
+        "//tfpolicies/_system",
     ],
 )

@@ -17,6 +17,7 @@ from keras.src.backend.common import global_state
 from keras.src.saving import serialization_lib
 from tensorflow.core.function.trace_type import custom_nest_trace_type, trace_type_builder
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import config
 
 
@@ -47,6 +48,11 @@ def session_callable(
 def under_xla() -> bool:
     """Whether the graph being traced is for XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_eager_execution_disabled() -> bool:
+    """Whether `tf.compat.v1.disable_eager_execution` has been called."""
+    return eager_context.default_execution_mode != eager_context.EAGER_MODE
 
 
 def is_op_determinism_enabled() -> bool:

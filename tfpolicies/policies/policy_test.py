@@ -2,6 +2,7 @@
 
 import collections
 import types
+from unittest import mock
 
 import hypothesis
 import keras
@@ -11,6 +12,7 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
 from tfpolicies import (
@@ -225,11 +227,14 @@ class TracingTest(parameterized.TestCase):
         assert_array_equal(runs[0], runs[1])
         self.assertLen(np.unique(runs[1:]), 16)
 
-    def test_graph_mode_is_refused_by_name(self):
+    def test_disabled_eager_execution_is_refused_by_name(self):
         policy = ConstantPolicy(_VECTOR, _VECTOR)
-        with tf.Graph().as_default():
-            for attempt in (lambda: ActorPolicy(_VECTOR, _VECTOR), lambda: policy.act([0, 0])):
-                self.assertRaisesRegex(ValueError, "needs eager execution", attempt)
+        # These are the two settings that it changes. TensorFlow itself cannot switch back.
+        self.enter_context(mock.patch.object(context, "default_execution_mode", context.EAGER_MODE))
+        self.enter_context(context.eager_mode())
+        tf.compat.v1.disable_eager_execution()
+        for attempt in (lambda: ActorPolicy(_VECTOR, _VECTOR), lambda: policy.act([0, 0])):
+            self.assertRaisesRegex(ValueError, "needs eager execution", attempt)
 
     def test_a_users_torso_is_listed_once_and_trained(self):
         dense = keras.layers.Dense(2, "tanh")
