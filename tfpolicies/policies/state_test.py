@@ -205,11 +205,6 @@ class LatentTest(parameterized.TestCase):
             np.all(act({**frames, "now": 9 + frames["now"]}).info["latent"] != step.info["latent"])
         )
 
-    @parameterized.parameters("mean", "prior", "given")
-    def test_each_mode_rescores_and_unrolls(self, mode):
-        checks = ["state", "saving"] if suite.IS_LONG or mode == "given" else ["state"]
-        testing.check_policy(_bottleneck().with_mode(mode), only=checks)
-
     @parameterized.parameters("action", "kl", "rescored")
     def test_gradients_reach_the_parts(self, source):
         policy, frames = _bottleneck(), _frames(3)
@@ -240,15 +235,6 @@ class LatentTest(parameterized.TestCase):
         with tf.GradientTape() as tape:
             actions = policy.actions(_frames(3), seed=0)
         self.assertTrue(all(map(np.any, tape.gradient(actions, policy.trainable_variables))))
-
-    @suite.long
-    def test_a_hierarchy_of_three_with_nested_latents(self):
-        keras.utils.set_random_seed(0)
-        latent = {"option": spaces.Discrete(2, start=4), "target": spaces.Box(-1, 1, (1,))}
-        middle = ActorPolicy({"observation": _FRAMES, "latent": _FREE}, latent, _mlp())
-        manager = LatentPolicy(_parts()[0], middle, hold=4)
-        policy = SmoothedPolicy(_disturbed(LatentPolicy(manager, _parts(latent)[1], hold=2)))
-        testing.check_policy(policy, only=["space", "rescoring", "state"])
 
     @parameterized.parameters(
         ({"hold": 0}, ValueError, "hold"),
@@ -300,6 +286,22 @@ class LatentTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "encoder: .*mask_key=None"):
             LatentPolicy(ActorPolicy(observed, three, _mlp()), decoder)
         LatentPolicy(ActorPolicy(observed, three, _mlp(), mask_key=("action_mask",)), decoder)
+
+
+class LatentEpisodeTest(parameterized.TestCase):
+    @parameterized.parameters("mean", "prior", "given")
+    def test_each_mode_rescores_and_unrolls(self, mode):
+        checks = ["state", "saving"] if suite.IS_LONG or mode == "given" else ["state"]
+        testing.check_policy(_bottleneck().with_mode(mode), only=checks)
+
+    @suite.long
+    def test_a_hierarchy_of_three_with_nested_latents(self):
+        keras.utils.set_random_seed(0)
+        latent = {"option": spaces.Discrete(2, start=4), "target": spaces.Box(-1, 1, (1,))}
+        middle = ActorPolicy({"observation": _FRAMES, "latent": _FREE}, latent, _mlp())
+        manager = LatentPolicy(_parts()[0], middle, hold=4)
+        policy = SmoothedPolicy(_disturbed(LatentPolicy(manager, _parts(latent)[1], hold=2)))
+        testing.check_policy(policy, only=["space", "rescoring", "state"])
 
 
 class SmoothedTest(parameterized.TestCase):
