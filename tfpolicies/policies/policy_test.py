@@ -229,7 +229,7 @@ class TracingTest(parameterized.TestCase):
 
     def test_disabled_eager_execution_is_refused_by_name(self):
         policy = ConstantPolicy(_VECTOR, _VECTOR)
-        # These are the two settings that it changes. TensorFlow itself cannot switch back.
+        # These restore the two settings that it changes, since TensorFlow cannot switch back.
         self.enter_context(mock.patch.object(context, "default_execution_mode", context.EAGER_MODE))
         self.enter_context(context.eager_mode())
         tf.compat.v1.disable_eager_execution()

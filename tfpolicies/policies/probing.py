@@ -13,11 +13,6 @@ if TYPE_CHECKING:
     from tfpolicies.policies.policy import Policy
 
 
-def overrides_act(policy: Policy) -> bool:
-    """Never, since `Policy` refuses that."""
-    return False
-
-
 def example_row(policy: Policy) -> Rows:
     """One row that is valid for the policy, in which every mask allows everything."""
     bounded = models.arguments(policy).bounded
