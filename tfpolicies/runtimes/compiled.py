@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tfpolicies._core import graphs, models, tensors
 from tfpolicies._core.arguments import Call, as_batch_shape
-from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._core.layout import Builder, Layout, builder
 from tfpolicies._system import checks, compat, forks
@@ -65,14 +64,10 @@ class CompiledPolicy:
         self._programs: dict[Hashable, Program] = {}
         self._checked: dict[Hashable, Program] = {}
 
-        weights = lowering.step_weights(policy)
-        self._variables = tf_variables(weights)
+        self._variables = tf_variables(lowering.step_weights(policy))
         self._reader = graphs.trace(self._weights_in_graph, [])
         self._weights = self._read_weights()
-        # A tf.function inside a tf.Module reads the variables themselves, not what is fed.
-        self._foreign = [
-            (w.value, tf.Variable(w.value)) for w in weights if isinstance(w, ForeignWeight)
-        ]
+        self._unfed: set[int] = set()
         self.uses_litert = True
         if not self._refreshed:
             example = self._spaces["observation"].zeros([self.batch_size])
@@ -137,10 +132,9 @@ class CompiledPolicy:
 
     def _take(self, weights: list[np.ndarray]) -> None:
         with self._lock.current:
+            is_stale = any(not np.array_equal(self._weights[i], weights[i]) for i in self._unfed)
             self._weights = weights
-            for variable, snapshot in self._foreign:
-                snapshot.assign(variable)
-            if not self._refreshed:
+            if is_stale or not self._refreshed:
                 self._programs, self._checked, self._refreshed = {}, {}, True
             for program in self._programs.values():
                 program.feed(self._weights)
@@ -164,14 +158,7 @@ class CompiledPolicy:
 
     def _choose_runtime(self, program: Program) -> None:
         """Lowers the program to LiteRT, or else says why not and gives it a TensorFlow graph."""
-        snapshots = {id(variable.handle): copy for variable, copy in self._foreign}
-        reads_foreign = bool(snapshots) and program.trace(snapshots)
-        if self.uses_litert and reads_foreign:
-            warn_once(
-                "CompiledPolicy falls back to tf.function, since the policy reads the variables "
-                "of a tf.Module inside a tf.function of its own. Remove that for LiteRT's speed."
-            )
-        elif self.uses_litert:
+        if self.uses_litert:
             try:
                 program.lower(constant_weights=not self._refreshed)
                 return
@@ -180,8 +167,7 @@ class CompiledPolicy:
             except compat.LiteRtMissing as error:
                 warn_once(f"Policies act through tf.function, which is slower. {error}")
         self.uses_litert = False
-        if not snapshots:
-            program.trace({})
+        program.trace()
 
     def _function(self, example: Call, greedy: bool) -> Callable[..., list[tf.Tensor]]:
         def function(
@@ -192,6 +178,7 @@ class CompiledPolicy:
             step = lowering.step_with_weights(
                 self.policy, weights, example.with_flat(list(leaves)), greedy, noise
             )
+            self._note_unfed_weights()
             action, state, info = (
                 self._spaces[name].flatten(getattr(step, name))
                 for name in ("action", "state", "info")
@@ -199,6 +186,22 @@ class CompiledPolicy:
             return [*action, step.log_prob, *state, *info]
 
         return function
+
+    def _note_unfed_weights(self) -> None:
+        """Finds the weights that the graph being traced reads from their variables, not as fed.
+
+        A layer's own `tf.function` does that. It is harmless in a frozen, pretrained part.
+        """
+        captured = set(map(id, tf.compat.v1.get_default_graph().external_captures))
+        for index, weight in enumerate(lowering.step_weights(self.policy)):
+            if id(self._variables[index].handle) in captured:
+                if weight.trainable:
+                    raise ValueError(
+                        f"policy: it reads its weight {weight.value.name} inside a tf.function of "
+                        "its own, where a snapshot cannot take its place. Remove that decorator, "
+                        "or freeze the layer."
+                    )
+                self._unfed.add(index)
 
     def _in_chunks(self, call: Call, greedy: bool, random: np.random.Generator) -> Leaves:
         size, rank = math.prod(call.batch_shape), len(call.batch_shape)

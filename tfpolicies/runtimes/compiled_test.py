@@ -174,6 +174,26 @@ class CompiledTest(parameterized.TestCase):
         with mock.patch.object(os, "dup2", side_effect=AssertionError("It was redirected.")):
             self.assertTrue(CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR)).uses_litert)
 
+    def test_weights_behind_a_tf_function_are_refused_unless_frozen(self):
+        variable = tf.Variable([1.0, 2.0])
+        scale = tf.function(lambda x: variable * x)
+
+        class Scaled(keras.Layer):
+            def build(self, shape):
+                self.held = variable
+
+            def call(self, x):
+                return scale(x)
+
+        with self.assertRaisesRegex(ValueError, "tf.function of its own"):
+            CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR, Scaled()))
+        policy = ActorPolicy(_VECTOR, _VECTOR, Scaled(trainable=False))
+        compiled = CompiledPolicy(policy)
+        for _ in range(2):
+            variable.assign_add([1.0, 1.0])
+            compiled.refresh()
+            _assert_same(*(x.act(_rows(), deterministic=True) for x in (compiled, policy)))
+
     def test_a_failed_lookup_is_a_value_error_that_does_not_grow(self):
         codes, embedding = spaces.Box(0, 9, (2,), np.int64), keras.layers.Embedding(10, 2)
         compiled = CompiledPolicy(ActorPolicy(codes, _VECTOR, preprocessors=embedding))

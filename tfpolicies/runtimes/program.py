@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,24 +51,13 @@ class Program:
         self._empty = empty
         self.feed(self._weights)
 
-    def trace(self, snapshots: Mapping[int, tf.Variable]) -> bool:
-        """Uses a TensorFlow graph, in which copies stand in for the variables that it reads itself.
-
-        Args:
-            snapshots: Each copy, by the `id` of the handle of the variable that it stands for.
-
-        Returns:
-            Whether the graph reads any of them.
-        """
+    def trace(self) -> None:
+        """Uses a TensorFlow graph."""
         count = len(self._leaves)
         specs = list(map(lowering.spec_of, (*self._leaves, self._noise, *self._weights)))
-        graph = graphs.trace(lambda *x: self._function(x[:count], x[count], x[count + 1 :]), specs)
-        reads_any = any(id(each) in snapshots for each in graph.captured_inputs)
-        graph.set_external_captures(
-            [snapshots[id(x)].handle if id(x) in snapshots else x for x in graph.captured_inputs]
+        self._graph = graphs.trace(
+            lambda *x: self._function(x[:count], x[count], x[count + 1 :]), specs
         )
-        self._graph = graph
-        return reads_any
 
     def feed(self, weights: Leaves) -> None:
         """Acts with these weights from now on."""
