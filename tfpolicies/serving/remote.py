@@ -24,7 +24,7 @@ from tfpolicies.serving import endpoints
 from tfpolicies.serving.grpc_transport import GrpcTransport
 from tfpolicies.serving.rest_transport import RestTransport
 from tfpolicies.serving.throttle import Throttle
-from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply, Transport
+from tfpolicies.serving.transport import Endpoint, NotFound, Reply, Transport
 from tfpolicies.specs import Nest
 from tfpolicies.step import Step
 
@@ -217,7 +217,7 @@ class RemotePolicy(client.Client):
             except ConnectionError as error:
                 wait = pause * _JITTER.uniform(1, 1.5)  # So that clients do not return as one.
                 if attempts > self._retries or time.monotonic() + wait >= deadline:
-                    raise (Busy if isinstance(error, Busy) else ConnectionError)(
+                    raise ConnectionError(
                         f"{self._source} is unavailable (attempts: {attempts}): {error}"
                     ) from None
             except TimeoutError as error:

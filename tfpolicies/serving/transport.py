@@ -24,8 +24,8 @@ class Reply(NamedTuple):
     version: int | None
 
 
-class Busy(ConnectionError, RuntimeError):
-    """The server has no thread free, or a gateway limits the rate. Callers catch either base."""
+class Busy(ConnectionError):
+    """The server has no thread free, or a gateway limits the rate."""
 
 
 class NotFound(ValueError):
