@@ -1,9 +1,8 @@
-"""Lists the public API. `python -m tools.api` rewrites docs/api.md, and adds to the pin.
+"""Lists the public API. `python -m tools.api` rewrites docs/api.md and the pin.
 
-The pin only grows. When a signature is widened, its old line stays, and must still be honoured.
+The pin holds today's names, so that a change to them shows in a review.
 """
 
-import ast
 import dataclasses
 import importlib
 import inspect
@@ -80,60 +79,30 @@ def attributes(cls: type) -> list[str]:
     return re.findall(r"^ {4}(\w+): ", section, re.MULTILINE)
 
 
-def honours(line: str, current: set[str]) -> bool:
-    """Whether a program that relies on a pinned line works with the `current` lines."""
-    if line in current:
-        return True
-    name, bracket, old = line.partition("(")
-    owner, _, member = name.rpartition(".")
-    objects = dict(public_objects())
-    # A method may have moved to a public base class.
-    bases = public_bases(objects[owner], objects) if owner in objects else []
-    names = [name, *(f"{key}.{member}" for key, value in objects.items() if value in bases)]
-    return any(
-        found in names and bracket == opens and (not bracket or _accepts(new, old))
-        for found, opens, new in (each.partition("(") for each in current)
-    )
+def promises(cls: type, objects: dict[str, Any]) -> set[str]:
+    """The class's methods, attributes and settings, each as it follows the class's name."""
+    found = [f".{member}" for member, _ in members(cls, objects)]
+    found += [f".{attribute}" for attribute in attributes(cls)]
+    settings_type = getattr(cls, "settings_type", None)
+    for field in dataclasses.fields(settings_type) if settings_type else ():
+        found.append(f" setting {field.name}={field.default}")
+    return set(found)
 
 
-def _accepts(new: str, old: str) -> bool:
-    """Whether every call that fitted the old parameters fits the new, with the same defaults."""
-    (old_order, before), (new_order, now) = _parameters(old), _parameters(new)
-    kept = all(name in now and before[name] in (None, now[name]) for name in before)
-    optional = all(now[name] is not None for name in now.keys() - before.keys())
-    return kept and optional and new_order[: len(old_order)] == old_order
-
-
-def _parameters(text: str) -> tuple[list[str], dict[str, str | None]]:
-    """The positional names, and every parameter's default; `None` if it is required."""
-    source = re.sub(r"<class '([\w.]+)'>", r"\1", text)
-    arguments = ast.parse(f"def f({source}: ...").body[0].args
-    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
-    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
-    pairs = [*zip(positional, defaults)]
-    pairs += zip([each.arg for each in arguments.kwonlyargs], arguments.kw_defaults)
-    found = {name: default and ast.unparse(default) for name, default in pairs}
-    stars = {"*": arguments.vararg, "**": arguments.kwarg}
-    return positional, found | {star: "" for star, given in stars.items() if given}
-
-
-def pin() -> set[str]:
-    """One line for each name, method, setting and flag that programs may rely on."""
+def pin() -> list[str]:
+    """One line for each name, method, setting and flag, under the class that defines it."""
     objects, lines = dict(public_objects()), []
     for name, value in objects.items():
         lines.append(name + call_signature(value))
         if inspect.isclass(value):
-            lines += [f"{name}.{member}" for member, _ in members(value, objects)]
-            lines += [f"{name}.{attribute}" for attribute in attributes(value)]
-            settings_type = getattr(value, "settings_type", None)
-            for field in dataclasses.fields(settings_type) if settings_type else ():
-                lines.append(f"{name} setting {field.name}={field.default}")
+            inherited = [promises(base, objects) for base in public_bases(value, objects)]
+            lines += [name + each for each in promises(value, objects).difference(*inherited)]
     for name in main.COMMANDS:
         command, options = main.module_of(name), flags.FlagValues()
         command.define_flags(options)
         lines.append(" ".join(["tfpolicies", name, *command.ARGUMENTS]))
         lines += [f"tfpolicies {name} --{flag}={options[flag].default}" for flag in options]
-    return set(lines)
+    return sorted(lines)
 
 
 def reference() -> str:
@@ -175,5 +144,4 @@ def markdown(docstring: str | None) -> str:
 if __name__ == "__main__":
     root = pathlib.Path(__file__).parent.parent
     (root / REFERENCE).write_text(reference(), encoding="utf-8")
-    lines = pin() | set((root / PIN).read_text("utf-8").splitlines())
-    (root / PIN).write_text("\n".join(sorted(lines)) + "\n", encoding="utf-8")
+    (root / PIN).write_text("\n".join(pin()) + "\n", encoding="utf-8")
