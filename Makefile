@@ -21,7 +21,7 @@ test: dev
 
 # The same, and what is too slow for every change: see tools/suite.py.
 test-long: dev
-	PATH="$(BIN):$$PATH" tools/run_tests.sh $(BAZEL_FLAGS) --test_env=TEST_LONG=1
+	TEST_LONG=1 PATH="$(BIN):$$PATH" tools/run_tests.sh --test_timeout=3600 $(BAZEL_FLAGS)
 
 test-quick: dev
 	"$(BIN)/python" -m pytest --quiet --disable-warnings @tools/quick_tests.txt

@@ -5,7 +5,7 @@ py_package(
     name = "tests",
     data = ["//:manual"],
     env = {"TF_USE_LEGACY_KERAS": "1"},
-    shard_count = 5,
+    shard_count = 2,
     test_deps = [
         ":tests",
         "//tools",

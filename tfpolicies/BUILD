@@ -1,5 +1,5 @@
 load("@rules_python//python:defs.bzl", "py_library")
-load("//tools:defs.bzl", "py_package")
+load("//tools:defs.bzl", "pooled_tests", "py_package")
 
 # The whole library, and the one target for other workspaces. Its third-party packages come from
 # the Python toolchain's environment.
@@ -37,6 +37,11 @@ py_package(
     exclude = ["__main__.py"],
     visibility = [":__subpackages__"],
     deps = ["//tfpolicies/_system"],
+)
+
+pooled_tests(
+    name = "pooled_tests",
+    shard_count = 4,
 )
 
 # A package is visible only to the layers above its own.

@@ -6,6 +6,29 @@ _LAUNCHER = Label("//tools:launch.py")
 _SUITE = Label("//tools:suite.py")
 _LIBRARY = Label("//tfpolicies")
 
+# Starting TensorFlow takes as long as many a package's tests, so under `//...` these packages
+# share the processes of `pooled_tests`. Any other has a process of its own.
+_POOLED = ["tfpolicies"] + ["tfpolicies/" + name for name in [
+    "_core",
+    "_math",
+    "_system",
+    "bijectors",
+    "cli",
+    "distributions",
+    "environments",
+    "heads",
+    "learners",
+    "networks",
+    "offline",
+    "optimize",
+    "policies",
+    "replay",
+    "runtimes",
+    "serving",
+    "testing",
+    "values",
+]]
+
 def py_package(name, deps = [], visibility = None, exclude = [], **test_options):
     """A library of the directory's modules, and `py_tests` for its tests.
 
@@ -24,33 +47,56 @@ def py_package(name, deps = [], visibility = None, exclude = [], **test_options)
     )
     py_tests(**test_options)
 
-def py_tests(data = [], test_deps = [], shard_count = 1, tags = [], **attributes):
+def py_tests(data = [], shard_count = 1, tags = [], **attributes):
     """`all_tests`, which runs every `*_test.py` here in one process; and a target for each file.
 
-    Those are tagged `manual`, so that `//...` leaves them out. All have the whole library and
-    `testdata/` in reach.
+    Those that would repeat a test are tagged `manual`, so that `//...` leaves them out. All have
+    the whole library and `testdata/` in reach.
 
     Args:
         data: More files for the tests.
-        test_deps: More libraries for them.
-        shard_count: How many processes share `all_tests`. Each should take a minute or two.
+        shard_count: How many processes share `all_tests`.
         tags: For every target.
-        **attributes: More attributes of `py_test`, such as `env`.
+        **attributes: `test_deps`, which are more libraries, and attributes of `py_test`.
     """
     sources = native.glob(["**/*_test.py"])
     testdata = native.glob(["testdata/**"], exclude = ["**/__pycache__/**"], allow_empty = True)
-    env = attributes.pop("env", {})
-    targets = [(source[:-len(".py")], [source], 1, ["manual"]) for source in sources]
-    for name, srcs, shards, own_tags in targets + [("all_tests", sources, shard_count, [])]:
-        py_test(
-            name = name,
-            srcs = srcs + [_LAUNCHER, _SUITE],
-            main = _LAUNCHER,
-            deps = [_LIBRARY] + test_deps,
-            data = testdata + data,
-            env = env | {"TEST_FILES": " ".join(["$(rootpath :{})".format(x) for x in srcs])},
-            shard_count = shards,
-            tags = tags + own_tags,
-            timeout = "long",
-            **attributes
-        )
+    native.filegroup(name = "test_files", srcs = sources, visibility = ["//tfpolicies:__pkg__"])
+    native.filegroup(name = "test_data", srcs = testdata + data, visibility = ["//tfpolicies:__pkg__"])
+    for source in sources:
+        _test(source[:-len(".py")], [source], [":test_data"], tags = tags + ["manual"], **attributes)
+    _test(
+        "all_tests",
+        [":test_files"],
+        [":test_data"],
+        shard_count = shard_count,
+        tags = tags + (["manual"] if native.package_name() in _POOLED else []),
+        **attributes
+    )
+
+def pooled_tests(name, shard_count):
+    """The tests of all pooled packages. A file stays in one process, which makes its fixtures once.
+
+    Args:
+        name: The target's name.
+        shard_count: How many processes share the files.
+    """
+    _test(
+        name,
+        ["//{}:test_files".format(package) for package in _POOLED],
+        ["//{}:test_data".format(package) for package in _POOLED],
+        env = {"TEST_SHARD_BY_FILE": "1"},
+        shard_count = shard_count,
+    )
+
+def _test(name, srcs, data, test_deps = [], env = {}, **attributes):
+    py_test(
+        name = name,
+        srcs = srcs + [_LAUNCHER, _SUITE],
+        main = _LAUNCHER,
+        deps = [_LIBRARY] + test_deps,
+        data = data,
+        env = env | {"TEST_FILES": " ".join(["$(rootpaths {})".format(x) for x in srcs])},
+        timeout = "long",
+        **attributes
+    )

@@ -36,5 +36,14 @@ def start_afresh() -> None:
     notices.warn_once.cache_clear()
 
 
+def keep_own_files() -> None:
+    """Leaves this shard its share of the files, in place of absltest's share of the methods."""
+    count = int(os.environ.pop("TEST_TOTAL_SHARDS", "1"))
+    index = int(os.environ.pop("TEST_SHARD_INDEX", "0"))
+    os.environ["TEST_FILES"] = " ".join(os.environ["TEST_FILES"].split()[index::count])
+
+
 if __name__ == "__main__":
+    if os.environ.get("TEST_SHARD_BY_FILE"):
+        keep_own_files()
     absltest.main()

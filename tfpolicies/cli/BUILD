@@ -3,7 +3,6 @@ load("//tools:defs.bzl", "py_package")
 py_package(
     name = "cli",
     data = ["//tfpolicies/interop:sb3_samples"],
-    shard_count = 2,
     visibility = ["//tfpolicies:above_layer_8"],
     deps = [
         "//tfpolicies/_core",

@@ -4,7 +4,6 @@ py_package(
     name = "interop",
     # TF-Agents needs Keras 2 behind tf.keras from the start of the process.
     env = {"TF_USE_LEGACY_KERAS": "1"},
-    shard_count = 2,
     visibility = ["//tfpolicies:above_layer_5"],
     deps = [
         "//tfpolicies/_core",

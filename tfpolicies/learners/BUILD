@@ -2,7 +2,6 @@ load("//tools:defs.bzl", "py_package")
 
 py_package(
     name = "learners",
-    shard_count = 3,
     visibility = ["//tfpolicies:above_layer_6"],
     deps = [
         "//tfpolicies/_core",

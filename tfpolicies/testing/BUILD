@@ -2,7 +2,6 @@ load("//tools:defs.bzl", "py_package")
 
 py_package(
     name = "testing",
-    shard_count = 3,
     visibility = ["//tfpolicies:above_layer_7"],
     deps = [
         "//tfpolicies/_core",
