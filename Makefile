@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+FLOOR ?= .venv-floor
 # For SAC's long runs in `make scores`.
 SEEDS ?= 1,2,3
 BIN := $(abspath $(VENV))/bin
 # pip compiles byte-code as it installs, which more than halves TensorFlow's import time.
 INSTALL := "$(BIN)/python" -m pip install --constraint constraints.txt --editable
 
-.PHONY: run test test-long test-quick lint install dev tf-agents bench scores
+.PHONY: run test test-long test-quick test-floor lint install dev tf-agents bench scores
 
 # Trains on Pendulum. Runs are never overwritten, so a repeat goes to runs/pendulum-2, and so on.
 run: install
@@ -25,6 +26,16 @@ test-long: dev
 
 test-quick: dev
 	"$(BIN)/python" -m pytest --quiet --disable-warnings @tools/quick_tests.txt
+
+# The quick tests beside the oldest TensorFlow, which has no wheels for Python 3.13.
+test-floor: $(FLOOR)/.installed
+	$(FLOOR)/bin/python -m pytest --quiet --disable-warnings @tools/quick_tests.txt
+
+$(FLOOR)/.installed: pyproject.toml constraints-floor.txt tools/install_tf_agents.sh
+	$(PYTHON) -m venv $(FLOOR)
+	$(FLOOR)/bin/python -m pip install --quiet --constraint constraints-floor.txt ".[test]"
+	tools/install_tf_agents.sh $(FLOOR)/bin/python
+	@touch $@
 
 lint: dev
 	"$(BIN)/ruff" check .
