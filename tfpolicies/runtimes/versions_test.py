@@ -110,7 +110,7 @@ class VersionsTest(parameterized.TestCase):
         (dict(version="1"), TypeError),
         (dict(version=True), TypeError),
         (dict(keep=0), ValueError),
-        (dict(keep=1.5), TypeError),
+        (dict(keep=1.5), ValueError),
     )
     def test_bad_options_change_nothing(self, options, error):
         with self.assertRaisesRegex(error, next(iter(options))):
