@@ -1,6 +1,6 @@
 """Random mixes of spaces, heads, dependencies, memory and wrappers keep the contract.
 
-`COMBINATIONS=100-199` tries those seeds in place of the usual few.
+`TEST_LONG=1 COMBINATIONS=100-199` tries those seeds in place of the usual few.
 """
 
 import os
@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import heads, networks, testing
+from tools import suite
 
 # Each takes half a minute. Between them, these have every wrapper, masks, bounds and parents.
 _SEEDS = [4, 7, 11]
@@ -129,6 +130,7 @@ class _Recipe:
         return policy
 
 
+@suite.long
 class CombinationsTest(parameterized.TestCase):
     @parameterized.parameters(*_SEEDS)
     def test_a_random_policy_keeps_the_contract(self, seed):

@@ -16,6 +16,7 @@ from tests import samples
 from tfpolicies import serving
 from tfpolicies.cli import recipe, score_file
 from tfpolicies.learners.checkpoint import load_policy
+from tools import suite
 
 TESTDATA = pathlib.Path(__file__).absolute().parent / "testdata"
 RELEASES = FIRST, SECOND = "release-0.1", "release-0.2"
@@ -56,7 +57,8 @@ class FormatsTest(parameterized.TestCase):
     def test_checkpoint(self, release, name):
         learner = samples.learner(name).restore(TESTDATA / release / f"{name}.zip")
         self.assert_recorded(samples.outputs(learner.policy), release, name)
-        self.assertEqual(learner.learn(4).steps, 12)
+        if release == FIRST or name == "Cloning" or suite.IS_LONG:  # The oldest of each.
+            self.assertEqual(learner.learn(4).steps, 12)
         policy = load_policy(TESTDATA / release / f"{name}.zip", learner.policy)
         self.assert_recorded(samples.outputs(policy), release, name)
 

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import networks, serving, testing
+from tools import suite
 
 _BOX = spaces.Box(-1, 1, (2,))
 
@@ -89,11 +90,10 @@ class ExportTest(parameterized.TestCase):
         self.assertRaisesRegex(ValueError, "use_cudnn=False", tfpolicies.export, hidden, self.base)
 
     @parameterized.parameters(
-        (spaces.Box(0, 1, (3,)),),
-        (spaces.Box(10, 20, (3,)),),
-        (spaces.Box(-9, 0, (3,), np.int64),),
-        (spaces.MultiBinary(3),),
-        (spaces.Discrete(2),),
+        suite.cases(
+            [spaces.Box(10, 20, (3,)), spaces.MultiBinary(3)],
+            [spaces.Box(0, 1, (3,)), spaces.Box(-9, 0, (3,), np.int64), spaces.Discrete(2)],
+        )
     )
     def test_a_torso_that_mixes_rows_is_refused(self, space):
         mixer = _Applies(lambda x: 100 * (x - tf.reduce_mean(x, 0)))

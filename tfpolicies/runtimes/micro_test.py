@@ -14,6 +14,7 @@ import tfpolicies
 from tfpolicies import ActorPolicy, heads, networks, values
 from tfpolicies._core import graphs
 from tfpolicies._core.layout import Layout
+from tools import suite
 
 try:
     from tflite_micro.python.tflite_micro import runtime
@@ -97,7 +98,9 @@ class MicroTest(parameterized.TestCase):
         self.path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.tflite")
 
     @absltest.skipIf(runtime is None, "tflite-micro is not installed")
-    @parameterized.parameters(*_POLICIES)
+    @parameterized.parameters(
+        suite.cases(["clipped", "discrete", "gru"], ["continuous", "lstm", "image"])
+    )
     def test_micro_takes_the_live_actions(self, name):
         policy, observations = _made(name)
         self.assertIsNone(
@@ -107,7 +110,7 @@ class MicroTest(parameterized.TestCase):
         assert_allclose(got, _live_actions(policy, observations), atol=1e-5)
 
     @absltest.skipIf(runtime is None, "tflite-micro is not installed")
-    @parameterized.parameters("continuous", "discrete", "gru", "image")
+    @parameterized.parameters(suite.cases(["continuous", "image"], ["discrete", "gru"]))
     def test_int8_runs_in_micro_and_moves_as_reported(self, name):
         policy, observations = _made(name)
         drift = tfpolicies.export_litert(policy, self.path, quantize=observations)

@@ -3,6 +3,7 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 
 from tfpolicies.runtimes import names
+from tools import suite
 
 _KEYS = st.text(".x20_/-aé ", max_size=6) | st.text(max_size=4) | st.integers(-2, 2)
 
@@ -24,7 +25,9 @@ class NamesTest(parameterized.TestCase):
         self.assertEqual(names.tensor_names("o", [("a", "b"), ("a_b",)]), ["o/a/b", "o/a_b.x."])
         self.assertEqual(names.tensor_names("o", [(0,), ("0",)]), ["o/0", "o/0.x."])
 
-    @hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=300)
+    @hypothesis.settings(
+        derandomize=True, deadline=None, database=None, max_examples=300 if suite.IS_LONG else 40
+    )
     @hypothesis.given(st.lists(st.lists(_KEYS, min_size=1, max_size=2).map(tuple), max_size=6))
     def test_names_are_valid_distinct_and_reversible(self, paths):
         found = names.tensor_names("state", paths)

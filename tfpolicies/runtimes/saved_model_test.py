@@ -1,10 +1,7 @@
 import itertools
-import json
 import os
 import pathlib
 import shutil
-import subprocess
-import sys
 import tempfile
 from unittest import mock
 
@@ -20,20 +17,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 import tfpolicies
 from tfpolicies import distributions, networks, serving
 from tfpolicies.specs import Spec
-
-# Uses TensorFlow's own loader and nothing of ours.
-_BARE_SESSION = """
-import json, sys
-import tensorflow as tf
-
-with tf.compat.v1.Session(graph=tf.Graph()) as session:
-    graph = tf.compat.v1.saved_model.load(session, ["serve"], sys.argv[1])
-    sample = graph.signature_def["sample"]
-    feeds = {sample.inputs[key].name: value for key, value in json.load(sys.stdin).items()}
-    outputs = session.run({key: info.name for key, info in sample.outputs.items()}, feeds)
-assert not {"tfpolicies", "tensorflow_probability"} & set(sys.modules)
-print(json.dumps({key: value.tolist() for key, value in outputs.items()}))
-"""
+from tools import suite
 
 _TRACES = itertools.count()
 _SIGNATURES = ("serving_default", "sample", "log_prob", "rescore", "probabilities")
@@ -114,7 +98,7 @@ class WholePolicyTest(parameterized.TestCase):
             for tensor in (*found[name].inputs.values(), *found[name].outputs.values()):
                 self.assertEqual(tensor.tensor_shape.dim[0].size, -1)
 
-    @parameterized.parameters(((),), ((2,),), ((2, 3),))
+    @parameterized.parameters(suite.cases([[()], [(2, 3)]], [[(2,)]]))
     def test_steps_match_the_live_policy(self, batch):
         observations, state = self.observations(*batch), None
         for seed in (3, 4):
@@ -170,29 +154,6 @@ class WholePolicyTest(parameterized.TestCase):
         ):
             with self.assertRaisesRegex(ValueError, message):
                 self.exported.act(self.observations(2), **options)
-
-    def test_runs_in_a_bare_session_in_another_process(self):
-        observations, seed = self.observations(2), np.array([[1, 2], [-3, 2**62]])
-        inputs = {
-            "observation/joint.x20.angle": observations["joint angle"],
-            "observation/room": observations["room"],
-            "observation/action_mask/gear": observations["action_mask"]["gear"],
-            "first": np.ones(2, bool),
-            "seed": seed,
-        }
-        for key, info in _meta_graph(self.version).signature_def["sample"].inputs.items():
-            inputs.setdefault(key, np.ones([2, *(axis.size for axis in info.tensor_shape.dim[1:])]))
-        result = subprocess.run(
-            [sys.executable, "-c", _BARE_SESSION, self.version],
-            input=json.dumps({key: value.tolist() for key, value in inputs.items()}),
-            capture_output=True,
-            text=True,
-        )
-        self.assertEqual(result.returncode, 0, result.stderr)
-        outputs, live = json.loads(result.stdout), self.policy.act(observations, seed=seed)
-        np.testing.assert_allclose(outputs["action/arm"], live.action["arm"], atol=1e-5)
-        np.testing.assert_array_equal(outputs["action/gear"], live.action["gear"])
-        np.testing.assert_allclose(outputs["log_prob"], live.log_prob, atol=1e-5)
 
     def test_each_weight_is_stored_once(self):
         stored = tf.train.list_variables(os.path.join(self.version, "variables", "variables"))

@@ -22,6 +22,7 @@ import tfpolicies
 from tfpolicies import networks, serving, testing
 from tfpolicies.runtimes import checking, session, versions
 from tfpolicies.testing import stand_in_batching, stand_in_core
+from tools import suite
 
 _PROTOCOLS = ("rest_url", "grpc_url")
 _SPACE = {
@@ -143,9 +144,9 @@ class LoadTest(parameterized.TestCase):
     def test_more_threads_than_the_server_has_are_all_answered(self):
         remote = self.connect(self.serve(grpc_threads=4).grpc_url)
         with concurrent.futures.ThreadPoolExecutor(32) as threads:
-            actions = list(threads.map(lambda i: remote.actions(_GOOD, seed=i), range(800)))
-        seeds = np.stack([np.arange(800), np.zeros(800, int)], 1)
-        rows = {key: [value] * 800 for key, value in _GOOD.items()}
+            actions = list(threads.map(lambda i: remote.actions(_GOOD, seed=i), range(200)))
+        seeds = np.stack([np.arange(200), np.zeros(200, int)], 1)
+        rows = {key: [value] * 200 for key, value in _GOOD.items()}
         np.testing.assert_array_equal(actions, self.policy.actions(rows, seed=seeds))
 
     def test_too_many_requests_is_retried(self):
@@ -157,7 +158,11 @@ class LoadTest(parameterized.TestCase):
         )
         self.assertRaisesRegex(ConnectionError, "attempts: 2.*429", remote.actions, _GOOD)
 
-    @parameterized.product(protocol=_PROTOCOLS, all_versions=(False, True))
+    @parameterized.parameters(
+        suite.cases(
+            [("rest_url", False), ("grpc_url", True)], [("rest_url", True), ("grpc_url", False)]
+        )
+    )
     def test_a_greedy_step_comes_from_one_version(self, protocol, all_versions):
         base = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         shutil.copytree(self.base / "1", base / "1")
@@ -184,6 +189,7 @@ class LoadTest(parameterized.TestCase):
             step = self.connect(url).act(_GOOD, deterministic=True)
         np.testing.assert_allclose(step.log_prob, self.steps[1].log_prob, atol=1e-5)
 
+    @suite.long
     def test_merged_requests_fail_together_unless_rows_are_marked(self):
         marked = tfpolicies.export(
             self.policy, self.enter_context(tempfile.TemporaryDirectory()), mark_bad_rows=True

@@ -28,6 +28,7 @@ from tfpolicies.runtimes import metadata
 from tfpolicies.serving import rest_transport
 from tfpolicies.specs import Spec
 from tfpolicies.testing.stand_in import StandInServer
+from tools import suite
 
 _PROTOCOLS = ("rest_url", "grpc_url")
 _REAL_SERVER = shutil.which("tensorflow_model_server")
@@ -287,6 +288,7 @@ class FailureTest(parameterized.TestCase):
             self.assertEqual(patient.act(_AWKWARD).log_prob, -2)
         self.assertRaisesRegex(ValueError, "closed", patient.act, _AWKWARD)
 
+    @suite.long
     def test_works_from_names_alone_when_the_manifest_is_stripped(self):
         with mock.patch.object(metadata, "attach"):
             version = tfpolicies.export(_masked, _base("stripped"))

@@ -1,5 +1,8 @@
 """Every head and policy passes the contract, and the contract catches what it claims to."""
 
+import contextlib
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -9,13 +12,19 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing, values
 from tfpolicies.heads import log_scale
-from tfpolicies.testing import contract
+from tfpolicies.runtimes import frozen, lowering
+from tfpolicies.testing import contract, contract_live
+from tools import suite
 
 _VECTOR = spaces.Box(-1, 1, (3,))
 _ACTION = spaces.Box(-2, 2, (2,))
 _MASKED = spaces.Dict(x=_VECTOR, action_mask=spaces.MultiBinary(4))
 _MIXED = spaces.Dict(move=_ACTION, tool=spaces.Discrete(4, start=-2))
 _MIXED_MASKED = spaces.Dict(x=_VECTOR, action_mask=spaces.Dict(tool=spaces.MultiBinary(4)))
+_STRUCTURED = {
+    "units": {"features": spaces.Box(-5, 5, (4, 3)), "valid": spaces.MultiBinary(4)},
+    "arm": {"angle": _ACTION, "tool": spaces.Discrete(3)},
+}
 
 
 def _mlp():
@@ -124,27 +133,100 @@ def _weightless():
     return LatentPolicy(encoder, tfpolicies.ConstantPolicy(observed, _MIXED), hold=2)
 
 
-# Each group shares one process for its exports.
-_GROUPS = {
-    "stateless": {
-        "gaussian": _normalized_gaussian,
-        "flows": _flows,
-        "other continuous heads": _other_continuous_heads,
-        "discrete": _discrete_from_images,
-        "uniform": lambda: tfpolicies.UniformPolicy(_MIXED_MASKED, _MIXED),
-        "wrapped constant": lambda: tfpolicies.PolicyWrapper(
-            tfpolicies.ConstantPolicy(_MIXED_MASKED, _MIXED)
-        ),
-    },
-    "dependent": {"dependent": _dependent},
-    "exploring": {"exploring": _exploring},
-    "stateful": {
-        "options": _options,
-        "Q-network": _q_network,
-        "bottleneck": _bottleneck,
-        "smoothed recurrent": _smoothed_recurrent,
-    },
+def _planner():
+    """With `_dependent`, it has the operations of all the others."""
+    image, mask = spaces.Box(0, 255, (4, 4, 1), np.uint8), {"option": spaces.MultiBinary(3)}
+    plan = {"goal": _ACTION, "option": spaces.Discrete(3)}
+    observed = {"image": image, "room": spaces.Discrete(3), "action_mask": mask}
+    before = keras.Sequential([keras.layers.Dense(4, "gelu"), keras.layers.LayerNormalization()])
+    spline = heads.Flow(couplings=1, hidden_sizes=(4,), coupling="spline", bins=2)
+    decoder = ActorPolicy(
+        {"observation": observed, "latent": plan},
+        {"mixture": _ACTION, "point": _ACTION, "spline": _ACTION},
+        networks.Recurrent(4, before=before),
+        {"mixture": heads.Mixture(2), "point": heads.Deterministic(), "spline": spline},
+        preprocessors={
+            "observation/image": networks.ConvNet([(2, 3, 1)], 2),
+            "observation/room": keras.layers.Embedding(3, 2),
+        },
+        mask_key=None,
+    )
+    encoder = tfpolicies.ConstantPolicy(observed, plan)
+    return tfpolicies.SmoothedPolicy(LatentPolicy(encoder, decoder, hold=2))
+
+
+@keras.saving.register_keras_serializable(package="contract_test")
+class Gate(keras.Layer):
+    input_keys = ("arm", "units")
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = keras.layers.Dense(4)
+
+    def call(self, parts):
+        return self.dense(parts["arm"]) * parts["units"]
+
+
+def _branches():
+    arm = {"angle": keras.Input((2,), name="angle"), "tool": keras.Input((), name="tool")}
+    reader = keras.Model(arm, keras.layers.Embedding(3, 2)(arm["tool"]) + arm["angle"])
+    preprocessors = {"units": networks.SetEncoder(4), "arm": reader}
+    return ActorPolicy(_STRUCTURED, _ACTION, Gate(), preprocessors=preprocessors, normalize=True)
+
+
+def _named_inputs():
+    units = {"features": keras.Input((4, 3)), "valid": keras.Input((4,))}
+    given = {"units": units, "arm": {"angle": keras.Input((2,)), "tool": keras.Input((3,))}}
+    joined = keras.layers.Concatenate()([networks.SetEncoder(4)(units), *given["arm"].values()])
+    torso = networks.Recurrent(3, before=keras.Model(given, joined))
+    return ActorPolicy(_STRUCTURED, spaces.Discrete(3), torso)
+
+
+_POLICIES = {
+    "gaussian": _normalized_gaussian,
+    "flows": _flows,
+    "other continuous heads": _other_continuous_heads,
+    "discrete": _discrete_from_images,
+    "uniform": lambda: tfpolicies.UniformPolicy(_MIXED_MASKED, _MIXED),
+    "wrapped constant": lambda: tfpolicies.PolicyWrapper(
+        tfpolicies.ConstantPolicy(_MIXED_MASKED, _MIXED)
+    ),
+    "dependent": _dependent,
+    "exploring": _exploring,
+    "options": _options,
+    "Q-network": _q_network,
+    "bottleneck": _bottleneck,
+    "smoothed recurrent": _smoothed_recurrent,
+    "weightless": _weightless,
+    "planner": _planner,
+    "branches": _branches,
+    "named inputs": _named_inputs,
 }
+# A runtime sees only operations, so these stand for all in the short suite.
+_COVERING = "dependent", "planner"
+_MATHEMATICS = "shapes", "space", "seeds", "rescoring", "state", "saturation", "density", "saving"
+_RUNTIMES = "eager", "xla", "compiled", "litert", "onnx", "export"
+_SHARING = [check for check in contract._CHECKS if check not in _MATHEMATICS + _RUNTIMES]
+
+
+@functools.cache
+def _policy(name):
+    keras.utils.set_random_seed(0)
+    return _disturbed(_POLICIES[name]())
+
+
+def _operations(policy):
+    """Each kind of operation in a sampled step, with its dtypes, and its rank if that exceeds 4."""
+    step = frozen.FrozenStep(policy)
+    example = step.example("sample", 3)
+    run = lambda *leaves: step(dict(zip(example, leaves)))
+    graph = lowering.trace("step", run, list(map(lowering.spec_of, example.values()))).graph
+    found = set()
+    for operation in graph.get_operations():
+        tensors = *operation.inputs, *operation.outputs
+        rank = max([4, *(each.shape.rank or 0 for each in tensors)])
+        found.add((operation.type, rank, *sorted({each.dtype.name for each in tensors})))
+    return found
 
 
 def _disturbed(policy):
@@ -220,18 +302,32 @@ class ContractTest(parameterized.TestCase):
         super().setUp()
         keras.utils.set_random_seed(0)
 
-    @parameterized.parameters(*_GROUPS)
-    def test_our_policies_pass(self, group):
-        policies = {name: _disturbed(make()) for name, make in _GROUPS[group].items()}
+    def check(self, names, checks):
+        policies = {name: _policy(name) for name in names}
         before = [policy.get_weights() for policy in policies.values()]
-        testing.check_policy(policies, only=list(contract._CHECKS))  # With ONNX.
+        testing.check_policy(policies, only=checks)
         np.testing.assert_equal([policy.get_weights() for policy in policies.values()], before)
 
-    def test_a_latent_policy_of_weightless_parts_passes(self):
-        testing.check_policy(_weightless(), skip=["traced", "xla", "litert", "export"])
+    @parameterized.parameters(*_POLICIES)
+    def test_the_mathematics(self, name):
+        # For the few steps of a policy without state, tracing would take longer than they do.
+        with contextlib.nullcontext() if _policy(name).state_spec else contract_live.eagerly():
+            self.check([name], _MATHEMATICS)
+
+    def test_the_runtimes(self):
+        self.check(_POLICIES if suite.IS_LONG else _COVERING, _RUNTIMES)
+
+    def test_threads_forks_training_and_bad_rows(self):
+        self.check(_POLICIES if suite.IS_LONG else ["options"], _SHARING)
+
+    def test_the_covering_policies_have_every_operation(self):
+        found = {name: _operations(_policy(name)) for name in _POLICIES}
+        covered = set().union(*(found[name] for name in _COVERING))
+        lacking = {name: each - covered for name, each in found.items() if each - covered}
+        self.assertEmpty(lacking, "Use these in one of _COVERING.")
 
     def test_every_head_and_policy_is_listed(self):
-        policies = [make() for group in _GROUPS.values() for make in group.values()]
+        policies = map(_policy, _POLICIES)
         listed = {type(layer) for policy in policies for layer in policy._flatten_layers()}
         public = [getattr(heads, name) for name in heads.__all__]
         # Registration is what lets a class be saved, so it also finds those not yet exported.
@@ -245,7 +341,7 @@ class ContractTest(parameterized.TestCase):
             and not each.__module__.endswith("_test")
         }
         self.assertContainsSubset([tfpolicies.SmoothedPolicy, heads.Flow], ours)
-        self.assertEmpty(ours - listed - {heads.Head}, "Add a policy with these to _GROUPS.")
+        self.assertEmpty(ours - listed - {heads.Head}, "Add a policy with these to _POLICIES.")
 
     @parameterized.parameters(
         ("wide entropy", "shapes", r"the entropy has shape \(1,\)"),

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import bijectors, heads, learners, networks, testing
+from tools import suite
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 _BOX = spaces.Box(-2, 2, (2,))
@@ -96,7 +97,10 @@ class TfpHeadsTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             observations, spaces.Dict(actions), networks.MLP((8,)), chosen
         )
-        testing.check_policy(policy)
+        testing.check_policy(policy, skip=suite.RUNTIMES)
+
+    def test_tfp_s_linear_algebra_converts(self):
+        testing.check_head(TfpHead("tril"), _BOX, only=["litert"])
 
     def test_forward_may_return_them(self):
         policy, observations = _Custom(), np.float32([[0.5, -1], [1, 0]])
@@ -114,7 +118,7 @@ class TfpHeadsTest(parameterized.TestCase):
         with self.assertRaisesRegex(error, message):
             tfpolicies.ActorPolicy(_BOX, _BOX, networks.MLP((4,)), TfpHead(kind))
 
-    @parameterized.parameters(learners.PPO, learners.TRPO)
+    @parameterized.parameters(suite.cases([learners.PPO], [learners.TRPO]))
     def test_they_train(self, learner):
         keras.utils.set_random_seed(0)
         chosen = {"ours": heads.Mixture(2), "tril": TfpHead("tril")}
@@ -126,7 +130,7 @@ class TfpHeadsTest(parameterized.TestCase):
 
         before = errors()
         options = {"learning_rate": 0.01} if learner is learners.PPO else {"max_kl": 0.05}
-        learner(policy, _Aim(), rollout_steps=128, **options).learn(1280)
+        learner(policy, _Aim(), rollout_steps=128, xla=False, **options).learn(1280)
         np.testing.assert_array_less(errors(), 0.7 * before)
 
 

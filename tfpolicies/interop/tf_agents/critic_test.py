@@ -13,6 +13,7 @@ from tf_agents.utils import common
 import tfpolicies
 from tfpolicies import heads, networks, values
 from tfpolicies.interop import tf_agents
+from tools import suite
 
 BOX, ARM, CHOICE = spaces.Box(-1, 1, (2,)), spaces.Box(0, 4, (1,)), spaces.Discrete(3)
 MASKED = spaces.Dict(x=BOX, action_mask=spaces.MultiBinary(3))
@@ -69,9 +70,10 @@ class CriticTest(parameterized.TestCase):
         self.x = self.random.uniform(-1, 1, (ROWS, 2, 2)).astype(np.float32)
 
     @parameterized.parameters(
-        (agents.SacAgent, heads.Gaussian),
-        (agents.Td3Agent, heads.Deterministic),
-        (agents.CqlSacAgent, heads.Gaussian),
+        suite.cases(
+            [(agents.Td3Agent, heads.Deterministic)],
+            [(agents.SacAgent, heads.Gaussian), (agents.CqlSacAgent, heads.Gaussian)],
+        )
     )
     def test_the_critic_learns_the_reward_and_the_actor_follows(self, kind, head):
         policy = tfpolicies.ActorPolicy(BOX, ARM, mlp(), head())
@@ -85,10 +87,13 @@ class CriticTest(parameterized.TestCase):
         self.assertAlmostEqual(np.mean(policy.actions(self.x, deterministic=True)), 3, delta=0.4)
 
     @parameterized.parameters(
-        (heads.Gaussian, mlp),
-        (lambda: heads.Flow(hidden_sizes=(4,)), mlp),
-        (heads.Deterministic, lambda: networks.Recurrent(8)),
-        (heads.Categorical, mlp),
+        suite.cases(
+            [(heads.Gaussian, mlp), (heads.Categorical, mlp)],
+            [
+                (lambda: heads.Flow(hidden_sizes=(4,)), mlp),
+                (heads.Deterministic, lambda: networks.Recurrent(8)),
+            ],
+        )
     )
     def test_cloning(self, head, torso):
         space, action = ARM, 2 + self.x[..., :1]
@@ -101,7 +106,7 @@ class CriticTest(parameterized.TestCase):
         greedy = policy.actions(self.x[:, 0], deterministic=True)
         self.assertLess(np.abs(greedy - action[:, 0]).mean(), 0.1)
 
-    @parameterized.parameters(False, True)
+    @parameterized.parameters(suite.cases([False], [True]))
     def test_dqn_under_a_mask(self, recurrent):
         torso = networks.Recurrent(8) if recurrent else mlp()
         critic = values.DiscreteActionValues(MASKED, CHOICE, torso, dueling=True)

@@ -10,6 +10,7 @@ from tf_agents.trajectories import time_step
 import tfpolicies
 from tfpolicies import networks
 from tfpolicies.interop import tf_agents
+from tools import suite
 
 ROWS = 400
 SPACE = {"x": spaces.Box(-1, 1, (2,)), "action_mask": spaces.MultiBinary(4)}
@@ -53,7 +54,7 @@ class ExplorationTest(parameterized.TestCase):
     def test_only_legal_actions_are_explored(self, name, emit):
         policy = actor(spaces.Discrete(4, start=-1))
         explorer = EXPLORERS[name](tf_agents.as_tf_policy(policy, emit_log_probability=emit))
-        for act in (explorer.action, tf.function(explorer.action)):
+        for act in suite.cases([explorer.action], [tf.function(explorer.action)]):
             actions = act(start([0, 1, 0, 0], [1, 0, 1, 1])).action.numpy()
             self.assertEqual((set(actions[::2]), set(actions[1::2])), ({0}, {-1, 1, 2}))
 

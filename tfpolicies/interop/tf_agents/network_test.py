@@ -21,6 +21,7 @@ import tfpolicies
 from tfpolicies import heads, networks
 from tfpolicies.interop import tf_agents
 from tfpolicies.interop.tf_agents import agent_checks
+from tools import suite
 
 BOX, ARM = spaces.Box(-1, 1, (3,)), spaces.Box(-2, 2, (2,))
 MASKED = spaces.Dict(x=BOX, action_mask=spaces.Dict(gear=spaces.MultiBinary(4)))
@@ -115,16 +116,17 @@ class TrainingTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         (f"{kind.__name__}_{name}", kind, build)
-        for kind in (agents.PPOClipAgent, agents.PPOAgent, agents.ReinforceAgent)
-        for name, build in {
-            "gaussian": lambda: actor(heads.Gaussian(scale="global")),
-            "clipped": lambda: actor(heads.Gaussian(squash=False)),
-            "beta": lambda: actor(heads.Beta()),
-            "flow": lambda: actor(flow()),
-            "mixture": lambda: actor(heads.Mixture(2)),
-            "masked_mixed": lambda: actor(None, MASKED, MIXED),
-            "recurrent": lambda: actor(torso=networks.Recurrent(4, "lstm")),
+        for name, (usual, build) in {
+            "gaussian": (agents.ReinforceAgent, lambda: actor(heads.Gaussian(scale="global"))),
+            "clipped": (agents.PPOClipAgent, lambda: actor(heads.Gaussian(squash=False))),
+            "beta": (agents.PPOAgent, lambda: actor(heads.Beta())),
+            "flow": (agents.PPOAgent, lambda: actor(flow())),
+            "mixture": (agents.PPOClipAgent, lambda: actor(heads.Mixture(2))),
+            "masked_mixed": (agents.PPOAgent, lambda: actor(None, MASKED, MIXED)),
+            "recurrent": (agents.PPOClipAgent, lambda: actor(torso=networks.Recurrent(4, "lstm"))),
         }.items()
+        for kind in (agents.PPOClipAgent, agents.PPOAgent, agents.ReinforceAgent)
+        if kind is usual or suite.IS_LONG
     )
     def test_on_policy(self, kind, build):
         policy = build()
@@ -143,22 +145,21 @@ class TrainingTest(parameterized.TestCase):
         np.testing.assert_allclose(extra.entropy_regularization_loss, -0.5 * entropy.mean(), 1e-4)
         self.assert_all_moved(policy, before)
 
-    @parameterized.named_parameters(
-        ("sac_gaussian", agents.SacAgent, lambda: actor()),
-        ("sac_flow", agents.SacAgent, lambda: actor(flow())),
-        (
-            "sac_nested",
-            agents.SacAgent,
-            lambda: actor({"a": heads.Beta()}, BOX, dict(a=ARM, b=BOX)),
-        ),
-        ("sac_recurrent", agents.SacAgent, lambda: actor(torso=networks.Recurrent(4))),
-        ("td3", agents.Td3Agent, lambda: actor(heads.Deterministic())),
-        ("ddpg", agents.DdpgAgent, lambda: actor(heads.Deterministic())),
-        (
-            "td3_recurrent",
-            agents.Td3Agent,
-            lambda: actor(heads.Deterministic(), torso=networks.Recurrent(4)),
-        ),
+    @parameterized.parameters(
+        suite.cases(
+            [
+                (agents.SacAgent, lambda: actor({"a": heads.Beta()}, BOX, dict(a=ARM, b=BOX))),
+                (agents.SacAgent, lambda: actor(torso=networks.Recurrent(4))),
+                (agents.DdpgAgent, lambda: actor(heads.Deterministic())),
+            ],
+            [
+                (agents.SacAgent, lambda: actor(flow())),
+                (
+                    agents.Td3Agent,
+                    lambda: actor(heads.Deterministic(), torso=networks.Recurrent(4)),
+                ),
+            ],
+        )
     )
     def test_off_policy(self, kind, build):
         policy = build()
@@ -170,6 +171,7 @@ class TrainingTest(parameterized.TestCase):
         )
         self.assert_all_moved(policy, before)
 
+    @suite.long
     def test_a_flow_keeps_its_old_log_probs_through_traced_training(self):
         policy = actor(flow())
         agent = make(agents.PPOAgent, policy, debug_summaries=True)
@@ -205,7 +207,7 @@ class TrainingTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "drawn with a seed"):
             agent.train(experience)
 
-    @parameterized.parameters(heads.Gaussian, flow)
+    @parameterized.parameters(suite.cases([heads.Gaussian], [flow]))
     def test_saturated_actions_have_ratio_one_and_train_finitely(self, head):
         policy = actor(head())
         policy.head.dense.bias.assign([12.0, -12.0, 0.0, 0.0])
@@ -294,11 +296,19 @@ class NetworkTest(parameterized.TestCase):
         expected = kernel + 2 * observation.numpy().T @ np.sign(output)
         np.testing.assert_allclose(gradient, expected, atol=1e-5)
 
-    def test_an_agent_is_checkpointed_and_its_policies_are_saved(self):
+    def test_an_agent_is_checkpointed(self):
+        policy, directory = actor({"arm": flow()}, MASKED, MIXED), self.create_tempdir().full_path
+        before = snapshot(policy)
+        common.Checkpointer(directory, agent=make(agents.PPOClipAgent, policy)).save(1)
+        for variable in policy.trainable_variables:
+            variable.assign(variable + 1)
+        common.Checkpointer(directory, agent=make(agents.PPOClipAgent, policy))
+        np.testing.assert_equal(snapshot(policy), before)
+
+    @suite.long
+    def test_an_agent_s_policies_are_saved(self):
         policy = actor({"arm": flow()}, MASKED, MIXED)
         agent, directory = make(agents.PPOClipAgent, policy), self.create_tempdir().full_path
-        before = snapshot(policy)
-        common.Checkpointer(f"{directory}/checkpoint", agent=agent).save(1)
         observation = {"x": tf.ones([1, 3]), "action_mask": {"gear": tf.constant([[0, 0, 1, 0]])}}
         for name in ("policy", "collect_policy"):
             PolicySaver(getattr(agent, name)).save(f"{directory}/{name}")
@@ -308,10 +318,6 @@ class NetworkTest(parameterized.TestCase):
             action = loaded.action(time_step.restart(observation, 1)).action
             self.assertEqual(action["gear"], 1)
         np.testing.assert_allclose(action["arm"], greedy["arm"], atol=1e-6)
-        for variable in policy.variables:
-            variable.assign(variable + 1)
-        common.Checkpointer(f"{directory}/checkpoint", agent=make(agents.PPOClipAgent, policy))
-        np.testing.assert_equal(snapshot(policy), before)
 
     def test_takes_the_containers_and_dtypes_of_the_pipeline(self):
         spec = [BoundedTensorSpec((), tf.int32, 0, 2), tensor_spec.TensorSpec((2,))]

@@ -21,6 +21,7 @@ from tf_agents.utils import common
 import tfpolicies
 from tfpolicies import heads, networks
 from tfpolicies.interop import tf_agents
+from tools import suite
 
 BOX = spaces.Box(-1, 1, (2,))
 
@@ -85,9 +86,9 @@ class PolicyTest(parameterized.TestCase):
         super().setUp()
         keras.utils.set_random_seed(0)
 
-    @parameterized.named_parameters(POLICIES.items())
-    def test_drivers_store_steps_that_rescore_exactly(self, build):
-        policy, env = build(), garages()
+    @parameterized.parameters(list(POLICIES) if suite.IS_LONG else ["latent", "constant"])
+    def test_drivers_store_steps_that_rescore_exactly(self, name):
+        policy, env = POLICIES[name](), garages()
         wrapped = tf_agents.as_tf_policy(policy, emit_log_probability=True)
         self.assertIsInstance(wrapped, policies.TFPolicy)
         buffer = TFUniformReplayBuffer(wrapped.collect_data_spec, 2, 20)
@@ -106,9 +107,9 @@ class PolicyTest(parameterized.TestCase):
         self.assertCountEqual(parts, ["arm", "gear", "lamps"])
         assert_close(sum(parts.values())[acted], distribution.log_prob(steps.action)[acted])
 
-    @parameterized.named_parameters(POLICIES.items())
-    def test_agrees_with_act_and_resets_on_first(self, build):
-        policy = build()
+    @parameterized.parameters(list(POLICIES) if suite.IS_LONG else ["flow", "smoothed"])
+    def test_agrees_with_act_and_resets_on_first(self, name):
+        policy = POLICIES[name]()
         wrapped = tf_agents.as_tf_policy(policy, emit_log_probability=True)
         start = garages().reset()
         state = wrapped.action(start, wrapped.get_initial_state(2)).state
@@ -208,7 +209,8 @@ class PolicyTest(parameterized.TestCase):
         assert_close(restored.get_weights(), source.get_weights())
 
     def test_policy_saver(self):
-        policy, directory = tfpolicies.SmoothedPolicy(latent()), self.create_tempdir().full_path
+        policy = tfpolicies.SmoothedPolicy(latent()) if suite.IS_LONG else recurrent()
+        directory = self.create_tempdir().full_path
         wrapped = tf_agents.as_tf_policy(policy, emit_log_probability=True)
         policies.PolicySaver(wrapped, seed=5).save(directory)
         loaded = py_tf_eager_policy.SavedModelPyTFEagerPolicy(
