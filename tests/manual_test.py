@@ -40,6 +40,12 @@ EXAMPLES = {
 
 # Other tests of the short suite train what these do.
 LONG_EXAMPLES = {"dispatch.py", "td3.py", "tf_agents_ppo_masked.py", "tf_agents_sac_flow.py"}
+# What TensorFlow says of the machine when it starts its devices, and XLA.
+OF_TENSORFLOW = (
+    r"(cpu_feature_guard|cuda_\w+|device_compiler|port|service)\.(cc|h):|InitializeLog"
+    r"|^To enable the following instructions|Source Location Trace|^$"
+    r"|Creating run-handler pool"  # Only since a page runs in a fork.
+)
 MOST_STEPS = 64  # For each `learn` of a page, in the short suite.
 
 
@@ -89,7 +95,13 @@ class ManualTest(parameterized.TestCase):
         self.assertEqual(process.exitcode, 0, err[-3000:])
         return out, err
 
-    @parameterized.parameters(page for page in PAGES if blocks(page, "python"))
+    def test_the_readme_runs_and_prints_nothing_of_ours_or_of_the_converter(self):
+        _, err = self.run_python("\n".join(blocks("README.md", "python")), is_page=True)
+        self.assertEmpty([line for line in err.splitlines() if not re.search(OF_TENSORFLOW, line)])
+
+    @parameterized.parameters(
+        page for page in PAGES if blocks(page, "python") and page != "README.md"
+    )
     def test_python_blocks_run(self, page):
         self.run_python("\n".join(blocks(page, "python")), is_page=True)
 

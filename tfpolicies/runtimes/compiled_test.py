@@ -1,7 +1,6 @@
 """`CompiledPolicy` and `export_litert`. The contract suite has the heads and the wrappers."""
 
 import concurrent.futures
-import os
 import pathlib
 import tempfile
 from unittest import mock
@@ -171,10 +170,6 @@ class CompiledTest(parameterized.TestCase):
 
         with concurrent.futures.ThreadPoolExecutor(8) as threads:
             list(threads.map(play, range(8)))
-
-    def test_another_thread_s_stderr_is_left_alone(self):
-        with mock.patch.object(os, "dup2", side_effect=AssertionError("It was redirected.")):
-            self.assertTrue(CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR)).uses_litert)
 
     def test_weights_behind_a_tf_function_are_refused_unless_frozen(self):
         variable = tf.Variable([1.0, 2.0])

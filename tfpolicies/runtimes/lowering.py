@@ -17,6 +17,7 @@ from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.networks.normalizer import is_bookkeeping
 from tfpolicies.policies.policy import Policy
+from tfpolicies.runtimes import converter_logs
 from tfpolicies.specs import Array, TensorLike
 from tfpolicies.step import Step
 
@@ -64,7 +65,7 @@ def convert(signatures: Mapping[str, Signature]) -> bytes:
     functions = [trace(name, *signature) for name, signature in signatures.items()]
     holder = tf.Module()  # Of the variables that could not be swapped for constants.
     holder.used = [variable for function in functions for variable in function.variables]
-    with _as_conversion_error():
+    with _as_conversion_error(), converter_logs.filtered():
         converter = converter_type.from_concrete_functions(functions, holder)
         converter.canonicalizing_inf_as_min_max_float = False  # -inf marks what is illegal.
         converter.exclude_conversion_metadata = True  # Nothing reads it, and it is slow to add.
@@ -74,7 +75,7 @@ def convert(signatures: Mapping[str, Signature]) -> bytes:
 def interpreter_for(model: bytes, keep_tensors: bool = False) -> Interpreter:
     """One that is ready to run. With `keep_tensors`, all its tensors can be read after a call."""
     interpreter_type = compat.litert_interpreter()
-    with _as_conversion_error(), warnings.catch_warnings():
+    with _as_conversion_error(), converter_logs.filtered(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*experimental_preserve_all_tensors")
         # More threads only add waiting at the small batch sizes that LiteRT is for.
         interpreter = interpreter_type(
