@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 from tfpolicies.bijectors import Bounds, CouplingFlow, couplings
+from tools import suite
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 
@@ -54,7 +55,9 @@ class BoundsTest(parameterized.TestCase):
             expected = [float(mpmath.log(2 * mpmath.sech(float(each)) ** 2)) for each in x]
         np.testing.assert_allclose(Bounds(-2, 2).forward_log_det_jacobian(x), expected, rtol=1e-6)
 
-    @settings(derandomize=True, deadline=None, database=None, max_examples=150)
+    @settings(
+        derandomize=True, deadline=None, database=None, max_examples=150 if suite.IS_LONG else 40
+    )
     @given(
         ends=st.lists(st.floats(allow_nan=False, width=32), min_size=2, max_size=2).map(sorted),
         x=st.floats(-(2.0**100), 2.0**100, width=32),
@@ -131,7 +134,9 @@ class SplineTest(parameterized.TestCase):
 
 
 class CouplingFlowTest(parameterized.TestCase):
-    @parameterized.product(size=(1, 2, 3), bins=(None, 4), precision=_DTYPES)
+    @parameterized.product(
+        size=(1, 2, 3) if suite.IS_LONG else (3,), bins=(None, 4), precision=_DTYPES
+    )
     def test_inverse_and_log_det_against_autodiff(self, size, bins, precision):
         dtype, tolerance = precision
         flow = _flow(size, bins, _normal(6, 2, dtype=dtype, seed=1), dtype=dtype)

@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 
 from tfpolicies.bijectors import CouplingFlow
 from tfpolicies.distributions import Beta, Flow, SquashedNormal
+from tools import suite
 
 tfd = tfp.distributions
 
@@ -88,7 +89,9 @@ class BetaTest(parameterized.TestCase):
 
 
 class FlowTest(parameterized.TestCase):
-    @parameterized.product(size=(1, 2), bins=(None, 4), temperature=(1.0, 0.5))
+    @parameterized.product(
+        size=(1, 2), bins=(None, 4), temperature=(1.0, 0.5) if suite.IS_LONG else (0.5,)
+    )
     def test_mass_entropy_and_kl_against_integration(self, size, bins, temperature):
         p = _flow(size, bins, temperature=temperature)
         q = _flow(size, bins, loc=0.3, context=(0.5, 0.0))

@@ -8,6 +8,7 @@ from scipy import special, stats
 
 from tfpolicies.distributions import Bernoulli, Categorical
 from tfpolicies.specs import Spec
+from tools import suite
 
 tfd = tfp.distributions
 
@@ -15,7 +16,11 @@ _CHOICE = st.tuples(st.floats(-30, 30), st.floats(-30, 30), st.booleans())
 
 
 class CategoricalTest(parameterized.TestCase):
-    @parameterized.product(xla=(False, True), dtype=(np.float32, np.float64))
+    @parameterized.parameters(
+        (True, np.float32),
+        (False, np.float64),
+        *[(False, np.float32), (True, np.float64)] if suite.IS_LONG else [],
+    )
     def test_a_masked_action_counts_for_nothing(self, xla, dtype):
         @tf.function(jit_compile=xla)
         def run(logits, temperature):

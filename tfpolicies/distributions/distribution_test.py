@@ -100,12 +100,10 @@ class ConformanceTest(parameterized.TestCase):
 
     @_each_kind
     def test_shapes_dtypes_and_rescoring(self, make):
-        for batch, dtype in {
-            (): tf.float32,
-            (3,): tf.float64,
-            (2, 3): tf.float32,
-            (0,): tf.float32,
-        }.items():
+        cases = {(): tf.float32, (2, 3): tf.float64}
+        if suite.IS_LONG:
+            cases |= {(0,): tf.float32, (3,): tf.float64, (3, 2): tf.float32}
+        for batch, dtype in cases.items():
             p = make(_inputs(*batch, dtype=dtype))
             self.assertEqual(p.batch_shape, batch)
             value, log_prob = p.experimental_sample_and_log_prob([4, 1], seed=0)

@@ -119,6 +119,7 @@ class ContractTest(absltest.TestCase):
         np.testing.assert_allclose(scores, step.log_prob, atol=1e-4)
         self.assertTrue(all(map(np.any, tape.gradient(scores, policy.trainable_weights))))
 
+    @suite.long
     def test_a_returned_distribution_is_a_snapshot_that_can_be_rebatched(self):
         policy = _policy()
         observations = np.random.default_rng(1).uniform(-1, 1, (2, 3, 3)).astype("f")
@@ -191,6 +192,7 @@ class _Stale(heads.Head):
 
 
 class HeldObjectsTest(absltest.TestCase):
+    @suite.long
     def test_a_templates_weights_are_listed_reached_and_saved(self):
         policy = ActorPolicy(_OBSERVATION, _ACTION, networks.MLP((4,)), Templated())
         self.assertLen(policy.trainable_weights, 8)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 from tfpolicies import ActorPolicy, distributions, heads, networks
+from tools import suite
 
 _UNIT = spaces.Box(-1, 1, (1,))
 _ONE = np.zeros(1, np.float32)
@@ -116,7 +117,7 @@ class OtherContinuousTest(parameterized.TestCase):
             moved.append(policy.actions(_ONE, seed=3)[0])
         assert_allclose(slope, (moved[0] - moved[1]) / 0.04, 1e-2)
 
-    @parameterized.parameters("affine", "spline")
+    @parameterized.parameters(["affine", "spline"] if suite.IS_LONG else ["affine"])
     def test_flow_starts_as_the_gaussian_and_learns_every_coupling(self, coupling):
         keras.utils.set_random_seed(0)
         action = spaces.Box(-1, 1, (3,))

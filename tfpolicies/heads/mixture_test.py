@@ -13,6 +13,7 @@ from tfpolicies.distributions import mixture
 from tfpolicies.heads.head import attach
 from tfpolicies.specs import Spec
 from tfpolicies.testing import contract_live
+from tools import suite
 
 tfd = tfp.distributions
 _LINE = Spec((1,), np.float64, -2, 2)
@@ -73,6 +74,7 @@ class MixtureTest(parameterized.TestCase):
             gradients = [tape.gradient(each, [p, q], unconnected_gradients="zero") for each in pair]
             np.testing.assert_allclose(*gradients, atol=0.03)
 
+    @suite.long
     def test_it_fits_two_modes_and_is_greedy_for_the_heavier(self):
         keras.utils.set_random_seed(0)
         box = spaces.Box(-2, 2, (2,))

@@ -133,7 +133,7 @@ class NaturalStepTest(parameterized.TestCase):
         assert_array_equal(step(), [0, 0, 0, 0])
         self.assertEqual(_flat(model.variables).tobytes(), start)
 
-    @_ALL_MODES
+    @parameterized.parameters(_SLOW_TEST_MODES)
     def test_failed_search_changes_nothing(self, mode):
         model = _Softmax("float32")
         start = _flat(model.variables).tobytes()

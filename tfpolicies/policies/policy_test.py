@@ -203,7 +203,7 @@ class TracingTest(parameterized.TestCase):
             for _ in range(8):
                 ConstantPolicy(_VECTOR, _VECTOR).act([0, 0])
 
-    @parameterized.parameters("plain", "traced", "xla")
+    @parameterized.parameters(["plain", "traced", "xla"] if suite.IS_LONG else ["plain"])
     def test_seeds(self, how):
         tf.random.set_seed(0)
         self.addCleanup(tf.random.set_seed, None)

@@ -289,9 +289,9 @@ class LatentTest(parameterized.TestCase):
 
 
 class LatentEpisodeTest(parameterized.TestCase):
-    @parameterized.parameters("mean", "prior", "given")
+    @parameterized.parameters(["mean", "prior", "given"] if suite.IS_LONG else ["prior", "given"])
     def test_each_mode_rescores_and_unrolls(self, mode):
-        checks = ["state", "saving"] if suite.IS_LONG or mode == "given" else ["state"]
+        checks = ["state", "saving"] if suite.IS_LONG else ["state"]
         testing.check_policy(_bottleneck().with_mode(mode), only=checks)
 
     @suite.long
