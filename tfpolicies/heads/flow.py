@@ -9,10 +9,13 @@ import keras
 import tensorflow as tf
 
 from tfpolicies import bijectors, distributions
+from tfpolicies._core import rebuilding
 from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies.heads.continuous import ScaleSource, ShiftAndScale
 from tfpolicies.networks.feedforward import MLP, output_layer
 from tfpolicies.specs import Spec
+
+_BINS = 8
 
 
 @register
@@ -39,7 +42,7 @@ class Flow(ShiftAndScale):
         couplings: int = 2,
         coupling: Literal["affine", "spline"] = "affine",
         hidden_sizes: Sequence[int] = (64,),
-        bins: int = 8,
+        bins: int = _BINS,
         scale: ScaleSource = "predicted",
         init_scale: float = 1.0,
         min_scale: float = 1e-4,
@@ -50,6 +53,8 @@ class Flow(ShiftAndScale):
             raise ValueError(f"coupling: expected 'affine' or 'spline', got {coupling!r}.")
         if couplings < 1:
             raise ValueError(f"couplings: expected at least 1, got {couplings}.")
+        if coupling == "affine" and bins != _BINS:
+            rebuilding.refuse(ValueError("bins: only splines have them; pass coupling='spline'."))
         self._spline_bins = bins if coupling == "spline" else None
         self.conditioners: list[keras.Layer] = []
 

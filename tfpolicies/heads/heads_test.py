@@ -266,6 +266,9 @@ class MisuseTest(parameterized.TestCase):
         make(3, mask_key=None)
         make(1)  # There is nothing to forbid.
 
+    def test_bins_without_a_spline_are_refused(self):
+        self.assertRaisesRegex(ValueError, "pass coupling='spline'", heads.Flow, bins=16)
+
     def test_a_masked_policy_can_be_made_in_a_graph(self):
         with tf.Graph().as_default():
             self.assertLen(_direct(3, "features").weights, 2)
