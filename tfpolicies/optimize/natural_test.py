@@ -138,7 +138,10 @@ class NaturalStepTest(parameterized.TestCase):
         model = _Softmax("float32")
         start = _flat(model.variables).tobytes()
         too_far = lambda: model.kl() + 1
-        result = mode(lambda: optimize.natural_step(model.surrogate, too_far, model.variables))()
+        step = _MODES[mode](
+            lambda: optimize.natural_step(model.surrogate, too_far, model.variables)
+        )
+        result = step()
         self.assertFalse(result.accepted)
         self.assertEqual(_flat(model.variables).tobytes(), start)
 
