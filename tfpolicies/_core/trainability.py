@@ -12,17 +12,13 @@ from tfpolicies._system import compat
 _LEFT_BY_KERAS = ("train_function", "test_function", "predict_function")
 
 
-class CallsLayersPlainly:
-    """Marks heads and policies: their code has no `training` flag to pass to its layers."""
-
-
 def check(model: keras.Layer) -> None:
     """Raises `ValueError` if the training pass that is running cannot reach all of the model."""
-    for layer in compat.all_layers(model):
-        if layer.trainable:
-            _require_untraced(layer)
-        if training.is_training() and isinstance(layer, CallsLayersPlainly):
-            _require_no_training_mode(layer)
+    trainable = [layer for layer in compat.all_layers(model) if layer.trainable]
+    for layer in trainable:
+        _require_untraced(layer)
+    for layer in filter(_has_training_mode, trainable if training.is_training() else ()):
+        _require_in_network(layer, model)
 
 
 def _require_untraced(layer: keras.Layer) -> None:
@@ -37,17 +33,16 @@ def _require_untraced(layer: keras.Layer) -> None:
             )
 
 
-def _require_no_training_mode(owner: keras.Layer) -> None:
-    for part in compat.held_layers(owner):
-        is_ours = type(part).__module__.startswith(("tfpolicies.networks.", "tfpolicies.values."))
-        if is_ours or isinstance(part, CallsLayersPlainly):  # Those know the mode, or are checked.
-            continue
-        for layer in compat.all_layers(part):
-            if layer.trainable and _has_training_mode(layer):
-                raise ValueError(
-                    f"{type(owner).__name__} calls {layer.name} in inference mode, so its dropout "
-                    "or batch statistics would do nothing. Move it into a torso, or freeze it."
-                )
+def _require_in_network(layer: keras.Layer, model: keras.Layer) -> None:
+    """Only our networks pass the mode on. A head and a policy's `forward` are not told of it."""
+    for part in compat.all_layers(model):
+        if type(part).__module__.startswith("tfpolicies.networks."):
+            if any(layer is each for each in compat.all_layers(part)):
+                return
+    raise ValueError(
+        f"A head or a policy's own code calls {layer.name} in inference mode, so its dropout or "
+        "batch statistics would do nothing. Move it into a torso, or freeze it."
+    )
 
 
 def _has_training_mode(layer: keras.Layer) -> bool:

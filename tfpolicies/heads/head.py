@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import attributes, choices, graphs, trainability
+from tfpolicies._core import attributes, choices, graphs
 from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
 from tfpolicies.distributions import Distribution, Draw
 from tfpolicies.distributions.adapter import adapt, is_foreign
@@ -17,7 +17,7 @@ from tfpolicies.heads.bijector_checks import check_bijectors, refuse_unreached_w
 from tfpolicies.specs import Spec
 
 
-class Head(attributes.FixedOnceMade, Layer, trainability.CallsLayersPlainly):
+class Head(attributes.FixedOnceMade, Layer):
     """Turns features into a distribution over one action leaf.
 
     A subclass implements `set_up` and `distribution`. Its constructor's arguments are

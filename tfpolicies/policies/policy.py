@@ -11,7 +11,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import models, rebuilding, tensors, trainability
+from tfpolicies._core import models, rebuilding, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked
@@ -32,7 +32,7 @@ _FINAL = {
 }
 
 
-class Policy(models.Model, trainability.CallsLayersPlainly):
+class Policy(models.Model):
     """A pure function from weights, observation, state and noise to a step.
 
     `pure_step` is that function, and every runtime traces it. `act` and the other methods put

@@ -105,6 +105,11 @@ class TrainabilityTest(parameterized.TestCase):
         layer.trainable = False
         self.assertEmpty(_losses(policy))
 
+    def test_in_a_torso_such_a_layer_trains(self):
+        layer = keras.layers.BatchNormalization(momentum=0.0)
+        _losses(tfpolicies.ActorPolicy(_BOX, _BOX, layer, normalize=False))
+        np.testing.assert_allclose(layer.moving_mean, _ROWS.mean(axis=0))
+
 
 if __name__ == "__main__":
     absltest.main()
