@@ -63,7 +63,6 @@ def _fixing(constructor: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
-@functools.cache
 def _fixed_names(kind: type) -> frozenset[str]:
     def arguments(base: Any) -> set[str]:
         return set(inspect.signature(base.__init__).parameters)
