@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from tfpolicies._system import compat
-from tfpolicies._system.notices import warn_once
+from tfpolicies._system import compat, migrations
 
 Held = tuple[tf.Variable, list["keras.Layer | tf.Module"]]
 _NAME = "foreign_variable"
@@ -55,13 +54,8 @@ class ForeignWeights(keras.Layer):
         self.built = True
 
     def load_own_variables(self, store: Mapping[str, object]) -> None:
-        if len(store.keys()):
+        if migrations.holds_foreign_variables(store):
             super().load_own_variables(store)
-        else:
-            warn_once(
-                "This file holds no values for the variables of a tf.Module or a Keras 2 layer, "
-                "which release 0.1 did not save. They keep their initial values."
-            )
 
 
 def unlisted_variables(model: keras.Layer) -> list[Held]:
