@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import configs, training
 from tfpolicies._core.graphs import Cache
-from tfpolicies._system import compat, forks
+from tfpolicies._system import compat, forks, migrations
 
 _LayerT = TypeVar("_LayerT", bound=keras.Layer)
 
 register = keras.saving.register_keras_serializable(package="tfpolicies")
 
 
-class Layer(compat.CheckpointsWeights, keras.Layer):
+class NotedLayer(keras.Layer):
+    """A layer with numbers that are saved and cloned, but take no place among its weights."""
+
+    # The attributes that hold them, and what each becomes if a file lacks it.
+    _notes: ClassVar[Mapping[str, float]] = {}
+
+    def save_own_variables(self, store: dict[str, Any]) -> None:
+        super().save_own_variables(store)
+        for name in filter(vars(self).__contains__, self._notes):
+            store[name] = np.array(getattr(self, name), np.float64)
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        stored = {name: store[name] for name in store.keys()}
+        for name, missing in self._notes.items():
+            note = float(np.array(stored.pop(name, missing)))
+            if name in vars(self):
+                setattr(self, name, note)
+        super().load_own_variables(stored)
+
+
+class Layer(compat.CheckpointsWeights, NotedLayer):
     """A Keras layer whose config is its constructor's arguments: it needs no `get_config`.
 
     Arguments may be numbers, strings, arrays, spaces, Keras objects, and nests of these.
@@ -27,6 +49,8 @@ class Layer(compat.CheckpointsWeights, keras.Layer):
     built: bool
     trainable: bool
     _cache: Cache
+    _first_checksum: float  # See `remember_weights`. No weights have a negative one.
+    _notes: ClassVar[Mapping[str, float]] = {"_first_checksum": -1.0}
     _fixed: tuple[str, ...] = ()  # Attributes whose first value stays in traces and in the config.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -58,13 +82,34 @@ class Layer(compat.CheckpointsWeights, keras.Layer):
         # their weights under this name and a count of the dicts and tuples before them.
         return self._cache.get("arguments", dict)
 
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return sorted(super().weights, key=migrations.is_automatic)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return sorted(super().variables, key=migrations.is_automatic)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """As in Keras. A list without the statistics of `normalize="auto"` turns those off."""
+        own, given = self.weights, list(weights)
+        automatic = list(filter(migrations.is_automatic, own))
+        if automatic and len(given) + len(automatic) == len(own):
+            super().set_weights(given + [each.numpy() for each in automatic])
+            migrations.hold_automatic(self)
+        else:
+            super().set_weights(given)
+
     def get_config(self) -> dict[str, Any]:
         config = {name: configs.encode(value) for name, value in saved_arguments(self).items()}
         return {**config, "name": self.name, "trainable": self.trainable}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        layer = cls(**{name: configs.decode(value) for name, value in config.items()})
+        stored = {name: configs.decode(value) for name, value in config.items()}
+        parameters = inspect.signature(cls.__init__).parameters
+        defaults = {name: each.default for name, each in parameters.items()}
+        layer = cls(**migrations.with_earlier_defaults(stored, defaults))
         # Back into the order in which they were saved, on which the weights' names depend.
         for name in filter(layer._arguments.__contains__, config):
             layer._arguments[name] = layer._arguments.pop(name)
@@ -74,6 +119,24 @@ class Layer(compat.CheckpointsWeights, keras.Layer):
 def saved_arguments(layer: Layer) -> dict[str, Any]:
     """The arguments that the layer's config will hold. A constructor may fill in defaults."""
     return layer._arguments
+
+
+def remember_weights(layer: Layer) -> None:
+    """Notes a checksum of the weights that a new network has, for `has_moved`."""
+    parts = compat.all_layers(layer)
+    learned = {id(each): each for part in parts for each in compat.own_trainable_weights(part)}
+    layer._cache.get("learned", list)[:] = learned.values()
+    layer._first_checksum = _checksum(layer) if tf.executing_eagerly() else -1.0
+
+
+def has_moved(layer: keras.Layer) -> bool:
+    """Whether the weights differ from those that `remember_weights` saw, if it saw this layer."""
+    return "_first_checksum" in vars(layer) and layer._first_checksum != _checksum(layer)
+
+
+def _checksum(layer: Layer) -> float:
+    weights = layer._cache.get("learned", list)
+    return float(sum(zlib.crc32(each.numpy().tobytes()) for each in weights))
 
 
 def pass_on_freezing(layer: keras.Layer) -> None:
@@ -107,6 +170,7 @@ def clone(model: _LayerT, *, reinitialize: bool = False) -> _LayerT:
             copy_frozen_weights(model, copy)
         else:
             copy.set_weights(model.get_weights())
+        _copy_notes(model, copy, reinitialize)
         for layer in compat.all_layers(copy):
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()  # It computes with constants that it makes from its weights.
@@ -117,6 +181,18 @@ def clone(model: _LayerT, *, reinitialize: bool = False) -> _LayerT:
             f"{configs.reason(error)}"
         ) from error
     return copy
+
+
+def _copy_notes(source: keras.Layer, copy: keras.Layer, is_new: bool) -> None:
+    noted = (
+        [each for each in compat.all_layers(model) if isinstance(each, NotedLayer)]
+        for model in (source, copy)
+    )
+    for old, new in zip(*noted, strict=False):  # A head makes its layers only once it is attached.
+        for name in old._notes.keys() & vars(old) & vars(new).keys():
+            setattr(new, name, getattr(old, name))
+        if is_new and "_first_checksum" in vars(new):
+            remember_weights(new)
 
 
 def copy_frozen_weights(source: keras.Layer, copy: keras.Layer) -> None:

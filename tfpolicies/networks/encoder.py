@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, stacks
+from tfpolicies._core import choices, rebuilding, stacks
+from tfpolicies._core.layers import NotedLayer
 from tfpolicies._core.layout import Layout, as_array, find_leaves
-from tfpolicies.networks import branches, sets
+from tfpolicies._system import migrations
+from tfpolicies._system.notices import warn_once
+from tfpolicies.networks import branches, raw_units, sets
 from tfpolicies.networks import encodings as rules
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.inputs import Parts
-from tfpolicies.networks.normalizer import Normalizer, NormalizerOptions, standardize
+from tfpolicies.networks.moments import Moments
+from tfpolicies.networks.normalizer import Normalizer, NormalizerOptions, as_rows, standardize
 from tfpolicies.specs import Array, Nest, Path, Spec
+
+_Values = TypeVar("_Values", tf.Tensor, Array)
+# A network that was not made for larger numbers learns badly from them.
+_LARGE = 100.0
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Reading(NamedTuple):
@@ -29,7 +38,7 @@ class Reading(NamedTuple):
     layers: list[keras.Layer]
 
 
-class Encoder(keras.Layer):
+class Encoder(NotedLayer):
     """Encodes each chosen leaf and joins the results.
 
     Discrete leaves become one-hot; images and uint8 leaves are scaled to [-1, 1]. Images of
@@ -45,7 +54,10 @@ class Encoder(keras.Layer):
         encodings: How to encode the Box leaves that should not follow their dtype.
         masks: The indices of masks, which are not scaled. A branch may hold ones not chosen.
         by_name: Whether the reader takes `parts`, and so needs no `ConvNet`.
+        torso: The reader, of which the defaults must know whether it expects raw units.
     """
+
+    _notes: ClassVar[Mapping[str, float]] = {"_largest": migrations.EARLIER_LARGEST_FEATURE}
 
     def __init__(
         self,
@@ -56,9 +68,10 @@ class Encoder(keras.Layer):
         encodings: Encodings = None,
         masks: Collection[int] = (),
         by_name: bool = False,
+        torso: keras.Layer | None = None,
     ) -> None:
         super().__init__(dtype="float32")
-        self._layout, normalize = layout, normalizing is not None
+        self._layout, self._largest = layout, rules.LARGEST_FEATURE
         chosen = [index for index in chosen if layout.specs[index].size]
         found = branches.read(layout, preprocessors, chosen, masks)
         # Both are keyed by the branch's first leaf. Stored files name the weights so.
@@ -69,33 +82,60 @@ class Encoder(keras.Layer):
         used = [index for index in sorted({*chosen, *preprocessed}) if layout.specs[index].size]
         nested = [index for branch, _ in found if not branch.is_bare for index in branch.leaves]
         self._sets = branches.padded_sets(layout, used if by_name else nested)
-        given = rules.read(layout, encodings)
-        # A preprocessor may do its own scaling, so "auto" leaves its input alone.
-        given = {i: name for i, name in given.items() if name != "auto" or i not in preprocessed}
-        self._given = sorted(given)
+        self._given = _given_encodings(
+            layout,
+            encodings,
+            preprocessed,
+            torso_takes_pixels=by_name or raw_units.may_scale(torso),
+        )
         flags = {*masks, *(each.valid for each in self._sets)}
+        normalize = normalizing is not None and not normalizing.is_automatic
         self._encodings = [
-            "raw" if index in flags else rules.choose(spec, given.get(index), normalize)
+            "raw" if index in flags else rules.choose(spec, self._given.get(index), normalize)
             for index, spec in enumerate(layout.specs)
         ]
         self._normalizers: dict[str, Normalizer] = {}
         self._convnets: dict[str, ConvNet] = {}
         for index in used:
             spec, encoding = layout.specs[index], self._encodings[index]
-            if normalizing is not None and encoding == "numbers":
-                # The slots of a set share their statistics, or else their order would matter.
-                size = spec.size if self._valid_leaf(index) is None else spec.shape[-1]
-                self._normalizers[str(index)] = Normalizer(size, *normalizing)
+            if normalizing is not None and index not in flags:
+                self._add_normalizer(index, normalizing, is_ours=not by_name)
+            if spec.kind == "box" and index not in flags:
+                is_limited = index not in preprocessed and str(index) not in self._normalizers
+                try:
+                    rules.require_resolvable_bounds(spec, layout.names[index], is_limited)
+                except ValueError as error:
+                    rebuilding.refuse(error)
             if index in preprocessed:
                 continue
             if encoding == "image" and not by_name and _image_size(spec) not in self._convnets:
                 self._convnets[_image_size(spec)] = ConvNet()
             if encoding == "discrete":
                 _require_few_choices(spec, layout.names[index])
-        for index in used:
-            if layout.specs[index].kind == "box" and index not in flags:
-                self._warn_of_surprises(index, normalize, by_name)
+        self._own_code: dict[str, str] = {}
         self.built = True
+
+    def _add_normalizer(self, index: int, options: NormalizerOptions, is_ours: bool) -> None:
+        """For numbers; and, after their scaling, for uint8 codes that go to no layer by name."""
+        spec = self._layout.specs[index]
+        if self._encodings[index] == "numbers":
+            # The slots of a set share their statistics, or else their order would matter.
+            size = spec.size if self._valid_leaf(index) is None else spec.shape[-1]
+            self._normalizers[str(index)] = Normalizer(size, options)
+        elif self._given.get(index) in ("auto", "default") and rules.looks_like_codes(spec):
+            if is_ours and index in self._plain:
+                automatic = options._replace(is_automatic=True)
+                self._normalizers[str(index)] = Normalizer(spec.size, automatic)
+
+    def hold_raw_inputs(self, torso: keras.Layer) -> None:
+        """Turns off the automatic normalisers whose reader may expect raw units."""
+        readers, all_are_raw = self._readers(), raw_units.expects_raw(torso)
+        for key, normalizer in self._normalizers.items():
+            reader = readers.get(int(key))
+            if normalizer.is_automatic and (all_are_raw or raw_units.expects_raw(reader)):
+                normalizer.hold()
+                if name := raw_units.own_code(reader) or raw_units.own_code(torso):
+                    self._own_code[key] = name
 
     def part_paths(self) -> list[Path]:
         """The keys of `parts`: each preprocessor's path, and those of the other leaves in use."""
@@ -113,12 +153,19 @@ class Encoder(keras.Layer):
         }
 
     def given_encodings(self) -> list[tuple[Path, Spec, str]]:
-        """The path, spec and encoding of each leaf that the `encodings` argument covers."""
-        layout, names = self._layout, self._encodings
-        return [
-            (layout.paths[i], layout.specs[i], names[i] if names[i] in rules.NAMES else "auto")
-            for i in self._given
-        ]
+        """The path, spec and encoding of the Box leaves, for a network that should read alike."""
+        layout, found = self._layout, []
+        in_use = {*self._plain, *self._readers()}
+        if all(name == "dtype" for name in self._given.values()):
+            return []
+        for index, name in self._given.items():
+            chosen = self._encodings[index]
+            if name not in ("default", "dtype"):
+                name = chosen if chosen in rules.NAMES else "auto"
+            elif index not in in_use:
+                continue
+            found.append((layout.paths[index], layout.specs[index], name))
+        return found
 
     def normalizers(self) -> dict[Path, Normalizer]:
         """The normaliser of each leaf that has one."""
@@ -126,11 +173,7 @@ class Encoder(keras.Layer):
 
     def readings(self) -> dict[int, Reading]:
         """For a summary: how each leaf in use is read, by its index."""
-        readers = {
-            index: self._preprocessors[key]
-            for key, branch in self._branches.items()
-            for index in branch.leaves
-        }
+        readers = self._readers()
         found = {}
         for index in sorted({*self._plain, *readers}):
             encoding, reader = self._encodings[index], readers.get(index)
@@ -138,7 +181,8 @@ class Encoder(keras.Layer):
             if reader is None and encoding == "image":
                 reader = self._convnets.get(_image_size(self._layout.specs[index]))
             words = {"discrete": "one-hot" if reader is None else "index", "bytes": "scaled"}
-            steps = [words.get(encoding, encoding) if normalizer is None else "normalised"]
+            is_raw = normalizer is None or normalizer.is_held
+            steps = [words.get(encoding, encoding) if is_raw else "normalised"]
             steps += [] if reader is None else [type(reader).__name__]
             found[index] = Reading(steps, [x for x in (normalizer, reader) if x is not None])
         return found
@@ -178,13 +222,15 @@ class Encoder(keras.Layer):
                 value = choices.one_hot(leaves[index], layout.specs[index])
             else:
                 value = self._scale(index, leaves[index])
-                value = value if self._is_image(index) else _as_features(value)
+                if not self._is_image(index):
+                    value = _with_an_axis(value)
+                    value = value if str(index) in self._normalizers else self._limit(value)
             parts[layout.paths[index]] = value
         for key, branch in self._branches.items():
             layer = self._preprocessors[key]
             values = [self._scale(index, leaves[index]) for index in branch.leaves]
             output, found = branch.apply(layer, layout, values)
-            parts[branch.path] = _as_features(output)
+            parts[branch.path] = self._limit(_with_an_axis(output))
             if found is not None:
                 entities[branch.path] = found
         return {path: parts[path] for path in self.part_paths()}, entities
@@ -199,7 +245,8 @@ class Encoder(keras.Layer):
                 return index  # It stays alone.
             counts = choices.counts(spec).tobytes() if encodings[index] == "discrete" else None
             bounds = (spec.low.min(), spec.high.max()) if encodings[index] == "bytes" else None
-            return tf.as_dtype(leaf.dtype), encodings[index], counts, bounds
+            is_normalized = str(index) in self._normalizers
+            return tf.as_dtype(leaf.dtype), encodings[index], counts, bounds, is_normalized
 
         found: dict[int, tf.Tensor] = {}
         for group in stacks.groups(specs, self._plain, traits):
@@ -209,12 +256,9 @@ class Encoder(keras.Layer):
             if encodings[group[0]] == "discrete":
                 value = choices.one_hot(value, stacks.stack_specs(specs, group))
             elif str(group[0]) in self._normalizers:
-                normalizers = [self._normalizers[str(index)] for index in group]
-                shift = tf.concat([each.shift for each in normalizers], 0)
-                gain = tf.concat([each.gain for each in normalizers], 0)
-                value = standardize(_flat(value), shift, gain, normalizers[0].clip)
+                value = self._standardize(group, _flat(self._to_unit_range(group[0], value)))
             else:
-                value = _limit(_flat(self._scale(group[0], value)))
+                value = self._limit(_flat(self._scale(group[0], value)))
             found.update(zip(group, tf.split(value, len(group), axis=1), strict=True))
         return found
 
@@ -236,25 +280,52 @@ class Encoder(keras.Layer):
         layout.batch_shape(
             [arrays[i].shape if i in arrays else None for i in range(len(layout.specs))]
         )
-        for index, array in arrays.items():
-            if not self.trainable or str(index) not in self._normalizers:
+        if not self.trainable:
+            return
+        changes = []  # None is made until all leaves have passed.
+        for key, normalizer in self._normalizers.items():
+            index, valid = int(key), self._valid_leaf(int(key))
+            if index not in arrays or (valid is not None and valid not in arrays):
                 continue
-            given, valid = np.asarray(leaves[index]), self._valid_leaf(index)
-            if valid is None:
-                self._update_leaf(index, array, given)
-            elif valid in arrays:
-                self._update_leaf(index, array[arrays[valid] != 0], given[arrays[valid] != 0])
+            array, given = arrays[index], np.asarray(leaves[index])
+            if valid is not None:
+                array, given = array[arrays[valid] != 0], given[arrays[valid] != 0]
+            rows = as_rows(self._to_unit_range(index, array), normalizer.size)
+            before = normalizer.moments()
+            if before.count < 0:  # It is held.
+                self._note_large_numbers(index, rows)
+            elif len(rows):
+                after = before.merged(rows)
+                self._require_resolved(index, given, before, after)
+                changes.append((normalizer, rows, before, after))
+        for normalizer, rows, before, after in changes:
+            normalizer.update(rows, before, after)
 
-    def _update_leaf(self, index: int, array: Array, given: Array) -> None:
-        """`array` is `given` in the spec's dtype. Warns if float32 blurs what was given."""
-        spec, name = self._layout.specs[index], self._layout.names[index]
-        normalizer = self._normalizers[str(index)]
-        mean, variance = normalizer.update(array.reshape(-1, normalizer.size))
-        if spec.dtype != np.float32:
-            rules.check_resolution(name, mean, np.sqrt(variance))
-        elif given.dtype != np.float32 and given.size:  # The statistics saw it already rounded.
-            with np.errstate(over="ignore"):
-                rules.check_resolution(name, mean, given.reshape(-1, len(mean)).std(axis=0))
+    def _require_resolved(self, index: int, given: Array, before: Moments, after: Moments) -> None:
+        """Refuses values that rounding to float32 blurs, unless a stored run had them already."""
+        if self._layout.specs[index].dtype == np.float32:
+            if given.dtype == np.float32:
+                return
+            # The statistics saw them already rounded.
+            after = Moments.empty(len(after.mean)).merged(as_rows(given, len(after.mean)))
+        if np.any(rules.is_blurred(after) & ~rules.is_blurred(before)):
+            raise rules.blur_error(self._layout.names[index])
+
+    def _note_large_numbers(self, index: int, rows: Array) -> None:
+        if str(index) in self._own_code and np.any(np.abs(rows) > _LARGE):
+            warn_once(
+                f"{self._layout.names[index]} reaches its network in raw units, since the "
+                f"{self._own_code[str(index)]} there may scale it. If it does not, pass "
+                "normalize=True; if it does, normalize=False."
+            )
+
+    def _readers(self) -> dict[int, keras.Layer]:
+        """The preprocessor of each leaf that has one."""
+        return {
+            index: self._preprocessors[key]
+            for key, branch in self._branches.items()
+            for index in branch.leaves
+        }
 
     def _valid_leaf(self, index: int) -> int | None:
         """For the features of a set, the index of its `valid`."""
@@ -263,34 +334,52 @@ class Encoder(keras.Layer):
     def _is_image(self, index: int) -> bool:
         return self._encodings[index] == "image"
 
-    def _warn_of_surprises(self, index: int, normalize: bool, by_name: bool) -> None:
-        layout, spec = self._layout, self._layout.specs[index]
-        preprocessed = index not in self._plain
-        is_limited = not preprocessed and str(index) not in self._normalizers
-        rules.check_bounds(spec, layout.names[index], is_limited)
-        if index in self._given:
-            return
-        if not preprocessed and not by_name and rules.looks_like_pixels(spec):
-            rules.warn_flattened(layout, index)
-        # Beside leaves that are normalised, nobody expects it of a picture.
-        if normalize and spec.dtype == np.uint8:
-            if rules.looks_like_codes(spec) or not self._normalizers:
-                rules.warn_not_normalized(layout, index)
-
     def _scale(self, index: int, value: tf.Tensor) -> tf.Tensor:
         spec = self._layout.specs[index]
         if self._encodings[index] == "discrete":
             return tf.cast(choices.indices(value, spec), tf.int32)
-        value = tf.cast(value, tf.float32)
-        if self._encodings[index] in ("image", "bytes"):
-            low, high = float(spec.low.min()), float(spec.high.max())
-            value = (value - low) * (2.0 / (high - low or 1.0)) - 1.0
-            return value if spec.dtype == np.uint8 else _limit(value)
+        value = self._to_unit_range(index, tf.cast(value, tf.float32))
         if str(index) in self._normalizers:
-            normalizer = self._normalizers[str(index)]
             rows = _flat(value) if self._valid_leaf(index) is None else value
-            return tf.reshape(normalizer(rows), [-1, *spec.shape])
-        return value
+            rows = self._standardize([index], rows)
+            return rows if len(spec.shape) == 1 else tf.reshape(rows, [-1, *spec.shape])
+        return self._limit(value) if self._is_image(index) and spec.dtype != np.uint8 else value
+
+    def _to_unit_range(self, index: int, value: _Values) -> _Values:
+        """Pixels and bytes, scaled by their bounds to [-1, 1]; other values as they are."""
+        if self._encodings[index] not in ("image", "bytes"):
+            return value
+        spec = self._layout.specs[index]
+        low, high = float(spec.low.min()), float(spec.high.max())
+        value = tf.cast(value, tf.float32) if tf.is_tensor(value) else value.astype(np.float32)
+        return (value - low) * (2.0 / (high - low or 1.0)) - 1.0
+
+    def _standardize(self, group: Sequence[int], rows: tf.Tensor) -> tf.Tensor:
+        normalizers = [self._normalizers[str(index)] for index in group]
+        is_earlier = self._largest == migrations.EARLIER_LARGEST_FEATURE
+        if is_earlier and not normalizers[0].is_automatic:
+            rows = standardize(rows, normalizers, unfed_clip=normalizers[0].clip)
+        else:
+            largest = self._largest if group[0] in self._plain else _LARGEST_FLOAT
+            rows = standardize(rows, normalizers, unfed_clip=largest)
+        is_wide = normalizers[0].clip > self._largest and group[0] in self._plain
+        return self._limit(rows) if is_wide else rows
+
+    def _limit(self, features: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(features, -self._largest, self._largest)
+
+
+def _given_encodings(
+    layout: Layout, encodings: Encodings, preprocessed: Collection[int], torso_takes_pixels: bool
+) -> dict[int, str]:
+    """The name of each Box's encoding. A user's layer may do its own scaling, so it is spared."""
+    given = rules.read(layout, encodings)
+    for index, name in given.items():
+        if name == "auto" and index in preprocessed:
+            given[index] = "dtype"
+        elif name == "default" and rules.looks_like_pixels(layout.specs[index]):
+            given[index] = "dtype" if torso_takes_pixels or index in preprocessed else name
+    return given
 
 
 def _image_size(spec: Spec) -> str:
@@ -320,10 +409,6 @@ def _flat(value: tf.Tensor) -> tf.Tensor:
     return value if value.shape.rank == 2 else tf.reshape(value, [-1, math.prod(value.shape[1:])])
 
 
-def _as_features(value: tf.Tensor) -> tf.Tensor:
-    """Limited float32 numbers, with at least one axis after the batch's."""
-    return _limit(_flat(value) if value.shape.rank < 2 else tf.cast(value, tf.float32))
-
-
-def _limit(features: tf.Tensor) -> tf.Tensor:
-    return tf.clip_by_value(features, -rules.LARGEST_FEATURE, rules.LARGEST_FEATURE)
+def _with_an_axis(value: tf.Tensor) -> tf.Tensor:
+    """float32 numbers, with at least one axis after the batch's."""
+    return _flat(value) if value.shape.rank < 2 else tf.cast(value, tf.float32)

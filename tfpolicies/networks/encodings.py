@@ -1,4 +1,4 @@
-"""Decides how each Box of an observation is encoded, and warns where that will lose it."""
+"""Decides how each Box of an observation is encoded, and refuses one that would be lost."""
 
 from __future__ import annotations
 
@@ -7,33 +7,44 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tfpolicies._core.layout import Layout, find_leaves, path_name
-from tfpolicies._system import notices
+from tfpolicies._core.layers import Layer, saved_arguments
+from tfpolicies._core.layout import Layout, find_leaves
+from tfpolicies.networks.moments import Moments
 from tfpolicies.specs import Array, Key, Spec
 
 # A name for each key that has one, or one name for every Box.
 Encodings: TypeAlias = "Mapping[Key, str] | str | None"
 
-NAMES = ("image", "numbers", "raw", "auto")
-# Beyond this, a network's outputs could overflow when the distribution squares them.
-LARGEST_FEATURE = 1e6
+NAMES = ("image", "numbers", "raw", "auto", "dtype", "default")
+# Beyond this, a network's outputs could overflow when they are squared.
+LARGEST_FEATURE = 1e15
 # Smaller grids are more often boards of codes than pictures.
 _SMALLEST_PICTURE = 32
+# A smaller deviation of a number that float32 cannot resolve is taken for noise.
+_LEAST_SIGNAL = 1e-4
+# Fewer rows may lie close together by chance.
+_FEWEST_ROWS = 16
+
+
+def record(model: Layer) -> None:
+    """Makes a saved dict of encodings say that the leaves which it leaves out get the default."""
+    saved = saved_arguments(model)
+    if isinstance(saved.get("encodings"), Mapping):
+        saved["encodings"] = {(): "default", **saved["encodings"]}
 
 
 def read(layout: Layout, encodings: Encodings) -> dict[int, str]:
-    """The name that the argument gives to each Box leaf, by the leaf's index."""
-    if encodings is None:
-        return {}
+    """The name that the argument gives to each Box leaf, by its index. Later keys win."""
+    encodings = "dtype" if encodings is None else encodings
     if not isinstance(encodings, (Mapping, str)):
         raise TypeError(f"encodings: expected one of {NAMES} or a dict of them, got {encodings!r}.")
-    given = {}
-    for key, name in encodings.items() if isinstance(encodings, Mapping) else [((), encodings)]:
+    given, named = {}, encodings if isinstance(encodings, Mapping) else {(): encodings}
+    for key, name in {(): "default", **named}.items():
         if name not in NAMES:
             raise ValueError(f"encodings: expected one of {NAMES}, got {name!r}.")
-        found = find_leaves(layout, key, "encodings")
+        found = find_leaves(layout, key, None if key == () else "encodings")
         boxes = [index for index in found if layout.specs[index].kind == "box"]
-        if not boxes and name != "auto":
+        if not boxes and name in ("image", "numbers", "raw"):
             raise ValueError(f"encodings: expected a Box, got {[layout.names[i] for i in found]}.")
         for index in boxes:
             if name == "image":
@@ -49,11 +60,11 @@ def choose(spec: Spec, given: str | None, normalize: bool) -> str:
     """
     if spec.kind != "box":
         return "discrete" if spec.kind == "discrete" else "raw"
-    if given == "auto" and looks_like_pixels(spec):
+    if given in ("auto", "default") and looks_like_pixels(spec):
         return "image"
     if given == "auto" and normalize and looks_like_codes(spec):
         return "numbers"
-    if given not in (None, "auto"):
+    if given in ("image", "numbers", "raw"):
         return given
     if spec.dtype == np.uint8:
         return "image" if _is_grid(spec) else "bytes"
@@ -90,46 +101,35 @@ def image_size(spec: Spec) -> tuple[int, int]:
     return spec.shape[axis], spec.shape[axis + 1]
 
 
-def warn_flattened(layout: Layout, index: int) -> None:
-    """Says that a leaf which looks like pixels is not treated so."""
-    notices.warn_once(
-        f"{layout.names[index]} looks like an image, but it is {layout.specs[index].dtype} and "
-        f"not uint8, so it is flattened. Pass {_argument(layout, index, 'image')} to scale it "
-        "and use a ConvNet, or 'numbers' to keep it so."
-    )
-
-
-def warn_not_normalized(layout: Layout, index: int) -> None:
-    """Says that `normalize=True` passes a uint8 leaf by."""
-    notices.warn_once(
-        f"normalize=True does nothing to {layout.names[index]}: a uint8 Box is only scaled by its "
-        f"bounds. Pass {_argument(layout, index, 'numbers')} to normalise it."
-    )
-
-
-def check_bounds(spec: Spec, name: str, is_limited: bool) -> None:
-    """Warns if the bounds alone show that different values will look the same."""
+def require_resolvable_bounds(spec: Spec, name: str, is_limited: bool) -> None:
+    """Raises if the bounds alone show that different values would look the same."""
     low, high = spec.low.astype(np.float64), spec.high.astype(np.float64)
     varies = (low < high) & (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
     low, high = low[varies], high[varies]
-    check_resolution(name, (low + high) / 2, (high - low) / 4)
+    if np.any(is_blurred(Moments(np.inf, (low + high) / 2, ((high - low) / 4) ** 2))):
+        raise blur_error(name)
     if is_limited and np.any((low >= LARGEST_FEATURE) | (high <= -LARGEST_FEATURE)):
-        notices.warn_once(
+        raise ValueError(
             f"{name}: its bounds lie beyond the +-{LARGEST_FEATURE:g} to which features are "
-            "limited, so all its values look the same. Subtract an offset in the environment, or "
+            "limited, so all its values would look the same. Scale it in the environment, or "
             "pass normalize=True."
         )
 
 
-def check_resolution(name: str, mean: Array, deviation: Array) -> None:
-    """Warns if float32 has only ten or twenty values within a deviation of the mean."""
-    # The normaliser does not magnify a deviation below 1e-4, so such a one is no signal.
-    if np.any((deviation > 1e-4) & (deviation < 10 * np.finfo(np.float32).eps * np.abs(mean))):
-        notices.warn_once(
-            f"{name}: its values are too close together, for their size, to differ in float32, "
-            "to which observations are rounded even before normalize=True applies. Subtract an "
-            "offset in the environment, such as the starting time from a timestamp."
-        )
+def is_blurred(moments: Moments) -> Array:
+    """For each column, whether it varies, but by no more than float32 rounds it."""
+    varies = (moments.variance > _LEAST_SIGNAL**2) & (moments.count >= _FEWEST_ROWS)
+    return varies & moments.is_constant
+
+
+def blur_error(name: str) -> ValueError:
+    """The refusal of a leaf with such a column."""
+    return ValueError(
+        f"{name}: its values are too close together, for their size, to differ in float32, to "
+        "which observations are rounded before they are normalised. Subtract an offset in the "
+        "environment, such as the starting time from a timestamp, or leave the leaf out with "
+        "observation_keys."
+    )
 
 
 def _is_grid(spec: Spec) -> bool:
@@ -141,8 +141,3 @@ def _require_image(spec: Spec, name: str) -> None:
         raise ValueError(
             f"encodings: an image needs 2 to 4 axes and finite bounds, but {name} is {spec}."
         )
-
-
-def _argument(layout: Layout, index: int, encoding: str) -> str:
-    key = path_name(layout.paths[index])
-    return f"encodings={ ({key: encoding} if key else encoding)!r}"

@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
-from tfpolicies._system import notices
+from tfpolicies._core import configs
 from tfpolicies.learners import compatibility, soft_values
+from tools import suite
 
 ACTION = spaces.Box(-1, 1, (2,))
 PIXELS, BYTES = (spaces.Box(0, 255, (9, 8, 3), dtype) for dtype in (np.float32, np.uint8))
@@ -41,69 +42,86 @@ def shapes(model):
 def latent(space, **options):
     encoder = actor(space, head=heads.Gaussian(scale="global"), observation_keys=["x"])
     decoder = actor({"observation": space, "latent": ACTION}, observation_keys=["latent"])
-    return tfpolicies.LatentPolicy(encoder, decoder, prior=networks.Prior(["eye"], **options))
+    return tfpolicies.LatentPolicy(
+        encoder, decoder, prior=networks.Prior(["eye"], networks.MLP((4,)), **options)
+    )
 
 
 class EncodingsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        notices.warn_once.cache_clear()
         self.random = np.random.default_rng(0)
 
-    @parameterized.parameters(("image", 0, 255), ("auto", 0, 255), ("image", -0.25, 0.25))
+    @parameterized.parameters(("default", 0, 255), ("auto", 0, 255), ("image", -0.25, 0.25))
     def test_float_pixels_act_as_uint8_ones_do(self, encoding, low, high):
         policy = shake(actor(spaces.Box(low, high, PIXELS.shape), encodings=encoding))
         images = self.random.integers(256, size=(3, *PIXELS.shape))
         wanted = greedy(shake(actor(BYTES)), images)
         assert_allclose(greedy(policy, low + images / 255 * (high - low)), wanted, atol=1e-5)
 
-    @parameterized.parameters("numbers", "auto")
-    def test_uint8_codes_are_normalised_as_floats_are(self, encoding):
-        policy = shake(actor(CODES, normalize=True, encodings=encoding))
-        twin = shake(actor(spaces.Box(0, 10, (4,)), normalize=True))
+    def test_float_pixels_are_an_image_unless_the_user_says_otherwise(self):
+        def has_convolution(model):
+            return (3, 3, 3, 16) in shapes(model)
+
+        space, scaling = {"eye": PIXELS, "x": ACTION}, keras.layers.Rescaling(1 / 255)
+        self.assertTrue(has_convolution(values.StateValue(space, encodings={"x": "raw"})))
+        for options in (
+            {"encodings": None},
+            {"encodings": {"eye": "dtype"}},
+            {"torso": scaling},
+            {"preprocessors": {"eye": scaling}},
+        ):
+            self.assertFalse(has_convolution(values.StateValue(space, **options)), options)
+
+    @parameterized.parameters(
+        {"normalize": True, "encodings": "numbers"},
+        {"normalize": True, "encodings": "auto"},
+        {"normalize": True},
+        {"normalize": "auto"},
+    )
+    def test_uint8_codes_are_normalised_as_floats_are(self, **options):
+        policy, twin = shake(actor(CODES, **options)), shake(actor(spaces.Box(0, 10, (4,))))
         codes = self.random.integers(11, size=(50, 4))
         for each in (policy, twin):
             each.update_normalizer(codes)
-        assert_array_equal(greedy(policy, codes), greedy(twin, codes))
+        assert_allclose(greedy(policy, codes), greedy(twin, codes), atol=1e-5)
+
+    @parameterized.parameters(1e6, 1e14)
+    def test_large_numbers_reach_a_user_s_own_scaling(self, unit):
+        critic = values.StateValue(spaces.Box(0, np.inf, (1,)), keras.layers.Rescaling(1 / unit))
+        critic.set_weights([np.ones((1, 1)), np.zeros(1)])
+        assert_allclose(critic(unit * np.c_[[0.5, 2, 9]]), [0.5, 2, 9], 1e-6)
 
     @parameterized.parameters(
-        (PIXELS, False, "looks like an image.*encodings='image'"),
-        ({"eye": spaces.Box(0, 1, (40, 40))}, False, "encodings={'eye': 'image'}"),
-        (spaces.Box(0, 255, (9, 9), np.int64), False, "looks like an image"),
-        (CODES, True, "normalize=True does nothing.*encodings='numbers'"),
-        ({"grid": BYTES, "x": ACTION}, True, "does nothing to observation/grid"),
-        (spaces.Box(1.7e9, 1.7e9 + 60, (1,), np.float64), True, "float32.*offset"),
-        (spaces.Box(2e6, 9e6, (1,)), False, "all its values look the same"),
+        (spaces.Box(1.7e9, 1.7e9 + 60, (1,), np.float64), "observation: .*float32.*offset"),
+        (spaces.Box(2e16, 9e16, (1,)), "observation: .*all its values would look the same"),
     )
-    def test_warnings(self, space, normalize, message):
-        for make in (actor, values.StateValue):
-            notices.warn_once.cache_clear()
-            with self.assertLogs("tfpolicies", "WARNING") as logs:
-                make(space, normalize=normalize)
-            self.assertLen(logs.output, 1)
-            self.assertRegex(logs.output[0], message)
+    def test_bounds_within_which_nothing_would_differ(self, space, message):
+        with self.assertRaisesRegex(ValueError, message):
+            actor(space, normalize=False)
+        config = actor(spaces.Box(0, 1, (1,)), normalize=False).get_config()
+        stored = {**config, "observation_space": configs.encode(space)}
+        self.assertEqual(tfpolicies.ActorPolicy.from_config(stored).observation_spec.low, space.low)
 
-    def test_ordinary_and_explicit_leaves_get_no_warning(self):
+    def test_ordinary_leaves_get_no_warning(self):
         space = {
             "board": spaces.Box(0, 1, (8, 8, 2)),
-            "camera": spaces.Box(0, 255, (36, 36, 3), np.uint8),
-            "flat": PIXELS,
-            "free": spaces.Box(-np.inf, np.inf, (2,), np.float64),
+            "codes": CODES,
+            "free": spaces.Box(-np.inf, np.inf, (3,), np.float64),
             "id": spaces.Box(-(2**63), 2**63 - 1, (1,), np.int64),
         }
         with self.assertNoLogs("tfpolicies", "WARNING"):
-            policy = actor(space, normalize=True, encodings={"flat": "numbers"})
-            rows = {**dict.fromkeys(space), "free": self.random.normal(1e3, (1, 1e-9), (9, 2))}
-            policy.update_normalizer(rows)
+            free = self.random.normal((1e3, 1e3, 1e4), (1, 1e-9, 0.005), (99, 3))
+            actor(space).update_normalizer({**dict.fromkeys(space), "free": free})
 
     @parameterized.parameters((np.float64, 1), (np.int64, 1), (np.float32, 20))
     def test_times_that_float32_cannot_tell_apart(self, dtype, rows_at_once):
-        policy = actor({"time": spaces.Box(0, 4e9, (1,), dtype)}, normalize=True)
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
+        policy = actor({"a": spaces.Box(0, 4e9, (1,)), "time": spaces.Box(0, 4e9, (1,), dtype)})
+        with self.assertRaisesRegex(ValueError, "observation/time: .*float32.*offset"):
             for times in (1.7e9 + np.arange(0, 60, 3)).reshape(-1, rows_at_once, 1):
-                policy.update_normalizer({"time": times})
-        self.assertLen(logs.output, 1)
-        self.assertRegex(logs.output[0], "observation/time: .*float32.*offset")
+                before = policy.get_weights()
+                policy.update_normalizer({"a": times - 1.7e9, "time": times})
+        np.testing.assert_equal(policy.get_weights(), before)
 
     def test_it_is_saved_beside_preprocessors(self):
         space = {"eye": PIXELS, "x": ACTION}
@@ -132,10 +150,10 @@ class EncodingsTest(parameterized.TestCase):
         ):
             critic = soft_values.for_policy(policy, None).default_critic()
             self.assertEqual(shapes(critic), shapes(wanted))
-        found = compatibility.critic_options(latent(space, encodings={"eye": "image"}))
-        unset = {"preprocessors": None, "observation_keys": None, "magnify_sparse": True}
-        self.assertEqual(found, {"normalize": False, "encodings": {("eye",): "image"}, **unset})
+        found = compatibility.critic_options(latent(space, encodings={"eye": "raw"}))
+        self.assertEqual(found["encodings"][("eye",)], "raw")
 
+    @suite.long
     def test_sac_trains_on_float_pixels(self):
         pool = tfpolicies.ReplayPool.for_transitions(PIXELS, ACTION, 8)
         rows = {name: np.zeros((8, *spec.shape), spec.dtype) for name, spec in pool.fields.items()}

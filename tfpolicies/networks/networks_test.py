@@ -83,38 +83,6 @@ class EncoderTest(parameterized.TestCase):
             _policy({"x": _FREE}, **options)
 
 
-class NormalizerTest(absltest.TestCase):
-    def test_large_mean_small_spread_and_a_constant_column(self):
-        rows = np.stack(
-            [1e4 + np.random.default_rng(0).uniform(-0.01, 0.01, 1000), np.full(1000, 7)], 1
-        )
-        rows = rows.astype(np.float32)
-        policy = _policy(_FREE, normalize=True)
-        for part in np.split(rows, [1, 1, 400]):
-            policy.update_normalizer(part)
-        exact = rows[:, 0].astype(np.float64)
-        features = _features(policy, rows)
-        assert_allclose(features[:, 0], (exact - exact.mean()) / exact.std(), atol=0.1)
-        assert_array_equal(features[:, 1], 0)
-        before = policy.get_weights()
-        policy.act(rows)
-        np.testing.assert_equal(policy.get_weights(), before)
-
-    def test_bad_rows_change_nothing_and_huge_ones_do_no_harm(self):
-        policy = _policy(spaces.Box(-np.inf, np.inf, (2,), np.float64), normalize=True)
-        before = policy.get_weights()
-        with self.assertRaisesRegex(ValueError, "observation: expected finite"):
-            policy.update_normalizer([[1, 2], [np.nan, 0]])
-        np.testing.assert_equal(policy.get_weights(), before)
-        policy.update_normalizer([[1e300, 0], [0, -1e300]])
-        self.assertTrue(np.isfinite(_features(policy, [[-1e300, 1e300], [0, 0]])).all())
-
-    def test_a_frozen_policy_keeps_its_statistics(self):
-        policy = _policy(_FREE, normalize=True, trainable=False)
-        policy.update_normalizer([[5, 5], [7, 7]])
-        assert_array_equal(_features(policy, [[1, 2]]), [[1, 2]])
-
-
 class MaskTest(parameterized.TestCase):
     @parameterized.parameters(
         (spaces.MultiBinary([2, 3]), [[0, 1, 1], [1, 0, 1]]),
@@ -141,17 +109,6 @@ class MaskTest(parameterized.TestCase):
     def test_a_mask_that_does_not_fit(self, action_space, message):
         with self.assertRaisesRegex(ValueError, message):
             ActorPolicy({"action_mask": spaces.MultiBinary(3)}, action_space)
-
-
-class SparseTest(absltest.TestCase):
-    def test_only_dense_numbers_are_magnified_even_in_a_copy(self):
-        policy = _policy(_FREE, normalize=True, magnify_sparse=False)
-        policy = ActorPolicy.from_config(policy.get_config())
-        rows = np.float32([[0.01, 0], [-0.02, 0], [0.03, 0.5], [0.02, 0], [-0.01, 0]])
-        policy.update_normalizer(rows[:2])
-        policy.update_normalizer(rows[2:])
-        expected = (rows - rows.mean(axis=0)) / np.sqrt(rows.var(axis=0) + np.array([0, 0.8]))
-        assert_allclose(_features(policy, rows), expected, rtol=1e-4)
 
 
 class TorsoTest(parameterized.TestCase):

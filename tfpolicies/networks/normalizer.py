@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies.specs import Array, TensorLike
+from tfpolicies._system import migrations
+from tfpolicies.networks.moments import Moments
+from tfpolicies.specs import Array
+
+Normalize: TypeAlias = 'bool | Literal["auto"]'
 
 DEFAULT_CLIP = 10.0
-_MIN_VARIANCE = 1e-8
+_EPSILON = 1e-8
 # Beyond this, the shift or the gain would not be an ordinary float32.
 _LARGEST = 1e30
+# The count of a normaliser that takes no rows.
+_HELD = -1.0
+# A graph knows an unfed column by a shift of 0 and a gain below this. Its gain is 1, but the
+# running average of a target network may round that.
+_UNFED_GAIN = 1.001
 
 
 def is_bookkeeping(weight: keras.Variable) -> bool:
@@ -21,30 +31,39 @@ def is_bookkeeping(weight: keras.Variable) -> bool:
     return weight.dtype == "float64" and weight.name in ("count", "mean", "variance", "sparsity")
 
 
-def standardize(rows: tf.Tensor, shift: TensorLike, gain: TensorLike, clip: float) -> tf.Tensor:
-    """What a `Normalizer` with these weights does to `rows`."""
-    return tf.clip_by_value((rows - shift) * gain, -clip, clip)
-
-
 class NormalizerOptions(NamedTuple):
     """The arguments of `ActorPolicy` that say how it normalises."""
 
     magnify_sparse: bool = True
     clip_normalized: float = DEFAULT_CLIP
+    is_automatic: bool = False
+
+
+def read_options(
+    normalize: Normalize, magnify_sparse: bool = True, clip_normalized: float = DEFAULT_CLIP
+) -> NormalizerOptions | None:
+    """The options that these arguments give, or `None` for no normalisation."""
+    if normalize not in (True, False, "auto", None):
+        raise ValueError(f"normalize: expected True, False or 'auto', got {normalize!r}.")
+    options = NormalizerOptions(magnify_sparse, clip_normalized, normalize == "auto")
+    return options if normalize else None
 
 
 class Normalizer(keras.Layer):
-    """Standardises rows `[..., size]` and clips them. Only `update` changes it.
+    """The running statistics by which `standardize` scales rows `[..., size]`.
 
     Without `magnify_sparse` it divides by `sqrt(variance + sparsity)`, where the sparsity is the
-    share of the rows in which that number was exactly zero.
+    share of the rows in which that number was exactly zero. A constant column is divided by its
+    own size, if that is above 1, so that a small change in it stays small.
     """
 
-    def __init__(self, size: int, magnify_sparse: bool = True, clip: float = DEFAULT_CLIP) -> None:
-        super().__init__(dtype="float32")
+    def __init__(self, size: int, options: NormalizerOptions) -> None:
+        name = migrations.AUTOMATIC_NORMALIZER if options.is_automatic else None
+        super().__init__(dtype="float32", name=name)
+        self.magnify_sparse, clip, self.is_automatic = options
         if not 0 < clip <= _LARGEST:
             raise ValueError(f"clip_normalized: expected a positive finite number, got {clip}.")
-        self.size, self.magnify_sparse, self.clip = size, magnify_sparse, float(clip)
+        self.size, self.clip = size, float(clip)
 
         def statistic(
             name: str, start: str, dtype: str, shape: tuple[int, ...] = (size,)
@@ -57,44 +76,81 @@ class Normalizer(keras.Layer):
         self.variance = statistic("variance", "ones", "float64")
         self.shift = statistic("shift", "zeros", "float32")
         self.gain = statistic("gain", "ones", "float32")
-        if not magnify_sparse:
+        if not self.magnify_sparse:
             self.sparsity = statistic("sparsity", "zeros", "float64")
         self.built = True
 
-    def call(self, rows: tf.Tensor) -> tf.Tensor:
-        return standardize(rows, self.shift, self.gain, self.clip)
+    @property
+    def is_fed(self) -> bool:
+        """Whether it has taken any rows."""
+        return bool(self.count.numpy() > 0)
 
-    def update(self, rows: Array) -> tuple[Array, Array]:
-        """Merges in the rows' moments (Chan et al.), which keeps the variance non-negative.
+    @property
+    def is_held(self) -> bool:
+        """Whether `hold` has turned it off."""
+        return bool(self.count.numpy() < 0)
 
-        Returns:
-            The mean and the variance of all rows so far.
-        """
-        count, mean, variance = self.count.numpy(), self.mean.numpy(), self.variance.numpy()
-        if not len(rows):
-            return mean, variance
-        rows = np.clip(rows.astype(np.float64), -_LARGEST, _LARGEST)
-        count = count + len(rows)
-        share = len(rows) / count
-        gap = rows.mean(axis=0) - mean
-        mean = mean + share * gap
-        variance = (1 - share) * (variance + share * gap**2) + share * rows.var(axis=0)
-        sparsity = 0.0
+    def hold(self) -> None:
+        """Makes it the identity for good."""
+        self.count.assign(np.float64(_HELD))
+        self.shift.assign(np.zeros(self.size, np.float32))
+        self.gain.assign(np.ones(self.size, np.float32))
+
+    def moments(self) -> Moments:
+        """Those of the rows so far; the count is negative if it is held."""
+        return Moments(float(self.count.numpy()), self.mean.numpy(), self.variance.numpy())
+
+    def update(self, rows: Array, before: Moments, after: Moments) -> None:
+        """Takes the moments `after`, which are its `moments()`, `before`, with the rows merged."""
+        sparsity = earlier_sparsity = 0.0
         if not self.magnify_sparse:
-            sparsity = (1 - share) * self.sparsity.numpy() + share * (rows == 0).mean(axis=0)
+            share, earlier_sparsity = len(rows) / after.count, self.sparsity.numpy()
+            sparsity = (1 - share) * earlier_sparsity + share * (rows == 0).mean(axis=0)
             self.sparsity.assign(sparsity)
-        self._assign(count, mean, variance, sparsity + _MIN_VARIANCE)
-        return mean, variance
+        gain, earlier = _gain(after, sparsity), migrations.earlier_gain(after.variance + sparsity)
+        if before.count and not np.array_equal(gain, earlier):
+            now = self.gain.numpy()
+            is_earlier = now == migrations.earlier_gain(before.variance + earlier_sparsity)
+            gain = np.where(is_earlier & (now != _gain(before, earlier_sparsity)), earlier, gain)
+        self._assign(after, gain)
 
     def adopt(self, count: float, mean: Array, variance: Array, epsilon: float) -> None:
         """Goes on from the statistics of one that divides by `sqrt(variance + epsilon)`."""
         # The part of `epsilon` beyond our own is kept as variance, so that `update` makes no jump.
-        extra = max(epsilon - _MIN_VARIANCE, 0.0)
-        self._assign(count, mean, variance + extra, epsilon - extra)
+        moments = Moments(count, mean, variance + max(epsilon - _EPSILON, 0.0))
+        self._assign(moments, ((variance + epsilon) ** -0.5).astype(np.float32))
 
-    def _assign(self, count: float, mean: Array, variance: Array, epsilon: Array | float) -> None:
-        self.count.assign(np.float64(count))
-        self.mean.assign(mean)
-        self.variance.assign(variance)
-        self.shift.assign(mean.astype(np.float32))
-        self.gain.assign(((variance + epsilon) ** -0.5).astype(np.float32))
+    def load_own_variables(self, store: dict[str, Array]) -> None:
+        # A file of 0.2 has none, if a user's own constructor made this network with the defaults.
+        if len(store.keys()) or not self.is_automatic:
+            super().load_own_variables(store)
+
+    def _assign(self, moments: Moments, gain: Array) -> None:
+        shift = moments.mean.astype(np.float32)
+        shift[(np.abs(shift) < 1 / _LARGEST) & (gain < _UNFED_GAIN)] = 1 / _LARGEST  # It is fed.
+        weights = self.count, self.mean, self.variance, self.shift, self.gain
+        for weight, value in zip(weights, (*map(np.float64, moments), shift, gain), strict=True):
+            weight.value.assign(value, read_value=False)  # Keras's own takes over twice as long.
+
+
+def standardize(rows: tf.Tensor, normalizers: Sequence[Normalizer], unfed_clip: float) -> tf.Tensor:
+    """Standardises and clips rows whose last axis holds the normalisers' columns, side by side.
+
+    Columns that nobody has fed stay as they are, within `unfed_clip`.
+    """
+    shift = tf.concat([tf.convert_to_tensor(each.shift) for each in normalizers], 0)
+    gain = tf.concat([tf.convert_to_tensor(each.gain) for each in normalizers], 0)
+    clip = tf.where(tf.equal(shift, 0.0) & (gain < _UNFED_GAIN), unfed_clip, normalizers[0].clip)
+    return tf.maximum(tf.minimum((rows - shift) * gain, clip), -clip)
+
+
+def as_rows(values: Array, size: int) -> Array:
+    """Values as float64 `[N, size]`, small enough for a shift and a gain in float32."""
+    return np.clip(values.reshape(-1, size).astype(np.float64), -_LARGEST, _LARGEST)
+
+
+def _gain(moments: Moments, sparsity: Array | float) -> Array:
+    variance = moments.variance + sparsity
+    variance = variance + np.minimum(_EPSILON, variance / 100)  # It must not drown tiny units.
+    variance = np.where(moments.is_constant, np.maximum(moments.mean**2, 1.0), variance)
+    return (variance**-0.5).astype(np.float32)

@@ -8,12 +8,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
+from tfpolicies._core.layers import (
+    Layer,
+    pass_on_freezing,
+    register,
+    remember_weights,
+    saved_arguments,
+)
 from tfpolicies._core.layout import Layout
 from tfpolicies.networks.branches import Preprocessors
-from tfpolicies.networks.encodings import Encodings
+from tfpolicies.networks.encodings import Encodings, record
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.normalizer import NormalizerOptions
+from tfpolicies.networks.normalizer import Normalize, read_options
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Space
@@ -43,11 +49,12 @@ class Prior(Layer):
         torso: keras.Layer | None = None,
         *,
         preprocessors: Preprocessors = None,
-        normalize: bool = False,
-        encodings: Encodings = None,
+        normalize: Normalize = "auto",
+        encodings: Encodings = "default",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        record(self)
         if isinstance(torso, Recurrent):
             raise ValueError(
                 "Prior: expected a feed-forward torso; put history in the observation."
@@ -66,14 +73,15 @@ class Prior(Layer):
         self._observation = observation
         given = saved_arguments(self)
         keys, preprocessors = given["observation_keys"], given["preprocessors"]
-        normalizing = NormalizerOptions() if given["normalize"] else None
+        normalizing = read_options(given["normalize"])
         self.trunk = Trunk(
             observation, given["torso"], keys, (), preprocessors, normalizing,
-            encodings=given.get("encodings"),
+            encodings=given["encodings"],
         )  # fmt: skip
         given["torso"] = self.trunk.torso
         self.dense = output_layer(latent_size, self.trunk.embedding_size(None, "prior"))
         pass_on_freezing(self)
+        remember_weights(self)
         self.built = True
 
     def mean(self, observation: Nest) -> tf.Tensor:

@@ -59,7 +59,9 @@ class SetEncoder(Layer):
             raise ValueError(f"size: expected a multiple of num_heads={num_heads}, got {size}.")
         dtype = self.dtype_policy
         self.first = keras.layers.Dense(self.size, "relu", dtype=dtype)
-        self.blocks = [AttentionBlock(self.size, self.num_heads, dtype) for _ in range(num_layers)]
+        self.blocks = [
+            AttentionBlock(self.size, self.num_heads, dtype) for _ in range(self.num_layers)
+        ]
         self.last = keras.layers.Dense(self.size, activity_regularizer=regularizer, dtype=dtype)
         pass_on_freezing(self)
 

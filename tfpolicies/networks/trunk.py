@@ -69,12 +69,13 @@ class Trunk(keras.Layer):
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
         self.encoder = Encoder(
             layout, sorted(chosen), preprocessors, normalizing, encodings, unseen,
-            by_name=self._keys is not None,
+            by_name=self._keys is not None, torso=torso,
         )  # fmt: skip
         self.torso = MLP() if torso is None else torso
         if self._keys is not None:
             self._check_keys(self._keys, extra_size)
         self._create_weights(layout, extra_size)
+        self.encoder.hold_raw_inputs(self.torso)
         self.built = True
 
     @property
@@ -177,7 +178,8 @@ class Trunk(keras.Layer):
                 raise
             raise ValueError(
                 f"torso: it must take the encoded observation, shape {inputs.describe(features)}. "
-                "A model for one leaf, such as an image, goes in `preprocessors`. "
+                "A model for one leaf, such as an image, goes in `preprocessors`. Float pixels "
+                "stay flat with encodings='numbers'. "
                 f"The cause: {error}"
             ) from error
         self._sizes = [(name, embedding.shape[-1]) for name, embedding in embeddings.items()]

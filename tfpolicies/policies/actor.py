@@ -10,14 +10,14 @@ import keras
 from tfpolicies import heads
 from tfpolicies._core.action_bounds import ActionBounds
 from tfpolicies._core.dependencies import DependsOn
-from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.layers import register, remember_weights, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.dependent import Dependent
 from tfpolicies.networks.branches import Preprocessors
-from tfpolicies.networks.encodings import Encodings
-from tfpolicies.networks.normalizer import DEFAULT_CLIP, NormalizerOptions
+from tfpolicies.networks.encodings import Encodings, record
+from tfpolicies.networks.normalizer import DEFAULT_CLIP, Normalize, read_options
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies import pointing
 from tfpolicies.policies.action_parts import ActionPart
@@ -44,12 +44,15 @@ class ActorPolicy(LeafwisePolicy):
             `"arm/angle"`. Default: all but the mask, and any table of bounds over a set's entities.
         preprocessors: A Keras model for each leaf or branch that has one, such as a
             `networks.SetEncoder`, or one model for the whole observation.
-        normalize: Whether to standardise numeric observations with running statistics,
-            which `update_normalizer` changes and which are saved and exported.
-        encodings: How to read Box leaves, where their dtype misleads: a name for each key that
-            has one, or one name for all. `"image"` is scaled by its bounds and goes through a
-            `ConvNet`; `"numbers"` are flattened, and standardised under `normalize`; `"raw"` is
-            only flattened; `"auto"` picks by shape and bounds. Default: uint8 means pixels.
+        normalize: Whether to standardise numeric observations with running statistics, which
+            learners and `update_normalizer` feed, and which are saved and exported. Until then
+            they change nothing. `"auto"` does, but not for a torso or preprocessor that may
+            expect raw units: one that is pretrained, scales its input, or holds your own code.
+        encodings: How to read Box leaves: a name for each key that has one, or one name for all.
+            `"image"` is scaled by its bounds and goes through a `ConvNet`; `"numbers"` are
+            flattened, and standardised under `normalize`; `"raw"` is only flattened; with
+            `"dtype"` or `None`, only uint8 means pixels; `"auto"` picks by shape and bounds. So
+            does `"default"`, but it leaves float pixels raw for a torso that may scale them.
         depends_on: For each part of the action that has any, a list of its parents, such as
             `{"amount": ["target"]}`. Its head sees their values, and its mask or bounds may
             gain a leading axis for each parent that is one Discrete.
@@ -71,8 +74,8 @@ class ActorPolicy(LeafwisePolicy):
         *,
         observation_keys: Sequence[Key] | None = None,
         preprocessors: Preprocessors = None,
-        normalize: bool = False,
-        encodings: Encodings = None,
+        normalize: Normalize = "auto",
+        encodings: Encodings = "default",
         depends_on: DependsOn = None,
         bounds_key: Key | None = None,
         magnify_sparse: bool = True,
@@ -91,7 +94,7 @@ class ActorPolicy(LeafwisePolicy):
             for path, bounded in bounds.paths.items()
             if pointers.keys() & bounds.parents[self._action.paths.index(bounded)]
         ]
-        normalizing = NormalizerOptions(magnify_sparse, clip_normalized) if normalize else None
+        normalizing = read_options(normalize, magnify_sparse, clip_normalized)
         self._trunk = Trunk(
             self._observation, torso, observation_keys, [*self._masks.paths, *unseen],
             preprocessors, normalizing, encodings=encodings,
@@ -115,7 +118,9 @@ class ActorPolicy(LeafwisePolicy):
         self._heads = {str(part.index): part.head for part in self._parts}
         self._mixers = {str(part.index): part.mixer for part in self._parts if part.mixer}
         saved_arguments(self).update(torso=self.torso, head=self.head)
+        record(self)
         self.set_specs(observation_space, action_space, self._trunk.state_spec)
+        remember_weights(self)
 
     @property
     def torso(self) -> keras.Layer:

@@ -62,7 +62,7 @@ class SummaryTest(absltest.TestCase):
         )  # fmt: skip
         rows = self.rows(policy)
         for name, cells in {
-            "observation/image": ["(4, 4, 1)", "image, ConvNet"],
+            "observation/image": ["(4, 4, 1)", "normalised, ConvNet"],
             "observation/x": ["(2,)", "normalised"],
             "observation/side": ["1 of 4", "one-hot"],
             "observation/word": ["1 of 9", "index, Embedding", "18"],
@@ -83,7 +83,7 @@ class SummaryTest(absltest.TestCase):
         decoder = tfpolicies.ActorPolicy({"observation": BOX, "latent": BOX}, BOX, networks.MLP(()))
         policy = tfpolicies.SmoothedPolicy(tfpolicies.LatentPolicy(encoder, decoder))
         self.assertContainsSubset(["policy", "encoder", "decoder"], self.rows(policy))
-        self.assertStartsWith(one_line(policy), "SmoothedPolicy(LatentPolicy(numbers -> MLP(2) ->")
+        self.assertStartsWith(one_line(policy), "SmoothedPolicy(LatentPolicy(normalised -> MLP(2)")
 
     def test_a_user_s_own_policy(self):
         rows = self.rows(Own())
@@ -108,7 +108,7 @@ class SummaryTest(absltest.TestCase):
             line({"image": IMAGE, "direction": spaces.Discrete(4)}),
             "direction: one-hot, image: ConvNet -> MLP(4, 4) -> Categorical",
         )
-        self.assertEqual(line((BOX,) * 200), "200 x numbers -> MLP(4, 4) -> Categorical")
+        self.assertEqual(line((BOX,) * 20), "20 x normalised -> MLP(4, 4) -> Categorical")
 
     @hypothesis.settings(max_examples=8, deadline=None, derandomize=True, database=None)
     @hypothesis.given(

@@ -11,15 +11,15 @@ import tensorflow as tf
 from tfpolicies._core import choices, models
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.layers import register, remember_weights, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Rows, Unpacked
 from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.branches import Preprocessors
-from tfpolicies.networks.encodings import Encodings
+from tfpolicies.networks.encodings import Encodings, record
 from tfpolicies.networks.feedforward import output_layer
-from tfpolicies.networks.normalizer import DEFAULT_CLIP, NormalizerOptions
+from tfpolicies.networks.normalizer import DEFAULT_CLIP, Normalize, read_options
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Path, Space, Spec, TensorLike
 from tfpolicies.values import functions
@@ -34,13 +34,13 @@ class Critic(models.Model):
         action: Layout,
         torso: keras.Layer | None,
         *,
+        normalize: Normalize,
+        encodings: Encodings,
         outputs: int = 1,
         action_size: int = 0,
         mask_key: Key | None = DEFAULT_KEY,
         observation_keys: Sequence[Key] | None = None,
         preprocessors: Preprocessors = None,
-        normalize: bool = False,
-        encodings: Encodings = None,
         magnify_sparse: bool = True,
         clip_normalized: float = DEFAULT_CLIP,
         **kwargs: Any,
@@ -50,7 +50,7 @@ class Critic(models.Model):
         # A critic that is given its action only hides the masks, so they may also be tables.
         masked = action if action.specs and not action_size else None
         self._masks = Masks(observation, masked, mask_key)
-        normalizing = NormalizerOptions(magnify_sparse, clip_normalized) if normalize else None
+        normalizing = read_options(normalize, magnify_sparse, clip_normalized)
         self._trunk = Trunk(
             observation, torso, observation_keys, self._masks.paths, preprocessors, normalizing,
             action_size, encodings,
@@ -60,10 +60,12 @@ class Critic(models.Model):
         if action.specs:
             saved_arguments(self).update(action_space=action.nest)
         checker = Arguments(observation.nest, action.nest, self._trunk.state_spec, ())
+        record(self)
         models.set_arguments(self, checker)
+        remember_weights(self)
 
     def update_normalizer(self, observations: Nest) -> None:
-        """Adds observations to the statistics that `normalize=True` keeps, if there are any."""
+        """Adds observations to the statistics that `normalize` keeps, if there are any."""
         self._trunk.encoder.update(observations)
 
     def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
@@ -118,13 +120,22 @@ class StateValue(ObservationCritic):
     Args:
         observation_space: As for `ActorPolicy`.
         torso: As for `ActorPolicy`; it may be recurrent.
-        **options: `mask_key`, `observation_keys`, `preprocessors`, `normalize`,
-            `magnify_sparse`, `clip_normalized` and `encodings`, likewise.
+        normalize: As for `ActorPolicy`.
+        encodings: As for `ActorPolicy`.
+        **options: `mask_key`, `observation_keys`, `preprocessors`, `magnify_sparse` and
+            `clip_normalized`, likewise.
     """
 
     def __init__(
-        self, observation_space: Space, torso: keras.Layer | None = None, **options: Any
+        self,
+        observation_space: Space,
+        torso: keras.Layer | None = None,
+        *,
+        normalize: Normalize = "auto",
+        encodings: Encodings = "default",
+        **options: Any,
     ) -> None:
+        options.update(normalize=normalize, encodings=encodings)
         super().__init__(observation_space, Layout((), "action"), torso, **options)
 
 
@@ -137,6 +148,8 @@ class DiscreteActionValues(ObservationCritic):
         action_space: One Discrete space.
         torso: As for `ActorPolicy`; it may be recurrent.
         dueling: Whether to predict a value, and advantages centred over the legal actions.
+        normalize: As for `ActorPolicy`.
+        encodings: As for `ActorPolicy`.
         **options: As for `StateValue`.
     """
 
@@ -147,12 +160,15 @@ class DiscreteActionValues(ObservationCritic):
         torso: keras.Layer | None = None,
         *,
         dueling: bool = False,
+        normalize: Normalize = "auto",
+        encodings: Encodings = "default",
         **options: Any,
     ) -> None:
         action = Layout(action_space, "action")
         if not isinstance(action.nest, Spec) or action.nest.shape or action.nest.is_continuous:
             raise ValueError(f"action: expected one Discrete space, got {action.nest}.")
         outputs = int(choices.counts(action.nest)) + dueling
+        options.update(normalize=normalize, encodings=encodings)
         super().__init__(observation_space, action, torso, outputs=outputs, **options)
         self.dueling = dueling
 
@@ -190,6 +206,8 @@ class ActionValue(Critic):
         action_space: As for `ActorPolicy`.
         torso: As for `ActorPolicy`; it may be recurrent. If it takes named inputs, the encoded
             action is the one called `"action"`.
+        normalize: As for `ActorPolicy`.
+        encodings: As for `ActorPolicy`.
         **options: As for `StateValue`.
     """
 
@@ -198,10 +216,14 @@ class ActionValue(Critic):
         observation_space: Space,
         action_space: Space,
         torso: keras.Layer | None = None,
+        *,
+        normalize: Normalize = "auto",
+        encodings: Encodings = "default",
         **options: Any,
     ) -> None:
         action = Layout(action_space, "action")
         size = sum(s.size if s.is_continuous else choices.counts(s).sum() for s in action.specs)
+        options.update(normalize=normalize, encodings=encodings)
         super().__init__(observation_space, action, torso, action_size=int(size), **options)
 
     def __call__(
