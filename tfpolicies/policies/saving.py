@@ -90,8 +90,11 @@ def read(path: pathlib.Path, name: str, custom_objects: Mapping[str, object] | N
         # Keras picks its reader by the file's name, and must read the bytes that were checked.
         copy = shutil.copyfile(path, pathlib.Path(scratch, "policy.keras"))
         config = _read_config(copy, name)
-        allowlist.refuse_code(config, name)
-        allowlist.refuse_unknown(configs.with_keras_functions(config), known, name)
+        try:
+            allowlist.refuse_code(config, name)
+            allowlist.refuse_unknown(configs.with_keras_functions(config), known, name)
+        except RecursionError:
+            raise ValueError(f"{name} is damaged: its config is nested too deeply.") from None
         try:
             available = limits.stored_bytes(copy)
             limits.check_config(config, available)

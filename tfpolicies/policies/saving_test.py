@@ -299,6 +299,7 @@ class SavingTest(parameterized.TestCase):
         ("config.json", b"\xff", "damaged"),
         ("config.json", "[]", "damaged|not a policy"),
         ("config.json", None, "damaged"),
+        ("config.json", '{"a":' * 900 + "1" + "}" * 900, "damaged|not a policy"),
         ("model.weights.h5", "", "damaged"),
         ("model.weights.h5", None, "damaged"),
     )

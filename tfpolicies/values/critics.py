@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, models
+from tfpolicies._core import choices, errors, models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import register, remember_weights, saved_arguments
@@ -199,7 +200,8 @@ class ActionValue(Critic):
     """`Q(s, a)`: `critic(observations, actions)` has exactly the batch shape.
 
     Continuous actions are joined to the encoded observation, scaled to [-1, 1] where they
-    are bounded; discrete ones are joined one-hot, and one outside the space as all zeros.
+    are bounded; discrete ones are joined one-hot. A choice outside the space is refused, or under
+    XLA has the value NaN.
 
     Args:
         observation_space: As for `ActorPolicy`.
@@ -270,9 +272,16 @@ class ActionValue(Critic):
 
     def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         layout = models.arguments(self).spaces["action"]
-        pairs = zip(layout.specs, layout.flatten(given.arguments["action"]), strict=True)
-        encoded = [_encode_action(spec, leaf) for spec, leaf in pairs if spec.size]
-        return self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
+        leaves, encoded, checks = layout.flatten(given.arguments["action"]), [], []
+        for spec, leaf, name in zip(layout.specs, leaves, layout.names, strict=True):
+            if spec.size:
+                encoded.append(_encode_action(spec, leaf))
+            if spec.size and not spec.is_continuous:
+                checks.append(_require_choices(spec, leaf, name))
+        embedding, state = self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
+        for is_valid in checks if errors.may_drop_assertions() else ():
+            embedding = tensors.select(is_valid, embedding, tf.constant(np.nan))
+        return embedding, state
 
 
 @no_autograph
@@ -289,6 +298,14 @@ def states_after(
     given = {} if actions is None else {"action": actions}
     call = models.arguments(critic).read(observations, True, state=state, valid=valid, **given)
     return models.run(critic, "states", evaluate, call)
+
+
+def _require_choices(spec: Spec, action: tf.Tensor, name: str) -> tf.Tensor:
+    """Asserts that the choices are in the space, and returns for each row whether they are."""
+    index = tf.reshape(choices.indices(action, spec), [-1, spec.size])
+    is_valid = tf.reduce_all((index >= 0) & (index < choices.counts(spec).ravel()), axis=1)
+    errors.require(is_valid, f"{name}: expected values from {spec.low.min()} to {spec.high.max()}.")
+    return is_valid
 
 
 def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:

@@ -104,6 +104,15 @@ class CriticsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, r"action: expected batch shape \(3,\)"):
             critic(np.zeros((3, 2)), {"a": move, "b": 3, "c": 6})
 
+    def test_action_value_refuses_a_choice_outside_the_space(self):
+        critic = values.ActionValue(_VECTOR, spaces.MultiDiscrete([2, 3]), networks.MLP((2,)))
+        actions = np.array([[1, 2], [2, 0], [0, -1], [0, 2**32]])
+        for action in actions[1:]:
+            with self.assertRaisesRegex(ValueError, "action: expected values from 0 to 2"):
+                critic([0, 0], action)
+        found = tf.function(critic.__call__, jit_compile=True)(np.zeros((4, 2)), actions)
+        self.assertEqual(np.isnan(found).tolist(), [False, True, True, True])
+
     def test_dueling_values_are_centred_over_legal_actions(self):
         critic = values.DiscreteActionValues(
             _MASKED, spaces.Discrete(3), networks.MLP(()), dueling=True
