@@ -51,7 +51,6 @@ class Layer(compat.CheckpointsWeights, NotedLayer):
     _cache: Cache
     _first_checksum: float  # See `remember_weights`. No weights have a negative one.
     _notes: ClassVar[Mapping[str, float]] = {"_first_checksum": -1.0}
-    _fixed: tuple[str, ...] = ()  # Attributes whose first value stays in traces and in the config.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         forks.use_tensorflow()
@@ -67,14 +66,6 @@ class Layer(compat.CheckpointsWeights, NotedLayer):
         layer._cache = Cache()
         saved_arguments(layer).update(given)
         return layer
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in self._fixed and name in vars(self):
-            raise AttributeError(
-                f"{name} is fixed. For another value, make a new {type(self).__name__} from the "
-                "same parts, whose weights it will share."
-            )
-        super().__setattr__(name, value)
 
     @property
     def _arguments(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
+from tfpolicies._core.attributes import FixedOnceMade
 from tfpolicies._core.layers import Layer, pass_on_freezing, register, saved_arguments
 
 Activation: TypeAlias = "str | Callable[[tf.Tensor], tf.Tensor] | None"
@@ -15,7 +16,7 @@ _RMS_EPSILON = 1e-6
 
 
 @register
-class MLP(Layer):
+class MLP(FixedOnceMade, Layer):
     """Dense layers, each followed by the activation.
 
     Args:
@@ -67,7 +68,7 @@ class MLP(Layer):
 
 
 @register
-class ConvNet(Layer):
+class ConvNet(FixedOnceMade, Layer):
     """Convolutions and one dense layer, from images `[N, H, W, C]` to features `[N, units]`.
 
     Args:

@@ -156,6 +156,11 @@ class TorsoTest(parameterized.TestCase):
             distribution, _ = policy.unroll(sequences)
             assert_allclose(distribution.mode(), policy.head.dense(features), atol=1e-7)
 
+    def test_settings_cannot_be_assigned(self):
+        for torso, name in ((networks.MLP(), "activation"), (networks.Recurrent(2), "before")):
+            with self.assertRaisesRegex(AttributeError, f"{name} is fixed"):
+                setattr(torso, name, None)
+
     def test_mixed_precision_stays_inside_the_torso(self):
         policy = ActorPolicy(_FREE, _FREE, networks.MLP((4,), dtype="mixed_bfloat16"))
         self.assertEqual(policy.act([0, 1]).log_prob.dtype, tf.float32)

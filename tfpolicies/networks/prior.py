@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfpolicies._core.attributes import FixedOnceMade
 from tfpolicies._core.layers import (
     Layer,
     pass_on_freezing,
@@ -26,7 +27,7 @@ from tfpolicies.specs import Key, Nest, Space
 
 
 @register
-class Prior(Layer):
+class Prior(FixedOnceMade, Layer):
     """Predicts the latent's mean from part of the observation, for `LatentPolicy`.
 
     The encoder then predicts only a residual on that mean, and both share its scale.

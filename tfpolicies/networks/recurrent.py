@@ -9,14 +9,14 @@ import keras
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import layers, timeline, training
+from tfpolicies._core import attributes, layers, timeline, training
 from tfpolicies.specs import Nest, Spec
 
 _CELLS = {"gru": keras.layers.GRUCell, "lstm": keras.layers.LSTMCell}
 
 
 @layers.register
-class Recurrent(layers.Layer):
+class Recurrent(attributes.FixedOnceMade, layers.Layer):
     """A torso with memory, for policies and critics. Its state starts as zeros.
 
     Args:

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfpolicies._core import tensors
+from tfpolicies._core.attributes import FixedOnceMade
 from tfpolicies._core.layers import Layer, pass_on_freezing, register
 from tfpolicies._core.layout import Shape, compatible
 from tfpolicies._system.checks import integer
@@ -29,7 +30,7 @@ class Entities(NamedTuple):
 
 
 @register
-class SetEncoder(Layer):
+class SetEncoder(FixedOnceMade, Layer):
     """Maps a padded set, `{"features": [N, n, F], "valid": [N, n]}`, to one vector `[N, size]`.
 
     A slot holds an entity where `valid` is nonzero. The entities attend to each other (Lee et

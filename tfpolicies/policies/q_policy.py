@@ -30,8 +30,6 @@ class QPolicy(Policy):
         critic: The Q-network.
     """
 
-    _fixed = ("temperature",)
-
     def __init__(
         self, critic: DiscreteActionValues, temperature: float = 1.0, **kwargs: Any
     ) -> None:
