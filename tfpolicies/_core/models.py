@@ -87,6 +87,7 @@ def set_arguments(model: Model, checker: Arguments) -> None:
     list_weights(model)
     layers.pass_on_freezing(model)
     model.built = True
+    layers.remember_weights(model)
 
 
 def list_weights(model: Model) -> None:

@@ -10,7 +10,7 @@ import keras
 from tfpolicies import heads
 from tfpolicies._core.action_bounds import ActionBounds
 from tfpolicies._core.dependencies import DependsOn
-from tfpolicies._core.layers import register, remember_weights, saved_arguments
+from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies.distributions import Distribution
@@ -120,7 +120,6 @@ class ActorPolicy(LeafwisePolicy):
         saved_arguments(self).update(torso=self.torso, head=self.head)
         record(self)
         self.set_specs(observation_space, action_space, self._trunk.state_spec)
-        remember_weights(self)
 
     @property
     def torso(self) -> keras.Layer:

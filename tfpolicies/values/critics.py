@@ -12,10 +12,11 @@ import tensorflow as tf
 from tfpolicies._core import choices, errors, models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies._core.layers import register, remember_weights, saved_arguments
+from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Rows, Unpacked
+from tfpolicies._system import compat
 from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings, record
@@ -63,7 +64,6 @@ class Critic(models.Model):
         checker = Arguments(observation.nest, action.nest, self._trunk.state_spec, ())
         record(self)
         models.set_arguments(self, checker)
-        remember_weights(self)
 
     def update_normalizer(self, observations: Nest) -> None:
         """Adds observations to the statistics that `normalize` keeps, if there are any."""
@@ -279,7 +279,7 @@ class ActionValue(Critic):
             if spec.size and not spec.is_continuous:
                 checks.append(_require_choices(spec, leaf, name))
         embedding, state = self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
-        for is_valid in checks if errors.may_drop_assertions() else ():
+        for is_valid in checks if compat.under_xla() else ():
             embedding = tensors.select(is_valid, embedding, tf.constant(np.nan))
         return embedding, state
 
