@@ -42,7 +42,8 @@ def _save(owner: object) -> list[tuple[Any, Any]]:
     saved: dict[int, tuple[Any, Any]] = {}
     waiting: list[Any] = [owner]
     for value in waiting:
-        if _is_part(type(value), type(owner)):
+        kinds: tuple[type, type] = type(value), type(owner)
+        if _is_part(*kinds):
             value = getattr(value, "__dict__", None)
         if id(value) in saved:
             continue

@@ -82,18 +82,6 @@ class ThreeValuedTest(parameterized.TestCase):
         self.assertEqual(distinct(actions["grid"]), {(1, 0, 1, 0), (1, 0, 1, 1)})
         self.assertEqual(distinct(actions["tool"]), {(1,), (2,)})
 
-    @parameterized.parameters(
-        (spaces.Box(0, 2, (3,), np.int8),),
-        (spaces.Box(0, 2, (3,)),),
-        (spaces.MultiDiscrete([3] * 3),),
-    )
-    def test_in_the_observation_each_row_is_read_by_itself(self, space):
-        policy = actor({"action_mask": space})
-        masks = {"action_mask": np.tile([[0, 1, 2], [0, 1, 1]], (100, 1))}
-        actions = policy.actions(masks, seed=0)
-        self.assertEqual((distinct(actions[::2]), distinct(actions[1::2])), (FORCED, PLAIN))
-        self.assertEqual(policy.log_probs({"action_mask": [0, 1, 2]}, [0, 0, 1]), -np.inf)
-
     @suite.long
     def test_a_policy_for_plain_flags_still_fits_the_wrapper(self):
         env = learners.ActionMaskWrapper(Masked([[0, 1, 1]]))

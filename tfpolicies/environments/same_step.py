@@ -23,7 +23,7 @@ class Guard:
         self._core: Any = env.unwrapped
         self._observations = observations
         self._is_sync = isinstance(self._core, gymnasium.vector.SyncVectorEnv)
-        self._copying = list(map(_Copying, self._core.envs)) if self._is_sync else []
+        self._copying = [_Copying(each) for each in self._core.envs] if self._is_sync else []
         # The leaves that the environments might keep in one buffer, until that is disproved.
         self._suspects = {
             index
