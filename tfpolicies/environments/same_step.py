@@ -6,7 +6,7 @@ Gymnasium does not copy it before the reset, which overwrites an array that is r
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -20,7 +20,7 @@ class Guard:
     """Makes the copy for a `SyncVectorEnv`. Elsewhere it can only refuse what was overwritten."""
 
     def __init__(self, env: gymnasium.vector.VectorEnv, observations: Layout) -> None:
-        self._core: Any = env.unwrapped
+        self._core = cast(Any, env.unwrapped)
         self._observations = observations
         self._is_sync = isinstance(self._core, gymnasium.vector.SyncVectorEnv)
         self._copying = [_Copying(each) for each in self._core.envs] if self._is_sync else []

@@ -1,5 +1,6 @@
 """Hindsight leaves the live task alone, and pays what the task would or is refused."""
 
+import contextlib
 import random
 import types
 
@@ -12,6 +13,7 @@ from gymnasium.vector import SyncVectorEnv
 import tfpolicies
 from tfpolicies import learners, specs
 from tfpolicies._system import notices
+from tfpolicies.environments.processes import Processes
 from tfpolicies.learners import goals
 from tfpolicies.testing import BitFlipEnv, CountingEnv
 from tools import suite
@@ -177,6 +179,11 @@ class GoalsTest(parameterized.TestCase):
         with self.assertLogs("tfpolicies", "WARNING") as logs:
             self.assertFalse(goals.suits(make_env()))
         self.assertRegex(logs.output[-1], f"Training without hindsight.*{cause}")
+
+    @suite.long
+    def test_so_does_one_in_processes(self):
+        env = self.enter_context(contextlib.closing(Processes(BitFlipEnv, 2)))
+        self.assertTrue(goals.suits(env))
 
     def test_a_task_without_goals_is_not_even_reset(self):
         env = CountingEnv()

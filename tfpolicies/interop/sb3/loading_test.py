@@ -203,6 +203,16 @@ class AgentsTest(parameterized.TestCase):
             greedy = _load(name).actions(observations, deterministic=True)
         assert_allclose(greedy, recorded["greedy"], atol=1e-5)
 
+    def test_huge_observations_are_not_clipped(self):
+        tensors = archive.read_agent(_DATA / "qrdqn.zip").weights
+        found = observations = np.random.default_rng(0).uniform(-9e6, 9e6, (20, 3))
+        for index in (0, 2, 4):
+            name = f"quantile_net.quantile_net.{index}"
+            inputs = np.maximum(found, 0) if index else found
+            found = inputs @ tensors[f"{name}.weight"].T + tensors[f"{name}.bias"]
+        values = sb3.load(_DATA / "qrdqn", False).critic(observations)
+        assert_allclose(values, found.reshape(20, 3, 4).mean(axis=1), rtol=1e-4, atol=10)
+
     def test_an_agent_without_statistics_gains_none(self):
         (observations, recorded), policy = _recorded("sac"), _load("sac")
         self.assertEmpty(policy.non_trainable_weights)
