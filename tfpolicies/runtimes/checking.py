@@ -68,6 +68,16 @@ def replay_warmup(model: session.SessionModel, path: pathlib.Path) -> None:
         model.run(signature, inputs)
 
 
+def inputs_of(
+    signature: str, arrays: Arrays, model: session.SessionModel, interface: Interface
+) -> Arrays:
+    """Those of `arrays` that a signature takes. `log_prob` gets greedy actions, which all score."""
+    if signature == LOG_PROB:
+        greedy = model.run(GREEDY, arrays)
+        arrays = arrays | {name: greedy[name] for name in interface.action.rows}
+    return probes.select(arrays, interface, signature)
+
+
 def require_close(actual: Arrays, expected: Arrays, problem: str) -> None:
     """Raises unless each expected array is matched, within the rounding of another runtime."""
     for name, wanted in expected.items():
@@ -104,7 +114,7 @@ def _check_signatures(signature_defs: metadata.SignatureDefs, interface: Interfa
 def _check_behaviour(model: session.SessionModel, interface: Interface) -> None:
     arrays = probes.inputs(interface, BATCH_SIZE)
     for signature in dict.fromkeys([SAMPLE, *interface.signatures]):
-        inputs = probes.select(arrays, interface, signature)
+        inputs = inputs_of(signature, arrays, model, interface)
         outputs = model.run(signature, inputs)
         _check_values(outputs, interface, signature)
         for rows in (np.arange(BATCH_SIZE)[::-1], [BATCH_SIZE - 2]):
@@ -124,8 +134,8 @@ def _check_rows_apart(model: session.SessionModel, interface: Interface) -> None
     """
     arrays = _widest_accepted(model, interface)
     for signature in (SAMPLE, GREEDY, LOG_PROB):
-        inputs = probes.select(arrays, interface, signature)
         try:
+            inputs = inputs_of(signature, arrays, model, interface)
             outputs = model.run(signature, inputs)
             # Among copies of itself, not alone: batches of one size are rounded alike.
             apart = [

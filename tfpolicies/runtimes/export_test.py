@@ -116,6 +116,17 @@ class ExportTest(parameterized.TestCase):
             self.assertIsInstance(step.log_prob, np.float32)
             self.assertIsInstance(client.log_probs(0, 1), np.float32)
 
+    def test_without_info_a_latent_policy_scores_only_its_greedy_action(self):
+        actor = lambda observed: tfpolicies.ActorPolicy(observed, _BOX, networks.MLP((4,), "tanh"))
+        policy = tfpolicies.LatentPolicy(actor(_BOX), actor({"observation": _BOX, "latent": _BOX}))
+        exported, row = serving.load_export(tfpolicies.export(policy, self.base)), [0.5, -1]
+        greedy = (each.act(row, deterministic=True).log_prob for each in (exported, policy))
+        np.testing.assert_allclose(*greedy, 1e-5)
+        step = exported.act(row, seed=0)
+        rescored = exported.log_probs(row, step.action, info=step.info)
+        np.testing.assert_allclose(rescored, step.log_prob, 1e-5)
+        self.assertRaisesRegex(ValueError, "info of its", exported.log_probs, row, step.action)
+
     def test_bad_rows_can_be_marked(self):
         space = {"x": _BOX, "room": spaces.Discrete(4), "action_mask": spaces.MultiBinary(5)}
         policy = tfpolicies.ActorPolicy(space, spaces.MultiDiscrete([2, 3]), networks.Recurrent(4))

@@ -135,7 +135,8 @@ def _write(policy: Policy, interface: Interface, path: pathlib.Path) -> None:
             _compare(policy, model, interface)
         arrays = probes.inputs(interface, 1)
         arrays = {**model.run(SAMPLE, arrays), **arrays}
-        warmup.write(path, {name: probes.select(arrays, interface, name) for name in functions})
+        requests = {name: checking.inputs_of(name, arrays, model, interface) for name in functions}
+        warmup.write(path, requests)
     finally:
         model.close()
 
@@ -192,18 +193,20 @@ def _compare(policy: Policy, model: session.SessionModel, interface: Interface) 
         greedy = policy.act(observations, **memory, deterministic=True)
         action, state = _arrays(interface.action, step.action), _arrays(interface.state, step.state)
         info = _arrays(interface.info, step.info)
-        expected = {
-            SAMPLE: {**action, **state, **info, "log_prob": np.asarray(step.log_prob)},
-            GREEDY: _arrays(interface.action, greedy.action)
-            | _arrays(interface.state, greedy.state),
-            LOG_PROB: {
-                "log_prob": np.asarray(policy.log_probs(observations, step.action, **memory))
-            },
-        }
+        sampled = {**action, **state, **info, "log_prob": np.asarray(step.log_prob)}
+        chosen = _arrays(interface.action, greedy.action)
         rescored = policy.log_probs(observations, step.action, **memory, info=step.info)
-        expected[RESCORE] = {"log_prob": np.asarray(rescored)}
-        for signature, wanted in expected.items():
-            got = model.run(signature, {**arrays, **action, **info})
+        if policy.needs_info:
+            scored, scores = chosen, greedy.log_prob
+        else:
+            scored, scores = action, policy.log_probs(observations, step.action, **memory)
+        for signature, given, wanted in (
+            (SAMPLE, {}, sampled),
+            (GREEDY, {}, chosen | _arrays(interface.state, greedy.state)),
+            (LOG_PROB, scored, {"log_prob": np.asarray(scores)}),
+            (RESCORE, action | info, {"log_prob": np.asarray(rescored)}),
+        ):
+            got = model.run(signature, arrays | given)
             checking.require_close(got, wanted, f"The export's {signature} differs from the policy")
         arrays.update(state, first=np.arange(checking.BATCH_SIZE) == 0)
         memory["state"] = step.state

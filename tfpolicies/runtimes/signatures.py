@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import graphs, substitution
+from tfpolicies._core import errors, graphs, substitution
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import compat
 from tfpolicies.distributions import Categorical, Distribution
@@ -68,6 +68,18 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
         after = greedy(inputs) if interface.has_state else {}
         return {"log_prob": _score(scores), **{name: after[name] for name in interface.state.rows}}
 
+    def greedy_log_prob(inputs: Tensors) -> Tensors:
+        """With no info, only the greedy action's latent is known. Clients score that step so."""
+        observations, memory = given(inputs)
+        step = policy.act(observations, **memory, deterministic=True)
+        for name, wanted in _tensors(interface.action, step.action).items():
+            errors.require_rows(
+                _is_near(inputs[name], wanted),
+                f"{name}: only a greedy action has a log-prob without the latent that it was drawn "
+                "under. Pass the info of its step, which the signature rescore takes.",
+            )
+        return {"log_prob": _score(step.log_prob), **_tensors(interface.state, step.state)}
+
     def rescore(inputs: Tensors) -> Tensors:
         observations, memory = given(inputs)
         action, info = _nest(interface.action, inputs), _nest(interface.info, inputs)
@@ -83,7 +95,8 @@ def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
         }
         return {name: tf.ensure_shape(x, (None, *rows[name].shape)) for name, x in found.items()}
 
-    bodies: dict[str, Body] = {GREEDY: greedy, SAMPLE: sample, LOG_PROB: log_prob}
+    bodies: dict[str, Body] = {GREEDY: greedy, SAMPLE: sample}
+    bodies[LOG_PROB] = greedy_log_prob if policy.needs_info else log_prob
     bodies |= {RESCORE: rescore, PROBABILITIES: probabilities}
     bodies = {name: body for name, body in bodies.items() if name in interface.signatures}
     if interface.marks_bad_rows:
@@ -182,6 +195,15 @@ def _tensors(part: Part, value: Nest) -> Tensors:
         name: tf.ensure_shape(tf.cast(leaf, row.dtype), (None, *row.shape))
         for (name, leaf), row in zip(part.by_name(part.flatten(value)).items(), part.rows.values())
     }
+
+
+def _is_near(rows: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """bool `[N]`. Floats may differ as much as they do from one batch to another."""
+    if rows.dtype.is_floating:
+        same = tf.abs(rows - wanted) <= 1e-4 * (1 + tf.abs(wanted))
+    else:
+        same = tf.equal(rows, wanted)
+    return tf.reduce_all(same, list(range(1, same.shape.rank)))
 
 
 def _score(log_prob: tf.Tensor) -> tf.Tensor:

@@ -167,8 +167,7 @@ def _expect_finite_gradients(episode: Episode, observations: Nest) -> None:
             "the log_prob with info": exact.log_prob(stored.action),
             "the entropy": exact.entropy(),
         }
-        # Without `info` the latent is another one, under which the action may be impossible.
-        if "latent" not in policy.info_spec:
+        if not policy.needs_info:
             scores["the log_prob without info"] = policy.log_probs(observations, stored.action)
     _expect_valid(episode, observations, stored, "At saturation")
     weights = policy.trainable_weights
