@@ -167,6 +167,10 @@ class Client(abc.ABC):
             raise ValueError(f"first: expected the batch shape {batch}, got {flags.shape}.")
         if interface.has_state:
             inputs["first"] = np.full(batch, flags).reshape(-1)
+            # Here, since a bad row would fail other clients' rows too, or pass in an old export.
+            for name, label in interface.state.by_name(interface.state.names).items():
+                if not np.isfinite(inputs[name][~inputs["first"]]).all():
+                    raise ValueError(f"{label}: expected finite numbers, got NaN or infinity.")
         return inputs, batch
 
     def _step(

@@ -31,9 +31,9 @@ class CompiledPolicy:
     Threads may share it, and take turns. A forked child may use it for the kinds of call that
     were made before the fork, and, unless `random` is given, draws its own noise.
 
-    LiteRT has no assertions: a non-finite or out-of-range observation, or a mask that allows
-    nothing, gives a NaN log-prob. If the policy does not convert, this logs why and uses
-    `tf.function`.
+    LiteRT has no assertions: a non-finite state, a non-finite or out-of-range observation, or a
+    mask that allows nothing, gives a NaN log-prob. If the policy does not convert, this logs why
+    and uses `tf.function`.
 
     Args:
         policy: The policy.
@@ -112,7 +112,8 @@ class CompiledPolicy:
         """`act(...).action`. A bad row gets NaN, or, if actions are discrete, raises an error."""
         step = self.act(observations, state, **options)
         if not self._all_floats and math.isnan(sum(step.log_prob.flat)):
-            self.policy.act(observations, state)  # The live policy names the leaf that is wrong.
+            # The live policy names the leaf that is wrong.
+            self.policy.act(observations, state, first=options.get("first"))
             raise FloatingPointError("The policy's log-prob is NaN: its weights have diverged.")
         return step.action
 

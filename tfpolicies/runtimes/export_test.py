@@ -152,6 +152,15 @@ class ExportTest(parameterized.TestCase):
         for row, name in zip(rows[1:], ("x", "room", "action_mask")):
             self.assertRaisesRegex(ValueError, f"observation/{name}", exported.actions, row)
 
+        inputs.update({f"observation/{key}": [value] * 4 for key, value in good.items()})
+        states[1:3, 0], inputs["first"] = np.nan, [False, False, True, False]
+        outputs = _load_and_run(version, "sample", **inputs)
+        self.assertEqual(outputs["valid"].tolist(), [True, False, True, True])
+        self.assertRaisesRegex(
+            ValueError, "state/0: expected finite", exported.act, good, (states[1],)
+        )
+        self.assertTrue(np.isfinite(exported.act(good, (states[1],), first=True).log_prob))
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -29,6 +29,11 @@ def marked(
             valid &= passes
             for name in names:  # Only the bad leaves, so that a good mask still holds.
                 mended[name] = tensors.select(passes, mended[name], tf.constant(example[name]))
+        for name, spec in interface.state.tensor_specs.items():
+            if spec.is_continuous:
+                passes = _fits(inputs[name], spec) | inputs["first"]
+                valid &= passes
+                mended[name] = tensors.reset(~passes, inputs[name])
         with errors.collecting_rows() as conditions:
             outputs = body(mended)
         for passes in conditions:

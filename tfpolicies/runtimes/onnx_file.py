@@ -30,7 +30,8 @@ def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -
     The tensors have the names of `serving_default`, except that the state comes out as
     `next_state/...`. Floats are float32; integers other than uint8 and int32 are int64. ONNX
     cannot refuse a bad row: its float actions are NaN, and its signed integers are their dtype's
-    lowest value.
+    lowest value. Boolean and uint8 actions have no such value, so with those the graph also
+    returns `log_prob`, which is NaN there.
 
     Args:
         policy: The policy.
@@ -51,9 +52,17 @@ def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -
         shape = checking.BATCH_SIZE, policy.noise_size
         example["noise"] = np.random.default_rng(0).standard_normal(shape, np.float32)
 
+    shows_bad_rows = all(row.dtype.kind in "fi" for row in step.interface.action.rows.values())
+
     def run(named: Tensors) -> Tensors:
         outputs = step(named)
-        is_bad = tf.math.is_nan(outputs["log_prob"] if sample else outputs.pop("log_prob"))
+        is_bad = tf.math.is_nan(log_prob := outputs.pop("log_prob"))
+        if sample:
+            is_bad |= ~tf.reduce_all(tf.math.is_finite(named["noise"]), 1)
+        if sample or not shows_bad_rows:
+            outputs["log_prob"] = tensors.select(
+                is_bad, tf.constant(np.nan, log_prob.dtype), log_prob
+            )
         for name, row in step.interface.action.rows.items():
             if row.dtype.kind in "fi":
                 mark = np.nan if row.dtype.kind == "f" else np.iinfo(row.dtype).min

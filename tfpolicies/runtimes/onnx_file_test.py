@@ -70,6 +70,22 @@ class OnnxTest(absltest.TestCase):
         assert_equal(tool, [1, -(2**63), -(2**63)])
         assert_equal(np.isnan(force).all(axis=1), [False, True, True])
 
+    def test_a_bad_row_shows_where_the_action_cannot_show_it(self):
+        torso = networks.Recurrent(2, after=networks.MLP((2,)))
+        session = self.session(ActorPolicy(_VECTOR, spaces.Box(0, 3, (1,), np.uint8), torso))
+        x, state = np.zeros((3, 3), np.float32), np.zeros((3, 2), np.float32)
+        x[1, 0] = state[2, 0] = np.nan
+        given = {"observation": x, "state/0": state, "first": np.zeros(3, bool)}
+        assert_equal(np.isnan(session.run(["log_prob"], given)[0]), [False, True, True])
+
+    def test_noise_that_is_not_finite_marks_its_row(self):
+        policy = ActorPolicy(_VECTOR, spaces.Discrete(2), networks.MLP(()))
+        noise = np.zeros((2, policy.noise_size), np.float32)
+        noise[1, 0] = np.nan
+        given = {"observation": np.zeros((2, 3), np.float32), "noise": noise}
+        action, log_prob = self.session(policy, sample=True).run(["action", "log_prob"], given)
+        assert_equal([action < 0, np.isnan(log_prob)], [[False, True]] * 2)
+
     def test_the_operations_that_we_convert_ourselves(self):
         def features(x):
             flags = tf.where(x > 0, x > 1, x < -1)

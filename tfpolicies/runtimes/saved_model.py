@@ -61,8 +61,8 @@ def export(
         version: The number to publish. Default: one more than the highest there, from 1.
         keep: If given, delete this library's versions but the highest `keep` and the new one.
         mark_bad_rows: Give each signature the bool output `valid`, which is false for a row
-            with a bad observation. By default such a row fails its batch, which on a server
-            that batches holds other clients' rows too.
+            with a bad observation or state. By default such a row fails its batch, which on a
+            server that batches holds other clients' rows too.
 
     Returns:
         The version's directory.

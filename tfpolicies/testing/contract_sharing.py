@@ -14,6 +14,7 @@ from tfpolicies.specs import Nest, Spec
 from tfpolicies.testing.contract_episode import (
     ROWS,
     Episode,
+    Moment,
     act,
     expect,
     expect_same_step,
@@ -101,7 +102,14 @@ def check_bad_rows(episode: Episode) -> None:
         for index, (spec, path, name) in enumerate(zip(layout.specs, layout.paths, layout.names)):
             if path not in masks and (bad := _with_bad_first_row(spec, leaves[index])) is not None:
                 observation = layout.unflatten([*leaves[:index], bad, *leaves[index + 1 :]])
-                _expect_marked(episode, observation, good, f"With a bad row of {name}")
+                changed = moment._replace(observation=observation)
+                _expect_marked(episode, changed, state, good, f"With a bad row of {name}")
+        layout, moment = episode.interface.state, moment._replace(first=np.zeros(ROWS, bool))
+        leaves = layout.flatten(state)
+        for index, (spec, name) in enumerate(zip(layout.specs, layout.names)):
+            if spec.is_continuous and (bad := _with_bad_first_row(spec, leaves[index])) is not None:
+                used = layout.unflatten([*leaves[:index], bad, *leaves[index + 1 :]])
+                _expect_marked(episode, moment, used, good, f"With a bad row of {name}")
     episode.compiled.refresh()
 
 
@@ -119,8 +127,7 @@ def _with_bad_first_row(spec: Spec, leaf: np.ndarray) -> np.ndarray | None:
     return bad
 
 
-def _expect_marked(episode: Episode, observation: Nest, good: Nest, subject: str) -> None:
-    moment, state = episode.moments[0]._replace(observation=observation), episode.states[0]
+def _expect_marked(episode: Episode, moment: Moment, state: Nest, good: Nest, subject: str) -> None:
     try:
         with eagerly():
             act(episode.policy, moment, state)
@@ -136,4 +143,4 @@ def _expect_marked(episode: Episode, observation: Nest, good: Nest, subject: str
     expect_same_step(others[0], others[1], f"{subject}, in the other rows")
     for index, spec in enumerate(episode.interface.action.specs):
         if not spec.is_continuous:
-            expect_legal(episode, observation, step.action, index, subject)
+            expect_legal(episode, moment.observation, step.action, index, subject)
