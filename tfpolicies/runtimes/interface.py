@@ -156,7 +156,7 @@ class Interface:
                 if "choices" in data:
                     found.add_scoring(data["choices"])
                 return found
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"{source} is corrupt: cannot read its specs ({error!r}).") from None
         if not isinstance(version, int) or version < FORMAT_VERSION:
             raise ValueError(f"{source} is corrupt: its format version is {version!r}.")

@@ -240,6 +240,7 @@ class PublishingTest(parameterized.TestCase):
             (manifest, halve, "corrupt"),
             (data, flip, "corrupt"),
             (manifest, lambda path: path.write_text("[]"), "corrupt"),
+            (manifest, lambda path: path.write_text("[" * 100_000), "corrupt"),
             (manifest, lambda path: path.write_text('{"format_version": 2}'), "newer tfpolicies"),
         ]
         for number, (name, damage, message) in enumerate(cases):

@@ -53,8 +53,8 @@ class StandInServer:
         grpc_threads: int | None = None,
     ) -> None:
         versions.require_model_name(model_name)
-        for name, port in (("rest_port", rest_port), ("grpc_port", grpc_port)):
-            checks.integer(port, name, least=0, most=65535)
+        rest_port = checks.integer(rest_port, "rest_port", least=0, most=65535)
+        grpc_port = checks.integer(grpc_port, "grpc_port", least=0, most=65535)
         max_batch_size = checks.integer(max_batch_size, "max_batch_size")
         threads = 4 * (os.cpu_count() or 1) if grpc_threads is None else grpc_threads
         threads = checks.integer(threads, "grpc_threads")
