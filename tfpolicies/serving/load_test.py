@@ -183,11 +183,13 @@ class LoadTest(parameterized.TestCase):
             np.testing.assert_array_equal(got.action, self.steps[wanted].action)
             np.testing.assert_allclose(got.log_prob, self.steps[wanted].log_prob, atol=1e-5)
 
-    def test_a_gateway_that_has_no_route_for_versions_still_works(self):
+    def test_a_step_that_could_mix_versions_behind_a_gateway_is_refused(self):
         url = self.gateway(self.serve().rest_url, lambda path: 404 if "versions" in path else None)
-        with self.assertLogs("tfpolicies", "WARNING"):
-            step = self.connect(url).act(_GOOD, deterministic=True)
-        np.testing.assert_allclose(step.log_prob, self.steps[1].log_prob, atol=1e-5)
+        remote = self.connect(url)
+        self.assertRaisesRegex(RuntimeError, "mix two", remote.act, _GOOD, deterministic=True)
+        np.testing.assert_array_equal(
+            remote.actions(_GOOD, deterministic=True), self.steps[1].action
+        )
 
     @suite.long
     def test_merged_requests_fail_together_unless_rows_are_marked(self):

@@ -17,7 +17,6 @@ import numpy as np
 
 from tfpolicies._system import checks
 from tfpolicies._system.files import PathLike
-from tfpolicies._system.notices import warn_once
 from tfpolicies.runtimes import client, metadata, session, versions
 from tfpolicies.runtimes.interface import Arrays
 from tfpolicies.serving import endpoints
@@ -117,7 +116,7 @@ class RemotePolicy(client.Client):
         """The step of `act`, and the version that took it, to log beside it.
 
         A REST reply names no version, so unless one is pinned this first asks for the newest.
-        The version is `None` for no rows, and behind a gateway that refuses to pin one.
+        The version is `None` for no rows.
         """
         answered: list[int | None] = [None]
         token = _answered.set(answered)
@@ -182,12 +181,10 @@ class RemotePolicy(client.Client):
                 gone.add(version)
         if len(gone) > 1:
             raise RuntimeError(f"{self._source} changes versions too fast for one step; pin one.")
-        outputs = joined(lambda signature, inputs: self._predict(signature, inputs, None).outputs)
-        warn_once(
-            f"{self._source} refuses requests that name a version, as some gateways do. A step "
-            "that takes several requests may mix two versions while one is being published."
+        raise RuntimeError(
+            f"{self._source} refuses requests that name a version, as some gateways do, so this "
+            "step's requests could mix two versions. Let the gateway pass them, or call `actions`."
         )
-        return outputs
 
     def _predict(self, signature: str, inputs: Arrays, version: int | None) -> Reply:
         reply = self._with_retries(

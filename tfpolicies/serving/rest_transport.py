@@ -59,8 +59,10 @@ class RestTransport:
         reply = self._request(f"{self._route}/metadata", None, timeout)
         try:
             return int(reply["model_spec"]["version"])
-        except (KeyError, TypeError, ValueError):  # A gateway has left it out.
-            return None
+        except (KeyError, TypeError, ValueError):
+            raise RuntimeError(
+                "its metadata names no version, so a step's requests could mix two. Pass `version`."
+            ) from None
 
     def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
         columns = {name: array.tolist() for name, array in inputs.items()}

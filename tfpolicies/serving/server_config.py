@@ -31,7 +31,11 @@ def model_config(models: Mapping[str, PathLike], *, all_versions: bool = False) 
         config.base_path = os.fspath(directory)
         if not re.match(r"\w\w+://", config.base_path):  # The server can read cloud storage.
             base, pinned = versions.base_and_pin(directory)
-            versions.warn_if_pattern(base)
+            if versions.reads_as_pattern(base):
+                raise ValueError(
+                    f"models: TF Serving cannot load weights from {base}, since it reads a path "
+                    "with [ or \\ as a pattern. Rename the directory, or give a link to it."
+                )
             config.base_path = str(base)
             if pinned is not None:
                 config.model_version_policy.specific.versions.append(pinned)

@@ -43,6 +43,7 @@ class ModelConfigTest(absltest.TestCase):
         self.assertRaisesRegex(TypeError, "mapping", serving.model_config, "/m/p")
         self.assertRaisesRegex(ValueError, "at least one", serving.model_config, {})
         self.assertRaisesRegex(ValueError, "empty", serving.model_config, {"": "/m/p"})
+        self.assertRaisesRegex(ValueError, "as a pattern", serving.model_config, {"p": "/m/p[1]"})
 
 
 if __name__ == "__main__":
