@@ -69,7 +69,7 @@ def train(policy: tfpolicies.ActorPolicy, steps: int, seed: int) -> None:
             ),
             fc_layer_params=(64,),
         ),
-        normalize_observations=False,  # It would standardise the mask too.
+        normalize_observations=False,  # The export would lack the agent's statistics.
         importance_ratio_clipping=0.2,
         entropy_regularization=0.01,
         num_epochs=4,

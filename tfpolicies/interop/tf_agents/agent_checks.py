@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
-from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +13,16 @@ from tfpolicies import specs
 from tfpolicies._core.layout import Layout
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.policies.probing import example_distribution
-from tfpolicies.specs import Nest, Path
+from tfpolicies.specs import Nest
 from tfpolicies.values.critics import Critic, DiscreteActionValues
 
 _DETERMINISTIC_AGENTS = (agents.Td3Agent, agents.DdpgAgent)
 _STOCHASTIC_AGENTS = (agents.SacAgent, agents.PPOAgent, agents.ReinforceAgent)
+_IGNORE_LOSSES = (agents.PPOAgent, *_DETERMINISTIC_AGENTS)
+_NORMALIZER_FAULT = (
+    "normalize_observations=True keeps the statistics in the agent, so a file or an export would "
+    "lack them. Pass normalize_observations=False, and call update_normalizer after each train."
+)
 
 
 class _Setup(NamedTuple):
@@ -75,8 +78,8 @@ def refuse_constraints(model: Policy | Critic, name: str) -> None:
             )
 
 
-def check_critic(agent: agents.TFAgent, critic: Critic) -> None:
-    """Refuses an agent that would ignore a Q-network's mask, or destroy it."""
+def check_critic(agent: agents.TFAgent, critic: Critic, has_losses: bool) -> None:
+    """Refuses an agent that would ignore a critic's mask or losses, or rescale its inputs."""
     subject = f"{type(agent).__name__} cannot train this critic"
     if isinstance(critic, DiscreteActionValues) and critic.mask_paths:
         greedy = getattr(agent.policy, "wrapped_policy", agent.policy)
@@ -85,20 +88,20 @@ def check_critic(agent: agents.TFAgent, critic: Critic) -> None:
                 f"{subject}: it would take illegal actions. Pass observation_and_action_"
                 "constraint_splitter=lambda observation: (observation, observation['action_mask'])."
             )
-    layout = Layout(critic.observation_spec, "observation")
     if getattr(agent.collect_policy, "observation_normalizer", None) is not None:
-        if reason := _normalizer_fault(layout, ()):
-            raise ValueError(f"{subject}: {reason}")
+        raise ValueError(f"{subject}: {_NORMALIZER_FAULT}")
+    if reason := _losses_fault(agent, has_losses):
+        raise ValueError(f"{subject}: {reason}")
 
 
-def check_finished_agent(agent: agents.TFAgent, policy: Policy) -> None:
+def check_finished_agent(agent: agents.TFAgent, policy: Policy, has_losses: bool) -> None:
     """Checks an agent by its public properties."""
     normalizer = getattr(agent.collect_policy, "observation_normalizer", None)
     setup = _Setup(agent.action_spec, agent.train_sequence_length == 2, normalizer is not None)
-    _check(agent, policy, setup)
+    _check(agent, policy, setup, has_losses)
 
 
-def check_constructing_agent(policy: Policy) -> None:
+def check_constructing_agent(policy: Policy, has_losses: bool) -> None:
     """As a courtesy, checks the agent whose constructor called the network, if one did.
 
     An agent tells its network nothing about itself, so its arguments are read from the stack.
@@ -113,26 +116,20 @@ def check_constructing_agent(policy: Policy) -> None:
     if isinstance(agent, _DETERMINISTIC_AGENTS + _STOCHASTIC_AGENTS):
         single_steps = critic is not None and not critic.state_spec
         normalizes = bool(arguments.get("normalize_observations"))
-        _check(agent, policy, _Setup(arguments.get("action_spec"), single_steps, normalizes))
+        setup = _Setup(arguments.get("action_spec"), single_steps, normalizes)
+        _check(agent, policy, setup, has_losses)
 
 
-def _check(agent: agents.TFAgent, policy: Policy, setup: _Setup) -> None:
-    layout = Layout(policy.observation_spec, "observation")
+def _check(agent: agents.TFAgent, policy: Policy, setup: _Setup, has_losses: bool) -> None:
     reason = (
         _head_fault(agent, policy)
         or _bounds_fault(policy, setup)
         or _memory_fault(agent, policy, setup)
-        or (setup.normalizes and _normalizer_fault(layout, policy.mask_paths))
+        or (setup.normalizes and _NORMALIZER_FAULT)
+        or _losses_fault(agent, has_losses)
     )
     if reason:
         raise ValueError(f"{type(agent).__name__} cannot train this policy: {reason}")
-    if setup.normalizes:
-        warnings.warn(
-            "With normalize_observations=True the statistics live in the agent, so the policy "
-            "acts correctly only through agent.policy, and not once it is saved or exported by "
-            "tfpolicies. To export it, pass normalize_observations=False.",
-            stacklevel=4,
-        )
 
 
 def _head_fault(agent: agents.TFAgent, policy: Policy) -> str | None:
@@ -176,11 +173,10 @@ def _memory_fault(agent: agents.TFAgent, policy: Policy, setup: _Setup) -> str |
     return None
 
 
-def _normalizer_fault(layout: Layout, masks: Container[Path]) -> str | None:
-    for spec, path, name in zip(layout.specs, layout.paths, layout.names, strict=True):
-        if path in masks or not spec.is_continuous:
-            return (
-                f"normalize_observations=True would standardise {name} too, which destroys "
-                "masks, categories and pixels. Pass normalize_observations=False."
-            )
+def _losses_fault(agent: agents.TFAgent, has_losses: bool) -> str | None:
+    if has_losses and isinstance(agent, _IGNORE_LOSSES):
+        return (
+            "it never reads a network's regularisers and added losses. Remove them, or train "
+            "with tfpolicies.learners."
+        )
     return None

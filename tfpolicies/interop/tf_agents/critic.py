@@ -14,6 +14,7 @@ from tfpolicies._core import choices, tensors
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import clone
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.rows import example_rows
 from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import fill_empty_mask
 from tfpolicies.interop.tf_agents.shared_weights import ActivityLoss, SharedWeights
@@ -54,7 +55,8 @@ class CriticNetwork(SharedWeights):
         state_spec = as_tensor_spec(critic.state_spec, "state")
         super().__init__(critic, checked_spec(None, layout), state_spec, name)
         self._layout = layout
-        self._activity = ActivityLoss(critic, functools.partial(_values, critic))
+        example = example_rows(layout.nest).observation, None, None, 1
+        self._activity = ActivityLoss(critic, functools.partial(_values, critic), *example)
 
     @property
     def critic(self) -> AnyCritic:

@@ -143,6 +143,7 @@ class CriticTest(parameterized.TestCase):
         )
         step = agent.collect_policy.action(time_step.restart(tf.constant(self.x[:, 0]), ROWS))
         self.assertEqual(step.action.shape, (ROWS, 1))
+        self.assertRaisesRegex(ValueError, "critic: it never reads", tf_agents.check_agent, agent)
 
     def test_a_copy_is_a_twin(self):
         network = tf_agents.as_critic_network(values.ActionValue(BOX, ARM, mlp()))

@@ -21,7 +21,6 @@ from tf_agents.trajectories import StepType
 
 import tfpolicies
 from tfpolicies import networks, specs
-from tfpolicies._system import notices
 from tfpolicies.interop import tf_agents
 
 
@@ -144,7 +143,6 @@ class EnvironmentTest(parameterized.TestCase):
         self.assertEqual([each["count"][0] for _, each in kept], [1, 2, 3])
 
     def test_normalize_observation_is_named(self):
-        notices.warn_once.cache_clear()
         with self.assertRaisesRegex(ValueError, "NormalizeObservation.*normalize=True"):
             tf_agents.as_py_environment(gymnasium.wrappers.NormalizeObservation(Counter()))
 

@@ -23,7 +23,7 @@ from tfpolicies.interop.tf_agents.shared_weights import ActivityLoss, SharedWeig
 from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import checked_spec, conform
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import example_distribution
+from tfpolicies.policies.probing import example_distribution, example_row
 from tfpolicies.specs import Nest
 
 
@@ -57,7 +57,8 @@ def check_agent(agent: TFAgent) -> None:
 
     Raises:
         ValueError: The heads, the bounds, the critic's memory or `normalize_observations` do
-            not fit the agent; it would ignore a mask; or it has no network of ours.
+            not fit the agent; it would ignore a mask or a regulariser; or it has no network of
+            ours.
     """
     if not isinstance(agent, TFAgent):
         raise TypeError(f"agent: expected a TF-Agents agent, got {type(agent).__name__}.")
@@ -69,9 +70,9 @@ def check_agent(agent: TFAgent) -> None:
             "as_critic_network."
         )
     if networks:
-        agent_checks.check_finished_agent(agent, networks[0].policy)
+        agent_checks.check_finished_agent(agent, networks[0].policy, networks[0].has_losses)
     if critics:
-        agent_checks.check_critic(agent, critics[0].critic)
+        agent_checks.check_critic(agent, critics[0].critic, critics[0].has_losses)
 
 
 class ActorNetwork(SharedWeights):
@@ -90,7 +91,9 @@ class ActorNetwork(SharedWeights):
         self._returns_actions = all(
             isinstance(recipe.template, distributions.Deterministic) for recipe in self._recipes
         )
-        self._activity = ActivityLoss(bridge.policy, functools.partial(_run, bridge.policy))
+        example = Inputs(example_row(bridge.policy).observation, None, None, sequence=False)
+        run = functools.partial(_run, bridge.policy)
+        self._activity = ActivityLoss(bridge.policy, run, example)
 
     @property
     def policy(self) -> Policy:
@@ -105,7 +108,7 @@ class ActorNetwork(SharedWeights):
     def create_variables(self, input_tensor_spec: Nest = None, **kwargs: Any) -> Nest:
         """The output's spec. The inherited way draws a random input, maybe an empty mask."""
         checked_spec(input_tensor_spec, self._bridge.observation)
-        agent_checks.check_constructing_agent(self.policy)
+        agent_checks.check_constructing_agent(self.policy, self.has_losses)
         if self._returns_actions:
             return self._bridge.action_spec
         leaves = list(map(_distribution_spec, self._recipes))

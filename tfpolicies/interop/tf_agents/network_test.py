@@ -236,6 +236,12 @@ class Halve(keras.layers.Layer):
         return inputs / 2
 
 
+class AddsLoss(keras.layers.Layer):
+    def call(self, inputs):
+        self.add_loss(tf.reduce_sum(inputs))
+        return inputs
+
+
 class NetworkTest(parameterized.TestCase):
     def test_a_fresh_sample_scores_exactly_however_far_it_saturates(self):
         policy = actor(heads.Gaussian(scale="fixed"), action=spaces.Box(-1, 1, (1,)))
@@ -267,7 +273,7 @@ class NetworkTest(parameterized.TestCase):
         self.assertFalse(np.allclose(network(observation)[0].mode(), expected))
 
     def test_frozen_weights_are_not_trainable(self):
-        policy = actor()
+        policy = actor(normalize=False)
         network = tf_agents.as_actor_network(policy)
         policy.torso.trainable = False
         self.assertLen(network.trainable_variables, 2)
@@ -295,6 +301,11 @@ class NetworkTest(parameterized.TestCase):
         np.testing.assert_allclose(loss, 0.5 * np.sum(kernel**2) + 2 * np.abs(output).sum(), 1e-5)
         expected = kernel + 2 * observation.numpy().T @ np.sign(output)
         np.testing.assert_allclose(gradient, expected, atol=1e-5)
+
+    def test_added_losses_reach_losses(self):
+        network = tf_agents.as_actor_network(actor(torso=AddsLoss()))
+        network(tf.constant([[0.5, -1.0, 0.25]]))
+        self.assertEqual(float(tf.add_n(network.losses)), -0.25)
 
     def test_an_agent_is_checkpointed(self):
         policy, directory = actor({"arm": flow()}, MASKED, MIXED), self.create_tempdir().full_path
@@ -337,9 +348,18 @@ class RefusalTest(parameterized.TestCase):
         (agents.SacAgent, lambda: actor(torso=networks.Recurrent(4)), {}, "recurrent critic"),
         (
             agents.PPOClipAgent,
-            lambda: actor(None, MASKED, MIXED),
+            actor,
             {"normalize_observations": True},
-            "observation/action_mask/gear too.*normalize_observations=False",
+            "statistics in the agent.*normalize_observations=False",
+        ),
+        (agents.PPOClipAgent, lambda: actor(torso=AddsLoss()), {}, "never reads"),
+        (
+            agents.Td3Agent,
+            lambda: actor(
+                heads.Deterministic(), torso=keras.layers.Dense(2, kernel_regularizer="l2")
+            ),
+            {},
+            "never reads",
         ),
         (
             agents.SacAgent,
@@ -368,10 +388,6 @@ class RefusalTest(parameterized.TestCase):
             tf_agents.check_agent(RandomAgent(agent.time_step_spec, agent.action_spec))
         self.assertRaisesRegex(TypeError, "expected a TF-Agents agent", tf_agents.check_agent, 1)
 
-    def test_warns_that_the_agents_normaliser_is_not_exported(self):
-        with self.assertWarnsRegex(UserWarning, "statistics live in the agent"):
-            make(agents.PPOClipAgent, actor(), normalize_observations=True)
-
     def test_policies_that_no_agent_can_train(self):
         decoder = actor(observation={"observation": BOX, "latent": ARM})
         for policy, reason in (
@@ -388,6 +404,11 @@ class RefusalTest(parameterized.TestCase):
             tf_agents.as_actor_network(
                 actor(torso=keras.layers.Dense(2, bias_constraint="non_neg"))
             )
+        for layer in (keras.layers.Dropout(0.5), keras.layers.BatchNormalization()):
+            policy = actor(torso=keras.Sequential([layer]))
+            self.assertRaisesRegex(ValueError, "training mode", tf_agents.as_actor_network, policy)
+            policy.torso.trainable = False
+            tf_agents.as_actor_network(policy)
         with self.assertRaisesRegex(ValueError, "mask_key"):
             tf_agents.as_actor_network(actor())(tf.zeros([1, 3]), mask=tf.ones([1, 2]))
 
