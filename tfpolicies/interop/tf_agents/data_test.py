@@ -22,6 +22,7 @@ from tf_agents.trajectories import StepType
 import tfpolicies
 from tfpolicies import networks, specs
 from tfpolicies.interop import tf_agents
+from tools import suite
 
 
 class SpecsTest(parameterized.TestCase):
@@ -174,7 +175,7 @@ class ReplayTest(parameterized.TestCase):
         buffer = TFUniformReplayBuffer(self.wrapped.collect_data_spec, 2, 100)
         observers = [tf_agents.ReplayObserver(live), buffer.add_batch]
         driver = dynamic_step_driver.DynamicStepDriver(env, self.wrapped, observers, num_steps=20)
-        tf.function(driver.run)()
+        (tf.function(driver.run) if suite.IS_LONG else driver.run)()
         tf_agents.ReplayObserver(later)(buffer.gather_all())
 
         rows = live.last_n_batch(100)
@@ -249,11 +250,13 @@ import tfpolicies.interop
 report = {"missing": failure(), "light": "tensorflow" not in sys.modules}
 del sys.modules["tf_agents"]
 report["unset"] = failure()
-directory = sys.argv[1]
-exec(sys.argv[2])
-report["keras"] = tf.keras.layers.Layer.__module__
-os.environ["TF_USE_LEGACY_KERAS"] = "1"
-print(json.dumps({**report, "late": failure(), "numbers": numbers}))
+if len(sys.argv) > 1:  # The rest starts TensorFlow.
+    directory = sys.argv[1]
+    exec(sys.argv[2])
+    report.update(keras=tf.keras.layers.Layer.__module__, numbers=numbers)
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    report["late"] = failure()
+print(json.dumps(report))
 """
 
 
@@ -265,7 +268,7 @@ class FlagTest(absltest.TestCase):
         env["PYTHONPATH"] += os.pathsep + os.path.dirname(os.path.dirname(tfpolicies.__file__))
         del env["TF_USE_LEGACY_KERAS"]
         directory = cls.enter_context(tempfile.TemporaryDirectory())
-        command = [sys.executable, "-c", WITHOUT_FLAG, directory, NUMBERS]
+        command = [sys.executable, "-c", WITHOUT_FLAG, *suite.cases([], [directory, NUMBERS])]
         output = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
         cls.report = json.loads(output.splitlines()[-1])
 
@@ -275,8 +278,12 @@ class FlagTest(absltest.TestCase):
     def test_errors_say_what_to_do(self):
         self.assertIn("pip install --no-deps tf-agents==0.19.0", self.report["missing"])
         self.assertIn("export TF_USE_LEGACY_KERAS=1", self.report["unset"])
+
+    @suite.long
+    def test_a_flag_that_is_set_too_late_is_named(self):
         self.assertIn("set too late", self.report["late"])
 
+    @suite.long
     def test_the_library_gives_the_same_numbers_with_and_without_the_flag(self):
         self.assertStartsWith(self.report["keras"], "keras.")
         self.assertStartsWith(tf.keras.layers.Layer.__module__, "tf_keras.")

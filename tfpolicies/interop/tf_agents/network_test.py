@@ -196,6 +196,7 @@ class TrainingTest(parameterized.TestCase):
         old = ppo_utils.distribution_from_spec(agent.actor_net.create_variables(), stored, False)
         np.testing.assert_allclose(np.mean(old.kl_divergence(current)), exact, 0.1)
 
+    @suite.long
     def test_a_seeded_flow_is_scored_rightly_or_not_at_all(self):
         policy = actor(flow())
         agent = make(agents.PPOClipAgent, policy)

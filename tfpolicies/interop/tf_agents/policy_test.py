@@ -126,6 +126,7 @@ class PolicyTest(parameterized.TestCase):
         assert_close((step.action, step.state), (expected.action, expected.state))
         assert_close({key: step.info[key] for key in expected.info}, expected.info)
 
+    @suite.long
     def test_a_sequence_is_a_run_of_steps(self):
         policy = latent()
         wrapped = tf_agents.as_tf_policy(policy)
@@ -184,6 +185,7 @@ class PolicyTest(parameterized.TestCase):
                 wrapped.action(now._replace(step_type=tf.fill([2], step_type)))
         wrapped.action(now._replace(step_type=tf.fill([2], StepType.LAST)))
 
+    @suite.long
     def test_episode_driver_and_python_driver(self):
         wrapped, seen = tf_agents.as_tf_policy(recurrent(), emit_info=False), []
         dynamic_episode_driver.DynamicEpisodeDriver(garages(), wrapped, [seen.append]).run()
@@ -209,7 +211,11 @@ class PolicyTest(parameterized.TestCase):
         assert_close(restored.get_weights(), source.get_weights())
 
     def test_policy_saver(self):
-        policy = tfpolicies.SmoothedPolicy(latent()) if suite.IS_LONG else recurrent()
+        policy = (
+            tfpolicies.SmoothedPolicy(latent())
+            if suite.IS_LONG
+            else actor(None, action=BOX, mask_key=None)
+        )
         directory = self.create_tempdir().full_path
         wrapped = tf_agents.as_tf_policy(policy, emit_log_probability=True)
         policies.PolicySaver(wrapped, seed=5).save(directory)
