@@ -59,9 +59,8 @@ class EncodingTest(absltest.TestCase):
     )
     def test_features_are_those_of_each_leaf_in_order(self, kinds, normalize):
         space = tuple(_KINDS[kind](i) for i, kind in enumerate(["vector", *kinds]))
-        with mock.patch("tfpolicies.networks.encodings.warn_not_normalized"):
-            options = NormalizerOptions() if normalize else None
-            encoder = Encoder(Layout(space, "observation"), range(len(space)), None, options)
+        options = NormalizerOptions() if normalize else None
+        encoder = Encoder(Layout(space, "observation"), range(len(space)), None, options)
         seen = [None] * len(space)
         if normalize:
             encoder.update(seen := _rows(space, 20, seed=1))
@@ -72,7 +71,9 @@ class EncodingTest(absltest.TestCase):
 
     def test_a_further_leaf_adds_only_its_input_and_its_assertion(self):
         def operations(count):
-            policy = tfpolicies.ActorPolicy((Spec((3,)),) * count, _ACTION, networks.MLP((4,)))
+            policy = tfpolicies.ActorPolicy(
+                (Spec((3,)),) * count, _ACTION, networks.MLP((4,)), normalize=False
+            )
             act = tf.function(lambda x: policy.actions(x, deterministic=True), autograph=False)
             graph = act.get_concrete_function((tf.TensorSpec([None, 3]),) * count).graph
             return len(graph.get_operations())
@@ -84,8 +85,7 @@ class RuntimesTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        with mock.patch("tfpolicies.networks.encodings.warn_not_normalized"):
-            cls.policy = tfpolicies.ActorPolicy(_SPACE, _ACTION, networks.MLP((8,)), normalize=True)
+        cls.policy = tfpolicies.ActorPolicy(_SPACE, _ACTION, networks.MLP((8,)), normalize=True)
         random = np.random.default_rng(0)
         for weight in cls.policy.trainable_weights:
             weight.assign(random.normal(0, 0.2, weight.shape))

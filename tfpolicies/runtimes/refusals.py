@@ -67,8 +67,9 @@ def _possible_masks(policy: Policy, interface: Interface) -> Iterator[Mask]:
     restricted = policy.mask_paths
     by_action: dict[Path, list[str]] = {}
     for name, path in part.by_name(part.paths).items():
-        if restricted.get(path) in actions:
-            by_action.setdefault(restricted[path], []).append(name)
+        target = restricted.get(path)
+        if target is not None and target in actions:
+            by_action.setdefault(target, []).append(name)
         elif path in restricted:  # It masks something else, such as a latent.
             spec = part.tensor_specs[name]
             width = spec.shape[-1] if spec.shape else 1
