@@ -114,6 +114,7 @@ class StatisticsTest(parameterized.TestCase):
         Idle(self.policy, fresh).restore(self.path)
         self.assertEqual(vars(fresh.return_rms), vars(env.return_rms))
 
+    @suite.long
     def test_a_checkpoint_without_them_warns(self):
         self.train(pendulum())
         with self.assertLogs("tfpolicies", "WARNING") as logs:

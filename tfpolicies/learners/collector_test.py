@@ -231,6 +231,7 @@ class ActionMaskWrapperTest(absltest.TestCase):
         legal = [env.unwrapped.action_mask(state)[a] for state, a in zip(states, actions)]
         self.assertTrue(all(legal))
 
+    @suite.long
     def test_nested_masks_from_a_method(self):
         action = spaces.Tuple([spaces.Box(-1, 1), spaces.MultiDiscrete([2, 3]), spaces.Discrete(2)])
         inner = CountingEnv(action_space=action)

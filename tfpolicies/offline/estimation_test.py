@@ -194,6 +194,7 @@ class EstimateTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "greedy steps are mixed in"):
             offline.estimate(ExploringPolicy(self.new, temperature=0), logs)
 
+    @suite.long
     def test_a_latent_policy_must_draw_its_latents_as_the_logs_did(self):
         option = spaces.Discrete(2)
         parts = _shaken(_X, option), _shaken(spaces.Dict(observation=_X, latent=option), _CHOICE)

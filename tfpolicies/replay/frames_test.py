@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 from tfpolicies import ReplayPool
 from tfpolicies.specs import Spec
+from tools import suite
 
 STACKS = {
     "first": np.stack,
@@ -55,6 +56,7 @@ class FramesTest(parameterized.TestCase):
         for name, found in pool.last_n_batch(len(pool)).items():
             np.testing.assert_array_equal(found, rows[name][-len(pool) :], name, strict=True)
 
+    @suite.long
     @parameterized.parameters("first", "last")
     def test_a_stack_of_four_frames_takes_under_8_kb_a_row(self, stack):
         steps = rollout(300, stack=stack)
