@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,13 +14,16 @@ import tree
 
 from tfpolicies._core import models, training
 from tfpolicies._core.layout import Layout
-from tfpolicies._system.notices import warn_once
+from tfpolicies._system import compat
 from tfpolicies.learners import cloning_loss, compatibility, layer_warnings, replicas
 from tfpolicies.learners.callbacks import Callback, checked
+from tfpolicies.learners.cloning_units import OutputUnits
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.logger import Row
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Count, Positive, Range, Settings
+from tfpolicies.networks.trained import hold_if_trained
+from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay import logs as reading
 from tfpolicies.replay.logs import Logs, Source
@@ -86,8 +89,11 @@ class Cloning(Learner):
         whole = _read(policy, logs, weights)
         longest = self.settings.sequence_length if policy.has_memory else 1
         self._length = min(longest, int(whole.lengths.max()))
-        if policy.has_memory and self._length == 1:
-            warn_once("Each row is taken for an episode, so the memory cannot learn. Log `first`.")
+        if self._length == 1 < longest and _learns_a_memory(policy):
+            raise ValueError(
+                "logs: each row is an episode, so the policy's memory could not learn. Log "
+                "`first`, or `terminated` and `truncated`. If it is meant, pass sequence_length=1."
+            )
         pieces = whole.cut(self._length)
         pieces.require(
             np.isfinite(self._all_losses(pieces)),
@@ -97,6 +103,9 @@ class Cloning(Learner):
         held = 0 if self._held_out is None else len(self._held_out.places)
         self._steps_between_rows = max(held // 100, 100)  # Scoring them must stay a small part.
         self._optimizer = self.make_optimizer(policy.trainable_variables)
+        self._units, self._balances = OutputUnits(policy), True
+        # Adam would remember the huge first gradients of a head in raw units, and crawl after them.
+        self._max_norm = 1.0 if optimizer is None else None
         is_small = not (policy.has_memory or compatibility.has_images(policy))
         self._update = self.compile(self._train, xla=is_small)
 
@@ -109,8 +118,10 @@ class Cloning(Learner):
 
     def iterate(self) -> Metrics:
         logs = self._training
-        if not self.steps and compatibility.normalizes(self.policy):
+        if not self.steps:
+            hold_if_trained(self.policy)
             self.policy.update_normalizer(logs.rows["observation"])
+            self._units.fit(logs.rows["action"])
         count = math.ceil(self.settings.batch_size / (len(logs.places) / len(logs.lengths)))
         indices, valid = logs.padded(
             self.random.integers(len(logs.lengths), size=count), self._length
@@ -120,7 +131,17 @@ class Cloning(Learner):
         share = len(logs.lengths) / (count * self._replicas.workers * self._training_weight)
         batch["weight"] = (batch["weight"] * valid * share).astype(np.float32)
         depths = self.random.random((*indices.shape, self._action_size), np.float32)
-        return self._update(batch, depths)
+        with self._units.scaling_steps():
+            return self._update(batch, depths, self._balances)
+
+    def get_state(self) -> dict[str, Any]:
+        """How the loss weighs rows, and the units of the heads' steps. Extend it."""
+        return {"cloning": {"balances": self._balances, "factors": self._units.factors}}
+
+    def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
+        ones = list(map(np.ones_like, self._units.factors))
+        own = state.get("cloning", {"balances": False, "factors": ones})  # As 0.2 trained.
+        self._balances, self._units.factors = own["balances"], own["factors"]
 
     @property
     def _action_size(self) -> int:
@@ -138,20 +159,22 @@ class Cloning(Learner):
             raise ValueError("weights: every row that is trained on has the weight 0.")
         return kept, held if held.rows["weight"].any() else None
 
-    def _train(self, batch: dict[str, Nest], depths: tf.Tensor) -> Metrics:
+    def _train(self, batch: dict[str, Nest], depths: tf.Tensor, balances: bool) -> Metrics:
         batch, depths = tree.map_structure(self._replicas.local_part, (batch, depths))
         with tf.GradientTape() as tape:
             with training.training_pass(self.policy) as extra:
-                loss = tf.reduce_sum(batch["weight"] * self._losses(batch, depths))
-            total = loss + replicas.part_of(extra)
-        self._optimizer.minimize(tape, total)
-        return {"loss": replicas.total(loss)}
+                plain, balanced = self._losses(batch, depths, balances)
+            total = tf.reduce_sum(batch["weight"] * balanced) + replicas.part_of(extra)
+        self._optimizer.minimize(tape, total, self._max_norm if balances else None)
+        return {"loss": replicas.total(tf.reduce_sum(batch["weight"] * plain))}
 
-    def _losses(self, batch: dict[str, Nest], depths: tf.Tensor) -> tf.Tensor:
+    def _losses(
+        self, batch: dict[str, Nest], depths: tf.Tensor, balances: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """`[B, T]`. Padding repeats a real row, so it needs no more than a weight of 0."""
         distribution, _ = self.policy.unroll(batch["observation"], info=batch.get("info"))
         return cloning_loss.losses(
-            distribution, batch["action"], depths, self.settings.margin, "info" in batch
+            distribution, batch["action"], depths, self.settings.margin, "info" in batch, balances
         )
 
     def _all_losses(self, logs: Logs) -> Array:
@@ -159,7 +182,7 @@ class Cloning(Learner):
         for indices, valid in logs.blocks():
             halfway = np.full((*indices.shape, self._action_size), 0.5, np.float32)
             rows = tree.map_structure(tf.constant, logs.take(indices))
-            losses[indices[valid]] = self._losses(rows, halfway).numpy()[valid]
+            losses[indices[valid]] = self._losses(rows, halfway)[0].numpy()[valid]
         return losses
 
     def _add_held_out_loss(self, metrics: Row) -> None:
@@ -168,8 +191,35 @@ class Cloning(Learner):
             metrics["held_out_loss"] = float(np.average(losses, weights=weights))
 
 
+def _learns_a_memory(policy: Policy) -> bool:
+    """Whether a network in it has a state, unlike a wrapper or a held latent."""
+    return (
+        any(map(_learns_a_memory, policy.sub_policies))
+        if policy.sub_policies
+        else policy.has_memory
+    )
+
+
+def _require_greedy_latents(policy: Policy) -> None:
+    """Without logged latents, gradients pass through the greedy one, which must be what acts."""
+    parts = [each for each in compat.all_layers(policy) if isinstance(each, LatentPolicy)]
+    for part in parts:
+        is_discrete = not all(spec.is_continuous for spec in tree.flatten(part.encoder.action_spec))
+        if is_discrete and part.mode != "given" and part.encoder.trainable_variables:
+            raise ValueError(
+                "logs: they have no `info` with the latents, without which the encoder of a "
+                "discrete latent cannot learn. Log each step's info, or freeze the encoder."
+            )
+        if part.needs_info:
+            raise ValueError(
+                "logs: they have no `info` with the latents, without which only the greedy latent "
+                "can learn, and this policy samples. Log each step's info, or train and use "
+                "policy.with_mode('mean'), which shares its weights."
+            )
+
+
 def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs:
-    """The rows in working dtypes, each with a `weight`."""
+    """The rows with actions in working dtypes, and each with a `weight`."""
     source, working = (
         reading.columns(source, policy.observation_spec),
         models.arguments(policy).working,
@@ -180,10 +230,7 @@ def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs
     if "latent" in policy.info_spec and "latent" in (reading.field(source, "info") or ()):
         fields["info"] = policy.info_spec
     elif "latent" in policy.info_spec:
-        warn_once(
-            "These logs have no info with the latents, so the decoder learns from the greedy "
-            "latent. The encoder's scale does not learn, nor a discrete latent's encoder."
-        )
+        _require_greedy_latents(policy)
     logs = reading.read(source, fields)
     count = len(logs.places)
     if weights is not None:
@@ -195,6 +242,7 @@ def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs
         logs.rows["weight"] = given[logs.places]
     weight = logs.rows.setdefault("weight", np.ones(count))
     logs.require((weight >= 0) & (weight < np.inf), "expected a finite weight from 0 up", weight)
-    for name in logs.rows.keys() & working.keys():
+    # Observations keep their digits, so that a normaliser can see what float32 would lose.
+    for name in logs.rows.keys() & {"action", "info"}:
         logs.rows[name] = working[name].unflatten(working[name].arrays(logs.rows[name])[0])
     return logs

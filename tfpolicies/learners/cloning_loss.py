@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfpolicies import distributions
 from tfpolicies._core.layout import Layout
+from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.bijectors import Bounds
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.bounded import flatten_event, unflatten_event
@@ -17,12 +18,26 @@ from tfpolicies.specs import Nest
 
 # No action is redrawn nearer to its bound than this share of the margin.
 _LEAST_DEPTH = 0.1
+# How many draws estimate a row's variance.
+_DRAWS = 4
+# A row still counts if all its draws agree, as on a bound: they may be wrong.
+_LEAST_WEIGHT = 0.01
 
 
 def losses(
-    distribution: Distribution, action: Nest, depths: tf.Tensor, margin: float, has_latent: bool
-) -> tf.Tensor:
-    """`-log_prob`, with half the squared error for a point mass; it has the batch shape.
+    distribution: Distribution,
+    action: Nest,
+    depths: tf.Tensor,
+    margin: float,
+    has_latent: bool,
+    balances: bool,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`-log_prob`, with half the squared error for a point mass; and the same, balanced.
+
+    Both have the batch shape. The likelihood pulls on a row's mean by `1 / variance`, so rows that
+    are fitted well crowd out the rest. The balanced loss multiplies each leaf's by its variance,
+    taken as a constant (Seitzer et al., 2022). That does not depend on the leaf's logged value, so
+    the best fit is the same distribution.
 
     Args:
         distribution: The policy's.
@@ -30,6 +45,7 @@ def losses(
         depths: Uniform numbers `[..., all the action's numbers]`, for places in the margin.
         margin: See `CloningSettings`.
         has_latent: Whether the distribution was given a logged latent, which then counts too.
+        balances: If false, the second loss is the first.
     """
     layout, given = Layout(distribution.spec, "action"), distribution.given(action)
     leaves = (given.base if isinstance(given, Explored) else given).leaves()
@@ -40,9 +56,27 @@ def losses(
     ]
     has_points = any(map(_is_point, leaves))
     if not has_points and (has_latent or not isinstance(given, distributions.WithLatent)):
-        return -given.score(layout.unflatten(values))
-    own = total(map(_leaf_loss, leaves, values))
-    return own - given.latent_log_prob() if has_latent else own
+        plain = -given.score(layout.unflatten(values))
+    else:
+        plain = total(map(_leaf_loss, leaves, values))
+        plain = plain - given.latent_log_prob() if has_latent else plain
+    if not balances or isinstance(given, Explored):  # That is no sum over its leaves.
+        return plain, plain
+    balanced = plain
+    for leaf, value in zip(leaves, values, strict=True):
+        if leaf.spec.is_continuous and leaf.spec.size and leaf.noise_size:
+            weight = _relative_variance(leaf, plain.shape.rank)
+            balanced -= tf.stop_gradient(weight / tf.reduce_mean(weight) - 1.0) * leaf.score(value)
+    return plain, balanced
+
+
+def _relative_variance(leaf: Distribution, batch_rank: int) -> tf.Tensor:
+    """Each row's variance beside the batch's mean one, from a few fixed draws."""
+    noise = stratified_noise(_DRAWS, leaf.noise_size, batch_rank)
+    draws = flatten_event(leaf.draw(tf.constant(noise, tf.float32)).value, leaf.spec)
+    variance = tf.math.reduce_variance(tf.cast(draws, tf.float32), axis=0)
+    usual = tf.reduce_mean(variance, axis=list(range(batch_rank)))
+    return tf.reduce_mean(tf.math.divide_no_nan(variance, usual), axis=-1) + _LEAST_WEIGHT
 
 
 def _is_point(leaf: Distribution) -> bool:

@@ -5,16 +5,25 @@ import tempfile
 
 import keras
 import numpy as np
+import tensorflow as tf
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_equal
 from scipy import stats
 
 import tfpolicies
-from tfpolicies import ActorPolicy, heads, learners, networks
+from tfpolicies import ActorPolicy, distributions, heads, learners, networks
+from tfpolicies.learners import cloning_loss
+from tools import suite
 
 _X, _FORCE = spaces.Box(-1, 1, (1,)), spaces.Box(-1, 3, (1,))
-_FAST = dict(learning_rate=0.02, decay_steps=400, batch_size=128)
+_FAST = dict(learning_rate=0.02, decay_steps=400, batch_size=128, xla=False)
+_OTHER_HEADS = (
+    *((kind, 0, 512) for kind in (heads.Beta, heads.Deterministic, heads.Flow, heads.Gaussian)),
+    (heads.Mixture, -np.inf, np.inf),
+    (heads.Deterministic, 0, np.inf),
+    (heads.Gaussian, -1e4, 1e4),
+)
 
 
 def _actor(observation, action, head=None, torso=None, **options):
@@ -30,9 +39,7 @@ class CloningTest(parameterized.TestCase):
         self.x = self.random.uniform(-1, 1, (2000, 1))
 
     def test_the_held_out_loss_is_the_entropy_of_the_logs(self):
-        policy = _actor(
-            spaces.Box(0, 2000, (1,)), spaces.Box(-np.inf, np.inf, (1,)), normalize=True
-        )
+        policy = _actor(spaces.Box(0, 2000, (1,)), spaces.Box(-np.inf, np.inf, (1,)))
         logs = {"observation": 1000 + self.x, "action": self.random.normal(2 * self.x, 0.3)}
         seen = []
         learner = learners.Cloning(policy, logs, held_out=0.5, **_FAST)
@@ -41,6 +48,61 @@ class CloningTest(parameterized.TestCase):
         assert_allclose(seen[-1], stats.norm(0, 0.3).entropy(), atol=0.06)
         assert_allclose(policy.actions([1000.5], deterministic=True), 1, atol=0.06)
 
+    @parameterized.parameters(
+        (lambda: heads.Gaussian(squash=False), 0, 512),
+        *(_OTHER_HEADS if suite.IS_LONG else ()),
+    )
+    def test_raw_units_and_a_sensor_that_was_constant(self, head, low, high):
+        seen = np.c_[self.random.uniform(50, 460, (2000, 2)), np.full(2000, 0.7)]
+        wanted = seen[:, :2].mean(axis=1, keepdims=True)
+        action = spaces.Box(low, high, (1,))
+        policy = _actor(spaces.Box(0, 512, (3,)), action, head(), networks.MLP((64, 64)))
+        logs = {"observation": seen, "action": self.random.normal(wanted, 3)}
+        learners.Cloning(policy, logs, xla=False).learn(1000 if suite.IS_LONG else 300)
+        found = policy.actions(np.add(seen, [0, 0, 0.001]), deterministic=True)
+        self.assertLess(np.abs(found - wanted).mean(), 3)
+
+    def test_every_row_pulls_on_its_mean_alike(self):
+        loc, scale = tf.Variable(np.zeros((2, 1), np.float32)), tf.constant([[0.5], [1.0]])
+        with tf.GradientTape() as tape:
+            normal = distributions.SquashedNormal(loc, scale, -np.inf, np.inf)
+            plain, balanced = cloning_loss.losses(
+                normal, tf.ones([2, 1]), tf.zeros([2, 1]), 0.005, has_latent=False, balances=True
+            )
+        assert_allclose(plain, -stats.norm(0, [0.5, 1]).logpdf(1), 1e-5)
+        assert_allclose(tape.gradient(balanced, loc), -1 / np.mean([0.25, 1]), 0.02)
+
+    @suite.long
+    def test_a_common_easy_state_does_not_crowd_out_the_rest(self):
+        x = np.r_[self.random.normal(0, 1e-3, (1900, 1)), self.x[:100]]
+        policy = _actor(_X, _FORCE, torso=networks.MLP((64, 64)))
+        learners.Cloning(policy, {"observation": x, "action": 1 + np.sin(5 * x)}).learn(2000)
+        found = policy.actions(x[-100:], deterministic=True)
+        self.assertLess(np.abs(found - 1 - np.sin(5 * x[-100:])).mean(), 0.1)
+
+    def test_a_trained_policy_keeps_its_raw_inputs_and_its_head(self):
+        policy = _actor(spaces.Box(0, 2000, (1,)), spaces.Box(-np.inf, np.inf, (1,)))
+        policy.head.dense.bias.assign([1, 0])
+        logs = {"observation": 1000 + self.x, "action": 300 * self.x}
+        before = policy.actions([1000], deterministic=True)
+        learners.Cloning(policy, logs, learning_rate=1e-9, xla=False).learn(1)
+        assert_allclose(policy.actions([1000], deterministic=True), before, 1e-5)
+
+    def test_logs_from_which_a_part_could_not_learn(self):
+        def latent(space):
+            decoder = _actor(spaces.Dict(observation=_X, latent=space), _FORCE)
+            return tfpolicies.LatentPolicy(_actor(_X, space), decoder)
+
+        logs = {"observation": self.x[:4], "action": self.x[:4]}
+        for policy, message in (
+            (_actor(_X, _FORCE, torso=networks.Recurrent(2)), "memory could not learn"),
+            (latent(_X), "with_mode"),
+            (latent(spaces.Discrete(2)).with_mode("mean"), "discrete latent cannot learn"),
+        ):
+            with self.assertRaisesRegex(ValueError, message):
+                learners.Cloning(policy, logs)
+
+    @suite.long
     @parameterized.parameters(
         heads.Gaussian, heads.Deterministic, lambda: heads.Gaussian(squash=False)
     )
@@ -51,6 +113,7 @@ class CloningTest(parameterized.TestCase):
         learners.Cloning(policy, {"observation": self.x, "action": action}).learn(3000)
         self.assertLess(np.abs(policy.actions(self.x, deterministic=True) - wanted).mean(), 0.08)
 
+    @suite.long
     def test_weights_masks_and_bounds_from_the_observation(self):
         observed = spaces.Dict(
             action_mask=spaces.Dict(tool=spaces.MultiBinary(3)),
@@ -68,10 +131,13 @@ class CloningTest(parameterized.TestCase):
             np.mean(np.abs(drawn["force"][:, 0] - np.float32(drawn["tool"]))), 0, atol=0.03
         )
 
-        logs["action"]["tool"] = [0, 1]
+    def test_an_action_that_the_mask_rules_out(self):
+        policy = _actor({"action_mask": spaces.MultiBinary(2)}, spaces.Discrete(2))
+        logs = {"observation": {"action_mask": np.array([[1, 0], [1, 0]])}, "action": [0, 1]}
         with self.assertRaisesRegex(ValueError, "row 1 .*the mask or the bounds"):
             learners.Cloning(policy, logs)
 
+    @suite.long
     def test_a_mixture_keeps_two_modes(self):
         action = self.random.normal(self.random.choice([0, 2], (2000, 1)), 0.1)
         policy = _actor(_X, _FORCE, heads.Mixture(2))
@@ -92,6 +158,7 @@ class CloningTest(parameterized.TestCase):
         learner = learners.Cloning(policy, logs, **_FAST).learn(100)
         self.assertLess(learner.history[-1]["held_out_loss"], 0.05)
 
+    @suite.long
     def test_a_latent_policy_learns_from_logged_latents(self):
         option = spaces.Discrete(2)
         decoder = _actor(spaces.Dict(observation=_X, latent=option), spaces.Discrete(2))
@@ -110,9 +177,10 @@ class CloningTest(parameterized.TestCase):
                 keras.layers.BatchNormalization(momentum=0.5),
                 keras.layers.Dropout(0.2, seed=1),
             )
-            policy = _actor(_X, _FORCE, torso=keras.Sequential([*layers, keras.layers.Dense(4)]))
+            torso = keras.Sequential([*layers, keras.layers.Dense(4)])
+            policy = _actor(_X, _FORCE, torso=torso, normalize=False)
             return learners.Cloning(
-                policy, {"observation": self.x + 1000, "action": self.x}, xla=False
+                policy, {"observation": self.x + 1000, "action": self.x / 100}, xla=False
             )
 
         folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
