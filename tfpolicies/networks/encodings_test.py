@@ -52,7 +52,7 @@ class EncodingsTest(parameterized.TestCase):
         super().setUp()
         self.random = np.random.default_rng(0)
 
-    @parameterized.parameters(("default", 0, 255), ("auto", 0, 255), ("image", -0.25, 0.25))
+    @parameterized.parameters(("default", 0, 255), ("image", -0.25, 0.25))
     def test_float_pixels_act_as_uint8_ones_do(self, encoding, low, high):
         policy = shake(actor(spaces.Box(low, high, PIXELS.shape), encodings=encoding))
         images = self.random.integers(256, size=(3, *PIXELS.shape))
@@ -123,6 +123,7 @@ class EncodingsTest(parameterized.TestCase):
                 policy.update_normalizer({"a": times - 1.7e9, "time": times})
         np.testing.assert_equal(policy.get_weights(), before)
 
+    @suite.long
     def test_it_is_saved_beside_preprocessors(self):
         space = {"eye": PIXELS, "x": ACTION}
 

@@ -9,8 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tfpolicies import ActorPolicy, UniformPolicy, heads, networks
 from tfpolicies._core import models
+from tools import suite
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
+_CELLS = [("lstm", keras.layers.LSTMCell), ("gru", keras.layers.GRUCell)]
 
 
 def setUpModule():
@@ -144,7 +146,7 @@ class TorsoTest(parameterized.TestCase):
         policy = ActorPolicy(spaces.Box(0, 1, (4, 4, 1)), _FREE, **options())
         self.assertLen(policy.trainable_variables, 2)
 
-    @parameterized.parameters(("gru", keras.layers.GRUCell), ("lstm", keras.layers.LSTMCell))
+    @parameterized.parameters(_CELLS if suite.IS_LONG else _CELLS[:1])
     def test_stacked_cells_against_keras(self, name, cell):
         rnn = keras.layers.RNN([cell(3), cell(4)], return_sequences=True)
         sequences = np.random.default_rng(0).normal(size=(2, 5, 2)).astype(np.float32)

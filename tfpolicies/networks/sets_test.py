@@ -16,9 +16,16 @@ import tfpolicies
 from tfpolicies import networks, values
 from tfpolicies._core import layers, training
 from tfpolicies.specs import Spec
+from tools import suite
 
 _FEATURES = spaces.Box(-np.inf, np.inf, (5, 3))
 _UNITS = {"features": _FEATURES, "valid": spaces.MultiBinary(5)}
+_WAYS_TO_READ = [
+    (Spec((5,), bool), lambda layer: {"preprocessors": layer}),
+    (spaces.Box(0, 1, (5,)), lambda layer: {"preprocessors": keras.Sequential([layer])}),
+    (spaces.Box(0, 1, (5,), np.uint8), lambda layer: {"torso": layer}),
+    (spaces.MultiDiscrete([2] * 5), lambda layer: {"torso": layer}),
+]
 
 
 def setUpModule():
@@ -74,6 +81,7 @@ class LayerTest(parameterized.TestCase):
         expected = [_reference(_layer(), features[valid])[0] for features, valid in pairs]
         assert_allclose(_layer()(sets), expected, 1e-4, 1e-4)
 
+    @suite.long
     @hypothesis.settings(max_examples=20, deadline=None, derandomize=True, database=None)
     @hypothesis.given(strategies.integers(0, 2**32), strategies.floats(width=32))
     def test_order_and_padding_do_not_matter(self, seed, padding):
@@ -124,15 +132,10 @@ class BranchTest(parameterized.TestCase):
             assert_allclose(found[valid], _reference(_layer(), features[valid])[1], 1e-4, 1e-4)
             assert_array_equal(found[~valid], 0)
 
-    @parameterized.parameters(
-        (Spec((5,), bool), lambda layer: {"preprocessors": layer}),
-        (spaces.Box(0, 1, (5,)), lambda layer: {"preprocessors": keras.Sequential([layer])}),
-        (spaces.Box(0, 1, (5,), np.uint8), lambda layer: {"torso": layer}),
-        (spaces.MultiDiscrete([2] * 5), lambda layer: {"torso": layer}),
-    )
+    @parameterized.parameters(_WAYS_TO_READ if suite.IS_LONG else _WAYS_TO_READ[1:2])
     def test_slots_share_the_statistics_of_valid_entities(self, valid, options):
         space, layer = {"features": _FEATURES, "valid": valid}, networks.SetEncoder(8)
-        critic = values.StateValue(space, normalize=True, **options(layer))
+        critic = values.StateValue(space, **{"torso": networks.MLP((4,)), **options(layer)})
         untouched = layers.clone(critic)
         sets = _sets()
         critic.update_normalizer({key: each[0] for key, each in sets.items()})  # No entity.

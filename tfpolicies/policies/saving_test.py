@@ -1,6 +1,7 @@
 """Policy files and pickles."""
 
 import copy
+import functools
 import json
 import pathlib
 import pickle
@@ -18,6 +19,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import ActorPolicy, LatentPolicy, SmoothedPolicy, heads, networks, values
+from tools import suite
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _ROWS = np.float32([[0.5, -1], [0.1, 0.3]])
@@ -98,6 +100,18 @@ def _shared_cell():
     return _latent(networks.Recurrent(cell=cell), networks.Recurrent(cell=[cell, cell]))
 
 
+@functools.cache
+def _saved_bytes():
+    with tempfile.TemporaryDirectory() as folder:
+        tfpolicies.save(_policy(), f"{folder}/policy.keras")
+        return pathlib.Path(folder, "policy.keras").read_bytes()
+
+
+def _cases(short, *long):
+    """Named parameters, of which the short suite runs only those in the list."""
+    return parameterized.named_parameters(*short, *(long if suite.IS_LONG else ()))
+
+
 def _named(module, name, config=None):
     return {"module": module, "class_name": name, "config": config or {}, "registered_name": None}
 
@@ -140,13 +154,17 @@ class SavingTest(parameterized.TestCase):
             change(config["config"])
             return json.dumps(config)
 
-        tfpolicies.save(_policy(), self.path)
+        self.path.write_bytes(_saved_bytes())
         self._rewrite("config.json", edit)
 
-    @parameterized.named_parameters(
-        ("functional torso", lambda: _policy(_functional())),
+    @_cases(
+        [
+            ("functional torso", lambda: _policy(_functional())),
+            ("TensorFlow activation", lambda: _policy(networks.MLP((4,), tf.nn.relu))),
+            ("frozen layer and weight", _frozen_layer_and_weight),
+            ("shared inner layer", _shared_inner_layer),
+        ],
         ("compiled torso", lambda: _policy(_compiled())),
-        ("TensorFlow activation", lambda: _policy(networks.MLP((4,), tf.nn.relu))),
         (
             "Keras objects",
             lambda: _policy(
@@ -165,12 +183,10 @@ class SavingTest(parameterized.TestCase):
         ("frozen head", _frozen_head),
         ("frozen policy", lambda: SmoothedPolicy(_frozen(_policy()))),
         ("thawed torso", _thawed_torso),
-        ("frozen layer and weight", _frozen_layer_and_weight),
         ("thawed in a frozen decoder", _thawed_in_a_frozen_decoder),
         ("frozen functional torso", lambda: _policy(_frozen(_functional()))),
         ("frozen shared cell", lambda: _frozen(_shared_cell())),
         ("shared torso", _shared_torso),
-        ("shared inner layer", _shared_inner_layer),
         ("shared cell", _shared_cell),
     )
     def test_round_trip(self, make):
@@ -183,9 +199,9 @@ class SavingTest(parameterized.TestCase):
             self._assert_same(tfpolicies.load(self.path), policy)
         self._assert_same(copy.deepcopy(policy), policy)
 
-    @parameterized.named_parameters(
+    @_cases(
+        [("functional torso", lambda: _policy(_functional()))],
         ("normaliser and flow", lambda: _policy(normalize=True, head=heads.Flow())),
-        ("functional torso", lambda: _policy(_functional())),
         ("wrapped shared cell", lambda: SmoothedPolicy(_shared_cell())),
     )
     def test_a_tensorflow_checkpoint(self, make):
@@ -222,6 +238,7 @@ class SavingTest(parameterized.TestCase):
         rows = {"class_name": _ROWS, "config": {7: -_ROWS}, "pairs": _ROWS}
         self._assert_same(tfpolicies.load(self.path), policy, rows)
 
+    @suite.long
     def test_a_pickle_opens_in_a_new_process(self):
         policy = SmoothedPolicy(_policy())
         script = (
@@ -271,8 +288,7 @@ class SavingTest(parameterized.TestCase):
                 tfpolicies.load(self.path)
 
     def test_cut_short(self):
-        tfpolicies.save(_policy(), self.path)
-        whole = self.path.read_bytes()
+        whole = _saved_bytes()
         for size in (0, 1, 100, len(whole) // 2, len(whole) - 1):
             self.path.write_bytes(whole[:size])
             with self.assertRaisesRegex(ValueError, "policy.keras is cut short"):
@@ -283,7 +299,8 @@ class SavingTest(parameterized.TestCase):
         tfpolicies.save(policy, self.path)
         whole = self.path.read_bytes()
         # The last few hundred bytes are the archive's directory, which has no checksum.
-        for place in (*range(0, len(whole), 997), *range(len(whole) - 270, len(whole), 4)):
+        places = (*range(0, len(whole), 997), *range(len(whole) - 270, len(whole), 4))
+        for place in places if suite.IS_LONG else places[::9]:
             self.path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x4D]) + whole[place + 1 :])
             try:
                 loaded = tfpolicies.load(self.path)
@@ -304,7 +321,7 @@ class SavingTest(parameterized.TestCase):
         ("model.weights.h5", None, "damaged"),
     )
     def test_a_bad_member(self, member, content, message):
-        tfpolicies.save(_policy(), self.path)
+        self.path.write_bytes(_saved_bytes())
         self._rewrite(member, lambda _: content)
         with self.assertRaisesRegex(ValueError, message):
             tfpolicies.load(self.path)

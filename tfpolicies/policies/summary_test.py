@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import tfpolicies
 from tfpolicies import distributions, networks
 from tfpolicies.policies.summary import one_line
+from tools import suite
 
 BOX = spaces.Box(-1, 1, (2,))
 IMAGE = spaces.Box(0, 255, (4, 4, 1), np.uint8)
@@ -110,6 +111,7 @@ class SummaryTest(absltest.TestCase):
         )
         self.assertEqual(line((BOX,) * 20), "20 x normalised -> MLP(4, 4) -> Categorical")
 
+    @suite.long
     @hypothesis.settings(max_examples=8, deadline=None, derandomize=True, database=None)
     @hypothesis.given(
         st.lists(
