@@ -145,6 +145,7 @@ class CloningTest(parameterized.TestCase):
         drawn = policy.actions(self.x, seed=0).numpy()
         assert_allclose([np.mean(np.abs(drawn - mode) < 0.3) for mode in (0, 2)], 0.5, atol=0.06)
 
+    @suite.long
     def test_memory_learns_from_episodes_of_any_length(self):
         lengths, cues = self.random.integers(2, 6, 200), self.random.integers(2, size=200)
         first = np.concatenate([np.arange(length) == 0 for length in lengths])
