@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, errors
+from tfpolicies._core import choices, errors, rebuilding
 from tfpolicies._core.dependencies import Dependencies
 from tfpolicies._core.layout import MASK_KEY, Layout, find_branch, find_leaves, path_name
-from tfpolicies._system.notices import warn_once
 from tfpolicies.specs import Key, Nest, Path, Spec
 
 DEFAULT_KEY = MASK_KEY
+_FORCED = 3.0
 MaskReader = Callable[[list[tf.Tensor]], tf.Tensor]
 
 
@@ -23,9 +23,12 @@ class Masks:
 
     The mask is a nest like the action, in which any leaf may be left out. For an action of
     shape `S` with at most `K` choices an element, a mask leaf is `[*S, K]`, or all
-    elements' masks in one vector, or a tuple of one vector an element. For flags it may
-    also be `[*S]`, saying which flags may be set; but a row of it that holds a 2 is read as
-    Gymnasium does: 0 forces a flag off, 1 forces it on, and 2 leaves it free.
+    elements' masks in one vector, or a tuple of one vector an element.
+
+    For flags it may also be `[*S]`, saying which flags may be set. If its space has 0 to 2,
+    it is read as Gymnasium does: 0 forces a flag off, 1 forces it on, and 2 leaves it free.
+    `ActionMaskWrapper` cannot declare which of the two its environment means. So in its masks a 1
+    forces only beside a 2, and a 3 always does.
 
     A leaf with parents may have a table: any of these forms, after an axis for each parent.
 
@@ -34,6 +37,7 @@ class Masks:
             restricts; `None` if no action was given.
         names: What errors call the mask of each action leaf that has one, by the leaf's index.
         parents: For each such leaf, the leaves that index its mask; `()` unless it is a table.
+        forcing: The indices of the observation's leaves in which a 1 always forces its flag on.
     """
 
     def __init__(
@@ -47,13 +51,14 @@ class Masks:
         self._readers: list[MaskReader | None] = []
         self.names: dict[int, str] = {}
         self.parents: dict[int, tuple[int, ...]] = {}
+        self.forcing: list[int] = []
         root = _find_root(observation, key)
         masks = [] if root is None else find_leaves(observation, root)
         self.paths: dict[Path, Path | None] = {observation.paths[index]: None for index in masks}
         if action is None:
             return
         if key == DEFAULT_KEY and root is None:
-            _warn_of_unused_mask(observation, action)
+            _refuse_unused_mask(observation, action)
         dependencies = dependencies or Dependencies(action)
         for leaf, (path, spec) in enumerate(zip(action.paths, action.specs, strict=True)):
             mask_path = (*(root or ()), *path)
@@ -64,6 +69,8 @@ class Masks:
                 self.parents[leaf], read = table_reader(
                     observation, found, dependencies, leaf, name
                 )
+                if np.all(choices.counts(spec) == 2):
+                    self.forcing += [i for i in found if _is_gymnasium_s(observation.specs[i])]
             self._readers.append(read)
             self.paths.update({observation.paths[index]: path for index in found})
         for path, restricted in self.paths.items():
@@ -79,6 +86,9 @@ class Masks:
         A table is `[N, P, *S, K]`, and is not checked here, since some entries may allow nothing.
         """
         leaves = self._observation.flatten(observation)
+        for index in self.forcing:
+            mask = tf.cast(leaves[index], tf.float32)
+            leaves[index] = tf.where(tf.equal(mask, 1.0), _FORCED, mask)
         masks = [None if read is None else read(leaves) for read in self._readers]
         for leaf, name in self.names.items():
             if not self.parents[leaf]:
@@ -112,7 +122,7 @@ def table_reader(
     if not is_table:
         return (), reader(observation, found, action, name)
     one_entry = [
-        Spec(shape, s.dtype, s.low.min(), s.high.max()) for shape, s in zip(entries, specs)
+        Spec(shape, s.dtype, s.low.min(), s.high.max(), s.kind) for shape, s in zip(entries, specs)
     ]
     read = reader(Layout(tuple(one_entry), name), list(range(len(found))), action, name)
 
@@ -143,14 +153,17 @@ def reader(observation: Layout, found: list[int], action: Spec, name: str) -> Ma
             f"{shapes[0] if len(shapes) == 1 else shapes}."
             + (hint if len(shapes[0]) > exists.ndim else "")
         )
-    three_valued = form == "flags" and bool(np.any(observation.specs[found[0]].high >= 2))
+    spec = observation.specs[found[0]]
+    three_valued = form == "flags" and bool(np.any(spec.high >= 2))
+    has_codes = spec.kind == "binary" or _is_gymnasium_s(spec)  # In a wider Box, 3 is just nonzero.
 
     def read(leaves: list[tf.Tensor]) -> tf.Tensor:
         mask = tf.concat([tf.cast(leaves[index], tf.float32) for index in found], axis=-1)
         if three_valued:
             axes = list(range(1, mask.shape.rank))
             forced = tf.reduce_any(tf.equal(mask, 2.0), axes, keepdims=True) & tf.equal(mask, 1.0)
-            forced |= tf.equal(mask, 3.0)
+            if has_codes:
+                forced |= tf.equal(mask, _FORCED)
             mask = tf.stack([1.0 - tf.cast(forced, tf.float32), mask], axis=-1)
         elif form == "flags":
             mask = tf.stack([tf.ones_like(mask), mask], axis=-1)
@@ -172,6 +185,11 @@ def _form(shapes: list[tuple[int, ...]], action: Spec) -> str | None:
     if shapes in ([(counts.sum(),)], [(count,) for count in counts.reshape(-1)]):
         return "packed"
     return None
+
+
+def _is_gymnasium_s(mask: Spec) -> bool:
+    """Whether a mask declares Gymnasium's three values for flags."""
+    return mask.kind != "binary" and bool(np.all(mask.low == 0) and np.all(mask.high == 2))
 
 
 def is_three_valued(path: Path, spec: Spec) -> bool:
@@ -202,14 +220,15 @@ def _where_masks_go(action: Layout, root: Path) -> str:
     return f"{expected}If it is an ordinary observation, rename it or pass mask_key=None."
 
 
-def _warn_of_unused_mask(observation: Layout, action: Layout) -> None:
+def _refuse_unused_mask(observation: Layout, action: Layout) -> None:
     nested = [path for path in observation.paths if DEFAULT_KEY in path]
     if nested and not all(spec.is_continuous for spec in action.specs):
         root = nested[0][: nested[0].index(DEFAULT_KEY) + 1]
-        warn_once(
+        message = (
             f"{path_name((observation.name, *root))} lies too deep to be taken for the mask. Pass "
             f"mask_key={root} if it is one, and else mask_key=None."
         )
+        rebuilding.refuse(ValueError(message))
 
 
 def _find_root(observation: Layout, key: Key | None) -> Path | None:

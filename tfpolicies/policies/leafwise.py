@@ -61,6 +61,19 @@ class LeafwisePolicy(Policy):
                 )
         return self._action.unflatten(parts), state
 
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        return {**config, "ones_force_flags": True} if self._masks.forcing else config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        config = dict(config)
+        ones_force_flags = config.pop("ones_force_flags", False)
+        policy = super().from_config(config)
+        if not ones_force_flags:  # It was stored when a 1 forced its flag only beside a 2.
+            policy._masks.forcing.clear()
+        return policy
+
     def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
         """Each leaf's distribution (`None` for a leaf of no numbers), and the next state."""
         raise NotImplementedError

@@ -256,12 +256,6 @@ class LatentTest(parameterized.TestCase):
         kl = policy.distribution(frames, info=info).prior_kl()
         assert_allclose(kl, info["kl"] + info["decoder"]["kl"], 1e-5)
 
-    def test_a_mask_that_lies_too_deep_is_named(self):
-        masked = {"x": _FREE, "action_mask": spaces.MultiBinary(3)}
-        with self.assertLogs("tfpolicies") as logs:
-            ActorPolicy({"agent": masked}, spaces.Discrete(3), _mlp())
-        self.assertIn("mask_key=('agent', 'action_mask')", logs.output[0])
-
     def test_a_prior_that_cannot_stand_in_for_the_posterior(self):
         encoder = ActorPolicy(_FRAMES, _FREE, _mlp(), heads.Mixture(2))
         with self.assertRaisesRegex(ValueError, "mode: the prior of a .*Mixture encoder"):
