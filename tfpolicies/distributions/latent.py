@@ -18,6 +18,11 @@ from tfpolicies.distributions.distribution import (
 )
 from tfpolicies.specs import Nest
 
+NEEDS_INFO = (
+    "info: the log-prob of a latent policy's action depends on the latent that was drawn. Store "
+    "the step's info, and pass it as info=."
+)
+
 
 class WithLatent(Distribution):
     """Actions given a fixed latent, scored jointly with it on the steps that drew it.
@@ -31,6 +36,8 @@ class WithLatent(Distribution):
         prior: The prior over the latent; `None` if the latent is not random.
         latent: The latent that `action` is conditioned on.
         drawn: Whether each row drew its latent in this step; bool, with the batch shape.
+        is_guess: Whether `latent` only stands in for the one that was drawn. Then `log_prob`
+            raises, since it would be that of another step.
         name: The distribution's name.
     """
 
@@ -44,14 +51,16 @@ class WithLatent(Distribution):
         latent: Nest,
         drawn: tf.Tensor,
         *,
+        is_guess: bool = False,
         name: str | None = None,
     ) -> None:
         self.action, self.posterior, self.prior, self.drawn = action, posterior, prior, drawn
-        self.noise_size = action.noise_size
+        self.noise_size, self.is_guess = action.noise_size, is_guess
         set_untracked(self, latent=latent, record_spec=action.record_spec)
         parameters = dict(
-            action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn, name=name
-        )
+            action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn,
+            is_guess=is_guess, name=name,
+        )  # fmt: skip
         reparameterized = action.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
         super().__init__(action.spec, parameters, reparameterized)
 
@@ -83,6 +92,11 @@ class WithLatent(Distribution):
             return tf.zeros_like(self.drawn, tf.float32) + inner
         return self._if_drawn(self.posterior.kl_divergence(self.prior)) + inner
 
+    def log_prob(self, value: Nest, name: str | None = None) -> tf.Tensor:
+        if self.is_guess:
+            raise ValueError(NEEDS_INFO)
+        return super().log_prob(value, name)
+
     def draw(self, noise: tf.Tensor | None) -> Draw:
         draw = self.action.draw(noise)
         return draw._replace(log_prob=draw.log_prob + self.latent_log_prob())
@@ -110,8 +124,11 @@ class WithLatent(Distribution):
         )
         drawn = function(0, *(each.drawn for each in (self, *others)))
         prior = None if self.prior is None else part("prior")
-        name = self.parameters.get("name")
-        return WithLatent(part("action"), part("posterior"), prior, latent, drawn, name=name)
+        return WithLatent(
+            part("action"), part("posterior"), prior, latent, drawn,
+            is_guess=any(each.is_guess for each in (self, *others)),
+            name=self.parameters.get("name"),
+        )  # fmt: skip
 
     def _entropy(self) -> tf.Tensor:
         return self.action.entropy() + self._if_drawn(self.posterior.entropy())

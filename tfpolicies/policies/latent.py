@@ -35,7 +35,8 @@ class LatentPolicy(Policy):
 
     `log_prob` is `log p(action | observation, latent)`, plus `log q(latent | observation)`
     on the steps that draw the latent: a joint density, not the action's marginal. Scoring
-    takes the latent from `info`; without `info` it takes the held or the greedy latent.
+    takes the latent from `info`. Without `info`, a distribution is that of the held or the greedy
+    latent, and refuses to score.
 
     `info` holds the `latent`, whether it was just `drawn`, `latent_log_prob`,
     `action_log_prob`, and the differentiable `kl` to the prior (zero while it is held).
@@ -201,7 +202,8 @@ class LatentPolicy(Policy):
             (latent, drawn), own = self._hold(rows, source.draw(None).value)
         action, decoder_state = self.decoder.pure_distribution(self._decoder_rows(rows, latent))
         state = {"encoder": encoder_state, "decoder": decoder_state, **own}
-        return distributions.WithLatent(action, source, prior, latent, drawn), state
+        parts = action, source, prior, latent, drawn
+        return distributions.WithLatent(*parts, is_guess=self.needs_info and not rows.info), state
 
     def _act(
         self,

@@ -19,6 +19,7 @@ from tfpolicies._system import compat
 from tfpolicies.distributions import Distribution, type_spec
 from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
+from tfpolicies.distributions.latent import NEEDS_INFO
 from tfpolicies.policies import probing
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
@@ -261,8 +262,10 @@ class Policy(models.Model):
         """Scores actions, each row as a step of its own; for sequences use `unroll`.
 
         With the `info` of the step that drew them the result is exact even for saturated
-        actions. Without it, it is finite on the bounds.
+        actions. Without it, it is finite on the bounds; but a policy that `needs_info` raises.
         """
+        if info is None and self.needs_info:
+            raise ValueError(NEEDS_INFO)
         call = models.arguments(self).read(
             observations, action=actions, state=state, first=first, info=info,
             temperature=temperature,

@@ -174,6 +174,17 @@ class LatentTest(parameterized.TestCase):
         kl = (0.5 * (mean**2 + scale**2 - 1) - np.log(scale)).sum(-1)
         assert_allclose(step.info["kl"], kl, 1e-5)
 
+    def test_a_random_latent_is_scored_only_with_its_info(self):
+        policy, frames, actions = _bottleneck(), _frames(1, 3), _random(1, 3, 2)
+        refused = functools.partial(self.assertRaisesRegex, ValueError, "pass it as info=")
+        for each in (policy, policy.with_mode("prior"), SmoothedPolicy(policy)):
+            refused(each.log_probs, frames, actions)
+            refused(each.distribution(frames)[0].log_prob, actions[0])
+        refused(policy.unroll(frames)[0].prob, actions)
+        mean = policy.with_mode("mean")
+        step = mean.act(frames, seed=0)
+        assert_allclose(mean.log_probs(frames, step.action), step.log_prob, atol=1e-4)
+
     def test_residual_prior(self):
         policy, frames = _bottleneck(), _frames(3)
         residual, prior = policy.encoder.distribution(frames), policy.distribution(frames).prior
