@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def is_automatic(weight: Any) -> bool:
 
     Checkpoints and lists of weights go by position, so a model lists these last.
     """
-    return AUTOMATIC_NORMALIZER in weight.path
+    return AUTOMATIC_NORMALIZER in getattr(weight, "path", "")
 
 
 def hold_automatic(model: Any) -> None:
@@ -61,3 +62,102 @@ def hold_automatic(model: Any) -> None:
 def earlier_gain(variance: npt.NDArray[Any]) -> npt.NDArray[np.float32]:
     """What 0.2's normalisers multiplied by. A column that has this gain goes on with it."""
     return ((variance + 1e-8) ** -0.5).astype(np.float32)
+
+
+# The learners' defaults in 0.1 and 0.2, which their checkpoints and run.json do not record.
+_ON_POLICY_DEFAULTS = {
+    "gamma": 0.99,
+    "rollout_steps": 2048,
+    "epochs": 10,
+    "normalize_rewards": False,
+}
+_EARLIER_SETTINGS: dict[str, dict[str, Any]] = {
+    "ppo": {
+        **_ON_POLICY_DEFAULTS,
+        "learning_rate": 3e-4,
+        "batch_size": 64,
+        "entropy_cost": 0.0,
+        "target_kl": None,
+    },
+    "trpo": {**_ON_POLICY_DEFAULTS, "learning_rate": 1e-3, "batch_size": 128},
+    "sac": {
+        **dict.fromkeys(("rollout_steps", "updates", "n_step", "actor_delay"), 1),
+        **dict.fromkeys(("temperature", "target_pessimism", "actor_pessimism"), 1.0),
+        **dict.fromkeys(("weight_decay", "recency", "dynamics_cost", "log_barrier"), 0.0),
+        **dict.fromkeys(("target_entropy", "hindsight"), None),
+        "gamma": 0.99,
+        "learning_rate": 3e-4,
+        "batch_size": 256,
+        "learning_starts": 100,
+        "tau": 0.005,
+        "critic_warmup": 0,
+        "normalize_rewards": False,
+    },
+}
+_EARLIER_CRITIC_TORSO = {"hidden_sizes": [256, 256], "rms_norm": False}
+# What a run.json of 0.1 means by leaving these out.
+_EARLIER_OPTIONS = {
+    **dict.fromkeys(("encodings", "memory", "eval_every", "stop_at"), None),
+    "rms_norm": False,
+    "magnify_sparse": True,
+    "processes": False,
+    "eval_episodes": 20,
+}
+_EARLIER_SAC_OPTIONS = {"sequence_length": 16, "burn_in": 8, "importance_exponent": 0.4}
+_FIRST_CHECKPOINT_WITH_RECORD = 3
+
+
+def run_options(algo: str, options: dict[str, Any], version: int) -> dict[str, Any]:
+    """The options of a run.json, with the values that its version took for those left out."""
+    if version == 1:
+        earlier = _EARLIER_OPTIONS | _EARLIER_SETTINGS[algo]
+        options = earlier | (_EARLIER_SAC_OPTIONS if algo == "sac" else {}) | options
+        if options.get("decay"):  # 0.1 also stored the length of the run here.
+            options["decay_steps"] = None
+    return options
+
+
+def checkpoint_record(algo: str, policy: Mapping[str, str]) -> dict[str, Any]:
+    """What a checkpoint of version 1 or 2 would record today, given its policy's makeup."""
+    defaults = _EARLIER_SETTINGS.get(algo, {}) | {"critic_torso": _EARLIER_CRITIC_TORSO}
+    # The same lines give these arguments other values today.
+    makeup = {k: v for k, v in policy.items() if not re.search("/(normalize|encodings)(/|$)", k)}
+    return {"defaults": defaults, "makeup": makeup, "callbacks": {}}
+
+
+def stored_variables(
+    groups: Mapping[str, list[Any]],
+    stored: Mapping[str, Sized],
+    version: int,
+    is_foreign: Callable[[Any], bool],
+) -> dict[str, list[Any]]:
+    """Those of a learner's variables for which a checkpoint of this version has values."""
+    kept = dict(groups)
+    if version < _FIRST_CHECKPOINT_WITH_RECORD:
+        kept = {name: [x for x in group if not is_automatic(x)] for name, group in kept.items()}
+    if version == 1:  # It held neither a tf.Module's variables, nor seeds, nor a subclass's own.
+        for name, group in list(kept.items()):
+            if len(group) != len(stored.get(name, ())):
+                kept[name] = [each for each in group if name in stored and not is_foreign(each)]
+                if not name.endswith(" seeds") and len(kept[name]) == len(stored.get(name, ())):
+                    warn_once(
+                        f"Release 0.1 did not save all of the {name}. The rest keep their values."
+                    )
+    return {name: group for name, group in kept.items() if group}
+
+
+def misfit_advice(version: int) -> str:
+    """For the error about a checkpoint whose weights have other shapes."""
+    advice = " If its policy observes float pixels, build that with encodings=None, as 0.2 did."
+    return advice if version < _FIRST_CHECKPOINT_WITH_RECORD else ""
+
+
+def after_checkpoint(model: Any, version: int) -> None:
+    """Call this for each model that has been given a checkpoint's weights."""
+    if version < _FIRST_CHECKPOINT_WITH_RECORD:
+        hold_automatic(model)
+
+
+def reward_scale(stored: Sequence[Any]) -> list[Any]:
+    """0.1 stored only the moments and the running returns, and 0.2 also the largest return."""
+    return [*stored, *[None, None, 0.0, np.zeros(2)][len(stored) :]]
