@@ -24,6 +24,7 @@ py_library(
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
+        "//tfpolicies/runs",
         "//tfpolicies/runtimes",
         "//tfpolicies/serving",
         "//tfpolicies/testing",

@@ -23,6 +23,7 @@ _POOLED = ["tfpolicies"] + ["tfpolicies/" + name for name in [
     "optimize",
     "policies",
     "replay",
+    "runs",
     "runtimes",
     "serving",
     "testing",
