@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. The samples are never rewritten."""
 
+import contextlib
 import json
 import pathlib
 import pickle
@@ -14,8 +15,9 @@ from absl.testing import absltest, parameterized
 import tfpolicies
 from tests import samples
 from tfpolicies import serving
-from tfpolicies.cli import recipe, score_file
+from tfpolicies.cli import planning, score_file
 from tfpolicies.learners.checkpoint import load_policy
+from tfpolicies.runs.directory import Run
 from tools import suite
 
 TESTDATA = pathlib.Path(__file__).absolute().parent / "testdata"
@@ -70,12 +72,21 @@ class FormatsTest(parameterized.TestCase):
             self.assert_recorded(samples.outputs(exported), release, "SAC")
             with self.assertRaisesRegex(ValueError, f"no probabilities: {cause}"):
                 exported.probabilities(np.zeros(1))
-        self.assertEqual(recipe.Recipe.read(TESTDATA / release).build().settings.gamma, gamma)
+        closing = self.enter_context(contextlib.ExitStack())
+        settings = planning.build({"options": {}}, Run(TESTDATA / release), closing)[1].settings
+        self.assertEqual((settings.gamma, settings.n_step, settings.weight_decay), (gamma, 1, 0))
+
+    @parameterized.parameters(("PPO", 2048), ("SAC", 3))
+    def test_a_checkpoint_of_earlier_defaults_goes_on_as_it_did(self, name, steps):
+        folder = "release-0.2-defaults"
+        learner = samples.default_learner(name).restore(TESTDATA / folder / f"{name}.zip")
+        learner.save(path := pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "x"))
+        learner = samples.default_learner(name).restore(path)  # Also once it is saved anew.
+        self.assert_recorded(samples.outputs(learner.learn(steps).policy), folder, name)
 
     def test_score(self):
-        self.assertEqual(
-            score_file.read(TESTDATA / SECOND), score_file.Score(8, 2, 1.5, 0.5, 3.5, 0.5)
-        )
+        score = score_file.read(Run(TESTDATA / SECOND))
+        self.assertEqual([*dict(score).values()], [1, 8, 2, 1.5, 0.5, 3.5, 0.5])
 
     @parameterized.parameters("one_preprocessor.keras", "preprocessors.keras", "critic.pickle")
     def test_weights_that_are_stored_under_a_constructor_s_arguments(self, name):

@@ -11,7 +11,6 @@ import sys
 import tempfile
 from unittest import mock
 
-from absl import flags
 from absl.testing import absltest, parameterized
 
 from tfpolicies.cli import main
@@ -119,10 +118,7 @@ class ManualTest(parameterized.TestCase):
             self.assertTrue(((ROOT / page).parent / link).exists(), link)
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
             if line.startswith("tfpolicies "):
-                _, name, *words = shlex.split(line.removesuffix("&"), comments=True)
-                command, options = main.module_of(name), flags.FlagValues()
-                command.define_flags(options)
-                main._parse(name, words, options, command.ARGUMENTS)
+                main.parse(shlex.split(line.removesuffix("&"), comments=True)[1:])
 
     def test_every_table_has_rows(self):
         for page in PAGES:

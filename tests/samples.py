@@ -5,6 +5,7 @@ Run it with the oldest Keras that is supported, which cannot read every newer on
 python -m tests.samples tests/testdata/NAME
 """
 
+import contextlib
 import json
 import pathlib
 import sys
@@ -19,8 +20,9 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies._core.layout import Layout
-from tfpolicies.cli import presets, recipe, score_file
+from tfpolicies.cli import planning, score_file
 from tfpolicies.heads import log_scale
+from tfpolicies.runs.directory import Run
 
 BOX = spaces.Box(-1, 1, (2,))
 
@@ -120,6 +122,13 @@ def learner(name: str, **sac_settings: Any) -> learners.Learner:
     return getattr(learners, name)(policy, env, critic=critic, rollout_steps=4, epochs=1, xla=False)
 
 
+def default_learner(name: str) -> learners.Learner:
+    """Built by lines that leave every setting, the critic and the scaling to the defaults."""
+    env = gymnasium.make("Pendulum-v1")
+    policy = tfpolicies.ActorPolicy(env.observation_space, env.action_space, networks.MLP((2,)))
+    return getattr(learners, name)(policy, env, xla=False)
+
+
 def stacks() -> np.ndarray:
     """Six stacks of four frames, each of which has moved on by one."""
     return np.uint8(np.arange(6)[:, None, None] + np.arange(4)[:, None] + np.arange(512))
@@ -173,9 +182,9 @@ def write(folder: pathlib.Path) -> None:
             trained.pool.save(folder / "pool")
             recorded["pool"] = trained.pool.last_n_batch(8)["reward"].tolist()
             tfpolicies.export(trained.policy, folder / "export")
-    plan = recipe.Recipe("Pendulum-v1", "sac", None, 0, presets.preset("sac", "Pendulum-v1"))
-    plan.write(folder)
-    score_file.write(folder, steps=8, returns=[1, 2], lengths=[3, 4], successes=[0, 1])
+    with contextlib.ExitStack() as closing:
+        planning.build({"env": "Pendulum-v1", "options": {}}, Run(folder), closing)[0].write(folder)
+    score_file.write(Run(folder), 8, {"return": [1, 2], "length": [3, 4], "is_success": [0, 1]})
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
 
 

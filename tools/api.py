@@ -12,8 +12,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from absl import flags
-
 import tfpolicies
 from tfpolicies._core import models
 from tfpolicies.cli import main
@@ -98,10 +96,9 @@ def pin() -> list[str]:
             inherited = [promises(base, objects) for base in public_bases(value, objects)]
             lines += [name + each for each in promises(value, objects).difference(*inherited)]
     for name in main.COMMANDS:
-        command, options = main.module_of(name), flags.FlagValues()
-        command.define_flags(options)
-        lines.append(" ".join(["tfpolicies", name, *command.ARGUMENTS]))
-        lines += [f"tfpolicies {name} --{flag}={options[flag].default}" for flag in options]
+        usage = main.parsers()[name].format_usage()
+        lines += [f"tfpolicies {name} {flag}" for flag in re.findall(r"\[?(--[\w-]+)", usage)]
+        lines.append(" ".join(["tfpolicies", name, *re.sub(r"\[.*?\]", "", usage).split()[3:]]))
     return sorted(lines)
 
 

@@ -17,6 +17,7 @@ py_package(
         "//tfpolicies/optimize",
         "//tfpolicies/policies",
         "//tfpolicies/replay",
+        "//tfpolicies/runs",
         "//tfpolicies/runtimes",
         "//tfpolicies/serving",
         "//tfpolicies/testing",

@@ -33,10 +33,18 @@ class CallsTest(parameterized.TestCase):
         ("a=b", "a=b"),
         ("__import__('os').getcwd()", "__import__('os').getcwd()"),
         ("", ""),
+        ("Monza#2", "Monza#2"),
+        ("3#hard", "3#hard"),
+        ("\u00b5m", "\u00b5m"),
+        ("[m\u00ba, Zu\u0308rich]", ["m\u00ba", "Zu\u0308rich"]),
     )
     def test_a_value_is_a_literal_or_stays_text(self, text, value):
         (found,) = calls.keyword_arguments([f"name={text}"]).values()
         self.assertEqual((found, type(found)), (value, type(value)))
+
+    @parameterized.parameters(("100,000", "one number or several"), ("{0: 1.5}", "only text"))
+    def test_a_value_that_could_not_be_kept_as_typed_is_refused(self, text, message):
+        self.assertRaisesRegex(ValueError, message, calls.keyword_arguments, [f"name={text}"])
 
     @suite.long
     @hypothesis.settings(max_examples=100, deadline=None, derandomize=True, database=None)

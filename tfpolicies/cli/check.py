@@ -4,11 +4,10 @@ DIR is one version, or a base directory, whose newest version is taken. The expo
 TensorFlow Session, the runtime that the server uses. The exit status is 0 if it passes.
 """
 
-from absl import flags
+import argparse
 
+from tfpolicies._system import files
 from tfpolicies.cli import command, shell
-
-ARGUMENTS = ("DIR",)
 
 _PASSED = """\
   ok  loads and runs with TensorFlow's runtime alone
@@ -17,18 +16,18 @@ _PASSED = """\
   ok  actions are finite, and the warm-up requests run"""
 
 
-def define_flags(options: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "model_name", shell.MODEL_NAME, "The model's name in the request.", flag_values=options
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", type=files.expand)
+    name = "The model's name in the request. Default: %(default)s."
+    parser.add_argument("--model-name", default=shell.MODEL_NAME, help=name)
 
 
-def run(options: flags.FlagValues, directory: str) -> None:
+def run(options: argparse.Namespace) -> None:
     from tfpolicies.runtimes import versions
 
     with command.user_input():
         versions.require_model_name(options.model_name)
-        path = versions.find(directory)
+        path = versions.find(options.directory)
         interface = versions.read_manifest(path)
 
         from tfpolicies.runtimes import checking, metadata, session
@@ -48,6 +47,8 @@ def run(options: flags.FlagValues, directory: str) -> None:
                 print(f"  {direction:<4}{key:<{width}}  {row.dtype.name:<8}[{shape}]")
 
     url = f"http://localhost:{shell.REST_PORT}"
-    naming = [f"--model-name={options.model_name}"] if options["model_name"].present else []
-    print(f"\nServe it:\n  {shell.serve_command(directory, *naming)}")
+    naming = (
+        [f"--model-name={options.model_name}"] if options.model_name != shell.MODEL_NAME else []
+    )
+    print(f"\nServe it:\n  {shell.serve_command(options.directory, *naming)}")
     print(f"Then ask for an action:\n  {shell.curl_command(url, options.model_name, interface)}")

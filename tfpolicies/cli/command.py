@@ -3,18 +3,22 @@
 A command is a module of this package that is listed in `main.COMMANDS` and has:
 
 - a docstring, which is its `--help` text;
-- `ARGUMENTS`, the names of its positional arguments, such as `("DIR",)`; a last name such as
-  `DIR...` takes one or more;
-- `define_flags(options)`, which defines absl flags with `flag_values=options`;
-- `run(options, *arguments)`, which does the work or raises `UserError`.
+- `add_arguments(parser)`, for its `argparse` parser;
+- `run(options)`, which does the work or raises `UserError`.
 
 It imports TensorFlow, and anything else that is slow, inside `run`, so that `--help` is quick.
 """
 
+import argparse
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tfpolicies._system import origins
+from tfpolicies.cli import spellings
+
+SWITCH = argparse.BooleanOptionalAction
 
 
 class UserError(Exception):
@@ -33,3 +37,20 @@ def user_input() -> Iterator[None]:
         if origins.in_environment(error):
             raise
         raise UserError(str(error)) from error
+
+
+def spelled(read: Callable[..., Any], *arguments: Any) -> Callable[[str], Any]:
+    """A function of `spellings` as the type of a flag, so that argparse shows its message."""
+
+    def convert(text: str) -> Any:
+        try:
+            return read(text, *arguments)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    """The type of a flag that takes a whole number."""
+    return spelled(spellings.whole, least, most)

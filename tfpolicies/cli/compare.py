@@ -5,27 +5,27 @@ group. A run's score is the greedy one in score.json, else its last evaluation, 
 return of its last training episodes; the table says which.
 """
 
-from absl import flags
+import argparse
 
 from tfpolicies._system import files
 from tfpolicies.cli.command import UserError
 
-ARGUMENTS = ("DIR...",)
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def define_flags(options: flags.FlagValues) -> None:
-    picture = f"The picture's file: {', '.join(_FORMATS)}."
-    flags.DEFINE_string("out", "compare.png", picture, flag_values=options)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directories", metavar="DIR", nargs="+", type=files.expand)
+    picture = f"The picture's file: {', '.join(_FORMATS)}. Default: %(default)s."
+    parser.add_argument("--out", default="compare.png", help=picture)
 
 
-def run(options: flags.FlagValues, *directories: str) -> None:
+def run(options: argparse.Namespace) -> None:
     from tfpolicies.cli import compare_plot, compare_table, groups, results
 
     picture = files.expand(options.out)
     if picture.suffix.lower() not in _FORMATS:
         raise UserError(f"--out must end in one of {', '.join(_FORMATS)}, got {options.out!r}.")
-    sections = groups.by_environment(results.find(map(files.expand, directories)))
+    sections = groups.by_environment(results.find(options.directories))
     for env, members in sections.items():
         print(f"{env}\n{compare_table.table(members)}\n".lstrip("\n"), flush=True)
     with files.atomic_path(picture) as scratch:

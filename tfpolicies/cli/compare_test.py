@@ -26,6 +26,7 @@ from tfpolicies.cli import (
     score_file,
 )
 from tfpolicies.cli.command import UserError
+from tfpolicies.runs.directory import Run
 
 HEADER = "steps,seconds,episodes,return,eval_return,loss\r\n"
 
@@ -49,7 +50,7 @@ class Folder(parameterized.TestCase):
             data["options"] = {"steps": 200, **dict(options)}
             (directory / "run.json").write_text(json.dumps(data))
         if score is not None:
-            score_file.write(directory, steps=200, returns=[score], lengths=[1])
+            score_file.write(Run(directory), 200, {"return": [score], "length": [1]})
         return directory
 
     def sections(self, *paths):
@@ -119,10 +120,14 @@ class TableTest(Folder):
 
     @parameterized.parameters(
         ("{", "is damaged"),
-        ('{"format_version": 2}', "upgrade tfpolicies"),
-        ('{"seed": 0}', "env: expected"),
-        ('{"env": "Toy-v0"}', "seed: expected"),
-        ('{"env": "Toy-v0", "seed": 0, "options": {"steps": "many"}}', "steps: expected"),
+        ('{"format_version": 3}', "upgrade tfpolicies"),
+        ('{"seed": 0}', "env is missing"),
+        ('{"env": "Toy-v0", "algo": "ppo", "head": null}', "seed is missing"),
+        (
+            '{"env": "Toy-v0", "algo": "ppo", "head": null, "seed": 0, "options": {"steps": "x"}}',
+            "steps: expected",
+        ),
+        ('{"env": "Toy-v0", "env": "Other-v0"}', "env twice"),
     )
     def test_refuses_a_bad_run_file(self, text, message):
         (self.write("a") / "run.json").write_text(text)
@@ -134,10 +139,10 @@ class GroupTest(Folder):
     def test_absent_is_null_false_or_empty_but_not_zero(self):
         self.write("a", 0)
         self.write("b", 1, options={"memory": None, "decay": False, "steps": "0.2k"})
-        self.write("c", 2, wrappers=[], env_args={}, init="")
-        self.write("d", 0, options={"entropy_cost": 0})
+        self.write("c", 2, algo="PPO", wrappers=[], env_args={}, init="")
+        self.write("d", 0, options={"kl_cost": 0})
         self.write("e", 0, env_args={"slippery": False})
-        expected = {"ppo": 3, "ppo entropy_cost=0": 1, "ppo env_args.slippery=false": 1}
+        expected = {"ppo": 3, "ppo kl_cost=0": 1, "ppo env_args.slippery=false": 1}
         self.assertEqual(self.sizes(), expected)
 
     def test_labels_show_only_what_differs(self):
@@ -171,7 +176,7 @@ class GroupTest(Folder):
 class MetricsFileTest(Folder):
     def read(self, text):
         (self.root / "metrics.csv").write_bytes(text.encode())
-        return metrics_file.read(self.root)
+        return metrics_file.read(self.root / "metrics.csv")
 
     @parameterized.parameters(
         "steps,seconds,return,loss\r\n1000,1.5,,1\r\n2000,3,-1234.5,1\r\n3000,4,-1",
@@ -184,6 +189,10 @@ class MetricsFileTest(Folder):
         expected[1]["return"] = -1234.5
         self.assertEqual(self.read(text), expected)
 
+    def test_any_column_may_show_the_decimal_mark(self):
+        text = "steps;seconds;return;loss\n2000;3;-190,472;0,000149\n"
+        self.assertEqual(self.read(text)[0]["return"], -190.472)
+
     def test_a_column_s_name_may_be_in_words(self):
         self.assertEqual(self.read("Steps,Seconds,Eval Return\n1,2,3\n")[0]["eval_return"], 3)
 
@@ -192,6 +201,7 @@ class MetricsFileTest(Folder):
         ("steps,seconds\n1,2\nTotal,2\n", "line 3, steps: .*'Total'"),
         ("steps,seconds\n1,2,5\n", "line 2 has more cells"),
         ("steps,seconds\n,2\n", "line 2 has no steps"),
+        ("steps;seconds;return\n1;2;-190,472\n", "decimals or thousands"),
         ("steps;seconds\n1;2,5\n2;3.5\n", "two decimal marks"),
     )
     def test_refuses(self, text, message):
@@ -236,7 +246,7 @@ class CommandTest(Folder):
             self.assertIn(f">{name}<", (self.root / "plots/a.svg").read_text())
 
     @parameterized.parameters(
-        ("", 2, "Missing DIR. See"),
+        ("", 2, "required: DIR. See"),
         ("{}/absent", 1, "absent does not exist"),
         ("{}", 1, "Found no run"),
         ("{} --out=plot", 1, "--out must end in"),

@@ -5,113 +5,128 @@ TF Serving; without one, policy.keras or the checkpoint. DIR may also be one of 
 such as best.keras. A run that was made in Python needs --env.
 """
 
+import argparse
 import contextlib
-import dataclasses
 import functools
 import pathlib
 import sys
 from typing import Any
 
-from absl import flags
-
 import tfpolicies
 from tfpolicies._system import extras, files
-from tfpolicies.cli import command, policy_source, run_file, score_file, task
-from tfpolicies.cli.command import UserError
+from tfpolicies._system.streams import tell
+from tfpolicies._system.validation import validate
+from tfpolicies.cli import command, policy_source, recipe, score_file, task
+from tfpolicies.cli.command import SWITCH, UserError
+from tfpolicies.runs.directory import Run
 
-ARGUMENTS = ("DIR",)
 _MOST_FRAMES = 1000
 _MOST_CUT = 3
 
 
-def define_flags(options: flags.FlagValues) -> None:
-    into = {"flag_values": options}
-    task.define_flags(options, "Default, as for the next four: the run's.")
-    flags.DEFINE_integer("episodes", 100, "How many to play.", lower_bound=1, **into)
-    flags.DEFINE_integer("seed", 0, "Episode i is reset with seed + i.", lower_bound=0, **into)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", metavar="DIR", type=files.expand)
+    task.add_arguments(parser, "Default, as for the next four: the run's.")
+    add("--episodes", type=command.whole(1), default=100, help="How many to play. Default: 100.")
+    add("--seed", type=command.whole(0), default=0, help="Episode i is reset with seed + i.")
     longest = (
-        "Cuts an episode that has not ended by then. Without this flag, a task with no time limit "
-        f"is scored only until {_MOST_CUT} episodes have been cut."
+        "Cuts an episode that has not ended by then. Default: the task's time limit; a task with "
+        f"none is cut at 10,000, and scored only until {_MOST_CUT} episodes have been cut."
     )
-    flags.DEFINE_integer("max_steps", 10_000, longest, lower_bound=1, **into)
-    flags.DEFINE_boolean("sample", False, "Sample actions; the default is greedy.", **into)
-    flags.DEFINE_boolean("video", False, "Also write an episode to DIR/episode.gif.", **into)
+    add("--max-steps", type=command.whole(1), help=longest)
+    add("--sample", action=SWITCH, help="Sample actions; the default is greedy.")
+    add("--video", action=SWITCH, help="Also write an episode to DIR/episode.gif.")
 
 
-def run(options: flags.FlagValues, directory: str) -> None:
-    _evaluate(options, pathlib.Path(directory))
-
-
-def score_run(directory: pathlib.Path, episodes: int, steps: int) -> None:
-    """The command with its default flags. Stores the score, as that of a policy of `steps`."""
-    options = flags.FlagValues()
-    define_flags(options)
-    options(["evaluate", f"--episodes={episodes}"])
-    played = _evaluate(options, directory)
-    score_file.write(
-        directory, steps=steps, returns=played["return"], lengths=played["length"],
-        successes=played.get("is_success"),
-    )  # fmt: skip
-
-
-def _evaluate(options: flags.FlagValues, path: pathlib.Path) -> Any:
-    """Prints the score, and returns the episodes."""
+def run(options: argparse.Namespace) -> None:
+    path = options.path
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     if options.video:
         extras.require("video", "--video", "PIL")
-    if path.name == "export" and any(path.glob("*/saved_model.pb")):
-        path = path.parent
-    folder = path.parent if path.is_file() else path
-    chosen = _task(options, folder)
-    source = path / "export" if (path / "export").is_dir() else policy_source.find(path)
-    if source.is_dir() and policy_source.has_trained_on(folder):
-        latest = folder / policy_source.CHECKPOINT
-        print(f"The run has trained on since its export; see also {latest}.", file=sys.stderr)
+    is_export = path.name == "export" and any(path.glob("*/saved_model.pb"))
+    its_run = Run(path.parent if path.is_file() or is_export else path)
     how = {"seed": options.seed, "deterministic": not options.sample}
+    with command.user_input():
+        chosen = _task(task.given(options), its_run)
+        source = (
+            its_run.export
+            if path.is_dir() and its_run.export.is_dir()
+            else policy_source.find(path)
+        )
+        if source.is_dir() and its_run.checkpoint.exists() and not its_run.is_published():
+            tell(
+                f"The run has trained on since its export; see also {its_run.checkpoint}.",
+                sys.stderr,
+            )
+    video = its_run.path / "episode.gif" if options.video else None
+    _evaluate(source, chosen, options.episodes, how, options.max_steps, video)
+
+
+def score_run(its_run: Run, source: pathlib.Path, episodes: int, steps: int) -> None:
+    """Scores the run's export or policy file, and stores that as the score after `steps`."""
+    score_file.write(
+        its_run, steps, _evaluate(source, recipe.read_task(its_run.path), episodes, {})
+    )
+
+
+def is_scored(its_run: Run, steps: int) -> bool:
+    """Whether the stored score is that of the policy after `steps`."""
+    return (score := score_file.read(its_run)) is not None and score.steps == steps
+
+
+def _evaluate(
+    source: pathlib.Path,
+    chosen: task.Task,
+    count: int,
+    how: dict[str, Any],
+    max_steps: int | None = None,
+    video: pathlib.Path | None = None,
+) -> Any:
+    """Prints the score, and returns the episodes."""
+    from tfpolicies.learners import recipes
+
     with command.user_input(), _actor(source, chosen) as policy:
-        masked = task.takes_mask(policy.observation_spec)
+        masked = recipes.takes_mask(policy.observation_spec)
         make_env = functools.partial(task.make_env, chosen, masked=masked)
         # One environment at a time, which is all that some simulators allow.
         with contextlib.closing(make_env()) as env:
-            if options.video and "rgb_array" not in env.metadata.get("render_modes", ()):
+            if video and "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"{chosen.env} does not render to rgb_array, so there is no video.")
-            episodes = _score(policy, env, options, how)
-        if len(episodes["return"]) < options.episodes:
-            print(
-                f"Stopped early, since {chosen.env} has no time limit. To play every episode, run "
-                "`tfpolicies evaluate` with --max-steps.",
-                file=sys.stderr,
-            )
-        if options.video:
+            episodes = _play(policy, env, count, how, max_steps)
+        if len(episodes["return"]) < count:
+            advice = "To play every episode, run `tfpolicies evaluate` with --max-steps."
+            tell(f"Stopped early, since {chosen.env} has no time limit. {advice}", sys.stderr)
+        if video:
             with contextlib.closing(make_env(render_mode="rgb_array")) as env:
-                _record(policy, env, folder / "episode.gif", how)
+                _record(policy, env, video, how)
     returns, lengths, successes = map(episodes.get, ("return", "length", "is_success"))
-    spread = max(abs(returns.mean()), returns.std())
-    digits = 3 if spread < 2 else 1  # Many tasks pay between 0 and 1.
-    print(
+    digits = 3 if max(abs(returns.mean()), returns.std()) < 2 else 1  # Many tasks pay from 0 to 1.
+    kind = "greedy" if how.get("deterministic", True) else "sampled"
+    tell(
         f"Mean return {returns.mean():.{digits}f} (standard deviation {returns.std():.{digits}f}) "
-        f"over {len(returns)} {'sampled' if options.sample else 'greedy'} episodes of {chosen.env}"
+        f"over {len(returns)} {kind} episodes of {chosen.env}"
     )
     success = "" if successes is None else f", success rate {successes.mean():.0%}"
-    print(f"Mean length {lengths.mean():.1f}{success}; the policy is {source}")
+    tell(f"Mean length {lengths.mean():.1f}{success}; the policy is {source}")
     return episodes
 
 
-def _task(options: flags.FlagValues, folder: pathlib.Path) -> task.Task:
+def _task(given: dict[str, Any], its_run: Run) -> task.Task:
     """The run's own task, as the flags change it. Arguments and imports add to the run's."""
-    given = task.given_fields(options)
-    if not (folder / run_file.FILE).exists():
+    if not its_run.recipe.exists():
         if "env" not in given:
             raise UserError(
-                f"{folder} has no {run_file.FILE}. For a run that was made in Python, pass --env."
+                f"{its_run.path} has no {its_run.recipe.name}. For a run that was made in Python, "
+                "pass --env."
             )
-        return task.Task(**given)
-    stored = run_file.read_task(folder)
+        return validate(task.Task, given)
+    stored = recipe.read_task(its_run.path)
     kept = stored.env_args if given.get("env", stored.env) == stored.env else {}
     given["env_args"] = {**kept, **given.get("env_args", {})}
     given["imports"] = [*stored.imports, *given.get("imports", [])]
-    return dataclasses.replace(stored, **given)
+    return validate(task.Task, stored.model_dump() | given)
 
 
 def _actor(source: pathlib.Path, chosen: task.Task) -> contextlib.AbstractContextManager[Any]:
@@ -120,15 +135,14 @@ def _actor(source: pathlib.Path, chosen: task.Task) -> contextlib.AbstractContex
     return contextlib.nullcontext(policy_source.load(source, chosen.imports))
 
 
-def _score(policy: Any, env: Any, options: flags.FlagValues, how: dict[str, Any]) -> Any:
+def _play(policy: Any, env: Any, count: int, how: dict[str, Any], max_steps: int | None) -> Any:
     import tqdm
 
-    limited = options["max_steps"].present or (env.spec and env.spec.max_episode_steps)
-    with tqdm.tqdm(total=options.episodes, unit=" episodes", leave=False, disable=None) as bar:
+    with tqdm.tqdm(total=count, unit=" episodes", leave=False, disable=None) as bar:
         return tfpolicies.learners.play_episodes(
-            policy, env, options.episodes, **how, max_steps=options.max_steps,
+            policy, env, count, **how, max_steps=max_steps,
             on_step=lambda episode: bar.update(episode - bar.n),
-            max_cut=None if limited else _MOST_CUT,
+            max_cut=None if max_steps else _MOST_CUT,
         )  # fmt: skip
 
 

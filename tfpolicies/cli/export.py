@@ -7,17 +7,15 @@ watching DIR. An existing version is never overwritten.
 
 from __future__ import annotations
 
+import argparse
 import pathlib
 import zipfile
 
-from absl import flags
-
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, policy_source, shell, user_code
-from tfpolicies.cli.command import UserError
+from tfpolicies.cli import command, policy_source, shell, spellings, user_code
+from tfpolicies.cli.command import SWITCH, UserError
 
-ARGUMENTS = ("POLICY", "DIR")
 _FLAGS = {
     "saved_model": ("version", "keep", "mark_bad_rows"),
     "onnx": ("sample",),
@@ -26,74 +24,77 @@ _FLAGS = {
 _SUFFIXES = {".onnx": "onnx", ".tflite": "litert"}
 
 
-def define_flags(options: flags.FlagValues) -> None:
-    into = {"flag_values": options}
-    user_code.define_flag(options)
-    flags.DEFINE_enum(
-        "format", "saved_model", list(_FLAGS), "One of saved_model, onnx, litert.", **into
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("policy", metavar="POLICY", type=files.expand)
+    add("out", metavar="DIR", type=files.expand)
+    user_code.add_argument(parser)
+    formats = command.spelled(spellings.choice, tuple(_FLAGS))
+    add("--format", type=formats, default="saved_model", help="saved_model, onnx or litert.")
     version = "The version to publish. Default: one more than the highest in DIR."
-    flags.DEFINE_integer("version", None, version, lower_bound=0, **into)
+    add("--version", type=command.whole(0), help=version)
     keep = "Afterwards, delete all but this many of the highest versions. Default: keep all."
-    flags.DEFINE_integer("keep", None, keep, lower_bound=1, **into)
+    add("--keep", type=command.whole(1), help=keep)
     mark = "Add the output `valid`, which is false for a bad row, so that it cannot fail its batch."
-    flags.DEFINE_bool("mark_bad_rows", False, mark, **into)
+    add("--mark-bad-rows", action=SWITCH, help=mark)
     sample = "For ONNX: draw actions from the input `noise`, and not the greedy ones."
-    flags.DEFINE_bool("sample", False, sample, **into)
+    add("--sample", action=SWITCH, help=sample)
     greedy = "For LiteRT: only the greedy signature, which also runs in TensorFlow Lite Micro."
-    flags.DEFINE_bool("greedy_only", False, greedy, **into)
-    flags.DEFINE_integer("batch_size", 1, "For LiteRT: the rows in a call.", lower_bound=1, **into)
+    add("--greedy-only", action=SWITCH, help=greedy)
+    add("--batch-size", type=command.whole(1), help="For LiteRT: the rows in a call. Default: 1.")
     quantize = (
         "For LiteRT: greedy and int8, calibrated on the observations in this .npy file, or in "
         "this .npz file with an array for each key, such as arm/angle."
     )
-    flags.DEFINE_string("quantize", None, quantize, **into)
+    add("--quantize", metavar="FILE", type=files.expand, help=quantize)
 
 
-def run(options: flags.FlagValues, policy_file: str, out: str) -> None:
-    _check_flags(options, pathlib.Path(out))
-    source = policy_source.find(pathlib.Path(policy_file))  # Before the wait for TensorFlow.
-    if options.format != "saved_model" and pathlib.Path(out).is_file() and source.samefile(out):
+def run(options: argparse.Namespace) -> None:
+    out = options.out
+    _check_flags(options, out)
+    with command.user_input():
+        source = policy_source.find(options.policy)  # Before the wait for TensorFlow.
+    if options.format != "saved_model" and out.is_file() and source.samefile(out):
         raise UserError(f"{out} is the policy itself; expected another name for its export.")
     write = {"saved_model": _saved_model, "onnx": _onnx, "litert": _litert}[options.format]
     with command.user_input():
-        policy = policy_source.load(source, options["import"].value or ())
+        policy = policy_source.load(source, options.imports or ())
         try:
             write(policy, out, options)
         except ImportError as error:  # It says what to install.
             raise UserError(str(error)) from error
 
 
-def _check_flags(options: flags.FlagValues, out: pathlib.Path) -> None:
+def _check_flags(options: argparse.Namespace, out: pathlib.Path) -> None:
     for other, names in _FLAGS.items():
         for name in names:
-            if other != options.format and options[name].present:
+            if other != options.format and getattr(options, name) is not None:
                 raise UserError(f"--{name.replace('_', '-')} is only for --format {other}.")
     meant = _SUFFIXES.get(out.suffix.lower(), options.format)
     if meant != options.format:
         raise UserError(f"{out} is named like a file of --format {meant}. Pass that, or rename it.")
 
 
-def _saved_model(policy: tfpolicies.Policy, out: str, options: flags.FlagValues) -> None:
+def _saved_model(policy: tfpolicies.Policy, out: pathlib.Path, options: argparse.Namespace) -> None:
     path = tfpolicies.export(
-        policy, out, options.version, keep=options.keep, mark_bad_rows=options.mark_bad_rows
+        policy, out, options.version, keep=options.keep, mark_bad_rows=bool(options.mark_bad_rows)
     )
     print(f"Exported to {path}\nServe it with:\n  {shell.serve_command(out)}")
 
 
-def _onnx(policy: tfpolicies.Policy, out: str, options: flags.FlagValues) -> None:
-    tfpolicies.export_onnx(policy, out, sample=options.sample)
+def _onnx(policy: tfpolicies.Policy, out: pathlib.Path, options: argparse.Namespace) -> None:
+    tfpolicies.export_onnx(policy, out, sample=bool(options.sample))
     _report(out)
 
 
-def _litert(policy: tfpolicies.Policy, out: str, options: flags.FlagValues) -> None:
+def _litert(policy: tfpolicies.Policy, out: pathlib.Path, options: argparse.Namespace) -> None:
     given = options.quantize
     drift = tfpolicies.export_litert(
         policy,
         out,
-        batch_size=options.batch_size,
+        batch_size=options.batch_size or 1,
         signatures=["serving_default"] if options.greedy_only else None,
-        quantize=None if given is None else _observations(files.expand(given), policy),
+        quantize=None if given is None else _observations(given, policy),
     )
     _report(out)
     for name, moved in (drift or {}).items():
@@ -104,8 +105,8 @@ def _litert(policy: tfpolicies.Policy, out: str, options: flags.FlagValues) -> N
             print(f"As int8, {name} moved by {mean:.2g} on average, and by {most:.2g} at most.")
 
 
-def _report(out: str) -> None:
-    print(f"Exported to {out} ({files.expand(out).stat().st_size / 1000:,.0f} kB)")
+def _report(out: pathlib.Path) -> None:
+    print(f"Exported to {out} ({out.stat().st_size / 1000:,.0f} kB)")
 
 
 def _observations(path: pathlib.Path, policy: tfpolicies.Policy) -> object:

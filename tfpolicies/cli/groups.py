@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 
 from tfpolicies._system.notices import warn_once
-from tfpolicies.cli.results import Run, Setup
+from tfpolicies.cli.results import Result, Setup
 
 _ALGO = ("algo",)
 
@@ -15,10 +15,10 @@ _ALGO = ("algo",)
 @dataclasses.dataclass(frozen=True)
 class Group:
     label: str
-    runs: list[Run]
+    runs: list[Result]
 
 
-def by_environment(runs: Sequence[Run]) -> dict[str, list[Group]]:
+def by_environment(runs: Sequence[Result]) -> dict[str, list[Group]]:
     """The groups under each environment's id, since returns compare only within one.
 
     Runs made in Python do not name theirs. They join the others if those share one.
@@ -27,13 +27,13 @@ def by_environment(runs: Sequence[Run]) -> dict[str, list[Group]]:
     fallback = min(named) if len(named) == 1 else "Unknown environment" if named else ""
     if len(named) == 1 and not all(run.env for run in runs):
         warn_once(f"Runs without a run.json name no environment; they are shown under {fallback}.")
-    sections: dict[str, list[Run]] = {}
+    sections: dict[str, list[Result]] = {}
     for run in runs:
         sections.setdefault(run.env or fallback, []).append(run)
     return {env: _groups(members) for env, members in sections.items()}
 
 
-def _groups(runs: Sequence[Run]) -> list[Group]:
+def _groups(runs: Sequence[Result]) -> list[Group]:
     setups: list[Setup] = []
     for run in runs:
         if run.setup and run.setup not in setups:
@@ -54,9 +54,9 @@ def _groups(runs: Sequence[Run]) -> list[Group]:
     return [group for group in groups if group.runs]
 
 
-def _one_for_each_seed(runs: Sequence[Run]) -> list[Run]:
+def _one_for_each_seed(runs: Sequence[Result]) -> list[Result]:
     """Keeps the longest: a copy is no new sample, and would make the interval too narrow."""
-    kept: dict[int | None, Run] = {}
+    kept: dict[int | None, Result] = {}
     for run in sorted(runs, key=lambda run: (-run.steps, run.score is None)):
         if (first := kept.setdefault(run.seed, run)) is not run:
             warn_once(

@@ -4,39 +4,44 @@ It needs neither Stable-Baselines3 nor PyTorch, and runs no code from the files.
 or empty.
 """
 
+import argparse
 import contextlib
-import pathlib
-
-from absl import flags
+from typing import Any
 
 import tfpolicies
-from tfpolicies.cli import command, policy_source, shell
-from tfpolicies.cli.command import UserError
+from tfpolicies._system import files
+from tfpolicies.cli import command, shell, spellings
+from tfpolicies.cli.command import SWITCH, UserError
+from tfpolicies.runs.directory import Run
 
-ARGUMENTS = ("MODEL", "OUT")
 
-
-def define_flags(options: flags.FlagValues) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=files.expand)
+    parser.add_argument("out", metavar="OUT", type=files.expand)
     normalizer = (
         "The file of the VecNormalize that the agent was trained under, if any; or none, if that "
         "had norm_obs=False."
     )
-    flags.DEFINE_string("normalizer", None, normalizer, flag_values=options)
+    parser.add_argument("--normalizer", metavar="FILE", help=normalizer)
     channels = "The environment's images are (C, H, W), and not (H, W, C)."
-    flags.DEFINE_bool("channels_first", False, channels, flag_values=options)
+    parser.add_argument("--channels-first", action=SWITCH, default=False, help=channels)
 
 
-def run(options: flags.FlagValues, model: str, out: str) -> None:
-    folder = pathlib.Path(out)
+def run(options: argparse.Namespace) -> None:
+    folder = options.out
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is in use; expected a new or empty directory.")
 
     from tfpolicies.interop import sb3
 
-    saved, export = folder / policy_source.POLICY, folder / "export"
-    normalizer = False if options.normalizer in ("none", "None") else options.normalizer
+    saved, export = Run(folder).policy, Run(folder).export
+    normalizer: Any = (
+        False
+        if options.normalizer and spellings.is_none(options.normalizer)
+        else options.normalizer
+    )
     with command.user_input():
-        policy = sb3.load(model, normalizer, channels_first=options.channels_first)
+        policy = sb3.load(options.model, normalizer, channels_first=options.channels_first)
         try:
             tfpolicies.save(policy, saved)
             tfpolicies.export(policy, export)

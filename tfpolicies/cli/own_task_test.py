@@ -19,8 +19,10 @@ from absl import logging
 from absl.testing import absltest, parameterized
 
 import tfpolicies
-from tfpolicies import learners
-from tfpolicies.cli import main, policy_source, presets, recipe, score_file, task, train
+from tfpolicies import learners, networks
+from tfpolicies.cli import main, policy_source, recipe, score_file, task, train
+from tfpolicies.runs.directory import Run
+from tools import suite
 
 _MODULE = '''
 import os
@@ -122,7 +124,7 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertEqual((last["steps"], last["return"], last["eval_return"]), ("24", "12", "12"))
         said = self.succeed("train", "--out", self.out, "--resume", "--episodes=2")
         self.assertRegex(said, r"Mean return 12\.0 .*\nMean length 4\.0, success rate 100%")
-        score = score_file.read(self.out)
+        score = score_file.read(Run(self.out))
         self.assertEqual((score.steps, score.mean_return, score.success_rate), (24, 12, 1))
         said = self.succeed(
             "evaluate", self.out / "best.keras", "--episodes=1", "--env-arg=length=1"
@@ -130,17 +132,20 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertIn("Mean return 3.0", said)
         said = self.succeed("evaluate", self.out / "best.keras", "--episodes=1", "--env-arg=side=1")
         self.assertIn("Mean length 4.0", said)  # The run's own length is kept.
-        self.assertEqual(score_file.read(self.out), score)
+        self.assertEqual(score_file.read(Run(self.out)), score)
         self.train("--resume", "--steps=32")
         self.assertEqual(policy_source.find(self.out).name, "checkpoint.zip")
         status, said = call("train", "--out", self.out, "--resume", "--env-arg=length=6")
         self.assertEqual(status, 1)
         self.assertIn("the run has {'length': 5}", said)
 
+    @suite.long
     def test_a_python_run_with_its_own_layer_is_scored_exported_and_trained_on(self):
         import own_layers
 
-        chosen = task.Task("own_errand:Errand", {"continuous": True}, [], ["orders/count"])
+        chosen = task.Task(
+            env="own_errand:Errand", env_args={"continuous": True}, observation_keys="orders/count"
+        )
         env = task.make_env(chosen)
         policy = tfpolicies.ActorPolicy(
             env.observation_space, env.action_space, own_layers.Double()
@@ -163,14 +168,16 @@ class OwnTaskTest(parameterized.TestCase):
         self.succeed("export", python_run / "checkpoint.zip", self.folder / "export", flags[-1])
 
         small = ["--set=hidden_sizes=4", "--set=learning_starts=2", "--set=batch_size=2"]
+        small += ["--set=rollout_steps=2", "--set=xla=false"]
         said = self.train(*flags, *small, "--init", python_run, "--steps=4")
-        self.assertRegex(said, "(?s)^SAC .* 3,000 steps for the critics.*policy has not changed")
+        self.assertRegex(said, "(?s)^SAC .* 3,002 steps for the critics.*policy has not changed")
         self.assertIn("Its run had --import=", call("export", self.out, self.folder / "export")[1])
         (python_run / "checkpoint.zip").unlink()
         self.train("--resume", "--steps=8")
         warming = learners.load_policy(self.out / "checkpoint.zip", custom_objects=vars(own_layers))
         np.testing.assert_equal(warming.get_weights(), policy.get_weights())
 
+    @suite.long
     def test_processes(self):
         self.train(*_ERRAND, *_SMALL, "--num-envs=2", "--processes", "--steps=16")
         (row,) = self.rows()
@@ -180,21 +187,22 @@ class OwnTaskTest(parameterized.TestCase):
     @parameterized.parameters(
         ("sac", 32),
         ("ppo", 2048, "--memory=gru"),
-        ("ppo", 1024, "--env-arg=side=40"),
         ("ppo", 256, "--env-arg=side=40", "--num-envs=4"),
     )
     def test_defaults_fit_the_task(self, algo, rollout_steps, *words):
         self.enter_context(mock.patch.object(train, "_learn"))
         self.train(*_ERRAND, "--env-arg=continuous=true", *words)
-        plan = recipe.Recipe.read(self.out)
-        self.assertEqual((plan.algo, plan.options["rollout_steps"]), (algo, rollout_steps))
+        plan = recipe.read(self.out)
+        self.assertEqual((plan.algo, plan.options.rollout_steps), (algo, rollout_steps))
 
-    def test_the_untuned_sac_trains_and_keeps_its_parts_on_resume(self):
+    def test_sac_keeps_its_parts_and_its_updates_on_resume(self):
         words = ("--env-arg=continuous=true", "--set=hidden_sizes=4", "--set=xla=false")
+        self.enter_context(mock.patch.object(train, "_learn"))
         self.train(*_ERRAND, *words, "--steps=32")
-        options = recipe.Recipe.read(self.out).options
-        self.assertEqual((options["target_entropy"], options["decay"]), (-0.5, False))
-        self.assertIn("entropy", self.rows()[-1])
+        self.assertEqual(recipe.read(self.out).options.target_entropy, -0.5)
+        self.train("--resume", "--num-envs=5")
+        options = recipe.read(self.out).options
+        self.assertEqual((options.rollout_steps, options.updates), (6, 30))  # Still one a step.
         for change, message in {
             "weight_decay=0": "Cannot turn weight_decay on or off",
             "normalize_rewards=false": "Cannot turn normalize_rewards on or off",
@@ -202,27 +210,16 @@ class OwnTaskTest(parameterized.TestCase):
         }.items():
             self.assertIn(message, call("train", "--out", self.out, "--resume", "--set", change)[1])
 
-    def test_the_untuned_sac_sums_fewer_rewards_for_wide_actions(self):
-        found = [presets.preset("sac", "x", presets.Traits(True, dimensions=n)) for n in (6, 8)]
-        self.assertEqual([(x["n_step"], x["target_entropy"]) for x in found], [(3, -3), (1, -8)])
+    def test_a_first_policy_without_a_mask_gets_none_and_its_lone_copy_is_no_run(self):
+        name = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+        env, path = gymnasium.make(name), self.out / "init.keras"
+        policy = tfpolicies.ActorPolicy(env.observation_space, env.action_space, networks.MLP(()))
+        tfpolicies.save(policy, path)
+        with mock.patch.object(train, "_learn") as learn:
+            self.train(f"--env={name}", f"--init={path}")
+        self.assertEqual(learn.call_args.args[0].policy.observation_spec, policy.observation_spec)
 
-    def test_the_untuned_sac_makes_an_update_a_step_unless_told_otherwise(self):
-        for count in (1, 3, 17, 64):
-            options = presets.preset("sac", "x", presets.Traits(continuous=True, num_envs=count))
-            self.assertBetween(options["updates"] - options["rollout_steps"] * count, 0, 1)
-        options = presets.preset("sac", "x", presets.Traits(continuous=True, own_rounds=True))
-        self.assertNoCommonElements(options, ["updates", "rollout_steps"])
-
-    def test_a_run_that_only_set_its_statistics_says_so(self):
-        self.assertIn("has not changed", self.train(*_ERRAND, *_SMALL, "--steps=8"))
-        self.assertNotIn("has not changed", self.train("--resume", "--steps=16"))
-
-    def test_a_short_run_keeps_its_rate(self):
-        decays = [
-            presets.preset("ppo", "x", presets.Traits(steps=n))["decay"] for n in (4000, 10**5)
-        ]
-        self.assertEqual(decays, [False, True])
-
+    @suite.long
     def test_sigterm_to_the_group_stops_the_processes_cleanly(self):
         words = ["train", "--out", self.out, *_ERRAND, *_SMALL, "--num-envs=2", "--processes"]
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -241,10 +238,6 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertNotIn("Traceback", said)
         self.assertTrue((self.out / "checkpoint.zip").exists())
 
-    def test_a_tuned_preset_is_left_alone(self):
-        options = presets.preset("ppo", "CartPole-v1", presets.Traits(num_envs=2))
-        self.assertEqual((options["rollout_steps"], options["normalize"]), (32, False))
-
     @parameterized.parameters(
         ("pass --observation-keys orders/count,view", _ERRAND[0]),
         ("'veiw' is not in the observation, whose keys are", _ERRAND[0], "--observation-keys=veiw"),
@@ -257,7 +250,7 @@ class OwnTaskTest(parameterized.TestCase):
         ("No module named 'nowhere'", *_ERRAND, "--wrapper=nowhere:Scaled"),
         ("Cannot import nowhere", *_ERRAND, "--import=nowhere"),
         ("nowhere.keras is missing", *_ERRAND, "--init=nowhere.keras"),
-        ("so memory cannot be set", *_ERRAND, "--init=x", "--memory=gru"),
+        ("NormalizeObservation", "--env=CartPole-v1", "--wrapper=NormalizeObservation"),
         ("needs --eval-every", *_ERRAND, "--set=stop_at=3"),
         ("keys 'achieved_goal'", *_ERRAND, "--set=hindsight=final"),
     )
@@ -269,13 +262,11 @@ class OwnTaskTest(parameterized.TestCase):
 
     def test_a_run_file_may_spell_the_new_keys_by_hand(self):
         self.out.mkdir()
-        recipe.Recipe("x", "ppo", None, 0, presets.preset("ppo", "x")).write(self.out)
-        data = json.loads((self.out / "run.json").read_text())
-        self.assertNotIn("wrappers", data)
+        data = dict(env="x")
         data.update(wrappers="TimeLimit(4)", observation_keys="a, b", env_args=None)
         (self.out / "run.json").write_text(json.dumps(data))
-        wanted = task.Task("x", {}, ["TimeLimit(4)"], ["a", "b"])
-        self.assertEqual(recipe.Recipe.read(self.out).task, wanted)
+        wanted = task.Task(env="x", wrappers=["TimeLimit(4)"], observation_keys=["a", "b"])
+        self.assertEqual(recipe.read_task(self.out), wanted)
 
     def test_a_mask_and_a_tuples_indices_survive_the_choice_of_keys(self):
         from tfpolicies.environments.selection import SelectObservation

@@ -1,166 +1,121 @@
-"""Turns the flags of `train` into a recipe: a new one that fits the task, or a stored one."""
+"""Builds the learner that the flags of `train` ask for: a new one, or a stored run's."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import pathlib
-from collections.abc import Mapping
-from typing import Any
-
-from absl import flags
+from typing import TYPE_CHECKING, Any
 
 import tfpolicies
-from tfpolicies._system import files
-from tfpolicies._system.notices import warn_once
-from tfpolicies.cli import overrides, policy_source, presets, run_file, task
+from tfpolicies._system.validation import validate
+from tfpolicies.cli import policy_source, recipe, task
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.recipe import Recipe
+from tfpolicies.runs.directory import Run
 
-_PROBING_STEPS = 20
-_FIXED_AT_START = (*presets.NETWORK_OPTIONS, "capacity", "temperature")
-# A policy that is given has these already. Its critics still take the options of the torso.
-_ONLY_FOR_NEW_POLICIES = (
-    *("head", "memory", "init_scale"),
-    *("normalize", "magnify_sparse", "encodings"),
+if TYPE_CHECKING:
+    from tfpolicies.learners import Evaluation, Learner
+
+_FIXED_AT_START = (
+    *("hidden_sizes", "activation", "rms_norm", "init_scale", "memory"),
+    *("normalize", "magnify_sparse", "encodings", "capacity", "temperature"),
 )
+# SAC's checkpoint depends on whether these are on.
+_ON_OR_OFF_FROM_START = ("weight_decay", "dynamics_cost", "normalize_rewards")
 
 
-def plan(options: flags.FlagValues, directory: pathlib.Path) -> Recipe:
-    """The recipe of the run in `directory`, as the flags make or change it."""
-    changes = overrides.parse(options["set"].value or ())
-    changes.update(
-        overrides.read(n, options[n].value) for n in overrides.FLAGS if options[n].present
-    )
-    given = task.given_fields(options)
-    given.update({n: options[n].value for n in ("algo", "head", "seed") if options[n].present})
-    if options.init:
-        given["init"] = str(files.expand(options.init))
-    if (directory / run_file.FILE).exists():
-        return _resumed(given, changes, directory)
-    if "env" not in given:
+def build(given: dict[str, Any], run: Run, closing: contextlib.ExitStack) -> tuple[Recipe, Learner]:
+    """The run's whole recipe, and its learner, whose environments `closing` will close.
+
+    Args:
+        given: The fields of a `Recipe` that the flags give.
+        run: Where a recipe may be stored.
+        closing: Takes the environments.
+    """
+    is_new = not run.recipe.exists()
+    if is_new and "env" not in given:
         raise UserError("--env is required: a Gymnasium id, such as Pendulum-v1.")
-    if "init" in given and (fixed := {*given, *changes} & {*_ONLY_FOR_NEW_POLICIES}):
-        raise UserError(f"The policy of --init keeps its network, so {min(fixed)} cannot be set.")
-    draft = Recipe(**{"algo": "", "head": None, "seed": 0, "options": {}, **given})
-    traits = _traits(draft, changes)
-    algo = draft.algo or ("sac" if "hindsight" in changes else presets.default_algorithm(traits))
-    chosen = overrides.apply(presets.preset(algo, draft.env, traits), changes)
-    # A tuned preset was made for its own length. The learner refuses a rollout that is no number.
-    if algo == "ppo" and "decay" not in changes and isinstance(chosen["rollout_steps"], int):
-        chosen["decay"] &= presets.can_afford_decay(chosen)
-    return dataclasses.replace(draft, algo=algo, options=chosen)
+    draft = {"algo": "ppo", "head": None, "seed": 0, **given}
+    plan = validate(Recipe, draft) if is_new else _resumed(given, run)
 
+    import keras
 
-def _traits(draft: Recipe, changes: presets.Preset) -> presets.Traits:
-    init = None if draft.init is None else policy_source.find(pathlib.Path(draft.init))
-    with contextlib.closing(task.make_env(draft.task)) as env:
-        spaces = env.observation_space, env.action_space
-        goals = draft.algo in ("", "sac") and "hindsight" not in changes and _has_goals(env)
-    goals = goals or changes.get("hindsight") is not None
+    from tfpolicies.learners import recipes
 
-    import tensorflow as tf
-
-    from tfpolicies._core.layout import Layout
-    from tfpolicies.networks import encodings
-
-    observed, actions = (Layout(space, "space").specs for space in spaces)
-    has_picture = any(
-        encodings.choose(spec, "auto", normalize=True) == "image" for spec in observed
+    keras.utils.set_random_seed(plan.seed)  # Also for an environment that uses global generators.
+    policy = (
+        None if plan.init is None else policy_source.first_policy(plan, None if is_new else run)
     )
-    suits_sac = init is None or _suits_sac(policy_source.load(init, draft.imports))
-    continuous = [spec for spec in actions if spec.is_continuous]
-    if len(continuous) < len(actions):  # These tasks also suit PPO, which the settings may mean.
-        suits_sac = suits_sac and _are_for_sac(changes)
-    return presets.Traits(
-        continuous=len(continuous) == len(actions),
-        mixed=0 < len(continuous) < len(actions),
-        goals=goals,
-        pictures=has_picture,
-        pixels=has_picture and not tf.config.list_physical_devices("GPU"),
-        suits_sac=suits_sac and changes.get("memory") is None,
-        warm=init is not None,
-        dimensions=sum(int((spec.low < spec.high).sum()) for spec in continuous),
-        own_rounds=bool({"rollout_steps", "updates"} & changes.keys()),
-        **{name: changes[name] for name in ("num_envs", "steps") if name in changes},
+    masked = policy is None or recipes.takes_mask(policy.observation_spec)
+    envs = task.make_several(plan, plan.options.num_envs, plan.options.processes, masked, closing)
+    algo, options = plan.algo, plan.for_library()
+    if is_new:  # As `learners.for_env` does.
+        chosen = recipe.for_library(plan.options) | ({"head": plan.head} if plan.head else {})
+        algo, options = recipes.choose(envs, algo if "algo" in given else None, policy, chosen)
+    learner = recipes.build(envs, algo, plan.seed, policy, options)
+    used = (
+        plan.options.model_dump(exclude={"hindsight"})
+        | dataclasses.asdict(learner.settings)
+        | options
     )
+    used |= {"decay_steps": None} if used["decay"] else {}  # It follows `steps`.
+    del used["head"]
+    return plan.model_copy(update={"algo": algo}).with_options(used), learner
 
 
-def _suits_sac(policy: tfpolicies.Policy) -> bool:
-    from tfpolicies.learners import compatibility
+def callbacks(
+    plan: Recipe, policy: tfpolicies.Policy, closing: contextlib.ExitStack
+) -> list[Evaluation]:
+    """The evaluation, if the run has one, on an environment that `closing` will close."""
+    from tfpolicies.learners import Evaluation, recipes
 
-    try:
-        compatibility.require_soft_actor(policy)
-    except ValueError:
-        return False
-    return not policy.has_memory
-
-
-def _are_for_sac(changes: presets.Preset) -> bool:
-    known = {field.name for field in dataclasses.fields(tfpolicies.learners.SAC.settings_type)}
-    return changes.keys() <= {*known, *presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS}
-
-
-def _has_goals(env: Any) -> bool:
-    """Whether hindsight would work, as far as a few steps show. Says why if it only looks so."""
-    from tfpolicies.environments.goals import goal_functions
-
-    keys = getattr(env.observation_space, "spaces", None)
-    if not isinstance(keys, Mapping) or "desired_goal" not in keys:
-        return False
-    if "compute_reward" not in goal_functions(env):
-        return False
-
-    from tfpolicies.learners import Collector, goals, soft_values
-
-    policy = tfpolicies.ActorPolicy(
-        env.observation_space, env.action_space, tfpolicies.networks.MLP(())
-    )
-    try:
-        soft_values.for_policy(policy, None)  # There may be too many actions for SAC.
-        hindsight = goals.make_hindsight("future", env, policy.observation_spec)
-        problem = goals.disagreement(hindsight, Collector(policy, env, 0).collect(_PROBING_STEPS))
-    except (ValueError, FloatingPointError) as error:
-        problem = str(error)
-    if problem:
-        warn_once(f"Training without hindsight. {problem}")
-    return not problem
+    options = plan.options
+    if options.eval_every is None:
+        if options.stop_at is not None:
+            raise UserError("stop_at needs --eval-every. To drop it, pass --set stop_at=none.")
+        return []
+    (env,) = task.make_several(plan, 1, False, recipes.takes_mask(policy.observation_spec), closing)
+    return [Evaluation(env, options.eval_every, options.eval_episodes, options.stop_at)]
 
 
-def _resumed(given: dict[str, Any], changes: presets.Preset, directory: pathlib.Path) -> Recipe:
-    stored = Recipe.read(directory)
-    _check_stored_settings(stored, changes, directory)
-    before = {**stored.options, **vars(stored)}
-    imports = given.pop("imports", stored.imports)  # Code may have moved since.
-    for name, value in {**given, **changes}.items():
-        if name in (*given, *_FIXED_AT_START) and value != before.get(name):
-            raise UserError(f"Cannot resume with {name} {value}: the run has {before.get(name)}.")
-    if stored.algo == "sac":
-        _require_same_parts(stored.options, changes)
-        count = stored.options["num_envs"]
-        keeps_rounds = changes.keys().isdisjoint(("rollout_steps", "updates"))
-        if changes.get("num_envs", count) != count and keeps_rounds:
-            warn_once(
-                "The run keeps its rollout_steps and updates, so another --num-envs changes how "
-                "many updates each step gets. Set those two to keep it."
-            )
-    options = overrides.apply(stored.options, changes)
-    return dataclasses.replace(stored, options=options, imports=imports)
+def _resumed(given: dict[str, Any], run: Run) -> Recipe:
+    stored = recipe.read(run.path)
+    asked = validate(Recipe, stored.as_json() | given)
+    before, changes = stored.options.given(), asked.options.given()
+    # Code may have moved since, so the imports may change.
+    fixed = {name: getattr(asked, name) for name in given.keys() - {"options", "imports"}}
+    fixed |= {name: changes[name] for name in changes.keys() & _FIXED_AT_START}
+    for name, value in fixed.items():
+        if value != (old := before[name] if name in before else getattr(stored, name, None)):
+            raise UserError(f"Cannot resume with {name} {value}: the run has {old}.")
+    for name in changes.keys() & _ON_OR_OFF_FROM_START if stored.algo == "sac" else ():
+        if bool(changes[name]) != bool(old := before.get(name)):
+            raise UserError(f"Cannot turn {name} on or off when resuming: the run has {old}.")
+    _check_stored_settings(stored, changes, run)
+    return asked.with_options(before | _following(before, changes) | changes)
 
 
-def _require_same_parts(options: presets.Preset, changes: presets.Preset) -> None:
-    """SAC's checkpoint depends on whether these settings are on."""
-    for name in ("weight_decay", "dynamics_cost", "normalize_rewards"):
-        if name in changes and bool(changes[name]) != bool(before := options.get(name, False)):
-            raise UserError(f"Cannot turn {name} on or off when resuming: the run has {before}.")
+def _following(before: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The stored options that must follow the changes."""
+    following: dict[str, Any] = {}
+    if "decay" in changes or "decay_steps" in changes:  # Each ends the other.
+        following |= {"decay": False, "decay_steps": None}
+    if changes.get("priority_exponent"):  # Both choose the rows.
+        following["recency"] = 0.0
+    count, old_count = changes.get("num_envs", before["num_envs"]), before["num_envs"]
+    if count != old_count and "rollout_steps" in before and "rollout_steps" not in changes:
+        # The environments share a rollout of the same size, and each step keeps its updates.
+        rows = before["rollout_steps"] * old_count
+        following["rollout_steps"] = steps = max(round(rows / count), 1)
+        if "updates" in before:
+            following["updates"] = max(round(before["updates"] * steps * count / rows), 1)
+    return following
 
 
-def _check_stored_settings(
-    stored: Recipe, changes: presets.Preset, directory: pathlib.Path
-) -> None:
+def _check_stored_settings(stored: Recipe, changes: dict[str, Any], run: Run) -> None:
     """The learner would refuse a bad one too, but without saying which file it is in."""
-    from tfpolicies.learners import settings
+    from tfpolicies.learners import recipes, settings
 
-    kept = {name: value for name, value in stored.settings().items() if name not in changes}
-    with run_file.blamed(directory):
-        settings.read(stored.learner_type().settings_type, kept)
+    kept = {k: v for k, v in (stored.options.model_extra or {}).items() if k not in changes}
+    with recipe.blamed(run.path):
+        settings.read(recipes.LEARNERS[stored.algo].settings_type, kept)

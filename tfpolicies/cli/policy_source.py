@@ -9,38 +9,26 @@ import zipfile
 from collections.abc import Sequence
 
 import tfpolicies
-from tfpolicies.cli import run_file, user_code
+from tfpolicies.cli import recipe, task, user_code
 from tfpolicies.cli.command import UserError
-
-CHECKPOINT, POLICY, BEST, INIT = "checkpoint.zip", "policy.keras", "best.keras", "init.keras"
+from tfpolicies.runs.directory import Run
 
 
 def find(path: pathlib.Path) -> pathlib.Path:
-    """The file itself; for a run's directory, its latest policy, or else its best."""
-    if path.is_file():
-        return path
-    if not path.is_dir():
+    """The file itself; for a run's directory, its latest policy."""
+    if not path.exists():
         raise UserError(f"The policy file {path} is missing.")
-    for name in (CHECKPOINT,) if has_trained_on(path) else (POLICY, CHECKPOINT, BEST):
-        if (path / name).is_file():
-            return path / name
-    raise UserError(f"{path} holds no policy yet: expected {POLICY}, {CHECKPOINT} or {BEST}.")
-
-
-def has_trained_on(directory: pathlib.Path) -> bool:
-    """Whether the run was resumed after it had finished, and has not finished again."""
-    final, latest = directory / POLICY, directory / CHECKPOINT
-    return final.is_file() and latest.is_file() and latest.stat().st_mtime > final.stat().st_mtime
+    return Run(path).latest_policy() if path.is_dir() else path
 
 
 def load(path: pathlib.Path, imports: Sequence[str] = ()) -> tfpolicies.Policy:
     """The policy in a policy file or a checkpoint. `imports` are the modules with its layers."""
     custom_objects = user_code.import_all(imports)
-    members, has_run = _members(path), (path.parent / run_file.FILE).is_file()
+    members, has_run = _members(path), Run(path.parent).recipe.is_file()
     try:
         if "checkpoint.json" not in members:
             return tfpolicies.load(path, custom_objects)
-        if POLICY not in members and has_run:
+        if "policy.keras" not in members and has_run:
             # An older checkpoint holds only weights, and its run says what they belong to.
             return tfpolicies.learners.load_policy(path, _policy_of_run(path.parent))
         return tfpolicies.learners.load_policy(path, custom_objects=custom_objects)
@@ -49,7 +37,7 @@ def load(path: pathlib.Path, imports: Sequence[str] = ()) -> tfpolicies.Policy:
         if not hint:
             raise
         # Shown and not imported: loading a policy runs no code that the user has not named.
-        used = run_file.read_task(path.parent).imports if has_run else []
+        used = recipe.read_task(path.parent).imports if has_run else []
         example = f" Its run had {shlex.join(f'--import={name}' for name in used)}." if used else ""
         raise UserError(f"{cause}If it is yours, name its module with --import.{example}") from None
 
@@ -61,8 +49,17 @@ def _members(path: pathlib.Path) -> list[str]:
 
 
 def _policy_of_run(directory: pathlib.Path) -> tfpolicies.Policy:
-    from tfpolicies.cli import recipe  # It imports this module.
+    from tfpolicies.learners import recipes
 
-    plan = recipe.Recipe.read(directory)
-    with contextlib.closing(recipe.make_env(plan.task)) as env:
-        return plan.make_policy(env.observation_space, env.action_space, directory)
+    plan = recipe.read(directory)
+    if plan.init is not None:
+        return first_policy(plan, Run(directory))
+    with contextlib.closing(task.make_env(plan)) as env:
+        spaces = env.observation_space, env.action_space
+        return recipes.new_policy(*spaces, plan.algo, plan.for_library())
+
+
+def first_policy(plan: recipe.Recipe, run: Run | None) -> tfpolicies.Policy:
+    """The policy of `--init`: the stored run's own copy, if it has one."""
+    is_copied = run is not None and run.init.is_file()
+    return load(run.init if run and is_copied else find(pathlib.Path(str(plan.init))), plan.imports)

@@ -1,179 +1,198 @@
-"""What a run trains, as stored in its directory, and how to build it."""
+"""A run's options, as flags, `--set` and `run.json` give them. People edit that file by hand."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
+import json
 import pathlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any
 
-import tfpolicies
-from tfpolicies.cli import policy_source, presets, run_file
+import pydantic
+from pydantic import BeforeValidator
+
+from tfpolicies._system import files, migrations
+from tfpolicies._system.validation import validate
+from tfpolicies.cli import spellings
 from tfpolicies.cli.command import UserError
-from tfpolicies.cli.task import Task, close_processes, make_env, make_processes, takes_mask
+from tfpolicies.cli.task import Task
+from tfpolicies.runs.directory import RECIPE
 
-if TYPE_CHECKING:
-    import gymnasium
-    import keras
+FORMAT_VERSION = 2
+_LARGEST_SEED = 2**32 - 1
+_ALGORITHMS = ("sac", "ppo", "trpo")
+HEADS = ("gaussian", "beta", "flow", "spline", "categorical", "bernoulli")
+_CELLS = ("gru", "lstm")
+# The options that have flags of their own, in place of `--set`.
+FLAGS = ("steps", "num_envs", "processes", "memory", "eval_every")
+# Those that the library is not told.
+_THE_COMMAND_S = ("num_envs", "processes", "eval_every", "eval_episodes", "stop_at")
+# Keras's names that people spell in several ways. Any other is passed on as it is.
+_ACTIVATIONS = tuple(
+    "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh leaky_relu linear mish relu relu6 "
+    "selu sigmoid silu softplus softsign swish tanh".split()
+)
 
-    from tfpolicies.learners import Evaluation, Learner
-    from tfpolicies.specs import Nest, Path, Space
 
-# A cell is as wide as the first hidden layer, or this if there is none.
-_CELL_SIZE = 128
+def _optional(read: Callable[[Any], Any]) -> BeforeValidator:
+    return BeforeValidator(lambda value: None if spellings.is_none(value) else read(value))
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """A stored recipe has every option, so that later presets and defaults cannot alter it."""
+def _one_of(*known: str) -> Callable[[Any], str]:
+    return functools.partial(spellings.choice, known=known)
 
-    env: str
-    algo: str
-    head: str | None
-    seed: int
-    options: presets.Preset
-    # The rest of the `Task`.
-    env_args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    wrappers: list[str] = dataclasses.field(default_factory=list)
-    observation_keys: list[str] = dataclasses.field(default_factory=list)
-    imports: list[str] = dataclasses.field(default_factory=list)
-    # Where the first policy came from, if it was not new. The run keeps a copy.
-    init: str | None = None
 
-    @property
-    def task(self) -> Task:
-        return Task(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Task)})
+def _activation(value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return spellings.choice(value, _ACTIVATIONS)
+    return value
+
+
+_Count = Annotated[int, BeforeValidator(functools.partial(spellings.whole, least=1))]
+_Truth = Annotated[bool, BeforeValidator(spellings.truth)]
+
+
+class Options(pydantic.BaseModel, extra="allow", frozen=True):
+    """The options of the run and of its networks. Any other is a setting, for the learner to check.
+
+    Only those that were given count: the library has the defaults.
+    """
+
+    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(spellings.scalar)]]
+
+    steps: _Count = 0
+    num_envs: _Count = 1
+    processes: _Truth = False
+    eval_every: Annotated[int | None, _optional(lambda x: spellings.whole(x, 0) or None)] = None
+    eval_episodes: _Count = 20
+    stop_at: Annotated[float | None, _optional(spellings.number)] = None
+    decay: _Truth = False
+    memory: Annotated[str | None, _optional(_one_of(*_CELLS))] = None
+    hidden_sizes: Annotated[list[int], BeforeValidator(spellings.sizes)] = []
+    activation: Annotated[str | None, _optional(_activation)] = None
+    rms_norm: _Truth = False
+    init_scale: Annotated[float, BeforeValidator(spellings.number)] = 0.0
+    normalize: _Truth = False
+    magnify_sparse: _Truth = False
+    encodings: Annotated[str | None, _optional(_one_of("auto", "image", "numbers", "raw"))] = None
+    hindsight: Annotated[str | None, _optional(_one_of("future", "final"))] = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _respell_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError(f"expected names and values in braces, got {given!r}")
+        return {_plain_name(name): value for name, value in given.items()}
+
+    def given(self) -> dict[str, Any]:
+        """The options that were given, by name."""
+        return self.model_dump(exclude_unset=True)
+
+
+class Recipe(Task, extra="forbid", frozen=True):
+    """What a run trains. A stored one has every option, so that later defaults cannot alter it.
+
+    Attributes:
+        init: Where the first policy came from, if it was not new. The run keeps a copy.
+    """
+
+    algo: Annotated[str, BeforeValidator(_one_of(*_ALGORITHMS))]
+    head: Annotated[str | None, _optional(lambda x: _one_of(*HEADS)(x) if x else None)]
+    seed: Annotated[int, BeforeValidator(lambda value: spellings.whole(value, 0, _LARGEST_SEED))]
+    options: Options
+    init: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
+
+    def for_library(self) -> dict[str, Any]:
+        """The options of `recipes.build`."""
+        return for_library(self.options) | {"head": self.head}
+
+    def with_options(self, options: dict[str, Any]) -> Recipe:
+        return self.model_copy(update={"options": validate(Options, options)})
+
+    def as_json(self) -> dict[str, Any]:
+        """The keys of the file. The optional ones are there only if they are in use."""
+        return self.model_dump(exclude_defaults=True) | {"options": self.options.given()}
 
     def write(self, directory: pathlib.Path) -> None:
-        run_file.write(directory, dataclasses.asdict(self))
-
-    @classmethod
-    def read(cls, directory: pathlib.Path) -> Recipe:
-        return cls(**run_file.read(directory))
-
-    def build(
-        self, closing: contextlib.ExitStack | None = None, directory: pathlib.Path | None = None
-    ) -> Learner:
-        """The learner, with its policy and its environments, which `closing` will close."""
-        import keras
-
-        keras.utils.set_random_seed(self.seed)
-        closing, count = closing or contextlib.ExitStack(), self.options["num_envs"]
-        given = None if self.init is None else self._load_init(self.init, directory)
-        masked = given is None or takes_mask(given.observation_spec)
-        envs: Any
-        if self.options["processes"]:
-            envs = make_processes(self.task, count, masked)
-            closing.callback(close_processes, envs)
-            spaces = envs.single_observation_space, envs.single_action_space
-        else:
-            envs = [self._open_env(closing, masked) for _ in range(count)]
-            spaces = envs[0].observation_space, envs[0].action_space
-        policy = self.make_policy(*spaces) if given is None else given
-        learner = self.learner_type()
-        return learner(policy, envs, self.seed, critic=self._critic(policy), **self.settings())
-
-    def make_policy(
-        self, observations: Space, actions: Space, directory: pathlib.Path | None = None
-    ) -> tfpolicies.Policy:
-        """The policy before training. `directory` is the run's, which may hold a copy of `init`."""
-        if self.init is not None:
-            return self._load_init(self.init, directory)
-        return tfpolicies.ActorPolicy(
-            observations,
-            actions,
-            self._torso(self.options["memory"]),
-            self._heads(actions),
-            normalize=self.options["normalize"],
-            magnify_sparse=self.options["magnify_sparse"],
-            encodings=self.options["encodings"],
-            depends_on=_amounts_after_choices(actions) if self.algo == "sac" else None,
-        )
-
-    def callbacks(
-        self, closing: contextlib.ExitStack, policy: tfpolicies.Policy
-    ) -> list[Evaluation]:
-        """The evaluation, if the run has one, on an environment that `closing` will close."""
-        every, episodes, stop_at = (
-            self.options[n] for n in ("eval_every", "eval_episodes", "stop_at")
-        )
-        if every is None:
-            if stop_at is not None:
-                raise UserError("stop_at needs --eval-every. To drop it, pass --set stop_at=none.")
-            return []
-        env = self._open_env(closing, takes_mask(policy.observation_spec))
-        return [
-            tfpolicies.learners.Evaluation(env, every=every, episodes=episodes, stop_at=stop_at)
-        ]
-
-    def learner_type(self) -> Any:
-        return getattr(tfpolicies.learners, self.algo.upper())
-
-    def settings(self) -> dict[str, Any]:
-        """The options that go to the learner."""
-        own = (*presets.NETWORK_OPTIONS, *presets.RUN_OPTIONS)
-        decay = {"decay_steps": self.options["steps"]} if self.options["decay"] else {}
-        return {name: value for name, value in self.options.items() if name not in own} | decay
-
-    def _load_init(self, init: str, directory: pathlib.Path | None) -> tfpolicies.Policy:
-        copy = None if directory is None else directory / policy_source.INIT
-        path = copy if copy is not None and copy.is_file() else pathlib.Path(init)
-        return policy_source.load(policy_source.find(path), self.imports)
-
-    def _open_env(self, closing: contextlib.ExitStack, masked: bool) -> gymnasium.Env:
-        return closing.enter_context(contextlib.closing(make_env(self.task, masked=masked)))
-
-    def _torso(self, cell: str | None) -> keras.Layer:
-        import keras
-
-        initializer = (
-            "glorot_uniform" if self.algo == "sac" else keras.initializers.Orthogonal(2**0.5)
-        )
-        sizes, activation = self.options["hidden_sizes"], self.options["activation"]
-        layers = tfpolicies.networks.MLP(
-            sizes, activation, kernel_initializer=initializer, rms_norm=self.options["rms_norm"]
-        )
-        if cell is None:
-            return layers
-        return tfpolicies.networks.Recurrent(sizes[0] if sizes else _CELL_SIZE, cell, after=layers)
-
-    def _critic(self, policy: tfpolicies.Policy) -> keras.Layer:
-        from tfpolicies.learners import compatibility, soft_values
-
-        torso = self._torso((self.options["memory"] or "gru") if policy.has_memory else None)
-        if self.algo == "sac":
-            return soft_values.for_policy(policy, None).default_critic(torso)
-        return tfpolicies.values.StateValue(
-            policy.observation_spec, torso, **compatibility.critic_options(policy)
-        )
-
-    def _heads(self, action_space: Space) -> Nest:
-        """The chosen head for the leaves that it suits. If it suits none, the policy refuses it."""
-        from tfpolicies._core.layout import Layout
-
-        heads, layout = tfpolicies.heads, Layout(action_space, "action")
-        scale = "predicted" if self.algo == "sac" else "global"
-        scales = {"scale": scale, "init_scale": self.options["init_scale"]}
-        makers = {
-            "gaussian": lambda: heads.Gaussian(**scales),
-            "flow": lambda: heads.Flow(**scales),
-            "spline": lambda: heads.Flow(coupling="spline", **scales),
-            "beta": heads.Beta,
-            "categorical": heads.Categorical,
-            "bernoulli": heads.Bernoulli,
-        }
-        continuous = self.head not in ("categorical", "bernoulli")
-        make = makers[self.head or "gaussian"]
-        if self.head and not any(spec.is_continuous == continuous for spec in layout.specs):
-            return make()
-        return layout.map(lambda spec: make() if spec.is_continuous == continuous else None)
+        text = json.dumps({"format_version": FORMAT_VERSION, **self.as_json()}, indent=2)
+        with files.atomic_path(directory / RECIPE) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
 
 
-def _amounts_after_choices(action_space: Space) -> dict[Path, list[Path]] | None:
-    """Lets continuous leaves see the discrete ones, or no other choice would look worth trying."""
-    from tfpolicies._core.layout import Layout
+def for_library(options: Options) -> dict[str, Any]:
+    """Those of the given options that describe the networks and the learner."""
+    return {name: x for name, x in options.given().items() if name not in _THE_COMMAND_S}
 
-    layout = Layout(action_space, "action")
-    leaves = [(path, spec) for path, spec in zip(layout.paths, layout.specs) if spec.size]
-    choices = [path for path, spec in leaves if not spec.is_continuous]
-    return {path: choices for path, spec in leaves if spec.is_continuous and choices} or None
+
+def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """The options in the values of `--set`."""
+    changes = {}
+    for text in assignments:
+        name, equals, value = text.partition("=")
+        if not equals or _plain_name(name) in ("", *FLAGS):
+            raise UserError(f"--set takes NAME=VALUE for a setting with no flag, got {text!r}.")
+        changes[name] = value.strip()
+    try:
+        return validate(Options, changes).given()
+    except ValueError as error:
+        raise UserError(f"--set {error} See `tfpolicies train --help`.") from None
+
+
+def read(directory: pathlib.Path, whole: bool = True) -> Recipe:
+    """The run's recipe. If `whole`, no option may be missing: a guess could be another network."""
+    with blamed(directory):
+        data, version = _load(directory)
+        plan = validate(Recipe, data)
+        plan = plan.with_options(migrations.run_options(plan.algo, plan.options.given(), version))
+        missing = Options.model_fields.keys() - plan.options.model_fields_set - {"hindsight"}
+        if whole and missing:
+            raise ValueError(f"{min(missing)} is missing from the options.")
+        return plan
+
+
+def read_task(directory: pathlib.Path) -> Task:
+    """The environment, whatever the state of the other keys."""
+    with blamed(directory):
+        return validate(Task, _load(directory)[0])
+
+
+@contextlib.contextmanager
+def blamed(directory: pathlib.Path) -> Iterator[None]:
+    """Marks a block in which a `ValueError` or `TypeError` is about the file."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{directory / RECIPE}: {error}") from None
+
+
+def _load(directory: pathlib.Path) -> tuple[dict[str, Any], int]:
+    if not (directory / RECIPE).is_file():
+        raise UserError(f"{directory} is not a run of `tfpolicies train`: it has no {RECIPE}.")
+    return read_json(directory / RECIPE, FORMAT_VERSION)
+
+
+def read_json(path: pathlib.Path, newest: int) -> tuple[dict[str, Any], int]:
+    """A file's keys and values, and apart from them its format version, which may be `newest`."""
+    try:
+        data = json.loads(path.read_bytes(), object_pairs_hook=_each_once)
+        if not isinstance(data, dict):
+            raise ValueError("expected keys and values in braces")
+        version = spellings.whole(data.pop("format_version", 1))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged: {error}.") from None
+    if version > newest:
+        raise UserError(f"{path} has the newer format version {version}; upgrade tfpolicies.")
+    return data, version
+
+
+def _each_once(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if (first := found.setdefault(key, value)) is not value and first != value:
+            raise ValueError(f"it has {key} twice, as {first} and as {value}")
+    return found
+
+
+def _plain_name(name: str) -> str:
+    return name.strip().lower().replace("-", "_")

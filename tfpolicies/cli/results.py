@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Iterable, Iterator
@@ -11,21 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpolicies._system.notices import warn_once
-from tfpolicies.cli import metrics_file, presets, run_file, score_file, spellings
+from tfpolicies.cli import metrics_file, recipe, score_file
 from tfpolicies.cli.command import UserError
+from tfpolicies.runs import directory as run_files
 
 SMOOTHING = 0.05  # Training returns are averaged over this part of a run's steps.
-_MARKERS = (metrics_file.FILE, run_file.FILE)
-# What older runs mean by leaving these options out.
-_SAME_AS_ABSENT = {
-    **presets.LATER_OPTIONS,
-    **dict.fromkeys(("critic_warmup", "weight_decay", "recency", "dynamics_cost"), 0),
-    **dict.fromkeys(("actor_delay", "target_pessimism", "actor_pessimism"), 1),
-    **dict.fromkeys(("log_barrier", "priority_exponent"), 0),
-    "burn_in": 8,
-    "importance_exponent": 0.4,
-}
-_SAME_AS_ABSENT_IN_SAC = {**_SAME_AS_ABSENT, "sequence_length": 16}
+_MARKERS = (run_files.TABLE, run_files.RECIPE)
 _STEPS, _STOP_AT = ("options", "steps"), ("options", "stop_at")
 
 # A key of run.json, or a key within one, such as ("options", "gamma").
@@ -41,7 +31,7 @@ class Curve(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Run:
+class Result:
     directory: pathlib.Path
     setup: Setup  # All but the seed. Empty for a run that was made in Python.
     seed: int | None
@@ -64,14 +54,14 @@ class Run:
     def final(self) -> tuple[float, str] | None:
         """The best measure there is of the last policy, and where it comes from."""
         if self.score is not None:
-            return self.score.mean_return, score_file.FILE
+            return self.score.mean_return, run_files.SCORE
         for curve, source in ((self.evaluations, "last evaluation"), (self.training, "training")):
             if curve.returns.size:
                 return float(curve.returns[-1]), source
         return None
 
 
-def find(paths: Iterable[pathlib.Path]) -> list[Run]:
+def find(paths: Iterable[pathlib.Path]) -> list[Result]:
     """The runs at or below the paths, each once, but for those that have logged nothing."""
     directories: dict[pathlib.Path, pathlib.Path] = {}
     for path in paths:
@@ -84,7 +74,7 @@ def find(paths: Iterable[pathlib.Path]) -> list[Run]:
             directories.setdefault(directory.resolve(), directory)
     runs = [run for directory in directories.values() if (run := _read(directory))]
     if not runs:
-        raise UserError(f"Found no run. A run is a directory with rows in {metrics_file.FILE}.")
+        raise UserError(f"Found no run. A run is a directory with rows in {run_files.TABLE}.")
     return runs
 
 
@@ -105,14 +95,14 @@ def _below(path: pathlib.Path, seen: set[pathlib.Path]) -> Iterator[pathlib.Path
             yield from _below(path / name, seen)
 
 
-def _read(directory: pathlib.Path) -> Run | None:
-    setup, seed = _setup(directory) if (directory / run_file.FILE).exists() else ({}, None)
-    rows = metrics_file.read(directory)
+def _read(directory: pathlib.Path) -> Result | None:
+    setup, seed = _setup(directory) if (directory / run_files.RECIPE).exists() else ({}, None)
+    rows = metrics_file.read(directory / run_files.TABLE)
     if not rows:
-        warn_once(f"Left out {directory}: it has no rows in {metrics_file.FILE} yet.")
+        warn_once(f"Left out {directory}: it has no rows in {run_files.TABLE} yet.")
         return None
-    steps, score = int(rows[-1]["steps"]), score_file.read(directory)
-    return Run(
+    steps, score = int(rows[-1]["steps"]), score_file.read(run_files.Run(directory))
+    return Result(
         directory, setup, seed, steps, rows[-1]["seconds"],
         evaluations=_curve(rows, "eval_return"),
         training=_smoothed(rows),
@@ -121,41 +111,16 @@ def _read(directory: pathlib.Path) -> Run | None:
 
 
 def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
-    """Not `run_file.read`, which needs Keras and refuses keys that it does not know."""
-    with run_file.blamed(directory):
-        data = run_file.load(directory)
-        if not isinstance(env := data.get("env"), str):
-            raise ValueError(f"env: expected a Gymnasium id, got {env!r}.")
-        try:
-            seed = spellings.whole(data.pop("seed", None), 0)
-        except ValueError as error:
-            raise ValueError(f"seed: {error}.") from None
-        setup: Setup = {}
-        for key, value in data.items():
-            if key == "options" and isinstance(value, dict):
-                plain = {name: _plain(each) for name, each in value.items()}
-                setup.update({(key, name): v for name, v in plain.items() if _is_set(v)})
-                is_sac = data.get("algo") == "sac"
-                for name, absent in (_SAME_AS_ABSENT_IN_SAC if is_sac else _SAME_AS_ABSENT).items():
-                    if (key, name) in setup and setup[key, name] == absent:
-                        del setup[key, name]
-            elif isinstance(value, dict):
-                # Here false is not absent: an environment's argument may be true by default.
-                setup.update({(key, name): each for name, each in value.items()})
-            elif _is_set(value):
-                setup[key,] = value
-        for goal in (_STEPS, _STOP_AT):
-            if not isinstance(setup.get(goal, 0), (int, float)):
-                raise ValueError(f"{goal[-1]}: expected a number, got {setup[goal]!r}.")
-    return setup, seed
-
-
-def _plain(value: object) -> object:
-    """`"100k"`, in a file that was edited by hand, is 100000."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return spellings.scalar(value)
-    return value
+    plan = recipe.read(directory, whole=False)
+    setup: Setup = {}
+    for key, value in plan.as_json().items():
+        if isinstance(value, dict):
+            # Only there is false not absent: an environment's argument may be true by default.
+            kept = {name: x for name, x in value.items() if key == "env_args" or _is_set(x)}
+            setup.update({(key, name): each for name, each in kept.items()})
+        elif key != "seed" and _is_set(value):
+            setup[key,] = value
+    return setup, plan.seed
 
 
 def _is_set(value: object) -> bool:

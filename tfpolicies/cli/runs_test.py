@@ -19,9 +19,10 @@ from absl import logging
 from absl.testing import absltest, parameterized
 
 import tfpolicies
-from tfpolicies import testing
-from tfpolicies.cli import main, presets, recipe, score_file, train
+from tfpolicies.cli import main, recipe, score_file, task, train
 from tfpolicies.learners import checkpoint
+from tfpolicies.runs import curve
+from tfpolicies.runs.directory import Run
 from tfpolicies.testing import CountingEnv
 
 SMALL = ("--set=rollout_steps=8", "--set=epochs=1", "--set=xla=false", "--episodes=0")
@@ -78,6 +79,7 @@ class RunsTest(parameterized.TestCase):
         self.out = self.folder / "run"
         self.file, self.checkpoint = self.out / "run.json", self.out / "checkpoint.zip"
         Simulator.instances, Simulator.event = 0, lambda name: None
+        self.enter_context(mock.patch.object(curve, "draw"))  # It is slow.
 
     def train(self, *words, status=0, publish=False):
         """Exporting is slow, and most tests do not look at it."""
@@ -113,9 +115,7 @@ class RunsTest(parameterized.TestCase):
     @parameterized.parameters(
         (32, "--steps=32"),
         (None, "--set=decay=false"),
-        (None, "--set=decay_steps=none"),
         (500, "--set=decay_steps=500"),
-        (500, "--set=decay_steps=500", "--set=decay=true"),
     )
     def test_the_decay_is_the_one_last_asked_for(self, expected, *words):
         self.store()
@@ -126,13 +126,16 @@ class RunsTest(parameterized.TestCase):
         self.assertEqual(found, [expected] * 2)
 
     def test_a_job_that_always_resumes_starts_also_without_a_checkpoint(self):
-        Simulator.event = at_step(2, mock.Mock(side_effect=RuntimeError))
-        self.assertRaises(RuntimeError, self.train, "--resume", "--steps=8")
-        self.assertFalse(self.checkpoint.exists())
+        self.store()
+        (self.out / "metrics.csv").write_text("steps\n4\n")
         self.assertIn("from the start", self.train("--resume", "--steps=8"))
         self.assertEqual(checkpoint.read(self.checkpoint)["steps"], 8)
+        self.assertEqual((self.out / "metrics.1.csv").read_text(), "steps\n4\n")
 
-    @parameterized.parameters("policy.keras", "export")
+        self.file.write_text(self.file.read_text().replace('"tanh"', '"sigmoid"'))
+        self.assertIn("does not fit the policy/torso/activation", self.train("--resume", status=1))
+
+    @parameterized.parameters("policy.keras", "best.keras", "export")
     def test_resuming_without_a_checkpoint_spares_what_was_trained(self, name):
         self.store()
         (self.out / name).write_text("trained")
@@ -178,10 +181,12 @@ class RunsTest(parameterized.TestCase):
     def test_one_instance_is_enough_to_train_score_and_film(self):
         said = self.train("--steps=8", "--episodes=1", publish=True)
         self.assertRegex(said, "Mean return .*\n.*the policy is .*export")
-        self.assertEqual(score_file.read(self.out).steps, 8)
+        self.assertEqual(score_file.read(Run(self.out)).steps, 8)
         self.assertEqual(call("evaluate", self.out, "--episodes=1", "--video")[0], 0)
         self.assertTrue((self.out / "episode.gif").exists())
         self.assertEqual(call("evaluate", self.out / "export", "--episodes=1")[0], 0)
+        self.assertIn("no new version", self.train("--resume", publish=True))
+        self.assertEqual(os.listdir(self.out / "export"), ["1"])
 
     def test_a_video_without_its_extra_gets_the_line_that_installs_it(self):
         self.store()
@@ -209,13 +214,13 @@ class RunsTest(parameterized.TestCase):
         words += ["--set=activation=LeakyReLU", "--set=hidden_sizes=4 4", "--set=normalize=Yes"]
         self.train(*words, "--set=Decay-Steps=100k")
         self.train(*words, "--resume")
-        plan = recipe.Recipe.read(self.out)
+        plan = recipe.read(self.out)
         self.assertEqual((plan.algo, plan.head), ("ppo", "categorical"))
         expected = dict(steps=1_500_000, activation="leaky_relu", hidden_sizes=[4, 4])
         expected.update(normalize=True, decay_steps=100_000)
-        self.assertEqual({name: plan.options[name] for name in expected}, expected)
+        self.assertEqual({name: plan.options.given()[name] for name in expected}, expected)
 
-    @parameterized.parameters("gamma=0,99", "hidden_sizes=1,024", "activation=rellu", "gamma=nan")
+    @parameterized.parameters("gamma=0,99", "hidden_sizes=1,024", "gamma=nan")
     def test_an_unclear_value_is_refused_by_name(self, text):
         self.assertIn(f"--set {text.partition('=')[0]}: ", self.train("--set", text, status=1))
 
@@ -233,12 +238,12 @@ class RunsTest(parameterized.TestCase):
 
     def test_a_run_file_may_be_spelled_by_hand(self):
         self.store()
-        plain = recipe.Recipe.read(self.out)
+        plain = recipe.read(self.out)
         self.store(
             format_version="1", algo="PPO", head="None", seed="0", steps=8.0, gamma="0.9",
             decay="True", hidden_sizes=["4"], activation="Tanh",
         )  # fmt: skip
-        self.assertEqual(recipe.Recipe.read(self.out), plain)
+        self.assertEqual(recipe.read(self.out), plain)
 
     @parameterized.parameters(
         ({"seed": ...}, "seed is missing"),
@@ -261,25 +266,22 @@ class RunsTest(parameterized.TestCase):
         with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "")):
             said = self.train(status=1)
         self.assertEqual(said, f"tfpolicies: {self.file}: No space left on device.\n")
-        self.assertFalse(self.out.exists())
+        self.assertEmpty(os.listdir(self.out))
 
-
-class FloatPixelsTest(absltest.TestCase):
-    def test_new_runs_take_them_for_images_and_old_runs_keep_their_network(self):
-        def make():
-            env = testing.CountingEnv()
+    def test_new_runs_take_float_pixels_for_images_and_old_runs_keep_their_network(self):
+        def make(*_, **__):
             space = gymnasium.spaces.Box(0, 255, (8, 8, 3))
-            return gymnasium.wrappers.TransformObservation(env, lambda _: space.low, space)
+            return gymnasium.wrappers.TransformObservation(
+                CountingEnv(), lambda _: space.low, space
+            )
 
-        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
-        new = presets.preset("ppo", "Pixels-v0")
-        old = {name: value for name, value in new.items() if name != "encodings"}
-        for options, convolutions in ((new, True), (old, False)):
-            recipe.Recipe("Pixels-v0", "ppo", None, 0, options).write(folder)
-            with mock.patch.object(recipe, "make_env", lambda _, masked: make()):
-                learner = recipe.Recipe.read(folder).build()
-            for model in (learner.policy, learner.critic):
-                self.assertEqual(any(len(w.shape) == 4 for w in model.weights), convolutions)
+        self.enter_context(mock.patch.object(task, "make_env", make))
+        learn = self.enter_context(mock.patch.object(train, "_learn"))
+        for is_new in (True, False):
+            self.train("--resume")
+            for model in (learn.call_args.args[0].policy, learn.call_args.args[0].critic):
+                self.assertEqual(any(len(w.shape) == 4 for w in model.weights), is_new)
+            self.store()
 
 
 if __name__ == "__main__":

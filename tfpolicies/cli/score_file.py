@@ -2,109 +2,60 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import math
-import pathlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
 
 from tfpolicies._system import files
-from tfpolicies.cli import spellings
+from tfpolicies._system.validation import validate
+from tfpolicies.cli import recipe, spellings
 from tfpolicies.cli.command import UserError
+from tfpolicies.runs.directory import Run
 
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
-FILE = "score.json"
 FORMAT_VERSION = 1
 
+_Count = Annotated[int, pydantic.BeforeValidator(lambda value: spellings.whole(value, 0))]
+_Number = Annotated[
+    float, pydantic.BeforeValidator(lambda x: math.nan if x is None else spellings.number(x))
+]
 
-@dataclasses.dataclass(frozen=True)
-class Score:
+
+class Score(pydantic.BaseModel):
     """The file's keys. A number that is not finite is null there, and NaN here."""
 
-    steps: int | None  # The training steps that the scored policy had, if known.
-    episodes: int
-    mean_return: float
-    std_return: float  # Of the episodes' returns, not of their mean.
-    mean_length: float
-    success_rate: float | None = None
+    format_version: int = FORMAT_VERSION
+    steps: _Count | None  # The training steps that the scored policy had, if known.
+    episodes: _Count
+    mean_return: _Number
+    std_return: _Number  # Of the episodes' returns, not of their mean.
+    mean_length: _Number
+    success_rate: _Number = math.nan
 
 
-def write(
-    directory: pathlib.Path,
-    *,
-    steps: int | None,
-    returns: ArrayLike,
-    lengths: ArrayLike,
-    successes: ArrayLike | None = None,
-) -> None:
-    """Stores the summary of some episodes; each array has one entry an episode."""
-    import numpy as np
-
-    def mean(values: ArrayLike) -> float:
-        return float(np.mean(np.asarray(values, np.float64)))
-
-    if not np.size(returns):
-        raise ValueError("A score needs at least one episode.")
+def write(run: Run, steps: int, episodes: Mapping[str, Any]) -> None:
+    """Stores the summary of what `play_episodes` gave."""
+    returns = np.asarray(episodes["return"], np.float64)
     with np.errstate(invalid="ignore"):
-        score = Score(
-            steps=None if steps is None else int(steps),
-            episodes=int(np.size(returns)),
-            mean_return=mean(returns),
-            std_return=float(np.std(np.asarray(returns, np.float64))),
-            mean_length=mean(lengths),
-            success_rate=None if successes is None or not np.size(successes) else mean(successes),
-        )
-    data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(score)}
-    data = {key: v if v is not None and math.isfinite(v) else None for key, v in data.items()}
-    if score.success_rate is None:
-        del data["success_rate"]
-    with files.atomic_path(directory / FILE) as scratch:
-        scratch.write_text(json.dumps(data, indent=2) + "\n")
+        numbers: dict[str, Any] = {"mean_return": returns.mean(), "std_return": returns.std()}
+    numbers["mean_length"] = np.mean(episodes["length"])
+    if "is_success" in episodes:
+        numbers["success_rate"] = np.mean(episodes["is_success"])
+    numbers = {name: float(value) for name, value in numbers.items()}
+    score = Score.model_construct(
+        format_version=FORMAT_VERSION, steps=int(steps), episodes=len(returns), **numbers
+    )
+    with files.atomic_path(run.score) as scratch:
+        scratch.write_text(score.model_dump_json(indent=2, exclude_unset=True) + "\n")
 
 
-def read(directory: pathlib.Path) -> Score | None:
+def read(run: Run) -> Score | None:
     """The stored score, or None if there is no file."""
-    path = directory / FILE
-    try:
-        data = json.loads(path.read_bytes())
-        if not isinstance(data, dict):
-            raise ValueError("expected keys and values in braces")
-        version = spellings.whole(data.get("format_version", FORMAT_VERSION))
-        if version > FORMAT_VERSION:
-            raise UserError(f"{path} has the newer format version {version}; upgrade tfpolicies.")
-        return Score(
-            steps=None if _value(data, "steps") is None else _count(data, "steps"),
-            episodes=_count(data, "episodes"),
-            mean_return=_number(data, "mean_return"),
-            std_return=_number(data, "std_return"),
-            mean_length=_number(data, "mean_length"),
-            success_rate=_number(data, "success_rate") if "success_rate" in data else None,
-        )
-    except FileNotFoundError:
+    if not run.score.exists():
         return None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged: {error}. Mend it, or delete it.") from None
-
-
-def _value(data: dict[str, Any], key: str) -> Any:
-    if key not in data:
-        raise ValueError(f"{key} is missing")
-    return data[key]
-
-
-def _count(data: dict[str, Any], key: str) -> int:
-    value = _value(data, key)
     try:
-        return spellings.whole(value, 0)
+        return validate(Score, recipe.read_json(run.score, FORMAT_VERSION)[0])
     except ValueError as error:
-        raise ValueError(f"{key}: {error}") from None
-
-
-def _number(data: dict[str, Any], key: str) -> float:
-    value = _value(data, key)
-    try:
-        return math.nan if value is None else float(spellings.number(value))
-    except ValueError as error:
-        raise ValueError(f"{key}: {error}") from None
+        raise UserError(f"{run.score} is damaged: {error} Mend it, or delete it.") from None

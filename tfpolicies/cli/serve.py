@@ -7,6 +7,7 @@ PATH, it prints the Docker command that does the same, and fails.
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import pathlib
@@ -20,40 +21,42 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from absl import flags
-
+from tfpolicies._system import files
 from tfpolicies.cli import command, serve_process, shell
 
 if TYPE_CHECKING:
     from tfpolicies.runtimes.interface import Interface
 
-ARGUMENTS = ("DIR",)
+_DEFAULTS = {
+    "model_name": shell.MODEL_NAME,
+    "rest_port": shell.REST_PORT,
+    "grpc_port": shell.GRPC_PORT,
+}
 
 
-def define_flags(options: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "model_name", shell.MODEL_NAME, "The name that clients ask for.", flag_values=options
-    )
-    for name, port, text in (
-        ("rest_port", shell.REST_PORT, "The port for REST; with --stand-in, 0 takes a free one."),
-        ("grpc_port", shell.GRPC_PORT, "The port for gRPC; with --stand-in, 0 takes a free one."),
-    ):
-        flags.DEFINE_integer(name, port, text, 0, 65535, flag_values=options)
-    flags.DEFINE_bool(
-        "batching", False, "Have TF Serving batch concurrent requests.", flag_values=options
-    )
-    flags.DEFINE_bool(
-        "stand_in",
-        False,
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("directory", metavar="DIR", type=files.expand)
+    add("--model-name", help="The name that clients ask for. Default: %(default)s.")
+    port = "Default: %(default)s. With --stand-in, 0 takes a free one."
+    add("--rest-port", type=command.whole(0, 65535), help=port)
+    add("--grpc-port", type=command.whole(0, 65535), help=port)
+    add("--batching", action=command.SWITCH, help="Have TF Serving batch concurrent requests.")
+    stand_in = (
         "Run a test double on loopback, to try a request with no Docker. It is not TF Serving, "
-        "and not for production.",
-        flag_values=options,
+        "and not for production."
     )
+    add("--stand-in", action=command.SWITCH, help=stand_in)
+    parser.set_defaults(**_DEFAULTS, batching=False)
 
 
-def run(options: flags.FlagValues, directory: str) -> None:
+def run(options: argparse.Namespace) -> None:
     from tfpolicies.runtimes import checksums, versions
 
+    directory = options.directory
+    server = serve_process.Server(
+        options.model_name, options.rest_port, options.grpc_port, options.batching
+    )
     if not options.stand_in and 0 in (options.rest_port, options.grpc_port):
         raise command.UserError("Port 0 works only with --stand-in.")
     if options.rest_port == options.grpc_port != 0:
@@ -69,17 +72,16 @@ def run(options: flags.FlagValues, directory: str) -> None:
         with _scratch_and_base(base) as (_, base):
             _run_stand_in(options, base / version, interface)
     elif program := shutil.which(serve_process.PROGRAM):
-        serve_process.require_free_ports(options)
+        with command.user_input():
+            server.require_free_ports()
         with _scratch_and_base(base) as (scratch, base):
-            words = [program, *serve_process.arguments(options, base, version, scratch)]
-            _run_server(options, words, interface)
+            words = [program, *server.arguments(base, version, scratch)]
+            _run_server(server, words, interface)
     else:
-        docker = serve_process.docker_command(options, base / version, pin)
-        given = [
-            f"--{name.replace('_', '-')}={options[name].value}"
-            for name in ("model_name", "rest_port", "grpc_port", "batching")
-            if options[name].present
-        ]
+        docker = server.docker_command(base / version, pin)
+        changed = (name for name, usual in _DEFAULTS.items() if getattr(options, name) != usual)
+        given = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in changed]
+        given += ["--batching"] if options.batching else []
         print(
             f"Run TF Serving with Docker:\n  {docker}\n"
             "Or try a request against a test double, which needs no Docker:\n"
@@ -106,7 +108,9 @@ def _scratch_and_base(base: pathlib.Path) -> Iterator[tuple[pathlib.Path, pathli
         yield scratch, base
 
 
-def _run_stand_in(options: flags.FlagValues, directory: pathlib.Path, interface: Interface) -> None:
+def _run_stand_in(
+    options: argparse.Namespace, directory: pathlib.Path, interface: Interface
+) -> None:
     from tfpolicies.testing.stand_in import StandInServer
 
     with command.user_input():
@@ -125,17 +129,17 @@ def _run_stand_in(options: flags.FlagValues, directory: pathlib.Path, interface:
             time.sleep(1)  # Short, since a signal that reaches another thread does not wake it.
 
 
-def _run_server(options: flags.FlagValues, words: list[str], interface: Interface) -> None:
+def _run_server(server: serve_process.Server, words: list[str], interface: Interface) -> None:
     print(f"Starting {shlex.join(words)}", flush=True)
-    urls = f"http://localhost:{options.rest_port}", f"grpc://localhost:{options.grpc_port}"
-    with _until_stopped(), subprocess.Popen(words, stderr=sys.stderr) as server:
+    urls = f"http://localhost:{server.rest_port}", f"grpc://localhost:{server.grpc_port}"
+    with _until_stopped(), subprocess.Popen(words, stderr=sys.stderr) as process:
         try:
-            if serve_process.wait_until_it_answers(server, options):
-                _announce(options.model_name, *urls, interface)
-            status = server.wait()
+            if server.wait_until_it_answers(process):
+                _announce(server.model_name, *urls, interface)
+            status = process.wait()
         finally:
-            server.terminate()
-            server.wait()
+            process.terminate()
+            process.wait()
         if status:
             raise command.UserError(f"{serve_process.PROGRAM} stopped with status {status}.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import dataclasses
 import http.client
 import io
 import json
@@ -14,10 +15,6 @@ import subprocess
 import tempfile
 import time
 import urllib.parse
-
-from absl import flags
-
-from tfpolicies.cli import command
 
 PROGRAM = "tensorflow_model_server"
 MAX_BATCH_SIZE = 100_000
@@ -31,64 +28,68 @@ max_enqueued_batches {{ value: 1000 }}
 """
 
 
-def arguments(
-    options: flags.FlagValues, base: pathlib.Path, version: str, scratch: pathlib.Path
-) -> list[str]:
-    """The server's flags, for one `version` or else the newest. Their files go in `scratch`."""
-    words = [f"--port={options.grpc_port}", f"--rest_api_port={options.rest_port}"]
-    if not version:
-        words += [f"--model_name={options.model_name}", f"--model_base_path={base}"]
-    else:  # Only a config file can pin a version.
-        from tfpolicies.serving.server_config import model_config
+@dataclasses.dataclass(frozen=True)
+class Server:
+    """How one model is to be served."""
 
-        config = scratch / "models.config"
-        config.write_text(model_config({options.model_name: base / version}), encoding="utf-8")
-        words.append(f"--model_config_file={config}")
-    if options.batching:
-        words += _batching_flags(_write_batching(scratch))
-    # Otherwise a second server would share the port, and take some of the clients.
-    return [*words, "--grpc_channel_arguments=grpc.so_reuseport=0"]
+    model_name: str
+    rest_port: int
+    grpc_port: int
+    batching: bool
 
+    def arguments(self, base: pathlib.Path, version: str, scratch: pathlib.Path) -> list[str]:
+        """The server's flags, for one `version` or else the newest. Their files go in `scratch`."""
+        words = [f"--port={self.grpc_port}", f"--rest_api_port={self.rest_port}"]
+        if not version:
+            words += [f"--model_name={self.model_name}", f"--model_base_path={base}"]
+        else:  # Only a config file can pin a version.
+            from tfpolicies.serving.server_config import model_config
 
-def docker_command(options: flags.FlagValues, source: pathlib.Path, pin: int | None) -> str:
-    """The command that serves `source`, which is version `pin` or else a base directory."""
-    # The image's script passes no signal on: Ctrl-C reaches the server only through a terminal.
-    words = ["docker", "run", "--rm", "-it", "--init"]
-    words += ["-p", f"127.0.0.1:{options.rest_port}:8501"]
-    words += ["-p", f"127.0.0.1:{options.grpc_port}:8500"]
-    words += _mount(source, "/models/policy" if pin is None else f"/models/policy/{pin}")
-    # The image splits MODEL_NAME at spaces, so any other name goes in a flag, which wins.
-    given = [] if options.model_name == "policy" else [f"--model_name={options.model_name}"]
-    if options.batching:
-        kept = pathlib.Path(tempfile.mkdtemp(prefix="tfpolicies-"))  # The command is run later.
-        words += _mount(_write_batching(kept), "/etc/batching.config")
-        given += _batching_flags("/etc/batching.config")
-    return shlex.join([*words, "-e", "MODEL_NAME=policy", "tensorflow/serving", *given])
+            config = scratch / "models.config"
+            config.write_text(model_config({self.model_name: base / version}), encoding="utf-8")
+            words.append(f"--model_config_file={config}")
+        if self.batching:
+            words += _batching_flags(_write_batching(scratch))
+        # Otherwise a second server would share the port, and take some of the clients.
+        return [*words, "--grpc_channel_arguments=grpc.so_reuseport=0"]
 
+    def docker_command(self, source: pathlib.Path, pin: int | None) -> str:
+        """The command that serves `source`, which is version `pin` or else a base directory."""
+        # The image's script passes no signal on: Ctrl-C reaches the server only through a terminal.
+        words = ["docker", "run", "--rm", "-it", "--init"]
+        words += ["-p", f"127.0.0.1:{self.rest_port}:8501"]
+        words += ["-p", f"127.0.0.1:{self.grpc_port}:8500"]
+        words += _mount(source, "/models/policy" if pin is None else f"/models/policy/{pin}")
+        # The image splits MODEL_NAME at spaces, so any other name goes in a flag, which wins.
+        given = [] if self.model_name == "policy" else [f"--model_name={self.model_name}"]
+        if self.batching:
+            kept = pathlib.Path(tempfile.mkdtemp(prefix="tfpolicies-"))  # The command is run later.
+            words += _mount(_write_batching(kept), "/etc/batching.config")
+            given += _batching_flags("/etc/batching.config")
+        return shlex.join([*words, "-e", "MODEL_NAME=policy", "tensorflow/serving", *given])
 
-def require_free_ports(options: flags.FlagValues) -> None:
-    """The server would go on without its REST port, and another's answers would pass for its."""
-    for flag, port in (("--rest-port", options.rest_port), ("--grpc-port", options.grpc_port)):
-        for host in ("", "127.0.0.1"):  # On some systems, each can be bound beside the other.
-            with socket.socket() as probe:
-                # Connections that a stopped server left behind do not count.
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    probe.bind((host, port))
-                except OSError as error:
-                    raise command.UserError(
-                        f"Cannot serve on port {port}: {error.strerror}. Stop any server that "
-                        f"is on it, or choose another with {flag}."
-                    ) from None
+    def require_free_ports(self) -> None:
+        """The server would go on without its REST port, and another would answer in its place."""
+        for flag, port in (("--rest-port", self.rest_port), ("--grpc-port", self.grpc_port)):
+            for host in ("", "127.0.0.1"):  # On some systems, each can be bound beside the other.
+                with socket.socket() as probe:
+                    # Connections that a stopped server left behind do not count.
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    try:
+                        probe.bind((host, port))
+                    except OSError as error:
+                        raise ValueError(
+                            f"Cannot serve on port {port}: {error.strerror}. Stop any server that "
+                            f"is on it, or choose another with {flag}."
+                        ) from None
 
-
-def wait_until_it_answers(server: subprocess.Popen[bytes], options: flags.FlagValues) -> bool:
-    """Whether the model became available before the server stopped."""
-    while server.poll() is None:
-        if _is_available(options.rest_port, options.model_name):
-            return server.poll() is None
-        time.sleep(0.1)
-    return False
+    def wait_until_it_answers(self, process: subprocess.Popen[bytes]) -> bool:
+        """Whether the model became available before the server stopped."""
+        while process.poll() is None:
+            if _is_available(self.rest_port, self.model_name):
+                return process.poll() is None
+            time.sleep(0.1)
+        return False
 
 
 def _is_available(port: int, model_name: str) -> bool:

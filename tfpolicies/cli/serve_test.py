@@ -168,7 +168,7 @@ class CommandsTest(absltest.TestCase):
         self.enter_context(mock.patch.object(tempfile, "tempdir", str(self.root)))
         out = _run("serve", self.base, "--batching")[1]
         words, stand_in = _command(out, "docker run"), _command(out, "--stand-in")
-        self.assertEqual(stand_in[-2:], ["--batching=True", "--stand-in"])
+        self.assertEqual(stand_in[-2:], ["--batching", "--stand-in"])
         self.assertIn("batching_parameters_file", _run("serve", self.base, stand_in[-2])[1])
         self.assertContainsSubsequence(
             words, ["-it", "127.0.0.1:8501:8501", "127.0.0.1:8500:8500", "tensorflow/serving"]

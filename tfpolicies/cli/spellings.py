@@ -40,6 +40,19 @@ def whole(value: object, least: float = -math.inf, most: float = math.inf) -> in
     raise ValueError(f"expected a whole number{limits}, such as 8, 100k or 1e5, got {value!r}")
 
 
+def seconds(text: str) -> float:
+    """A time, for which `inf` is never, and `1m` is no million."""
+    word = text.strip().lower()
+    if word.endswith("m") or (word not in ("inf", "infinity") and number(word) < 0):
+        raise ValueError(f"expected a number from 0 up, without a unit, got {text!r}")
+    return math.inf if word.startswith("inf") else float(number(word))
+
+
+def is_grouped(text: str) -> bool:
+    """Whether the text is a number with marks between its thousands."""
+    return bool(_THOUSANDS.fullmatch(text))
+
+
 def truth(value: object) -> bool:
     """True or false, also as yes, no, on, off, 1 or 0."""
     found = {**_TRUTHS, "1": True, "0": False}.get(str(value).strip().lower())

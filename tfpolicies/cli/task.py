@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import dataclasses
 import functools
 import importlib
 import inspect
-import multiprocessing
 import shlex
-import signal
-import threading
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from absl import flags
+import pydantic
 
 from tfpolicies.cli import calls, user_code
 from tfpolicies.cli.command import UserError
@@ -22,15 +19,17 @@ from tfpolicies.cli.command import UserError
 if TYPE_CHECKING:
     import gymnasium
 
-    from tfpolicies.specs import Nest
-
 # These register their ids only when they are imported. Atari's may also lack the `ALE/`.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "popgym-": "popgym"}
-_SECONDS_TO_CLOSE = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Task:
+def _env_id(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"expected a Gymnasium id, such as Pendulum-v1, got {value!r}")
+    return value.strip()
+
+
+class Task(pydantic.BaseModel, frozen=True):
     """An environment, with all that is done to it.
 
     Attributes:
@@ -41,46 +40,40 @@ class Task:
         imports: Modules to import first.
     """
 
-    env: str
-    env_args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    wrappers: list[str] = dataclasses.field(default_factory=list)
-    observation_keys: list[str] = dataclasses.field(default_factory=list)
-    imports: list[str] = dataclasses.field(default_factory=list)
+    env: Annotated[str, pydantic.BeforeValidator(_env_id)]
+    env_args: Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: given or {})] = {}
+    wrappers: Annotated[list[str], pydantic.BeforeValidator(calls.checked)] = []
+    observation_keys: Annotated[list[str], pydantic.BeforeValidator(calls.names)] = []
+    imports: Annotated[list[str], pydantic.BeforeValidator(calls.names)] = []
 
 
-def define_flags(options: flags.FlagValues, env_help: str = "") -> None:
-    """The flags that `given_fields` reads."""
-    into = {"flag_values": options}
-    env = "A Gymnasium id, or for your own, module:Name-v0 or module:Class."
-    flags.DEFINE_string("env", None, f"{env} {env_help}".strip(), **into)
-    argument = "NAME=VALUE for the environment's constructor; may be repeated."
-    flags.DEFINE_multi_string("env_arg", None, argument, **into)
+def add_arguments(parser: argparse.ArgumentParser, env_help: str = "") -> None:
+    """The flags that `given` reads."""
+    add = parser.add_argument
+    add(
+        "--env", help=f"A Gymnasium id, or for your own, module:Name-v0 or module:Class. {env_help}"
+    )
+    argument = "For the environment's constructor; may be repeated."
+    add("--env-arg", dest="env_args", metavar="NAME=VALUE", action="append", help=argument)
     wrapper = (
         "module:Class, with any arguments as in 'module:Class(size=4)'; Gymnasium's own need no "
         "module. May be repeated, innermost first."
     )
-    flags.DEFINE_multi_string("wrapper", None, wrapper, **into)
+    add("--wrapper", dest="wrappers", metavar="WRAPPER", action="append", help=wrapper)
     keys = "The parts of the observation to use, as in image,arm/angle. Default: all."
-    flags.DEFINE_string("observation_keys", None, keys, **into)
-    user_code.define_flag(options)
+    add("--observation-keys", metavar="KEYS", help=keys)
+    user_code.add_argument(parser)
 
 
-def given_fields(options: flags.FlagValues) -> dict[str, Any]:
-    """The fields of a `Task` that the command line gives."""
-    fields = {}
-    for field, flag, read in (
-        ("env", "env", str.strip),
-        ("env_args", "env_arg", calls.keyword_arguments),
-        ("wrappers", "wrapper", calls.checked),
-        ("observation_keys", "observation_keys", calls.names),
-        ("imports", "import", list),
-    ):
-        try:
-            if options[flag].value:
-                fields[field] = read(options[flag].value)
-        except ValueError as error:
-            raise UserError(f"--{flag.replace('_', '-')}: {error}.") from None
-    return fields
+def given(options: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a `Task` that the command line gives, for it to check."""
+    fields = {name: value for name in Task.model_fields if (value := getattr(options, name))}
+    try:
+        return fields | (
+            {"env_args": calls.keyword_arguments(options.env_args)} if options.env_args else {}
+        )
+    except ValueError as error:
+        raise UserError(f"--env-arg: {error}.") from None
 
 
 def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.Env:
@@ -110,50 +103,16 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
     return env
 
 
-def takes_mask(observation_spec: Nest) -> bool:
-    """Whether a policy that observes this wants the environment's mask moved into it."""
-    from tfpolicies._core.layout import MASK_KEY
+def make_several(
+    task: Task, count: int, processes: bool, masked: bool, closing: contextlib.ExitStack
+) -> Any:
+    """`count` of the task's environments, here or in processes, which `closing` will close."""
+    from tfpolicies.environments.processes import Processes
 
-    return isinstance(observation_spec, dict) and MASK_KEY in observation_spec
-
-
-def make_processes(task: Task, count: int, masked: bool = True) -> gymnasium.vector.AsyncVectorEnv:
-    """`count` of the task's environments, each in a process of its own."""
-    from gymnasium import vector
-
-    # TensorFlow does not survive a fork. Resetting by request keeps each last observation intact.
-    return vector.AsyncVectorEnv(
-        [functools.partial(_make_for_worker, task, masked)] * count,
-        context="spawn",
-        daemon=False,  # A simulator may start processes of its own.
-        autoreset_mode=vector.AutoresetMode.DISABLED,
-    )
-
-
-def close_processes(envs: gymnasium.vector.AsyncVectorEnv) -> None:
-    """Closes the environments, and kills any that take too long: they ignore SIGTERM."""
-
-    def kill() -> None:
-        for process in envs.processes:
-            process.kill()
-
-    timer = threading.Timer(_SECONDS_TO_CLOSE, kill)
-    timer.start()
-    try:
-        with contextlib.suppress(EOFError, ConnectionError):  # One has already died.
-            envs.close()
-    finally:
-        timer.cancel()
-        kill()
-
-
-def _make_for_worker(task: Task, masked: bool) -> gymnasium.Env:
-    if multiprocessing.parent_process() is not None:
-        # A stop reaches the whole group, and the learner still needs us to end its rollout.
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), signal.SIG_IGN)
-    return make_env(task, masked=masked)
+    make = functools.partial(make_env, task, masked=masked)
+    if processes:
+        return closing.enter_context(contextlib.closing(Processes(make, count)))
+    return [closing.enter_context(contextlib.closing(make())) for _ in range(count)]
 
 
 def _make_plain(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:

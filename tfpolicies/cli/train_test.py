@@ -8,15 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import gymnasium
+import numpy as np
 from absl.testing import absltest, parameterized
 from PIL import Image
 
 import tfpolicies
-from tfpolicies.cli import main, presets, recipe
+from tfpolicies.cli import main, recipe, train
 from tfpolicies.learners import checkpoint
 from tfpolicies.testing import CountingEnv
+from tools import suite
 
 gymnasium.register("Words-v0", lambda: CountingEnv(action_space=gymnasium.spaces.Text(3)))
 
@@ -24,6 +27,7 @@ OWN_ENV = """
 import gymnasium
 from tfpolicies.testing import CountingEnv
 
+from tools import suite
 class Masked(CountingEnv):
     def action_masks(self):
         return [0, 1]
@@ -61,6 +65,7 @@ class TrainTest(parameterized.TestCase):
         self.addCleanup(process.kill)
         return process
 
+    @suite.long
     def test_a_killed_run_resumes_exports_and_scores(self):
         (self.folder / "own_env.py").write_text(OWN_ENV)
         settings = ["--set", "rollout_steps=100", "--set", "epochs=1", "--set=hidden_sizes=8,8"]
@@ -103,9 +108,10 @@ class TrainTest(parameterized.TestCase):
             logged = [int(row["steps"]) for row in csv.DictReader(file)]
         self.assertEqual(logged, sorted(set(logged)))
         self.assertEqual(logged[-1], steps + 1000)
-        options = recipe.Recipe.read(self.run_dir).options
+        options = recipe.read(self.run_dir).options.given()
         self.assertEqual((options["gamma"], options["epochs"], options["clip"]), (0.9, 1, 0.2))
 
+    @suite.long
     def test_sac_with_a_chosen_head_and_a_video(self):
         status, out, err = call(
             *("train", "--env=Pendulum-v1", "--head=beta", "--steps=110", "--episodes=0"),
@@ -126,6 +132,7 @@ class TrainTest(parameterized.TestCase):
         ("No module named 'nowhere'", "--env=nowhere:Nope-v0"),
         ("Text is not supported", "--env=Words-v0"),
         ("--env is required",),
+        ("algo: expected one of sac, ppo, trpo", "--env=CartPole-v1", "--algo=dqn"),
         ("Beta head does not fit", "--env=CartPole-v1", "--head=beta"),
         ("Did you mean gamma", "--env=CartPole-v1", "--set=gama=0.9"),
         ("expected a number, true or false", "--env=CartPole-v1", "--set=gamma=high"),
@@ -138,6 +145,22 @@ class TrainTest(parameterized.TestCase):
         self.assertIn(message, err)
         self.assertFalse(self.run_dir.exists())
 
+    def test_the_command_trains_what_for_env_builds(self):
+        with mock.patch.object(train, "_publish"):
+            call(
+                "train",
+                "--env=CartPole-v1",
+                "--steps=512",
+                "--set=xla=false",
+                "--out",
+                self.run_dir,
+            )
+        learner = tfpolicies.learners.for_env(gymnasium.make("CartPole-v1"), 512, xla=False).learn(
+            512
+        )
+        stored = checkpoint.read(self.run_dir / "checkpoint.zip")["variables"]["policy"]
+        np.testing.assert_equal(stored, learner.policy.get_weights())
+
     def test_unusable_directories(self):
         (self.folder / "file").touch()
         self.assertIn(
@@ -148,15 +171,6 @@ class TrainTest(parameterized.TestCase):
         self.assertIn("newer format version", call("evaluate", self.folder)[2])
         (self.folder / "run.json").write_text("{")
         self.assertIn("damaged", call("evaluate", self.folder)[2])
-
-    def test_every_preset_has_valid_settings(self):
-        from tfpolicies.learners import ppo, sac, trpo
-
-        kinds = {"sac": sac.SACSettings, "ppo": ppo.PPOSettings, "trpo": trpo.TRPOSettings}
-        for algo, task in presets._TASKS:
-            plan = recipe.Recipe(task, algo, None, 0, presets.preset(algo, f"{task}-v1"))
-            self.assertContainsSubset(presets._TASKS[algo, task].keys(), plan.options.keys())
-            self.assertIsInstance(kinds[algo](**plan.settings()), kinds[algo])
 
 
 if __name__ == "__main__":

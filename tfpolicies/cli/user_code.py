@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib
 import inspect
 import os
@@ -9,16 +10,14 @@ import sys
 from collections.abc import Iterable
 from types import ModuleType
 
-from absl import flags
-
 from tfpolicies._system import files
 from tfpolicies.cli.command import UserError
 
 
-def define_flag(options: flags.FlagValues) -> None:
-    """Defines `--import`."""
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds `--import`."""
     text = "A module or .py file that has your own layers or environments; may be repeated."
-    flags.DEFINE_multi_string("import", None, text, flag_values=options)
+    parser.add_argument("--import", dest="imports", metavar="MODULE", action="append", help=text)
 
 
 def import_module(name: str) -> ModuleType:

@@ -10,9 +10,10 @@ from tfpolicies.learners.evaluation import evaluate, play_episodes
 from tfpolicies.learners.formulas import clipped_objective, generalized_advantages, polyak_update
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
-from tfpolicies.learners.periodic import Evaluation
 from tfpolicies.learners.ppo import PPO
-from tfpolicies.learners.sac import SAC
+from tfpolicies.learners.recipes import for_env
+from tfpolicies.learners.sac.learner import SAC
+from tfpolicies.learners.scoring import Evaluation
 from tfpolicies.learners.settings import Settings
 from tfpolicies.learners.trpo import TRPO
 
@@ -30,6 +31,7 @@ __all__ = [
     "clipped_objective",
     "clone",
     "evaluate",
+    "for_env",
     "generalized_advantages",
     "load_policy",
     "play_episodes",

@@ -1,7 +1,6 @@
 """Callbacks, periodic evaluation, the best policy and the numbers in `info`."""
 
 import csv
-import os
 import pathlib
 import random
 import tempfile
@@ -18,7 +17,8 @@ from hypothesis import strategies
 import tfpolicies
 from tfpolicies import learners, networks
 from tfpolicies.environments import adapters, infos
-from tfpolicies.learners import best, checkpoint, curve, periodic
+from tfpolicies.learners import checkpoint, scoring
+from tfpolicies.runs import curve
 from tfpolicies.testing import CountingEnv
 
 MODES = list(gymnasium.vector.AutoresetMode)
@@ -131,6 +131,7 @@ class CallbacksTest(Case):
         (lambda _, m: m.update(x=np.nan), FloatingPointError, "x is nan"),
         (lambda _, m: m.update(x=[1, 2]), ValueError, "callback <lambda>: expected one number"),
         (lambda _, m: m.update(steps=5), ValueError, "under a name other than"),
+        (lambda _, m: {"x": 1}, TypeError, "True, False or None, got dict"),
         (lambda _, m: m.update({1: 5}), TypeError, "expected a string"),
     )
     def test_a_failing_callback_loses_no_training(self, callback, kind, message):
@@ -147,7 +148,7 @@ class CallbacksTest(Case):
             ([3], "callbacks/0: expected a function"),
             ([other, lambda metrics: None], r"callbacks/1: .* got one of \(metrics\)"),
             ([learners.Evaluation], "make an instance"),
-            ([other, other], "at most one"),
+            ([mock.Mock(["get_state"])], "both get_state and set_state"),
             ([learners.Evaluation(gymnasium.wrappers.TimeLimit(env, 9))], "also used for training"),
             ([learners.Evaluation(gymnasium.make("CartPole-v1"))], "observation space"),
         ]:
@@ -159,6 +160,28 @@ class CallbacksTest(Case):
                 learners.Evaluation(env, **options)
         with self.assertRaisesRegex(TypeError, "one environment"):
             learners.Evaluation(gymnasium.vector.SyncVectorEnv([CountingEnv]))
+
+    def test_a_callback_s_state_is_in_the_checkpoint_and_its_metric_on_the_curve(self):
+        class Multiplier:
+            value = np.ones(2)
+
+            def __call__(self, learner, metrics):
+                self.value = 2 * self.value
+                metrics["multiplier"] = self.value[0]
+
+            def get_state(self):
+                return {"value": self.value}
+
+            def set_state(self, state):
+                self.value = state["value"]
+
+        Scripted().learn(2000, directory=self.folder, callbacks=[Multiplier()])
+        learner, callback = Scripted().restore(self.checkpoint), Multiplier()
+        learner.learn(1000, callbacks=[callback])
+        callback.value = np.full(2, 5.0)  # A change between two calls stays.
+        learner.learn(1000, callbacks=[callback])
+        self.assertEqual([row["multiplier"] for row in learner.history], [2, 4, 8, 10])
+        self.assertEqual(self.draw.call_args.args[-1], ["multiplier"])
 
     def test_the_curve_is_drawn_at_checkpoints(self):
         Scripted().learn(3000, directory=self.folder, checkpoint_seconds=0)
@@ -188,16 +211,36 @@ class EvaluationTest(Case):
         self.assertEqual(self.best_steps(), 6000)
         self.assertEqual([row["eval_return"] for row in self.rows()], ["", *"53409"])
 
-    @parameterized.parameters((Scripted, "save", 1000), (best.Best, "publish", 2000))
-    def test_after_a_kill_the_best_file_is_that_of_the_history(self, owner, method, expected):
+    def test_a_rollback_does_not_replace_a_better_policy(self):
         self.run_on(1000, [1])
-        with mock.patch.object(owner, method, side_effect=SystemExit):
-            with self.assertRaises(SystemExit):
-                self.run_on(9000, [1, 5])
-        learner = self.run_on(1000, [0, 0, 2 if expected == 2000 else 0])
-        top = max(learner.history, key=lambda row: row["eval_return"])
-        self.assertEqual((self.best_steps(), top["steps"]), (expected, expected))
-        self.assertEmpty([name for name in os.listdir(self.folder) if name.startswith(".")])
+        backup = self.checkpoint.read_bytes()
+        self.run_on(1000, [1, 5])
+        self.checkpoint.write_bytes(backup)
+        self.run_on(2000, [1, 2, 3])
+        self.assertEqual(self.best_steps(), 2000)
+        self.checkpoint.unlink()
+        self.assertRaisesRegex(FileExistsError, "its trained best.keras", self.run_on, 1000, [9])
+
+    def test_a_score_of_one_s_own_chooses_the_best_and_may_rule_a_policy_out(self):
+        score = lambda played: -np.inf if played["return"][0] > 8 else played["return"][0] % 5
+        history = self.run_on(3000, [9, 4, 6], score=score).history
+        self.assertEqual([row.get("eval_score") for row in history], [None, 4, 1])
+        self.assertEqual(self.best_steps(), 2000)
+
+    def test_a_policy_that_comes_trained_is_scored_at_the_start(self):
+        learner = Scripted()
+        weight = learner.policy.trainable_variables[0]
+        weight.assign(np.zeros(weight.shape))
+        evaluation = learners.Evaluation(Paying(learner, [1, 7]), 1000, 1)
+        history = learner.learn(1000, directory=self.folder, callbacks=[evaluation]).history
+        self.assertEqual(
+            [(row["steps"], row["eval_return"]) for row in history], [(0, 7), (1000, 1)]
+        )
+        self.assertEqual(self.best_steps(), 0)
+
+    def test_a_second_evaluation_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "at most one"):
+            self.run_on(1000, [1], learners.Evaluation(CountingEnv(), 1000, 1))
 
     def test_training_is_the_same_bit_for_bit_and_scores_are_those_of_the_weights(self):
         env, results = Global(), []
@@ -207,7 +250,7 @@ class EvaluationTest(Case):
             learner.restore(self.checkpoint)
             random.seed(1)
             np.random.seed(1)
-            with mock.patch.object(periodic, "TrainingActor", wraps=periodic.TrainingActor) as new:
+            with mock.patch.object(scoring, "TrainingActor", wraps=scoring.TrainingActor) as new:
                 results.append(learner.learn(48, callbacks=callbacks).policy.get_weights())
         np.testing.assert_equal(*results)
         self.assertEqual((new.call_count, len(learner.history)), (1, 3))
@@ -227,25 +270,24 @@ class EvaluationTest(Case):
         self.assertEqual(found, [(5, 5), (0, 5), (5, 5)])
 
     def test_running_statistics_are_lent_and_left_as_they_were(self):
-        env, other = (gymnasium.wrappers.NormalizeObservation(CountingEnv()) for _ in range(2))
+        env, other = (gymnasium.wrappers.NormalizeReward(CountingEnv()) for _ in range(2))
         learner, counts = Idle(env), []
         evaluation = learners.Evaluation(other, episodes=1)
         for _ in range(2):
             learner.learn(6, callbacks=[evaluation])
-            counts.append((round(env.obs_rms.count), round(other.obs_rms.count)))
-            other.obs_rms = env.obs_rms
-        # An episode has 4 observations, and a rollout has 2 episodes.
-        self.assertEqual(counts, [(9, 13), (17, 17)])
+            counts.append((round(env.return_rms.count), round(other.return_rms.count)))
+            other.return_rms = env.return_rms
+        self.assertEqual(counts, [(6, 9), (12, 12)])  # An episode has 3 steps.
 
     def test_play_episodes_tells_lengths_and_successes(self):
         env = Telling()
         actor = tfpolicies.CompiledPolicy(_policy(env))
-        self.assertCountEqual(learners.play_episodes(actor, env, 1), ["return", "length"])
+        self.assertCountEqual(learners.play_episodes(actor, env, 1), ["return", "length", "info"])
         played = learners.play_episodes(
             actor, env, 3, on_step=lambda episode: setattr(env, "_length", episode + 1)
         )
         expected = {"return": [1, 2, 3], "length": [1, 2, 3], "is_success": [False, True, False]}
-        self.assertEqual({name: each.tolist() for name, each in played.items()}, expected)
+        self.assertEqual({name: played[name].tolist() for name in expected}, expected)
         self.assertEqual(played.batch_shape, (3,))
 
 
@@ -308,16 +350,26 @@ class CurveTest(absltest.TestCase):
     def test_panels_follow_the_history(self):
         from matplotlib.figure import Figure
 
-        row = {"steps": 9, "return": 1, "eval_return": 2, "eval_success_rate": 1, "kl": 3}
+        row = {
+            "steps": 9,
+            "return": 1,
+            "eval_return": 2,
+            "eval_success_rate": 1,
+            "kl": 3,
+            "cost": 7,
+        }
         row |= {"$_loss$": 4, "entropy": 5, "info/loss": 6}
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "curve.png")
         with mock.patch.object(
             Figure, "savefig", autospec=True, side_effect=Figure.savefig
         ) as save:
-            curve.draw([row], path, curve.Labels("PPO on Task-v0", "steps"))
+            curve.draw(
+                [row], path, curve.Labels("PPO on Task-v0", "steps"), ["cost", "eval_return"]
+            )
         figure = save.call_args.args[0]
         shown = {a.get_title(): [line.get_ydata()[0] for line in a.lines] for a in figure.axes}
         expected = {"mean return": [1, 2], "success rate": [1], "$ loss$": [4], "entropy": [5]}
+        expected |= {"KL of an update": [3], "cost": [7]}
         self.assertEqual((figure.get_suptitle(), shown), ("PPO on Task-v0", expected))
         self.assertStartsWith(path.read_bytes(), b"\x89PNG")
 

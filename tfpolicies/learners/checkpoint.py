@@ -7,30 +7,26 @@ then the archive is replaced, and only then are old rows removed. So a kill leav
 from __future__ import annotations
 
 import contextlib
-import errno
+import io
 import json
-import logging
 import os
 import pathlib
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from tfpolicies._system import files
-from tfpolicies.learners import tracking
+from tfpolicies._system import files, migrations
+from tfpolicies.learners import makeup, tracking
 from tfpolicies.policies import saving
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay import storage
 from tfpolicies.replay.pool import ReplayPool
+from tfpolicies.runs import archive
+from tfpolicies.runs.directory import Run
 
-FILE = "checkpoint.zip"
-FORMAT_VERSION = 2
-_INDEX, _POOL, _POLICY = saving.CHECKPOINT_INDEX, "pool", "policy.keras"
-_logger = logging.getLogger(__name__)
+_POOL, _POLICY = "pool", "policy.keras"
 
 
 def write(
@@ -46,24 +42,21 @@ def write(
     folder, segments = _rows_folder(files.expand(path)), set[str]()
     if incremental:
         _guard_alike(folder, files.expand(path))
-    with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+    with files.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as file:
 
         def store(value: object) -> dict[str, Any]:
-            if isinstance(value, ReplayPool):
-                name = f"{_POOL}-{len(archive.filelist)}" if _POOL in archive.namelist() else _POOL
-                with archive.open(name, "w", force_zip64=True) as member:
-                    notes = storage.write_copy(value, member, folder if incremental else None)
-                segments.update(each.name for each in notes.get("segments", ()))
-                return {"__pool__": name, **notes}
-            name = f"arrays/{len(archive.filelist)}.npy"
-            with archive.open(name, "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)
-            return {"__array__": name}
+            if not isinstance(value, ReplayPool):
+                return archive.write_array(file, value)
+            name = f"{_POOL}-{len(file.filelist)}" if _POOL in file.namelist() else _POOL
+            with file.open(name, "w", force_zip64=True) as member:
+                notes = storage.write_copy(value, member, folder if incremental else None)
+            segments.update(each.name for each in notes.get("segments", ()))
+            return {"__pool__": name, **notes}
 
-        index = json.dumps({"format_version": FORMAT_VERSION, **state}, default=store)
-        archive.writestr(_INDEX, index)
-        if policy is not None:
-            _add_policy(archive, policy, scratch.parent)
+        index = json.dumps({"format_version": archive.FORMAT_VERSION, **state}, default=store)
+        file.writestr(archive.INDEX, index)
+        if policy is not None and makeup.config_of(policy) is not None:
+            _add_policy(file, policy, scratch.parent)
     storage.remove_segments(folder, but=segments)
 
 
@@ -74,8 +67,16 @@ def read(path: files.PathLike) -> dict[str, Any]:
         FileNotFoundError: There is no such file.
         ValueError: It is damaged, or from a newer release.
     """
-    with _opened(files.expand(path)) as (archive, index):
-        return json.loads(index, object_hook=lambda entry: _fetch(archive, entry))
+    with archive.opened(files.expand(path)) as (file, index):
+        return json.loads(index, object_hook=lambda entry: _fetch(file, entry))
+
+
+def policy_config(path: pathlib.Path) -> Any:
+    """The config of the policy file in a checkpoint; `None` if it holds only the weights."""
+    with archive.opened(path) as (file, _):
+        if _POLICY not in file.namelist():
+            return None
+        return json.loads(zipfile.ZipFile(io.BytesIO(file.read(_POLICY))).read("config.json"))
 
 
 def load_policy(
@@ -90,7 +91,7 @@ def load_policy(
         path: The checkpoint, or the directory of a run. Its replay pool is not read.
         policy: A policy built like the one that was trained, which then gets all the weights or
             none, and is returned. It is needed for a checkpoint of release 0.1, and for a policy
-            that `tfpolicies.save` refuses. Only the weights' shapes can be checked.
+            that `tfpolicies.save` refuses. Only the weights' shapes are checked.
         custom_objects: As for `tfpolicies.load`.
 
     Raises:
@@ -98,14 +99,15 @@ def load_policy(
         ValueError: It is not a checkpoint, is damaged, or is from a newer release; or `policy` is
             needed, or does not fit.
     """
-    path = files.expand(path)
-    path = path / FILE if path.is_dir() else path
+    path = Run(path).checkpoint if files.expand(path).is_dir() else files.expand(path)
     if policy is None:
         return _rebuild_policy(path, custom_objects)
     require_policy(policy, "policy")
-    with _opened(path) as (archive, index):
-        weights = [_fetch(archive, each) for each in json.loads(index)["variables"]["policy"]]
-    tracking.assign({"policy": policy.weights}, {"policy": weights}, str(path))
+    with archive.opened(path) as (_, index):
+        version = json.loads(index)["format_version"]
+    stored = {"policy": archive.policy_weights(path)}
+    tracking.assign({"policy": policy.weights}, stored, str(path), version)
+    migrations.after_checkpoint(policy, version)
     return policy
 
 
@@ -121,100 +123,38 @@ def _guard_alike(folder: pathlib.Path, path: pathlib.Path) -> None:
         folder.chmod(0o700 | mode | (mode & 0o444) >> 2)
 
 
-def _add_policy(archive: zipfile.ZipFile, policy: Policy, parent: pathlib.Path) -> None:
+def _add_policy(file: zipfile.ZipFile, policy: Policy, parent: pathlib.Path) -> None:
     with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=parent) as folder:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Keras's are about a file that nobody asked for.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Keras's are about a file that nobody asked for.
+            try:
                 saving.write(policy, pathlib.Path(folder, _POLICY))
-        except Exception as error:  # noqa: BLE001 - A user's get_config may raise anything.
-            _logger.debug("The checkpoint holds only the policy's weights: %s", error)
-        else:
-            archive.write(pathlib.Path(folder, _POLICY), _POLICY)
+            except ValueError:  # It holds code, so the checkpoint has only its weights.
+                return
+        file.write(pathlib.Path(folder, _POLICY), _POLICY)
 
 
 def _rebuild_policy(path: pathlib.Path, custom_objects: Mapping[str, object] | None) -> Policy:
     with tempfile.TemporaryDirectory() as folder:
-        with _opened(path) as (archive, _), files.named_errors(folder):
-            file = archive.extract(_POLICY, folder) if _POLICY in archive.namelist() else None
-        if file is None:
+        with archive.opened(path) as (file, _), files.named_errors(folder):
+            member = file.extract(_POLICY, folder) if _POLICY in file.namelist() else None
+        if member is None:
             raise ValueError(
                 f"{path} holds only the policy's weights: it is from release 0.1, or the policy "
                 "is one that tfpolicies.save refuses. Build a policy in the same way, and pass "
                 "it: learners.load_policy(path, policy)."
             )
-        policy = saving.read(pathlib.Path(file), f"The policy in {path}", custom_objects)
+        policy = saving.read(pathlib.Path(member), f"The policy in {path}", custom_objects)
     if not isinstance(policy, Policy):
         raise ValueError(f"{path} is damaged: its policy is a {type(policy).__name__}.")
     return policy
 
 
-@contextlib.contextmanager
-def _opened(path: pathlib.Path) -> Iterator[tuple[zipfile.ZipFile, bytes]]:
-    """The archive and its index. An error in the block counts as damage to the file."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path}: there is no such checkpoint.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if saving.MANIFEST in archive.namelist():
-                raise ValueError("it is a policy file, which tfpolicies.load reads.")
-            index = archive.read(_INDEX)
-            version = json.loads(index)["format_version"]
-            if version <= FORMAT_VERSION:
-                yield archive, index
-                return
-    except Exception as error:  # Bad bytes make zipfile and NumPy raise a dozen classes.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise  # The system's trouble, not the file's.
-        cause = str(error) or type(error).__name__
-        raise ValueError(f"{path} is not a checkpoint, or is damaged: {cause}") from error
-    raise ValueError(
-        f"{path} has the newer format version {version}; this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade tfpolicies."
-    )
-
-
-def _fetch(archive: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
+def _fetch(file: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
     if "__array__" in entry:
-        with archive.open(entry["__array__"]) as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-            if member.read(1):  # The checksum is compared only at a member's end.
-                raise ValueError(f"{member.name} is longer than its header says.")
-            return array
+        return archive.read_array(file, entry)
     if "__pool__" in entry:
         with tempfile.TemporaryDirectory() as folder, files.named_errors(folder):
-            path = pathlib.Path(archive.extract(entry["__pool__"], folder))
-            return storage.read_copy(ReplayPool, path, entry, _rows_folder(str(archive.filename)))
+            path = pathlib.Path(file.extract(entry["__pool__"], folder))
+            return storage.read_copy(ReplayPool, path, entry, _rows_folder(str(file.filename)))
     return entry
-
-
-class OwnCheckpoints:
-    """The files that one learner wrote or started from, which are the ones it may replace."""
-
-    def __init__(self) -> None:
-        self._stamps: dict[str, tuple[int, ...]] = {}
-
-    def add(self, path: pathlib.Path, seen: tuple[int, ...] | None = None) -> None:
-        """Notes the file as it is now, or as it was when it had the `stamp` that was `seen`."""
-        self._stamps[os.path.realpath(path)] = seen or stamp(path)
-
-    def require_replaceable(self, path: pathlib.Path, steps: int) -> None:
-        """Raises `FileExistsError` if a checkpoint at `steps` would undo another's work."""
-        if not path.exists():
-            return
-        seen = self._stamps.get(os.path.realpath(path))
-        if seen is None:
-            raise FileExistsError(f"{path.parent} holds a run; restore its {path.name} to go on.")
-        if seen != stamp(path) and (reached := read(path)["steps"]) > steps:
-            raise FileExistsError(
-                f"Another run has taken {path} to step {reached:,}, and this learner is at "
-                f"{steps:,}. Restore it again to go on."
-            )
-
-
-def stamp(path: pathlib.Path) -> tuple[int, ...]:
-    """What changes whenever the file is replaced; empty if there is none."""
-    if not path.exists():
-        return ()
-    status = path.stat()
-    return status.st_ino, status.st_mtime_ns, status.st_size

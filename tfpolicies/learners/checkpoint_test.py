@@ -1,13 +1,16 @@
+import errno
 import json
 import pathlib
 import tempfile
 import warnings
 import zipfile
+from unittest import mock
 
 import gymnasium
 import keras
 import numpy as np
-from absl.testing import absltest
+import tensorflow as tf
+from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners, networks
@@ -98,9 +101,51 @@ class LoadPolicyTest(absltest.TestCase):
         self.rewrite("policy.keras", lambda data: data[:-100])
         with self.assertRaisesRegex(ValueError, "The policy in .* is cut short"):
             load_policy(self.path)
-        self.rewrite("checkpoint.json", lambda data: json.dumps({"format_version": 3}))
+        self.rewrite("checkpoint.json", lambda data: json.dumps({"format_version": 4}))
         with self.assertRaisesRegex(ValueError, "newer format"):
             load_policy(self.path)
+
+    def test_a_disk_that_fills_while_the_policy_is_written_leaves_the_last_checkpoint(self):
+        policy = self.save(actor())
+        with mock.patch.object(keras.saving, "save_model", side_effect=OSError(errno.ENOSPC, "")):
+            self.assertRaises(OSError, self.save, actor(width=3))
+        self.assert_same(load_policy(self.path), policy)
+
+
+class MakeupTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.path = pathlib.Path(
+            self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip"
+        )
+
+    def make(self, activation="tanh", optimizer=keras.optimizers.SGD, momentum=0.9):
+        torso = keras.Sequential([keras.layers.Dense(2, activation)])
+        learner = learners.Learner(
+            tfpolicies.ActorPolicy(ENV.observation_space, ENV.action_space, torso)
+        )
+        options = {"momentum": momentum} if optimizer is keras.optimizers.SGD else {}
+        learner.optimizer = learners.Optimizer(
+            optimizer(**options), learner.policy.trainable_variables
+        )
+        learner.parts = {0: tf.Variable(0.0), "keys that cannot be sorted": tf.Variable(0.0)}
+        return learner
+
+    @parameterized.parameters(
+        ({"activation": "sigmoid"}, 'policy/torso/layers/1/activation: .*"tanh", and .*"sigmoid"'),
+        ({"optimizer": keras.optimizers.RMSprop}, "optimizer: .*SGD, and this learner has RMSprop"),
+    )
+    def test_other_parts_of_the_same_shapes_are_refused(self, changes, message):
+        self.make().save(self.path)
+        self.assertRaisesRegex(ValueError, message, self.make(**changes).restore, self.path)
+
+    def test_every_variable_comes_back_or_none_does(self):
+        first, second = self.make(), self.make(momentum=0.5)
+        first.parts[0].assign(7.0)
+        first.save(self.path)
+        self.assertEqual(float(second.restore(self.path).parts[0]), 7)
+        second.later = tf.Variable(1.0)
+        self.assertRaisesRegex(ValueError, "does not fit the later", second.restore, self.path)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -15,22 +17,23 @@ import tree
 from tfpolicies._core import models, training
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
-from tfpolicies.learners import cloning_loss, compatibility, layer_warnings, replicas
-from tfpolicies.learners.callbacks import Callback, checked
+from tfpolicies._system.validation import such_that
+from tfpolicies.learners import cloning_loss, compatibility, layer_checks, replicas
 from tfpolicies.learners.cloning_units import OutputUnits
 from tfpolicies.learners.learner import Learner, Metrics
-from tfpolicies.learners.logger import Row
 from tfpolicies.learners.optimizer import OptimizerLike
-from tfpolicies.learners.settings import Count, Positive, Range, Settings
+from tfpolicies.learners.settings import Count, Positive, Settings
 from tfpolicies.networks.trained import hold_if_trained
 from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay import logs as reading
 from tfpolicies.replay.logs import Logs, Source
+from tfpolicies.runs.callbacks import Callback, checked
+from tfpolicies.runs.table import Row
 from tfpolicies.specs import Array, Nest, Spec
 
-_BELOW_ONE = Range("a number from 0 up to, and without, 1", lambda number: 0 <= number < 1)
-_MARGIN = Range("a number above 0 and below 0.5", lambda number: 0 < number < 0.5)
+_BELOW_ONE = such_that("a number from 0 up to, and without, 1", lambda number: 0 <= number < 1)
+_MARGIN = such_that("a number above 0 and below 0.5", lambda number: 0 < number < 0.5)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,8 +87,9 @@ class Cloning(Learner):
         **settings: Any,
     ) -> None:
         super().__init__(policy, None, seed, optimizer=optimizer, **settings)
-        layer_warnings.warn_of_keras_2(policy)
-        layer_warnings.warn_of_cells(policy)
+        if "gamma" in settings:
+            raise TypeError("gamma: Cloning reads no rewards, so it has nothing to discount.")
+        layer_checks.require_applied(policy)
         whole = _read(policy, logs, weights)
         longest = self.settings.sequence_length if policy.has_memory else 1
         self._length = min(longest, int(whole.lengths.max()))
@@ -142,6 +146,15 @@ class Cloning(Learner):
         ones = list(map(np.ones_like, self._units.factors))
         own = state.get("cloning", {"balances": False, "factors": ones})  # As 0.2 trained.
         self._balances, self._units.factors = own["balances"], own["factors"]
+
+    def _makeup(self) -> dict[str, str]:
+        """With other logs, or another split, it would score rows that it had trained on."""
+        return super()._makeup() | {"logs": f"the checksum {self._checksum}"}
+
+    @functools.cached_property
+    def _checksum(self) -> int:
+        leaves = tree.flatten([self._training.rows, self._training.lengths])
+        return sum(zlib.crc32(np.ascontiguousarray(leaf).data) for leaf in leaves)
 
     @property
     def _action_size(self) -> int:

@@ -23,6 +23,10 @@ GeneratorSeed: TypeAlias = "int | Sequence[int] | np.random.Generator | None"
 _logger = logging.getLogger(__name__)
 
 
+class Diverged(FloatingPointError):
+    """The fault lies with the weights, and not with the environment, so they must not be saved."""
+
+
 class Collector:
     """Acts through a `CompiledPolicy`; call `refresh` after the weights have changed.
 
@@ -176,13 +180,6 @@ class Collector:
         self._state = self._states.zeros(self._env.batch_shape)
         self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
 
-    # The training loop's names for the above.
-    _snapshot, _restore, _restart = get_state, set_state, restart
-    _given_env = property(lambda self: self.env)
-    _actor = property(lambda self: self.actor)
-    _statistics = property(lambda self: self.statistics)
-    _collecting = property(lambda self: self.is_collecting)
-
     def _count_episodes(self, rollout: dict[str, Nest]) -> None:
         valid = rollout["valid"]
         increments = np.empty((*valid.shape, 2))
@@ -207,7 +204,7 @@ def _explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:
     """LiteRT only gives a NaN log-prob; the live policy says what is wrong."""
     require_finite(observation, "observation")
     policy.act(observation)
-    raise FloatingPointError("The policy's log-prob is not finite: its weights have diverged.")
+    raise Diverged("The policy's log-prob is not finite: its weights have diverged.")
 
 
 def require_finite(values: Nest, name: str) -> None:

@@ -12,9 +12,10 @@ import tensorflow_probability as tfp
 from tfpolicies._core import masks, models
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
-from tfpolicies._system.notices import warn_once
 from tfpolicies.distributions import WithLatent
+from tfpolicies.environments import statistics
 from tfpolicies.learners.collector import Collector
+from tfpolicies.networks import encodings
 from tfpolicies.networks.branches import padded_sets
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import Normalizer
@@ -63,7 +64,7 @@ def require_likelihood_ratios(policy: Policy, learner: str, kl_cost: float) -> N
         raise ValueError("kl_cost: only a LatentPolicy has a KL to a prior.")
     example = example_distribution(policy) if kl_cost else None
     if isinstance(example, WithLatent) and example.prior is None and example.posterior.noise_size:
-        warn_once(f"kl_cost does nothing: the encoder's {example.posterior.name} has no prior.")
+        raise ValueError(f"kl_cost: the encoder's {example.posterior.name} has no prior.")
     try:
         policy.check_likelihood_ratios()
     except ValueError as error:
@@ -127,17 +128,17 @@ def normalizes(model: keras.Layer) -> bool:
 
 
 def critic_options(policy: Policy) -> dict[str, Any]:
-    """The options with which a critic reads observations as the policy does."""
+    """The options with which a critic reads observations as the policy does, and scales them."""
     encoders = [part for part in compat.all_layers(policy) if isinstance(part, Encoder)]
     given = {
         (_within_observation(path), spec): encoding
         for encoder in encoders
         for path, spec, encoding in encoder.given_encodings()
     }
-    layout, encodings = Layout(policy.observation_spec, "observation"), {}
+    layout, named = Layout(policy.observation_spec, "observation"), {}
     for path, spec in zip(layout.paths, layout.specs, strict=True):
         if encoding := given.get((_within_observation(path), spec)):
-            encodings[path] = encoding
+            named[path] = encoding
     readers = {
         _within_observation(path): layer
         for encoder in encoders
@@ -150,9 +151,9 @@ def critic_options(policy: Policy) -> dict[str, Any]:
     }
     normalizers = [part for part in compat.all_layers(policy) if isinstance(part, Normalizer)]
     return {
-        "normalize": bool(normalizers),
+        "normalize": True if any(not each.is_automatic for each in normalizers) else "auto",
         "magnify_sparse": all(each.magnify_sparse for each in normalizers),
-        "encodings": encodings or None,
+        "encodings": named or None,
         "preprocessors": preprocessors or None,
         "observation_keys": _without_unread_tables(policy, encoders),
     }
@@ -177,6 +178,18 @@ def _without_unread_tables(policy: Policy, encoders: list[Encoder]) -> list[Path
     ]
     hidden = {*unread, *masks.Masks(layout, None, masks.DEFAULT_KEY).paths}
     return [path for path in layout.paths if path not in hidden] if unread else None
+
+
+def env_id(env: object) -> str | None:
+    """The id under which the environment, or the first of several, was made."""
+    specs = (getattr(getattr(x, "unwrapped", x), "spec", None) for x in statistics.layers(env))
+    return next(filter(None, (getattr(spec, "id", None) for spec in specs)), None)
+
+
+def has_pictures(observation_spec: Nest) -> bool:
+    """Whether a policy would, by default, put any of the observation through a `ConvNet`."""
+    specs = Layout(observation_spec, "observation").specs
+    return any(encodings.choose(spec, "auto", normalize=True) == "image" for spec in specs)
 
 
 def has_images(policy: Policy) -> bool:

@@ -17,7 +17,7 @@ from tfpolicies.specs import Spec
 from tfpolicies.testing import CountingEnv
 
 _OBSERVED, _ACTION = CountingEnv().observation_space, spaces.Box(0, 4, (2,))
-_ON_POLICY = dict(rollout_steps=8, batch_size=8, epochs=1, xla=False)
+_ON_POLICY = dict(rollout_steps=8, batch_size=8, epochs=1, target_kl=None, xla=False)
 
 
 def _env():
@@ -34,7 +34,7 @@ def _pool():
 
 def _sac(policy=None, env=None, **options):
     critic = values.ActionValue(_OBSERVED, _ACTION, networks.MLP((4,)))
-    settings = dict(learning_starts=0, batch_size=4, xla=False)
+    settings = dict(learning_starts=0, rollout_steps=1, updates=1, batch_size=4, xla=False)
     return learners.SAC(policy or _policy(), env, critic=critic, **settings, **options)
 
 
@@ -161,7 +161,7 @@ class CustomLearnerTest(parameterized.TestCase):
         learner = learners.PPO(policy, _env(), optimizer=optimizer, **_ON_POLICY)
 
         def distance_moved():
-            variables = [*policy.weights, *learner.critic.weights]
+            variables = [*policy.trainable_weights, *learner.critic.trainable_weights]
             before = [each.numpy() for each in variables]
             learner.learn(8)
             return float(tf.linalg.global_norm([new - old for new, old in zip(variables, before)]))
@@ -198,7 +198,7 @@ class CustomLearnerTest(parameterized.TestCase):
         ).collect(300)
         pool.add_rollout({**rollout, "reward": -np.abs(rollout["action"] - 3).sum(-1)})
         critic = values.ActionValue(_OBSERVED, _ACTION, networks.MLP((32,)))
-        settings = dict(gamma=0.0, learning_rate=0.01, batch_size=32, temperature=0.1)
+        settings = dict(gamma=0.0, learning_rate=0.01, batch_size=32, actor_delay=1)
         learner = learners.SAC(_policy(normalize=True), pool=pool, critic=critic, **settings)
         action = learner.learn(400).policy.actions([1.0], deterministic=True)
         np.testing.assert_allclose(action, 3, atol=0.3)

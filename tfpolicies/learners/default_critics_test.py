@@ -6,9 +6,17 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import learners, networks
+from tools import suite
 
 _ON_POLICY = {"rollout_steps": 8, "batch_size": 8, "epochs": 1, "xla": False}
-_OFF_POLICY = {"learning_starts": 8, "batch_size": 4, "capacity": 32, "xla": False}
+_OFF_POLICY = {
+    "learning_starts": 8,
+    "rollout_steps": 1,
+    "batch_size": 4,
+    "capacity": 32,
+    "xla": False,
+}
+_LEARNERS = [("PPO", _ON_POLICY), ("TRPO", _ON_POLICY), ("SAC", _OFF_POLICY)]
 
 
 def setUpModule():
@@ -53,7 +61,7 @@ def _policy():
 
 
 class SetsTest(parameterized.TestCase):
-    @parameterized.parameters(("PPO", _ON_POLICY), ("TRPO", _ON_POLICY), ("SAC", _OFF_POLICY))
+    @parameterized.parameters(_LEARNERS[: 3 if suite.IS_LONG else 1])
     def test_default_critic_ignores_order_and_padding(self, name, settings):
         learner = getattr(learners, name)(_policy(), _Jobs(), **settings)
         critic = learner.critics[1] if name == "SAC" else learner.critic

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from tfpolicies import ActorPolicy, ReplayPool, heads, learners, networks, values
 from tfpolicies.learners import compatibility
+from tools import suite
 
 _TABLE = np.int8([[1, 1, 0], [0, 1, 1]])
 
@@ -28,13 +29,15 @@ class _Matching(gymnasium.Env):
 
 
 class DependentTest(parameterized.TestCase):
+    @suite.long
     @parameterized.parameters(
         (learners.PPO, 1024, dict(rollout_steps=128, learning_rate=3e-3, entropy_cost=0.01)),
         (learners.TRPO, 1024, dict(rollout_steps=128, max_kl=0.05)),
         (
             learners.SAC,
             400,
-            dict(batch_size=32, learning_rate=3e-3, temperature=0.1, learn_temperature=False),
+            suite.PLAIN_SAC
+            | dict(batch_size=32, learning_rate=3e-3, temperature=0.1, learn_temperature=False),
         ),
     )
     def test_it_learns(self, kind, steps, settings):
@@ -44,11 +47,11 @@ class DependentTest(parameterized.TestCase):
             env.observation_space, env.action_space, networks.MLP((8,), "tanh"),
             depends_on={"amount": ["target"]},
         )  # fmt: skip
-        before = policy.get_weights()
+        before = [each.numpy() for each in policy.trainable_weights]
         kind(policy, env, **settings).learn(steps)
         rewarded = {"target": [0, 1], "amount": [1, 2]}
         self.assertGreater(np.sum(policy.distribution(env.reset()[0]).prob(rewarded)), 0.85)
-        for old, new in zip(before, policy.weights, strict=True):
+        for old, new in zip(before, policy.trainable_weights, strict=True):
             self.assertFalse(np.array_equal(old, new.numpy()), new.path)
 
     def test_the_default_critic_ignores_the_order_and_the_padding_of_a_table(self):

@@ -121,11 +121,6 @@ def longest_episode(env: gym_api.Env, max_steps: int | None) -> int | None:
     return None if gym_api.has_time_limit(env) else DEFAULT_CUT
 
 
-def play(*arguments: Any, warn: object, **options: Any) -> dict[str, Nest]:
-    """The flat entries of `play_episodes`."""
-    return {name: x for name, x in play_episodes(*arguments, **options).items() if name != "info"}
-
-
 def _act(
     actor: Actor, observation: Nest, state: Nest, options: dict[str, Any]
 ) -> tuple[Nest, Nest]:

@@ -13,8 +13,8 @@ from tfpolicies import networks
 from tfpolicies._system.notices import warn_once
 from tfpolicies.environments import adapters, statistics
 from tfpolicies.environments.goals import changing_wrapper, goal_functions
-from tfpolicies.learners import soft_values
 from tfpolicies.learners.collector import Collector
+from tfpolicies.learners.sac import soft_values
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.replay import hindsight
 from tfpolicies.replay.hindsight import ACHIEVED, DESIRED, Hindsight

@@ -15,7 +15,8 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import learners, networks, testing, values
 from tfpolicies._core import foreign
-from tfpolicies._system import notices
+from tfpolicies.runs import archive
+from tools import suite
 
 _OBSERVED, _ACTION = spaces.Box(0, np.inf, (1,)), spaces.Box(0, 4, (2,))
 _KINDS = (learners.PPO, learners.TRPO, learners.SAC)
@@ -24,15 +25,23 @@ _KINDS = (learners.PPO, learners.TRPO, learners.SAC)
 def _learner(kind, torso=None, critic_torso=None, offset=0.0, critic_options=None, **settings):
     env = testing.CountingEnv(action_space=_ACTION)
     env = gymnasium.wrappers.TransformObservation(env, lambda x: x + offset, _OBSERVED)
-    policy = tfpolicies.ActorPolicy(_OBSERVED, _ACTION, torso or networks.MLP((2,), "tanh"))
-    options = {"torso": critic_torso or networks.MLP((2,)), **(critic_options or {})}
+    policy = tfpolicies.ActorPolicy(
+        _OBSERVED, _ACTION, torso or networks.MLP((2,), "tanh"), normalize=False
+    )
+    options = {
+        "normalize": False,
+        "torso": critic_torso or networks.MLP((2,)),
+        **(critic_options or {}),
+    }
     if kind is learners.SAC:
         critic = values.ActionValue(_OBSERVED, _ACTION, **options)
-        settings = {"learning_starts": 0, **settings}
+        settings = {**suite.PLAIN_SAC, "learning_starts": 0, **settings}
     else:
         critic = values.StateValue(_OBSERVED, **options)
         settings = {"rollout_steps": 8, "epochs": 4, **settings}
-    return kind(policy, env, critic=critic, batch_size=8, learning_rate=0.02, xla=False, **settings)
+        settings |= {"target_kl": None} if kind is learners.PPO else {}
+    settings |= {"batch_size": 8, "learning_rate": 0.02, "xla": False}
+    return kind(policy, env, critic=critic, **settings)
 
 
 def _dense(start, **options):
@@ -48,26 +57,13 @@ class _Doubling(keras.layers.Layer):
 
 
 class _Keras2(keras.layers.Layer):
-    def __init__(self, frozen=False, **kwargs):
+    def __init__(self, frozen=False, constraint="non_neg", **kwargs):
         super().__init__(**kwargs)
         self.frozen = frozen
-        self.inner = tf_keras.layers.Dense(2, trainable=not frozen, kernel_constraint="non_neg")
+        self.inner = tf_keras.layers.Dense(2, trainable=not frozen, kernel_constraint=constraint)
 
     def call(self, inputs):
         return self.inner(inputs)
-
-
-class _Traced(keras.layers.Layer):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.dense, self.dropout = _dense(1.0, activity_regularizer="l2"), keras.layers.Dropout(0.5)
-
-    def build(self, shape):
-        self.dense.build(shape)
-
-    @tf.function
-    def call(self, inputs, training=False):
-        return self.dropout(self.dense(inputs), training=training)
 
 
 def _wave(inputs):
@@ -78,26 +74,24 @@ class KerasFeaturesTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         keras.utils.set_random_seed(0)
-        notices.warn_once.cache_clear()
 
     @parameterized.product(kind=_KINDS, option=("kernel_regularizer", "activity_regularizer"))
     def test_a_strong_regulariser_shrinks_the_actor_and_the_critic(self, kind, option):
+        if not suite.IS_LONG and (kind is learners.TRPO) == (option == "activity_regularizer"):
+            self.skipTest("make test-long runs this")
         torsos = [_dense(2.0, **{option: keras.regularizers.L2(1000)}) for _ in range(2)]
         learner = _learner(kind, *torsos).learn(16)
         torsos += [learner.critics[1]] if kind is learners.SAC else []
         for torso in torsos:
             self.assertLess(np.max(torso.weights[0][:1]), 1.9)
 
-    @parameterized.parameters(*_KINDS)
-    def test_a_constraint_is_applied_or_named(self, kind):
+    @parameterized.parameters([(kind,) for kind in _KINDS[: 3 if suite.IS_LONG else 1]])
+    def test_a_constraint_is_applied_or_refused(self, kind):
         torsos = [_dense(-1.0, kernel_constraint="non_neg") for _ in range(2)]
-        if kind is learners.TRPO:
-            with self.assertLogs("tfpolicies", "WARNING") as logs:
-                _learner(kind, *torsos).learn(8)
-            self.assertIn("TRPO cannot apply the constraint", logs.output[0])
-            del torsos[0]
-        else:
-            _learner(kind, *torsos).learn(8)
+        with self.assertRaisesRegex(ValueError, "TRPO cannot apply the constraint"):
+            _learner(learners.TRPO, _dense(-1.0, kernel_constraint="non_neg"))
+        torsos = torsos[1:] if kind is learners.TRPO else torsos
+        _learner(kind, *[None, *torsos][-2:]).learn(8)
         for torso in torsos:
             self.assertGreaterEqual(np.min(torso.kernel), 0)
 
@@ -114,7 +108,7 @@ class KerasFeaturesTest(parameterized.TestCase):
             np.testing.assert_array_equal(critic.non_trainable_weights[0], 7)
         self.assertLen({float(critic([1.0], [1.0, 1.0])) for critic in critics}, 4)
 
-    @parameterized.parameters(*_KINDS)
+    @parameterized.parameters([(kind,) for kind in _KINDS[0 if suite.IS_LONG else 2 :]])
     def test_batch_statistics_are_learned_where_the_loss_allows(self, kind):
         actor, critic = (keras.layers.BatchNormalization(momentum=0.1) for _ in range(2))
         if kind is learners.SAC:
@@ -122,10 +116,8 @@ class KerasFeaturesTest(parameterized.TestCase):
             target = learner.target_critics[0].non_trainable_weights[0]
             np.testing.assert_allclose([actor.moving_mean[0], target[0]], 1001, atol=2)
         else:
-            with self.assertLogs("tfpolicies", "WARNING") as logs:
-                _learner(kind, actor, critic, offset=1000.0).learn(16)
-            self.assertLen(logs.output, 1)
-            self.assertIn("the policy's BatchNormalization in inference mode", logs.output[0])
+            actor.trainable = False
+            _learner(kind, actor, critic, offset=1000.0).learn(16)
             self.assertEqual(actor.moving_mean[0], 0)
         np.testing.assert_allclose(critic.moving_mean[0], 1001, atol=2)
 
@@ -142,31 +134,42 @@ class KerasFeaturesTest(parameterized.TestCase):
         self.assertEqual(results[0], results[3])
         self.assertLen(set(results), 3)
 
-    def test_a_critic_that_shares_a_layer_stays_in_inference_mode_and_says_so(self):
-        shared, own = keras.layers.Dense(2), keras.layers.BatchNormalization()
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            _learner(learners.PPO, shared, keras.Sequential([shared, own]), offset=9.0).learn(8)
-        self.assertIn("the critic's BatchNormalization in inference mode", logs.output[0])
-        np.testing.assert_array_equal(own.moving_mean, 0)
+    def test_what_cannot_be_applied_is_refused(self):
+        shared, batch_norm = keras.layers.Dense(2), keras.layers.BatchNormalization
+        cell = networks.Recurrent(cell=keras.layers.GRUCell(2, dropout=0.5))
+        for message, kind, *torsos in [
+            ("the policy's BatchNormalization in training mode", learners.PPO, batch_norm()),
+            ("the policy's Dropout", learners.TRPO, keras.layers.Dropout(0.5)),
+            (
+                "the critic's BatchNorm",
+                learners.PPO,
+                shared,
+                keras.Sequential([shared, batch_norm()]),
+            ),
+            ("cells always run in inference mode.*dropout", learners.SAC, cell),
+            ("belong to Keras 2", learners.SAC, _Keras2()),
+        ]:
+            self.assertRaisesRegex(ValueError, message, _learner, kind, *torsos)
 
-    def test_a_frozen_keras_2_layer_stays_and_another_s_constraint_is_named(self):
+    def test_a_frozen_keras_2_layer_stays(self):
         encoder = _Keras2(frozen=True)
         encoder(tf.ones([1, 1]))
         encoder.inner.kernel.assign([[7.0, 7.0]])
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            learner = _learner(learners.SAC, _Keras2(), critic_options={"preprocessors": encoder})
-        self.assertIn("belong to Keras 2", "".join(logs.output))
+        learner = _learner(learners.SAC, critic_options={"preprocessors": encoder})
         for critic in (*learner.learn(4).critics, *learner.target_critics):
             self.assertIn([[7, 7]], [each.tolist() for each in critic.get_weights()])
 
     def test_a_checkpoint_without_a_layer_s_own_variables_restores(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
-        with mock.patch.object(foreign, "unlisted_variables", lambda _: []):  # As in release 0.1.
-            old = _learner(learners.PPO, None, _Keras2()).learn(8)
+        with (  # As in release 0.1.
+            mock.patch.object(foreign, "unlisted_variables", lambda _: []),
+            mock.patch.object(archive, "FORMAT_VERSION", 1),
+        ):
+            old = _learner(learners.PPO, None, _Keras2(constraint=None))
             old.save(path)
         with self.assertLogs("tfpolicies", "WARNING") as logs:
-            new = _learner(learners.PPO, None, _Keras2()).restore(path)
-        self.assertIn("release 0.1 did not save", logs.output[-1])
+            new = _learner(learners.PPO, None, _Keras2(constraint=None)).restore(path)
+        self.assertIn("0.1 did not save", logs.output[-1])
         np.testing.assert_equal(new.policy.get_weights(), old.policy.get_weights())
 
     def test_adapted_preprocessors_survive_cloning_and_saving(self):
@@ -181,19 +184,6 @@ class KerasFeaturesTest(parameterized.TestCase):
         for copy in (learners.clone(critic), tfpolicies.load(path)):
             np.testing.assert_array_equal(copy(rows), critic(rows))
 
-    def test_a_layer_with_a_graph_of_its_own_trains_after_a_warning(self):
-        torso = _Traced()
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            _learner(learners.PPO, None, torso).learn(8)
-        self.assertIn("Remove the decorator", logs.output[0])
-        self.assertTrue(np.any(torso.dense.kernel.numpy() != 1))
-
-    def test_dropout_in_a_cell_is_named(self):
-        torso = networks.Recurrent(cell=keras.layers.GRUCell(2, dropout=0.5))
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            _learner(learners.PPO, None, torso).learn(8)
-        self.assertRegex(logs.output[0], "cells always run in inference mode.*dropout")
-
     def test_a_rollout_that_no_length_divides_is_padded_into_sequences(self):
         env = testing.MemoryEnv(delay=2)
         policy = tfpolicies.ActorPolicy(
@@ -201,10 +191,12 @@ class KerasFeaturesTest(parameterized.TestCase):
         )
         settings = dict(rollout_steps=257, batch_size=512, epochs=1, xla=False)
         learner = learners.PPO(policy, env, **settings)
-        unrolled, unroll = [], policy.unroll
-        policy.unroll = lambda x, *a, **k: unrolled.append(tuple(x.shape[:2])) or unroll(x, *a, **k)
-        self.assertLess(learner.learn(257).history[-1]["kl"], 1e-6)
-        self.assertEqual(unrolled[0], (17, 16))
+        unroll = tfpolicies.Policy.unroll
+        with mock.patch.object(
+            tfpolicies.Policy, "unroll", autospec=True, side_effect=unroll
+        ) as spy:
+            self.assertLess(learner.learn(257).history[-1]["kl"], 1e-6)
+        self.assertEqual(spy.call_args_list[0].args[1].shape[:2], (17, 16))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import tfpolicies
 from tfpolicies import learners, networks, values
 from tfpolicies.learners import checkpoint
 from tfpolicies.testing import CountingEnv
+from tools import suite
 
 ROLLOUT = {"sac": 1, "ppo": 16, "trpo": 24}
 
@@ -42,6 +43,8 @@ def build(name, weights_seed=0):
             batch_size=8,
             n_step=2,
             capacity=16,
+            rollout_steps=1,
+            xla=suite.IS_LONG,
         )
     settings = dict(rollout_steps=8, batch_size=8, epochs=1, normalize_rewards=True, xla=False)
     if name == "ppo":
@@ -68,9 +71,9 @@ class Eventful(gymnasium.Wrapper):
         return observation, self.event() or reward if self.left == 0 else reward, *rest
 
 
-def small_ppo(env, width=4):
+def small_ppo(env, width=4, **settings):
     policy = tfpolicies.ActorPolicy(env.observation_space, env.action_space, networks.MLP((width,)))
-    return learners.PPO(policy, env, rollout_steps=8, epochs=1, xla=False)
+    return learners.PPO(policy, env, rollout_steps=8, epochs=1, xla=False, **settings)
 
 
 class LearnerTest(parameterized.TestCase):
@@ -79,6 +82,7 @@ class LearnerTest(parameterized.TestCase):
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.checkpoint = self.folder / "checkpoint.zip"
 
+    @suite.long
     def test_resuming_in_a_new_process_changes_nothing(self):
         for name, steps in ROLLOUT.items():
             learner = build(name).learn(10 * steps)
@@ -98,6 +102,14 @@ class LearnerTest(parameterized.TestCase):
             if name == "sac":
                 np.testing.assert_equal(*(x["pool"].last_n_batch(16) for x in (whole, resumed)))
 
+    def test_recurrent_ppo_resumes_bit_for_bit(self):
+        learner = build("ppo").learn(32)
+        learner.save(self.checkpoint)
+        whole = learner.learn(32).policy.get_weights()
+        np.testing.assert_equal(
+            learner.restore(self.checkpoint).learn(32).policy.get_weights(), whole
+        )
+
     def test_ctrl_c_saves_and_writes_every_file(self):
         learner = small_ppo(Eventful(12, lambda: signal.raise_signal(signal.SIGINT)))
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -114,7 +126,7 @@ class LearnerTest(parameterized.TestCase):
         events = b"".join(path.read_bytes() for path in self.folder.glob("tensorboard/events*"))
         self.assertIn(b"value_loss", events)
         with self.assertRaisesRegex(FileExistsError, "holds a run"):
-            small_ppo(CountingEnv()).learn(8).learn(8, directory=self.folder)
+            small_ppo(CountingEnv()).learn(8, directory=self.folder)
 
     def test_ctrl_c_saves_when_it_also_ends_the_environment(self):
         def die():
@@ -127,9 +139,11 @@ class LearnerTest(parameterized.TestCase):
             small_ppo(Eventful(12, die)).learn(800, directory=self.folder)
         self.assertEqual(checkpoint.read(self.checkpoint)["steps"], 8)
 
-    @parameterized.parameters((np.nan, "non-finite reward"), (1e38, "diverged by step 16"))
-    def test_a_non_finite_number_keeps_the_last_good_checkpoint(self, reward, message):
-        learner = small_ppo(Eventful(12, lambda: reward))
+    def test_a_diverged_update_keeps_the_last_good_checkpoint(self):
+        learner, message = (
+            small_ppo(Eventful(12, lambda: 1e38), normalize_rewards=False),
+            "by step 16",
+        )
         with self.assertRaisesRegex(FloatingPointError, message):
             learner.learn(80, directory=self.folder, checkpoint_seconds=0)
         self.assertEqual(learner.restore(self.checkpoint).steps, 8)
@@ -141,7 +155,9 @@ class LearnerTest(parameterized.TestCase):
             change = lambda _: np.random.default_rng().random(1, np.float32)
             return gymnasium.wrappers.TransformObservation(env, change, env.observation_space)
 
-        small_ppo(noisy()).learn(8).save(self.checkpoint)
+        first = small_ppo(noisy())
+        first.collect(8)
+        first.save(self.checkpoint)
         env = noisy()
         env.step = lambda action: self.fail("An old action was sent, though it may be illegal now.")
         with self.assertLogs("tfpolicies", "WARNING"):

@@ -7,6 +7,7 @@ import pathlib
 import resource
 import signal
 import tempfile
+import time
 from unittest import mock
 
 import gymnasium
@@ -15,7 +16,9 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners, networks, values
+from tfpolicies._system import signals
 from tfpolicies.learners import checkpoint
+from tfpolicies.runs import curve, table
 from tfpolicies.testing import CountingEnv
 
 
@@ -60,7 +63,7 @@ def _policy(env):
 def _sac():
     env = gymnasium.make("Pendulum-v1")
     critic = values.ActionValue(env.observation_space, env.action_space, networks.MLP((2,)))
-    return learners.SAC(_policy(env), env, critic=critic, capacity=100)
+    return learners.SAC(_policy(env), env, critic=critic, capacity=100, rollout_steps=1)
 
 
 class LoopTest(parameterized.TestCase):
@@ -68,6 +71,7 @@ class LoopTest(parameterized.TestCase):
         super().setUp()
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.checkpoint, self.table = self.folder / "checkpoint.zip", self.folder / "metrics.csv"
+        self.enter_context(mock.patch.object(curve, "draw"))  # It is slow.
 
     def handle(self, number, handler):
         self.addCleanup(signal.signal, number, signal.signal(number, handler))
@@ -102,10 +106,31 @@ class LoopTest(parameterized.TestCase):
             Idle(Eventful(10, mock.Mock(side_effect=kind))).learn(800, directory=self.folder)
         self.assertEqual(Idle().restore(self.checkpoint).learn(4, directory=self.folder).steps, 12)
 
-    def test_a_failure_before_any_progress_writes_no_checkpoint(self):
-        with self.assertRaises(ValueError):
-            Idle(Eventful(2, mock.Mock(side_effect=ValueError))).learn(8, directory=self.folder)
-        self.assertFalse(self.checkpoint.exists())
+    def test_a_resume_gets_past_a_nan_that_the_seed_decides(self):
+        class Glitch(CountingEnv):
+            def step(self, action):
+                observation, _, *rest = super().step(action)
+                return observation, np.nan if self.np_random.random() < 0.1 else 1.0, *rest
+
+        learner, failures = Idle(Glitch()), 0
+        while learner.steps < 40 and failures < 40:
+            try:
+                learner.learn(40 - learner.steps, directory=self.folder)
+            except FloatingPointError:
+                failures += 1
+                learner.restore(self.checkpoint)
+        self.assertEqual(learner.steps, 40)
+        self.assertGreater(failures, 0)
+
+    def test_sigterm_saves_while_the_environment_hangs(self):
+        def hang():
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(600)
+
+        self.handle(signal.SIGTERM, signal.SIG_DFL)
+        with mock.patch.object(signals, "_PATIENCE_SECONDS", 0.1), self.assertRaises(SystemExit):
+            Idle(Eventful(10, hang)).learn(800, directory=self.folder)
+        self.assertEqual(checkpoint.read(self.checkpoint)["steps"], 8)
 
     def test_a_second_learner_is_refused_while_the_first_runs(self):
         def intrude():
@@ -120,14 +145,12 @@ class LoopTest(parameterized.TestCase):
     def test_a_learner_that_was_overtaken_is_refused(self):
         slow = Idle().learn(4, directory=self.folder)
         Idle().restore(self.checkpoint).learn(40, directory=self.folder)
-        with self.assertRaisesRegex(FileExistsError, "to step 44"):
+        with self.assertRaisesRegex(FileExistsError, "does not go on from"):
             slow.learn(4, directory=self.folder)
         self.assertEqual(slow.restore(self.checkpoint).learn(4, directory=self.folder).steps, 48)
 
-    def test_a_learning_rate_of_zero_is_announced(self):
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            Idle(decay_steps=7).learn(12)
-        self.assertIn("the learning rate is 0", logs.output[0])
+    def test_steps_far_past_the_decay_are_refused(self):
+        self.assertRaisesRegex(ValueError, "run out by step 7", Idle(decay_steps=7).learn, 12)
 
     def test_checkpoints_leave_the_latest_experience_to_be_saved(self):
         rebuilt = _sac().pool
@@ -162,7 +185,7 @@ class LoopTest(parameterized.TestCase):
                 except ValueError as error:
                     self.assertIn(f"{self.checkpoint} is not a checkpoint, or is dam", str(error))
                 else:
-                    np.testing.assert_equal(found, {"format_version": 2, **state})
+                    np.testing.assert_equal(found, {"format_version": 3, **state})
         checkpoint.write(self.checkpoint, state)
         with self.assertRaisesRegex(ValueError, "it lacks collector"):
             Idle().restore(self.checkpoint)
@@ -193,8 +216,6 @@ class LoopTest(parameterized.TestCase):
         self.assertEqual(found, [("1000", "1"), ("2000", "1"), ("3000", "1")])
 
     def test_a_full_disk_is_named_and_tears_no_line(self):
-        from tfpolicies.learners import table
-
         rows = [{"steps": 1000}]
         written = table.Table(self.table, rows, ["steps"])
         rows.append({"steps": 2000})

@@ -14,7 +14,8 @@ import tree
 from tfpolicies import distributions, networks, values
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, formulas, layer_warnings, replicas, scaling
+from tfpolicies.learners import compatibility, formulas, layer_checks, replicas, scaling
+from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
 from tfpolicies.learners.settings import Count, Fraction, Settings, Weight
@@ -30,8 +31,10 @@ class OnPolicySettings(Settings):
     """Adds to `Settings`.
 
     Attributes:
-        rollout_steps: The steps of each environment between updates.
-        batch_size: The steps in a minibatch, on each worker.
+        rollout_steps: The steps of each environment between updates. Default: their share of
+            2,048, or of 1,024 with pictures, and at least 8.
+        batch_size: The steps in a minibatch, on each worker. Default: 256, or a 32nd of a larger
+            rollout.
         epochs: The passes over each rollout.
         gae_lambda: The decay of generalised advantage estimation.
         sequence_length: How far gradients flow back in time. A last, shorter sequence is padded.
@@ -42,19 +45,20 @@ class OnPolicySettings(Settings):
     """
 
     rollout_steps: Count = 2048
-    batch_size: Count = 64
+    batch_size: Count = 256
     epochs: Count = 10
     gae_lambda: Fraction = 0.95
     sequence_length: Count | None = None
     kl_cost: Weight = 0.0
     normalize_advantages: bool = True
-    normalize_rewards: bool = False
+    normalize_rewards: bool = True
 
 
 class OnPolicyLearner(Learner):
     """A subclass sets the attributes below, and implements `_update` and `_train_step`."""
 
     settings: OnPolicySettings
+    collector: Collector
     _optimizer: Optimizer
     _metric_names: Sequence[str]
 
@@ -82,22 +86,23 @@ class OnPolicyLearner(Learner):
             self.critic = _default_critic(policy) if critic is None else critic
         compatibility.require_critic(self.critic, values.StateValue, policy)
         self._normalizers = scaling.Normalizers((policy, self.critic), self._replicas.gather)
-        settings, num_envs = self.settings, self.collector.num_envs
+        layer_checks.require_one_mode(policy, name)
+        layer_checks.require_applied(policy, self.critic)
+        # Training mode in a layer that it shares would change the policy under the ratios.
+        shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
+        self._critic_is_apart = not shares_layers
+        if shares_layers:
+            layer_checks.require_one_mode(self.critic, name)
+        self._critic_state = [x.numpy() for x in self.critic.initial_state(self.collector.num_envs)]
+
+    def _set_up(self) -> None:
+        settings, policy = self.settings, self.policy
         has_memory = policy.state_spec != () or self.critic.state_spec != ()
         default_length = _sequence_length(settings.rollout_steps) if has_memory else 1
         self._sequence_length = min(
             settings.sequence_length or default_length, settings.rollout_steps
         )
-        layer_warnings.warn_of_inference_mode(policy, name)
-        layer_warnings.warn_of_keras_2(policy, self.critic)
-        layer_warnings.warn_of_cells(policy, self.critic)
-        # Training mode in a layer that it shares would change the policy under the ratios.
-        shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
-        self._critic_is_apart = not shares_layers
-        if shares_layers:
-            layer_warnings.warn_of_inference_mode(self.critic, name)
-        self._critic_state = [each.numpy() for each in self.critic.initial_state(num_envs)]
-        self._reward_scale = scaling.RewardScale(settings.gamma, num_envs)
+        self._reward_scale = scaling.RewardScale(settings.gamma, self.collector.num_envs)
         self._xla = not compatibility.has_images(policy) if settings.xla is None else settings.xla
         self._prepare = self.compile(self._make_batch, xla=self._xla)
         self._train_one = self.compile(self._train_on, xla=self._xla)
@@ -112,19 +117,30 @@ class OnPolicyLearner(Learner):
         raise NotImplementedError
 
     def iterate(self) -> TensorMetrics:
-        calibrating = not self.steps and compatibility.normalizes(self.policy)
-        rollout = self.collect(self.settings.rollout_steps)
-        if self.settings.normalize_rewards:
-            self._reward_scale.update(rollout, self._replicas.gather)
-            rollout["reward"] = self._reward_scale.normalize(rollout["reward"])
-        metrics: TensorMetrics = {}
-        if not calibrating:  # The first rollout only sets the normaliser's statistics.
-            batch, state = self._prepare(rollout, tuple(self._critic_state))
-            self._critic_state = [each.numpy() for each in state]
-            metrics = self._update(batch)
+        self._normalizers.begin()
+        length = self.settings.rollout_steps
+        rollout = self._scaled_rollout(length - self._calibrate(length))
+        batch, state = self._prepare(_padded(rollout, length), tuple(self._critic_state))
+        self._critic_state = [each.numpy() for each in state]
+        metrics = self._update(batch)
         # Only now, so that the update saw the very function that acted.
         self._normalizers.update(rollout["observation"])
         return metrics
+
+    def _calibrate(self, length: int) -> int:
+        """Spends the start of a run's first rollout on the statistics, and returns its steps."""
+        if self.steps or not self._normalizers or length == 1:
+            return 0
+        steps = max(length // 4, 1)
+        self._normalizers.update(self._scaled_rollout(steps)["observation"])
+        return steps
+
+    def _scaled_rollout(self, steps: int) -> dict[str, Nest]:
+        rollout = self.collect(steps)
+        if self.settings.normalize_rewards:
+            self._reward_scale.update(rollout, self._replicas.gather)
+            rollout["reward"] = self._reward_scale.normalize(rollout["reward"])
+        return rollout
 
     def _make_batch(self, steps: Nest, critic_state: Nest) -> tuple[TensorDict, Nest]:
         """Rows `[N T]` or sequences `[N T / L, L]` with advantages; and the critic's last state."""
@@ -187,11 +203,14 @@ class OnPolicyLearner(Learner):
         return tf.while_loop(lambda index, _: index < count, train, start, parallel_iterations=1)[1]
 
     def _train_on(self, batch: TensorDict, rows: tf.Tensor) -> TensorMetrics:
+        return replicas.total(self._train_step(self._minibatch(batch, rows)))
+
+    def _minibatch(self, batch: TensorDict, rows: tf.Tensor) -> TensorDict:
         rows = self._replicas.local_part(rows)
         minibatch = batch[tf.maximum(rows, 0)]
         not_padding = rows[:, None] >= 0 if self._sequence_length > 1 else rows >= 0
         minibatch |= {"valid": minibatch["valid"] & not_padding}
-        return replicas.total(self._train_step(self._weigh(minibatch)))
+        return self._weigh(minibatch)
 
     def _weigh(self, batch: TensorDict) -> TensorDict:
         """Adds each step's `weight` in a mean, and standardises the advantages."""
@@ -224,6 +243,7 @@ class OnPolicyLearner(Learner):
         return {"critic_state": self._critic_state, "reward_scale": self._reward_scale.get_state()}
 
     def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
+        self._normalizers.begin(is_restored=True)
         self._reward_scale.set_state(state["reward_scale"], episodes_continue)
         if episodes_continue:
             self._critic_state = state["critic_state"]
@@ -232,6 +252,16 @@ class OnPolicyLearner(Learner):
 def mean(batch: TensorDict, per_step: tf.Tensor) -> tf.Tensor:
     """This replica's part of the mean over the valid steps."""
     return tf.reduce_sum(batch["weight"] * per_step)
+
+
+def _padded(rollout: dict[str, Nest], length: int) -> dict[str, Nest]:
+    """A short rollout with copies of its last step, which have no weight: one graph serves both."""
+    count, times = len(rollout["valid"]), np.arange(length)
+    if count == length:
+        return rollout
+    padded = tree.map_structure(lambda leaf: leaf[np.minimum(times, count - 1)], rollout)
+    padded["valid"][count:], padded["truncated"][count - 1 :] = False, True
+    return padded
 
 
 def _sequence_length(rollout_steps: int) -> int:

@@ -9,10 +9,12 @@ import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies.learners import scaling
 from tfpolicies.testing import CountingEnv, MemoryEnv
+from tools import suite
 
 BOX = spaces.Box(-1, 1, (2,))
 OBSERVED = CountingEnv().observation_space
 TINY = dict(rollout_steps=16, batch_size=16, epochs=1, xla=False)
+FEW = slice(None if suite.IS_LONG else 2)
 
 
 def actor(action=BOX, head=None, torso=None, observed=OBSERVED, **options):
@@ -131,13 +133,13 @@ class LearningTest(parameterized.TestCase):
             self.assertTrue(np.isfinite(variable.numpy()).all(), variable.path)
             self.assertFalse(np.array_equal(variable.numpy(), old), variable.path)
 
-    @parameterized.named_parameters(CASES.items())
+    @parameterized.named_parameters([*CASES.items()][FEW])
     def test_ppo_starts_at_ratio_one_and_moves_every_weight(self, make):
         learner = learners.PPO(*make(), **{**TINY, "batch_size": 32}, entropy_cost=0.01)
         self.assert_all_move(learner)
         self.assertLess(abs(learner.history[-1]["kl"]), 1e-6)
 
-    @parameterized.parameters("masked_recurrent", "flow", "latent")
+    @parameterized.parameters(["flow", "latent", "masked_recurrent"][: 3 if suite.IS_LONG else 1])
     def test_trpo_stays_in_its_trust_region(self, name):
         learner = learners.TRPO(*CASES[name](), **TINY)
         self.assert_all_move(learner)
@@ -146,7 +148,9 @@ class LearningTest(parameterized.TestCase):
 
     def test_short_minibatch_with_equal_advantages(self):
         env = CountingEnv(1)
-        learner = learners.PPO(actor(env.action_space), env, rollout_steps=9, batch_size=4)
+        learner = learners.PPO(
+            actor(env.action_space), env, rollout_steps=9, batch_size=4, xla=False
+        )
         learner.learn(9)
         self.assertTrue(np.isfinite(list(learner.history[-1].values())).all())
         self.assertTrue(all(np.isfinite(each).all() for each in learner.policy.get_weights()))
@@ -154,17 +158,20 @@ class LearningTest(parameterized.TestCase):
     def test_trpo_reports_a_rejected_step_and_keeps_the_weights(self):
         env = gymnasium.wrappers.TransformReward(CountingEnv(1), lambda _: 0.0)
         learner = learners.TRPO(actor(env.action_space), env, **TINY)
-        before = learner.policy.get_weights()
+        before = [each.numpy() for each in learner.policy.trainable_weights]
         learner.learn(16)
         self.assertEqual(learner.history[-1]["accepted"], 0)
-        np.testing.assert_equal(learner.policy.get_weights(), before)
+        np.testing.assert_equal([each.numpy() for each in learner.policy.trainable_weights], before)
 
+    @suite.long
     def test_recurrent_ppo_remembers(self):
         env = MemoryEnv(delay=2)
         policy = actor(
             env.action_space, torso=networks.Recurrent(16), observed=env.observation_space
         )
-        learners.PPO(policy, env, rollout_steps=384, learning_rate=3e-3, epochs=4).learn(6000)
+        learners.PPO(
+            policy, env, rollout_steps=384, batch_size=64, learning_rate=3e-3, epochs=4
+        ).learn(6000)
         self.assertEqual(learners.evaluate(policy, env, 20).mean(), 1.0)
 
     def test_a_torso_that_xla_and_litert_refuse_still_trains(self):
@@ -178,6 +185,7 @@ class LearningTest(parameterized.TestCase):
             )
         self.assertIn("without XLA", str(logs.output))
 
+    @suite.long
     def test_a_frozen_deterministic_decoder_is_fine(self):
         policy = latent(decoder_head=heads.Deterministic())
         policy.decoder.trainable = False

@@ -117,18 +117,12 @@ class OptimizerFactory:
         # A variable, so that the rate can change without a new trace.
         self._rate, self._last_rate = tf.Variable(0.0, trainable=False), 0.0
 
-    def make(
-        self,
-        variables: Sequence[keras.Variable | tf.Variable],
-        epsilon: float,
-        weight_decay: float | None = None,
-    ) -> Optimizer:
+    def make(self, variables: Sequence[keras.Variable | tf.Variable], epsilon: float) -> Optimizer:
         """See `Learner.make_optimizer`."""
         given = self._given
         if given is None or isinstance(given, _Schedule):
             rate = self._rate.read_value if given is None else given
-            adam = keras.optimizers.Adam(rate, epsilon=epsilon, weight_decay=weight_decay)
-            return Optimizer(adam, variables)
+            return Optimizer(keras.optimizers.Adam(rate, epsilon=epsilon), variables)
         if given.built:
             given = _copy(given)
             # The config lacks what was set after the constructor, as by exclude_from_weight_decay.

@@ -18,6 +18,7 @@ from absl.testing import absltest
 import tfpolicies
 from tfpolicies import learners, networks, values
 from tfpolicies.learners import checkpoint
+from tools import suite
 
 # CartPole, whose second worker is killed once, in its third rollout.
 DOOMED = """
@@ -73,8 +74,10 @@ def work(folder):
     index = strategy.cluster_resolver.task_id
     keras.utils.set_random_seed(index)  # The strategy must make the weights agree.
     with strategy.scope():
-        ppo = build(learners.PPO, pendulum(), rollout_steps=16, batch_size=16, epochs=2)
-        sac = build(learners.SAC, pendulum(), learning_starts=4, batch_size=8)
+        ppo = build(
+            learners.PPO, pendulum(), rollout_steps=16, batch_size=16, epochs=2, target_kl=1e-5
+        )
+        sac = build(learners.SAC, pendulum(), learning_starts=4, batch_size=8, rollout_steps=1)
     ppo.learn(32).save(f"{folder}/before-{index}")
     collect = ppo.collector.collect
 
@@ -119,7 +122,12 @@ class ReplicasTest(absltest.TestCase):
 
         joined = tf.nest.map_structure(lambda *leaves: np.concatenate(leaves, axis=1), *rollouts)
         single = build(
-            learners.PPO, [pendulum(), pendulum()], rollout_steps=16, epochs=2, xla=False
+            learners.PPO,
+            [pendulum(), pendulum()],
+            rollout_steps=16,
+            epochs=2,
+            target_kl=1e-5,
+            xla=False,
         )
         single.restore(self.folder / "before-0")
         single.collector.collect = lambda _: {**joined, "state": ()}
@@ -130,6 +138,7 @@ class ReplicasTest(absltest.TestCase):
             both("ppo")[0]["variables"],
         )
 
+    @suite.long
     def test_a_killed_job_resumes_and_solves_cartpole(self):
         (self.folder / "doomed.py").write_text(DOOMED)
         run = self.folder / "run"

@@ -8,10 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpolicies._system import migrations
 from tfpolicies.learners import compatibility, replicas
+from tfpolicies.networks import trained
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.values.critics import Critic
+
+# A reward is wild if it is this many times as large as any other.
+_WILD = 1000.0
 
 
 def standardize(advantages: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -29,6 +34,22 @@ class Normalizers:
 
     def __init__(self, models: Iterable[Policy | Critic], gather: Callable[[Nest], Nest]) -> None:
         self._models, self._gather = list(filter(compatibility.normalizes, models)), gather
+        self._hold_trained()
+        self._has_begun = False
+
+    def __bool__(self) -> bool:
+        return bool(self._models)
+
+    def begin(self, is_restored: bool = False) -> None:
+        """Call this before any update, since weights may have been set after the constructor."""
+        if not (self._has_begun or is_restored):
+            self._hold_trained()
+        self._has_begun = True
+
+    def _hold_trained(self) -> None:
+        """A network that learned from raw numbers must go on seeing them."""
+        for model in self._models:
+            trained.hold_if_trained(model)
 
     def update(self, observations: Nest) -> None:
         if self._models:
@@ -38,13 +59,17 @@ class Normalizers:
 
 
 class RewardScale:
-    """Running statistics of the discounted return, by which rewards are divided."""
+    """Running statistics of the discounted return, by which rewards are divided.
+
+    A wild reward is left out of them, until a second one of its size shows that it belongs.
+    """
 
     def __init__(self, gamma: float, num_envs: int) -> None:
         self._gamma = gamma
         self._moments = np.zeros(3)  # The count, sum and sum of squares of all returns so far.
         self._returns = np.zeros(num_envs)  # Of each environment's running episode.
-        self._largest = 0.0
+        self._largest = 0.0  # Of the returns' sizes.
+        self._top_rewards = np.zeros(2)  # The two largest sizes, in rising order.
 
     @property
     def is_empty(self) -> bool:
@@ -54,7 +79,10 @@ class RewardScale:
         self, rollout: Mapping[str, np.ndarray], gather: Callable[[np.ndarray], np.ndarray]
     ) -> None:
         """Adds a rollout `[T, num_envs]` of each worker."""
-        rewards = rollout["reward"]
+        rewards = rollout["reward"].astype(np.float64)
+        top = gather(np.sort(np.append(np.abs(rewards), 0.0))[-2:])
+        self._top_rewards = np.sort(np.append(self._top_rewards, top))[-2:]
+        rewards = np.where(np.abs(rewards) > self._limit(), 0.0, rewards)
         keep = self._gamma * ~np.logical_or(rollout["terminated"], rollout["truncated"])
         returns = np.empty((len(rewards), len(self._returns)))
         for time, reward in enumerate(rewards):
@@ -66,25 +94,34 @@ class RewardScale:
         self._largest = max(self._largest, float(every[:, 3].max()))
 
     def normalize(self, rewards: np.ndarray) -> np.ndarray:
-        """Divides by the return's deviation, and clips to +-10."""
-        return np.clip(rewards / self._deviation(), -10.0, 10.0).astype(np.float32)
+        """For a rollout that is used once: divides by the return's deviation, and clips to +-10.
 
-    def bounding_scale(self) -> float:
-        """The return's deviation, or more, so that no return so far exceeds 5 times this.
-
-        A clip would change what stored rewards mean; this keeps a rare reward small without one.
+        Returns that hardly vary are scaled by their mean, or the clip would make all equal.
         """
-        return max(self._deviation(), self._largest / 5)
+        mean = self._moments[1] / max(self._moments[0], 1)
+        scale = max(self._deviation(), abs(mean) / 8) or 1.0
+        return np.clip(rewards / scale, -10.0, 10.0).astype(np.float32)
+
+    def bound(self, sums: np.ndarray, count: int) -> np.ndarray:
+        """For replayed sums of `count` rewards: scales them so that no return so far exceeds 5.
+
+        That keeps a rare reward small without a clip, which would change what it means. Only a
+        wild one is clipped.
+        """
+        limit = count * self._limit()
+        return np.clip(sums, -limit, limit) / (max(self._deviation(), self._largest / 5) or 1.0)
 
     def get_state(self) -> list[Any]:
-        return [self._moments, self._returns, self._largest]
+        return [self._moments, self._returns, self._largest, self._top_rewards]
 
     def set_state(self, state: Sequence[Any], episodes_continue: bool) -> None:
-        self._moments, returns, *largest = state  # Release 0.1 stored only the first two.
-        self._largest = max(largest, default=0.0)
+        self._moments, returns, self._largest, self._top_rewards = migrations.reward_scale(state)
         if episodes_continue:
             self._returns = returns
 
+    def _limit(self) -> float:
+        return _WILD * float(self._top_rewards[0]) or np.inf
+
     def _deviation(self) -> float:
         _, mean, mean_square = self._moments / max(self._moments[0], 1)
-        return np.sqrt(max(mean_square - mean**2, 0.0) + 1e-8)
+        return np.sqrt(max(mean_square - mean**2, 0.0) + 1e-8 * min(mean_square, 1.0))

@@ -6,27 +6,37 @@ import dataclasses
 import difflib
 import math
 import numbers
-import types
 import typing
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from tfpolicies._system.validation import such_that, validate
 
 _SettingsT = TypeVar("_SettingsT", bound="Settings")
+# Stable-Baselines3's names for our settings.
+_OUR_NAMES = {
+    "n_steps": "rollout_steps (SAC's n_steps is n_step)",
+    "n_epochs": "epochs",
+    "n_critic_updates": "epochs",
+    "clip_range": "clip",
+    "ent_coef": "entropy_cost (SAC's is temperature)",
+    "vf_coef": "value_cost",
+    "max_grad_norm": "max_gradient_norm",
+    "normalize_advantage": "normalize_advantages",
+    "buffer_size": "capacity",
+    "train_freq": "rollout_steps",
+    "gradient_steps": "updates",
+    "cg_damping": "damping",
+    "cg_max_steps": "cg_steps",
+}
 
-
-class Range(NamedTuple):
-    """The numbers that a setting allows, as the second part of an `Annotated` type."""
-
-    description: str
-    contains: Callable[[float], bool]
-
-
-POSITIVE = Range("a positive number", lambda number: number > 0)
-NOT_NEGATIVE = Range("a number that is not negative", lambda number: number >= 0)
-Count = Annotated[int, POSITIVE]
-Positive = Annotated[float, POSITIVE]
-Weight = Annotated[float, NOT_NEGATIVE]
-Fraction = Annotated[float, Range("a number from 0 to 1", lambda number: 0 <= number <= 1)]
+_POSITIVE = such_that("a positive number", lambda number: number > 0)
+_NOT_NEGATIVE = such_that("a number that is not negative", lambda number: number >= 0)
+Count = Annotated[int, _POSITIVE]
+Steps = Annotated[int, _NOT_NEGATIVE]
+Positive = Annotated[float, _POSITIVE]
+Weight = Annotated[float, _NOT_NEGATIVE]
+Fraction = Annotated[float, such_that("a number from 0 to 1", lambda number: 0 <= number <= 1)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +50,7 @@ class Settings:
     Attributes:
         gamma: The discount.
         learning_rate: Adam's step size.
-        decay_steps: If given, the learning rate falls linearly to zero over these steps.
+        decay_steps: If given, the learning rate falls linearly over these steps, to a hundredth.
         xla: Whether to compile updates with XLA. Default: where it measured faster.
         incremental_checkpoints: Whether a checkpoint keeps its pools' rows in a folder beside it,
             `<its name>.rows`, and adds only the new ones there. The two must then move together.
@@ -53,43 +63,32 @@ class Settings:
     incremental_checkpoints: bool = False
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self), include_extras=True)
-        for field in dataclasses.fields(self):
-            value = _checked(field.name, getattr(self, field.name), hints[field.name])
-            object.__setattr__(self, field.name, value)
+        plain, annotated = (
+            typing.get_type_hints(type(self), include_extras=x) for x in (False, True)
+        )
+        for name in (field.name for field in dataclasses.fields(self)):
+            value = getattr(self, name)
+            for kind in (bool, int, float):
+                if plain[name] == kind or (plain[name] == kind | None and value is not None):
+                    _require_kind(name, value, kind)
+                    object.__setattr__(self, name, validate(annotated[name], value, name))
 
 
 def read(settings_type: type[_SettingsT], given: Mapping[str, object]) -> _SettingsT:
     """The defaults, overridden by `given`."""
     known = [field.name for field in dataclasses.fields(settings_type)]
     for name in given.keys() - known:
-        close = difflib.get_close_matches(name, known, n=1)
+        close = [_OUR_NAMES[name]] if name in _OUR_NAMES else difflib.get_close_matches(name, known)
         hint = f"Did you mean {close[0]}?" if close else f"They are {', '.join(known)}."
         raise TypeError(f"{name} is not one of this learner's settings. {hint}")
     return settings_type(**given)  # type: ignore[arg-type]
 
 
-def _checked(name: str, value: Any, hint: Any) -> object:
-    """`value` as the plain bool, int or float that `hint` asks for; other types pass unchanged."""
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        kinds = [kind for kind in typing.get_args(hint) if kind is not type(None)]
-        if value is None or len(kinds) > 1:
-            return value
-        hint = kinds[0]
-    kind, *ranges = typing.get_args(hint) if typing.get_origin(hint) is Annotated else [hint]
-    if kind not in (bool, int, float):
-        return value
-    if expected := _expectation(value, kind, [each for each in ranges if isinstance(each, Range)]):
+def _require_kind(name: str, value: Any, kind: type) -> None:
+    """Pydantic would read text as a number, and a number as a truth."""
+    is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+    if isinstance(value, bool) != (kind is bool) or not is_number:
+        expected = "true or false" if kind is bool else "a finite number"
         raise ValueError(f"{name}: expected {expected}, got {value!r}.")
-    return kind(value)
-
-
-def _expectation(value: object, kind: type, ranges: list[Range]) -> str | None:
-    """What `value` should have been, if it is wrong."""
-    if kind is bool:
-        return None if isinstance(value, bool) else "true or false"
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        return "a finite number"
-    if kind is int and not float(value).is_integer():
-        return "a whole number"
-    return next((each.description for each in ranges if not each.contains(float(value))), None)
+    if kind is int and value != int(value):
+        raise ValueError(f"{name}: expected a whole number, got {value!r}.")

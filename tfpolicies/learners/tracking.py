@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import tree
 
 from tfpolicies._core import foreign
 from tfpolicies._core.layers import tf_variables
-from tfpolicies._system.notices import warn_once
+from tfpolicies._system import migrations
 from tfpolicies.learners.optimizer import Optimizer
 from tfpolicies.optimize.vectors import Variable
 from tfpolicies.replay.pool import ReplayPool
@@ -21,13 +20,12 @@ from tfpolicies.specs import Array
 
 Groups = dict[str, list[Variable]]
 _SEEDS = " seeds"
-_logger = logging.getLogger(__name__)
 
 
 def variables_by_attribute(learner: object) -> Groups:
     """The variables under each attribute. A group's name has spaces for the underscores."""
     groups: Groups = {}
-    for attribute, leaves in _leaves_by_attribute(learner).items():
+    for attribute, leaves in leaves_by_attribute(learner).items():
         name = attribute.strip("_").replace("_", " ")
         for leaf in leaves:
             variables, seeds = _variables_of(leaf)
@@ -41,7 +39,7 @@ def pools_by_attribute(learner: object) -> dict[str, ReplayPool]:
     """The replay pools under each attribute, named by it and by their position in it."""
     return {
         f"{attribute}/{index}": leaf
-        for attribute, leaves in _leaves_by_attribute(learner).items()
+        for attribute, leaves in leaves_by_attribute(learner).items()
         for index, leaf in enumerate(leaves)
         if isinstance(leaf, ReplayPool) and attribute != "pool"
     }
@@ -59,38 +57,41 @@ def read(groups: Groups) -> dict[str, list[Array]]:
     return arrays
 
 
-def assign(groups: Groups, stored: Mapping[str, Sequence[Array]], source: str) -> None:
-    """Gives the variables their stored values, or raises before any of them has changed."""
-    groups = dict(groups)
-    for name, arrays in stored.items():
-        native = [each for each in groups.get(name, []) if not foreign.is_foreign(each)]
-        if len(arrays) == len(native) < len(groups.get(name, [])):
-            warn_once(
-                f"{source} holds no values for the variables of a tf.Module or a Keras 2 layer, "
-                "which release 0.1 did not save. They keep their present values."
-            )
-            groups[name] = native
+def assign(
+    groups: Groups, stored: Mapping[str, Sequence[Array]], source: str, version: int
+) -> None:
+    """Gives the variables the values of a checkpoint, or raises before any of them has changed."""
+    groups = migrations.stored_variables(groups, stored, version, foreign.is_foreign)
+    for name in {**groups, **stored}:
         wanted = [tuple(each.shape) for each in groups.get(name, [])]
-        if wanted != (found := [each.shape for each in arrays]):
-            raise ValueError(f"{source} does not fit the {name}: expected {wanted}, got {found}.")
+        if wanted != (found := [each.shape for each in stored.get(name, [])]):
+            raise ValueError(
+                f"{source} does not fit the {name}: expected {wanted}, got {found}."
+                + migrations.misfit_advice(version)
+            )
     for name, group in groups.items():
-        if name in stored:
-            for variable, value in zip(tf_variables(group), stored[name], strict=True):
-                variable.assign(value.astype(variable.dtype.as_numpy_dtype))
-        elif not name.endswith(_SEEDS):  # Release 0.1 neither stored nor advanced these.
-            _logger.warning("%s holds nothing for the %s, whose values stay.", source, name)
+        for variable, value in zip(tf_variables(group), stored[name], strict=True):
+            variable.assign(value.astype(variable.dtype.as_numpy_dtype))
 
 
-def _leaves_by_attribute(learner: object) -> dict[str, list[Any]]:
+def leaves_by_attribute(learner: object) -> dict[str, list[Any]]:
+    """Whatever the learner holds in each attribute, and in the lists and dicts there."""
     found = {}
     for attribute, value in vars(learner).items():
         if attribute == "history" or isinstance(value, (set, frozenset)):
             continue  # The history is long, and sets have no order to store by.
         try:
             found[attribute] = tree.flatten(value)
-        except TypeError:
-            warn_once(f"Checkpoints leave out {attribute}, since its keys cannot be sorted.")
+        except TypeError:  # Keys that cannot be sorted.
+            found[attribute] = _in_given_order(value)
     return found
+
+
+def _in_given_order(value: Any) -> list[Any]:
+    if not isinstance(value, (Mapping, list, tuple)):
+        return [value]
+    parts = value.values() if isinstance(value, Mapping) else value
+    return [leaf for part in parts for leaf in _in_given_order(part)]
 
 
 def _variables_of(leaf: Any) -> tuple[list[Variable], list[Variable]]:

@@ -9,16 +9,17 @@ import tensorflow as tf
 
 from tfpolicies import distributions, optimize, values
 from tfpolicies._core import training
+from tfpolicies._system.validation import such_that
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import layer_warnings, replicas
+from tfpolicies.learners import defaults, layer_checks, replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.on_policy import OnPolicyLearner, OnPolicySettings, TensorMetrics, mean
 from tfpolicies.learners.optimizer import OptimizerLike
-from tfpolicies.learners.settings import Count, Positive, Range, Weight
+from tfpolicies.learners.settings import Count, Positive, Weight
 from tfpolicies.policies.policy import Policy
 from tfpolicies.tensordict import TensorDict
 
-_INSIDE_0_1 = Range("a number between 0 and 1", lambda number: 0 < number < 1)
+_INSIDE_0_1 = such_that("a number between 0 and 1", lambda number: 0 < number < 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,6 @@ class TRPOSettings(OnPolicySettings):
     """
 
     learning_rate: Positive = 1e-3
-    batch_size: Count = 128
     max_kl: Positive = 0.01
     damping: Weight = 0.1
     cg_steps: Count = 15
@@ -43,7 +43,7 @@ class TRPOSettings(OnPolicySettings):
 
 
 class TRPO(OnPolicyLearner):
-    """TRPO for any stochastic policy. The defaults are those of Stable-Baselines3's contrib.
+    """TRPO for any stochastic policy.
 
     After each rollout it takes one `optimize.natural_step` on the mean of `ratio * advantage`,
     and then fits the critic.
@@ -60,6 +60,7 @@ class TRPO(OnPolicyLearner):
 
     settings_type = TRPOSettings
     settings: TRPOSettings
+    _algorithm = "trpo"
     _metric_names = ("value_loss",)
 
     def __init__(
@@ -82,8 +83,12 @@ class TRPO(OnPolicyLearner):
             raise ValueError(
                 "critic: training weights that it shares would leave the trust region."
             )
-        layer_warnings.warn_of_constraints(policy, "TRPO")
+        layer_checks.require_no_constraints(policy, "TRPO")
         self._optimizer = self.make_optimizer(self.critic.trainable_variables, epsilon=1e-5)
+        self._fit_defaults(TRPOSettings, defaults.on_policy(self._traits(), self._given))
+
+    def _set_up(self) -> None:
+        super()._set_up()
         # XLA cannot take second derivatives through a loop over time.
         self._improve = self._replicas.compile(
             self._natural_step, self._xla and self._sequence_length == 1

@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfpolicies._system import files
-from tfpolicies.learners.table import Rows
+from tfpolicies.runs.table import Rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_LOSSES = 4
+_MOST_LOSSES, _MOST_OF_CALLBACKS = 4, 6
+_OF_THE_UPDATE = {"entropy": "entropy", "kl": "KL of an update", "clip_fraction": "clipped share"}
 _COUNTERS = ("steps", "seconds", "episodes", "length", "eval_length")
 
 
@@ -30,12 +31,12 @@ class _Panel(NamedTuple):
     evaluation: str = ""
 
 
-def draw(history: Rows, path: pathlib.Path, labels: Labels) -> None:
-    """Plots the returns, the success rate, each loss and the entropy against the steps."""
+def draw(history: Rows, path: pathlib.Path, labels: Labels, of_callbacks: Sequence[str]) -> None:
+    """Plots the returns, the losses, the size of the updates and the callbacks' metrics."""
     from matplotlib.figure import Figure  # Slow to import, and not always needed.
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    panels = _panels(list(dict.fromkeys(name for row in history for name in row)))
+    panels = _panels(list(dict.fromkeys(name for row in history for name in row)), of_callbacks)
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     size = max(4.0 * columns, 6.4), 2.9 * rows + 0.7
@@ -53,7 +54,7 @@ def draw(history: Rows, path: pathlib.Path, labels: Labels) -> None:
         figure.savefig(scratch)
 
 
-def _panels(names: Sequence[str]) -> list[_Panel]:
+def _panels(names: Sequence[str], of_callbacks: Sequence[str]) -> list[_Panel]:
     scores = [
         _Panel("mean return", "return", "eval_return"),
         _Panel("success rate", "success_rate", "eval_success_rate"),
@@ -61,10 +62,15 @@ def _panels(names: Sequence[str]) -> list[_Panel]:
     panels = [each for each in scores if each.training in names or each.evaluation in names]
     own = [name for name in names if name not in _COUNTERS and not name.startswith("info/")]
     shown = [name for name in own if "loss" in name.lower()][:_MOST_LOSSES]
-    shown += [name for name in own if name == "entropy"]
+    shown += [name for name in _OF_THE_UPDATE if name in own]
+    taken = {*shown, *(each.evaluation for each in scores)}
+    shown += [name for name in own if name in of_callbacks and name not in taken][
+        :_MOST_OF_CALLBACKS
+    ]
     if not panels and not shown:  # Then the first metric stands in.
         shown = own[:1]
-    return panels + [_Panel(name.replace("_", " "), name) for name in shown] or scores[:1]
+    titles = [_OF_THE_UPDATE.get(name, name.replace("_", " ")) for name in shown]
+    return panels + list(map(_Panel, titles, shown)) or scores[:1]
 
 
 def _fill(axes: Axes, panel: _Panel, history: Rows) -> None:

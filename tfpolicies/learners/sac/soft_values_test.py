@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import networks
-from tfpolicies.learners import soft_values
-from tfpolicies.learners.sac_batches import CriticInState
+from tfpolicies.learners.sac import soft_values
+from tfpolicies.learners.sac.batches import CriticInState
 
 ACTION = spaces.Dict(
     amount=spaces.Box(2, 12, (1,)), flag=spaces.MultiBinary(1), kind=spaces.Discrete(3, start=-1)

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated
 
-from tfpolicies.learners.settings import NOT_NEGATIVE, Count, Fraction, Positive, Settings, Weight
+from tfpolicies.learners.settings import Count, Fraction, Positive, Settings, Steps, Weight
 from tfpolicies.replay.hindsight import STRATEGIES, Hindsight
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACSettings(Settings):
-    """Adds to `Settings`.
+    """Adds to `Settings`. Several defaults follow from the task, as the manual's table shows.
 
     Attributes:
         capacity: The replay pool's rows. Default: a million, or as many as fit in 8 GiB.
         batch_size: The steps in a batch, on each worker; with memory, in whole sequences.
         learning_starts: The steps taken before the first update.
-        rollout_steps: The steps of each environment between rounds of updates.
+        rollout_steps: The steps of each environment between rounds of updates. Default: their
+            share of 32, or 1 if `updates` is given.
         updates: The updates in a round. Under XLA they run as one loop, so long rounds are faster.
+            Default: one for each step.
         n_step: How many rewards a target sums before it bootstraps.
         tau: How far the target critics move towards the critics in each update.
         temperature: The entropy's weight at the start.
         learn_temperature: Whether that weight is tuned to meet `target_entropy`.
-        target_entropy: Default: minus the number of continuous dimensions, for actions
-            rescaled to [-1, 1]; or half the largest entropy of a discrete action. For
-            actions of both kinds, it is the continuous leaves' target.
+        target_entropy: Default: minus half the number of continuous dimensions, for actions
+            rescaled to [-1, 1], and minus all of more than six; or half the largest entropy of a
+            discrete action. For actions of both kinds, it is the continuous leaves' target.
         discrete_target_entropy: For actions of both kinds, the discrete leaves' target, which has
             a temperature of its own. Default: half their largest entropy.
         log_barrier: The actor also maximises the mean log-prob of the legal discrete actions, with
@@ -59,28 +60,29 @@ class SACSettings(Settings):
             at all, to 1, wholly.
     """
 
+    learning_rate: Positive = 1e-3
     capacity: Count | None = None
-    batch_size: Count = 256
-    learning_starts: Annotated[int, NOT_NEGATIVE] = 100
-    rollout_steps: Count = 1
-    updates: Count = 1
-    n_step: Count = 1
-    tau: Fraction = 0.005
-    temperature: Positive = 1.0
+    batch_size: Count = 128
+    learning_starts: Steps = 500
+    rollout_steps: Count = 32
+    updates: Count = 32
+    n_step: Count = 3
+    tau: Fraction = 0.01
+    temperature: Positive = 0.01
     learn_temperature: bool = True
     target_entropy: float | None = None
-    critic_warmup: Annotated[int, NOT_NEGATIVE] = 0
+    critic_warmup: Steps = 0
     target_pessimism: Fraction = 1.0
     actor_pessimism: Fraction = 1.0
-    actor_delay: Count = 1
-    weight_decay: Weight = 0.0
-    recency: Weight = 0.0
-    normalize_rewards: bool = False
-    dynamics_cost: Weight = 0.0
+    actor_delay: Count = 2
+    weight_decay: Weight = 0.01
+    recency: Weight = 1.0
+    normalize_rewards: bool = True
+    dynamics_cost: Weight = 0.1
     discrete_target_entropy: float | None = None
     log_barrier: Weight = 0.0
     sequence_length: Count = 16
-    burn_in: Annotated[int, NOT_NEGATIVE] = 8
+    burn_in: Steps = 8
     hindsight: str | Hindsight | None = None
     priority_exponent: Fraction = 0.0
     importance_exponent: Fraction = 0.4
@@ -92,5 +94,3 @@ class SACSettings(Settings):
                 f"hindsight: expected one of {STRATEGIES}, a tfpolicies.Hindsight or none, got "
                 f"{self.hindsight!r}."
             )
-        if self.priority_exponent and self.recency:
-            raise ValueError("priority_exponent: it needs recency=0, since both choose the rows.")

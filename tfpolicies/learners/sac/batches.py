@@ -11,7 +11,7 @@ import tree
 from tfpolicies import distributions
 from tfpolicies._core import tensors, training
 from tfpolicies.distributions import Distribution
-from tfpolicies.learners.sac_settings import SACSettings
+from tfpolicies.learners.sac.settings import SACSettings
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.values.critics import ActionValue, Critic, states_after
@@ -24,12 +24,7 @@ class CriticInState(NamedTuple):
     state: Nest = ()
 
     def __call__(self, *inputs: Nest) -> tf.Tensor:
-        return self.critic(*inputs, *self.optional_state)
-
-    @property
-    def optional_state(self) -> tuple[Nest, ...]:
-        """The last argument of a call. A subclass that has no memory need not take one."""
-        return (self.state,) if self.state else ()
+        return self.critic(*inputs, self.state or None)
 
 
 class Steps:

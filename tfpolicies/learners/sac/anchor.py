@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfpolicies._core import substitution, training
 from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
-from tfpolicies.learners.sac_batches import Steps
+from tfpolicies.learners.sac.batches import Steps
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.lowering import step_weights
 from tfpolicies.specs import Array

@@ -12,6 +12,7 @@ from tensorflow.python.eager import context
 import tfpolicies
 from tfpolicies import learners, networks, values
 from tfpolicies.runtimes import lowering
+from tools import suite
 
 ONE, CHOICE = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
 EVERYTHING = dict(
@@ -26,9 +27,9 @@ def on_one_row(**settings):
     pool = tfpolicies.ReplayPool.for_transitions(ONE, CHOICE, 1)
     row = dict(observation=[[0.0]], next_observation=[[0.0]], action=[1], reward=[2.0])
     pool.add_samples({**row, "terminated": [False], "truncated": [False]})
-    policy = tfpolicies.ActorPolicy(ONE, CHOICE, networks.MLP(()))
-    critic = values.DiscreteActionValues(ONE, CHOICE, networks.MLP(()))
-    settings = {"batch_size": 2, "learning_rate": 0.1, "xla": False, **settings}
+    policy = tfpolicies.ActorPolicy(ONE, CHOICE, networks.MLP(()), normalize=False)
+    critic = values.DiscreteActionValues(ONE, CHOICE, networks.MLP(()), normalize=False)
+    settings = suite.PLAIN_SAC | {"batch_size": 2, "learning_rate": 0.1, "xla": False, **settings}
     return learners.SAC(policy, pool=pool, critic=critic, **settings)
 
 
@@ -38,8 +39,15 @@ def on_pendulum(kind=learners.SAC, unit=1.0, **settings):
     both = env.observation_space, env.action_space
     policy = tfpolicies.ActorPolicy(*both, networks.MLP((3,), rms_norm=True), normalize=True)
     critic = values.ActionValue(*both, networks.MLP((3,), rms_norm=True), normalize=True)
-    settings = {"batch_size": 4, "learning_starts": 2, "capacity": 16, "xla": False, **settings}
-    return kind(policy, env, critic=critic, learning_rate=1e-2, **settings)
+    settings = suite.PLAIN_SAC | {
+        "learning_rate": 1e-2,
+        "batch_size": 4,
+        "learning_starts": 2,
+        "capacity": 16,
+        "xla": False,
+        **settings,
+    }
+    return kind(policy, env, critic=critic, **settings)
 
 
 def variables(learner):
@@ -153,9 +161,9 @@ class SettingsTest(parameterized.TestCase):
         sizes = []
 
         class Counting(tfpolicies.ReplayPool):
-            def random_n_step_batch(self, batch_size, n, gamma, seed):
+            def random_n_step_batch(self, batch_size, n, gamma, seed, **options):
                 sizes.append(batch_size)
-                return super().random_n_step_batch(batch_size, n, gamma, seed)
+                return super().random_n_step_batch(batch_size, n, gamma, seed, **options)
 
         learner = on_one_row(updates=3, xla=True)
         rows, learner.pool = learner.pool.last_n_batch(1), Counting(learner.pool.fields, 1)
@@ -165,6 +173,7 @@ class SettingsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("dynamics_cost: it needs continuous", {"dynamics_cost": 1.0}),
+        ("priority_exponent: it needs recency=0", {"priority_exponent": 0.6, "recency": 1.0}),
         ("actor_delay: expected a positive", {"actor_delay": 0}),
         ("actor_pessimism: expected a number from 0 to 1", {"actor_pessimism": 2}),
     )

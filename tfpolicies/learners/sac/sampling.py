@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tree
 
-from tfpolicies.learners.sac_settings import SACSettings
+from tfpolicies.learners.sac.settings import SACSettings
 from tfpolicies.replay.hindsight import Hindsight
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Array, Nest
@@ -85,8 +85,6 @@ class Sampler:
             "prioritized": bool(settings.priority_exponent),
             "hindsight": self.hindsight,
         }
-        # A subclass of the pool need not know the options that are off.
-        options = {name: value for name, value in options.items() if value}
         if self.has_memory:
             return self.pool.random_sequence_batch(
                 count, self.length, random, burn_in=settings.burn_in, **options

@@ -9,8 +9,9 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
-from tfpolicies.learners.anchor import Anchor
-from tfpolicies.learners.sac_batches import Steps
+from tfpolicies.learners.sac.anchor import Anchor
+from tfpolicies.learners.sac.batches import Steps
+from tools import suite
 
 
 def sac(**settings):
@@ -20,10 +21,9 @@ def sac(**settings):
     torso = keras.Sequential([keras.layers.Dense(2), keras.layers.BatchNormalization()])
     policy = tfpolicies.ActorPolicy(*spaces, torso, normalize=True)
     critic = values.ActionValue(*spaces, networks.MLP((2,), "tanh"), normalize=True)
-    return learners.SAC(
-        policy, env, critic=critic, batch_size=4, learning_starts=2, capacity=128, xla=False,
-        **settings,
-    )  # fmt: skip
+    small = dict(batch_size=4, learning_starts=2, capacity=128, xla=False)
+    usual = {name: x for name, x in suite.PLAIN_SAC.items() if name != "learning_rate"}
+    return learners.SAC(policy, env, critic=critic, **usual | small | settings)
 
 
 def changed(model, before):
@@ -31,10 +31,8 @@ def changed(model, before):
 
 
 class WarmupTest(parameterized.TestCase):
-    def test_a_warm_up_without_updates_is_named(self):
-        with self.assertLogs("tfpolicies") as logs:
-            sac(critic_warmup=2)
-        self.assertIn("critic_warmup ends before learning_starts", "".join(logs.output))
+    def test_a_warm_up_without_updates_is_refused(self):
+        self.assertRaisesRegex(ValueError, "past learning_starts", sac, critic_warmup=2)
 
     def test_the_actor_holds_still_then_learns_and_resumes_exactly(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip")
@@ -68,6 +66,7 @@ class WarmupTest(parameterized.TestCase):
             warm.restore(folder / "warm").learn(3).policy.get_weights(), weights
         )
 
+    @suite.long
     def test_the_actor_leaves_its_start_only_as_the_weight_fades(self):
         spaces = gymnasium.spaces.Box(-1, 1, (1,)), gymnasium.spaces.Discrete(2)
         policy = tfpolicies.ActorPolicy(*spaces, networks.MLP(()))
@@ -79,7 +78,7 @@ class WarmupTest(parameterized.TestCase):
         learner = learners.SAC(
             policy, pool=pool, critic=values.DiscreteActionValues(*spaces, networks.MLP(())),
             critic_warmup=150, learning_rate=0.1, temperature=0.1, learn_temperature=False,
-            xla=False,
+            normalize_rewards=False, log_barrier=0, actor_delay=1, weight_decay=0, xla=False,
         )  # fmt: skip
         policy.trainable_variables[-1].assign([2.0, 0.0])  # After the learner was made.
         for steps in (230, 600):
@@ -108,6 +107,7 @@ class WarmupTest(parameterized.TestCase):
         self.assertGreater(np.min(expected), 1e-3)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
+    @suite.long
     def test_the_temperature_does_not_sink_while_the_anchor_holds_the_entropy_up(self):
         learner = sac(critic_warmup=8, temperature=1e-4, learning_rate=0.05, target_entropy=-9.0)
         self.assertAlmostEqual(learner.learn(20).temperature, 1e-4, delta=1e-9)

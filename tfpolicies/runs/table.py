@@ -1,16 +1,36 @@
-"""The history as `metrics.csv`."""
+"""The history's rows, and `metrics.csv`."""
 
 from __future__ import annotations
 
 import csv
 import io
+import math
 import os
 import pathlib
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tfpolicies._system import files
 
+Row = dict[str, float]
 Rows = Sequence[Mapping[str, float]]
+OWN_COLUMNS = ("steps", "seconds", "episodes", "return", "length")
+
+
+def as_number(name: object, value: object, source: str, advice: str) -> float:
+    """A metric that `source` gave: one number, by a free name. `advice` is for a non-finite one."""
+    if not isinstance(name, str):
+        raise TypeError(f"{source}: expected a string as a metric's name, got {name!r}.")
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf" or name in OWN_COLUMNS:
+        raise ValueError(
+            f"{source}: expected one number for each metric, under a name other than "
+            f"{OWN_COLUMNS}; got {name!r}, {array.dtype} of shape {array.shape}."
+        )
+    if not math.isfinite(number := float(array.item())):
+        raise FloatingPointError(f"{source}: {name} is {number}. {advice}")
+    return number
 
 
 class Table:

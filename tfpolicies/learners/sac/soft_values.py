@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies import bijectors, networks, values
+from tfpolicies import bijectors, values
 from tfpolicies._core import choices, examples, tensors
 from tfpolicies._core.dependencies import topological_order
 from tfpolicies._core.layout import Layout
 from tfpolicies.distributions import Distribution
 from tfpolicies.learners import compatibility
-from tfpolicies.learners.sac_batches import CriticInState
+from tfpolicies.learners.sac.batches import CriticInState
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.probing import example_distribution
 from tfpolicies.specs import Array, Nest, Spec
@@ -62,13 +62,15 @@ class Continuous:
         dimensions = float(sum(each.free.sum() for each in bounds))
         self.target_entropy = -dimensions if target_entropy is None else target_entropy
 
-    def default_critic(self, torso: keras.Layer | None = None) -> values.ActionValue:
+    def default_critic(
+        self, torso: keras.Layer, reading: Mapping[str, Any] | None = None
+    ) -> values.ActionValue:
         policy = self._policy
         return values.ActionValue(
             policy.observation_spec,
             policy.action_spec,
-            _default_torso(policy) if torso is None else torso,
-            **compatibility.critic_options(policy),
+            torso,
+            **(reading or compatibility.critic_options(policy)),
         )
 
     def q(self, critic: CriticInState, observation: Nest, action: Nest) -> tf.Tensor:
@@ -141,15 +143,17 @@ class Discrete:
         self.target_entropy = self._all.target_entropy
         self.critic_actions = Spec((), np.int64, 0, self._all.count - 1, "discrete")
 
-    def default_critic(self, torso: keras.Layer | None = None) -> values.DiscreteActionValues:
+    def default_critic(
+        self, torso: keras.Layer, reading: Mapping[str, Any] | None = None
+    ) -> values.DiscreteActionValues:
         policy = self._policy
         # The policy's masks are not shaped like the combined action, and it applies them itself.
         return values.DiscreteActionValues(
             policy.observation_spec,
             self.critic_actions,
-            _default_torso(policy) if torso is None else torso,
+            torso,
             mask_key=None,
-            **compatibility.critic_options(policy),
+            **(reading or compatibility.critic_options(policy)),
         )
 
     def q(self, critic: CriticInState, observation: Nest, action: Nest) -> tf.Tensor:
@@ -262,12 +266,6 @@ def _combine(estimates: list[tf.Tensor], pessimism: float) -> tf.Tensor:
     if pessimism == 1:
         return lowest
     return pessimism * lowest + (1 - pessimism) / len(estimates) * tf.add_n(estimates)
-
-
-def _default_torso(policy: Policy) -> keras.Layer | None:
-    if not policy.has_memory:
-        return None
-    return networks.Recurrent(64, before=networks.MLP((64,)), after=networks.MLP((128,)))
 
 
 def for_policy(

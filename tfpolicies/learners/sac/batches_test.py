@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import networks, values
-from tfpolicies.learners.sac_batches import Sequences
-from tfpolicies.learners.sac_sampling import Sampler
-from tfpolicies.learners.sac_settings import SACSettings
+from tfpolicies.learners.sac.batches import Sequences
+from tfpolicies.learners.sac.sampling import Sampler
+from tfpolicies.learners.sac.settings import SACSettings
 
 BOX = spaces.Box(-2, 2, (2,))
 LENGTH = 4

@@ -5,7 +5,7 @@ from absl.testing import absltest
 from gymnasium import spaces
 
 from tfpolicies import networks, values
-from tfpolicies.learners.dynamics import DynamicsHeads
+from tfpolicies.learners.sac.dynamics import DynamicsHeads
 
 ACTION = spaces.Box(0, 3, (2,))
 

@@ -1,0 +1,150 @@
+"""How the learners' default settings follow from the task. The manual gives the reasons.
+
+Each function returns only what differs from the defaults in the learner's class of settings.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tree
+
+from tfpolicies.learners import compatibility
+from tfpolicies.networks import trained
+from tfpolicies.policies.policy import Policy
+from tfpolicies.specs import Nest
+
+Defaults = dict[str, Any]
+
+# These depend on the number of environments, so a resume with another number fits them anew.
+FITTED_TO_ROWS = ("rollout_steps", "updates", "batch_size")
+
+_ROLLOUT, _PICTURE_ROLLOUT, _SHORTEST_ROLLOUT = 2048, 1024, 8
+_BATCH, _MOST_BATCHES = 256, 32
+_SAC_ROUND = 32
+_MOST_FEW_DIMENSIONS = 6
+_FIRST_UPDATE, _LATEST_FIRST_UPDATE = 500, 2000
+_CRITIC_WARMUP = 3000
+_MOST_CHANGED_CHOICES = 0.02  # The share of a trained policy's greedy ones, in one update.
+
+# Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
+_PPO_FOR_PICTURES: Defaults = {"gamma": 0.99, "epochs": 3, "learning_rate": 3e-4}
+# A fresh critic's advantages are mostly noise, which a good policy must not follow far.
+_PPO_FOR_TRAINED: Defaults = {"learning_rate": 3e-4, "target_kl": 0.005, "entropy_cost": 0.0}
+# Exploration in many dimensions costs much reward, and a sum of several rewards would count it.
+_SAC_FOR_MANY_DIMENSIONS: Defaults = {"n_step": 1, "target_pessimism": 0.8, "actor_pessimism": 0.0}
+# Discrete choices must stay open, and a sum of several rewards would count those that explore.
+_SAC_FOR_CHOICES: Defaults = {"temperature": 0.1, "log_barrier": 0.1, "n_step": 1}
+# Steps towards another goal say little about this one, and sparse rewards have no scale to measure.
+_SAC_FOR_GOALS: Defaults = {
+    "gamma": 0.98,
+    "n_step": 1,
+    "recency": 0.0,
+    "normalize_rewards": False,
+    "temperature": 0.1,
+    "tau": 0.02,
+}
+# Rows that came from elsewhere need not follow each other, and the first may be the best.
+_SAC_FOR_A_GIVEN_POOL: Defaults = {"n_step": 1, "recency": 0.0}
+
+
+class Traits(NamedTuple):
+    """What the defaults depend on.
+
+    Attributes:
+        num_envs: The environments on each worker; 0 without any.
+        dimensions: How many continuous numbers an action has.
+        has_choices: Whether any part of the action is discrete.
+        has_pictures: Whether the observation has one.
+        is_trained: Whether the policy has learned before this learner was made.
+    """
+
+    num_envs: int
+    dimensions: int
+    has_choices: bool
+    has_pictures: bool
+    is_trained: bool
+
+    @classmethod
+    def of(cls, policy: Policy, num_envs: int) -> Traits:
+        actions = [spec for spec in tree.flatten(policy.action_spec) if spec.size]
+        return cls(
+            num_envs,
+            dimensions=_dimensions(actions),
+            has_choices=not all(spec.is_continuous for spec in actions),
+            has_pictures=compatibility.has_pictures(policy.observation_spec),
+            is_trained=trained.is_trained(policy),
+        )
+
+
+def has_many_dimensions(actions: Nest) -> bool:
+    """Whether an action has so many continuous numbers that exploring must be gentler."""
+    return _dimensions(actions) > _MOST_FEW_DIMENSIONS
+
+
+def shared(rollout: int, num_envs: int, shortest: int = _SHORTEST_ROLLOUT) -> int:
+    """Each environment's part of a rollout of so many steps in all."""
+    return max(rollout // num_envs, shortest)
+
+
+def on_policy(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+    """For TRPO, and the start of PPO's."""
+    steps = shared(_PICTURE_ROLLOUT if traits.has_pictures else _ROLLOUT, traits.num_envs)
+    rows = given.get("rollout_steps", steps) * traits.num_envs
+    return {"rollout_steps": steps, "batch_size": max(_BATCH, rows // _MOST_BATCHES)}
+
+
+def ppo(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+    """For PPO, beside the settings that the user has `given`."""
+    defaults = on_policy(traits, given)
+    defaults |= {"entropy_cost": 0.01} if traits.has_choices else {}
+    defaults |= _PPO_FOR_PICTURES if traits.has_pictures else {}
+    # A Q-network's logits lie so close that a tiny KL can change all its greedy choices.
+    is_watched = traits.is_trained and traits.has_choices
+    defaults["most_changed_choices"] = _MOST_CHANGED_CHOICES if is_watched else 0
+    return defaults | (_PPO_FOR_TRAINED if traits.is_trained else {})
+
+
+def sac(traits: Traits, given: Mapping[str, Any], has_own_pool: bool) -> Defaults:
+    """For SAC, beside the settings that the user has `given`."""
+    defaults = _rounds(traits, given) | _start(traits, given)
+    if traits.dimensions > _MOST_FEW_DIMENSIONS:
+        defaults |= {**_SAC_FOR_MANY_DIMENSIONS, "target_entropy": -float(traits.dimensions)}
+    elif traits.dimensions:
+        defaults["target_entropy"] = -traits.dimensions / 2
+    defaults |= _SAC_FOR_CHOICES if traits.has_choices else {}
+    defaults |= _SAC_FOR_GOALS if given.get("hindsight") else {}
+    defaults |= _SAC_FOR_A_GIVEN_POOL if has_own_pool else {}
+    if given.get("priority_exponent"):  # Both choose the rows.
+        defaults["recency"] = 0.0
+    # The dynamics' loss is weighed against values of about 1, and needs a critic of actions.
+    if not (traits.dimensions and {**defaults, **given}.get("normalize_rewards", True)):
+        defaults["dynamics_cost"] = 0.0
+    return defaults
+
+
+def _rounds(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+    """An update for each step, in rounds that are long enough for XLA to pay."""
+    if not traits.num_envs or "updates" in given:
+        return {"rollout_steps": 1, "updates": 1}
+    steps = given.get("rollout_steps", shared(_SAC_ROUND, traits.num_envs, shortest=1))
+    rows = steps * traits.num_envs
+    # An even number holds whole cycles of the actor's delay.
+    return {"rollout_steps": steps, "updates": rows + rows % 2 if rows > 1 else 1}
+
+
+def _start(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+    """When the critics and the actor start to learn."""
+    if traits.is_trained:  # Fresh critics would ruin it, so they first learn its values.
+        warmup = given.get("learning_starts", 0) + _CRITIC_WARMUP
+        return {"learning_starts": 0, "critic_warmup": warmup}
+    if given.get("critic_warmup"):
+        return {"learning_starts": 0}
+    length = given.get("decay_steps")
+    return {"learning_starts": min(length // 10, _LATEST_FIRST_UPDATE) if length else _FIRST_UPDATE}
+
+
+def _dimensions(actions: Nest) -> int:
+    continuous = [spec for spec in tree.flatten(actions) if spec.is_continuous]
+    return sum(int((spec.low < spec.high).sum()) for spec in continuous)

@@ -1,0 +1,1 @@
+"""Soft actor-critic. `learner.py` has the algorithm, and the other modules its parts."""

@@ -1,0 +1,497 @@
+"""Soft actor-critic (Haarnoja et al., 2018; Christodoulou, 2019)."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpolicies import networks, values
+from tfpolicies._core import training
+from tfpolicies._core.layers import clone
+from tfpolicies._core.layout import Layout
+from tfpolicies.environments.adapters import Environments
+from tfpolicies.learners import compatibility, defaults, goals, layer_checks, replicas, scaling
+from tfpolicies.learners.collector import Collector
+from tfpolicies.learners.formulas import polyak_update
+from tfpolicies.learners.learner import Learner, Metrics
+from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
+from tfpolicies.learners.sac import soft_values
+from tfpolicies.learners.sac.anchor import Anchor
+from tfpolicies.learners.sac.batches import CriticInState, Sequences, Steps
+from tfpolicies.learners.sac.dynamics import DynamicsHeads
+from tfpolicies.learners.sac.sampling import Sampler
+from tfpolicies.learners.sac.settings import SACSettings
+from tfpolicies.learners.tracking import Groups
+from tfpolicies.policies.policy import Policy
+from tfpolicies.replay import ring
+from tfpolicies.replay.pool import ReplayPool
+from tfpolicies.specs import Nest
+from tfpolicies.tensordict import TensorDict
+from tfpolicies.values.critics import Critic
+
+# How many of a given pool's newest rows set the normalisers' first statistics.
+_CALIBRATION_ROWS, _CALIBRATION_BYTES = 100_000, 2**29
+# A loop's batches are drawn beforehand, so its length is limited by their memory.
+_LONGEST_LOOP = 64
+_METRICS = ("critic_loss", "actor_loss", "entropy", "temperature")
+_MIXED_METRICS = (*_METRICS, "discrete_entropy", "discrete_temperature")
+_ACTOR_METRICS = ("actor_loss", "entropy", "discrete_entropy")
+# XLA saves the overhead of small operations, which matters less as the critics grow.
+_XLA_WEIGHTS = 100_000
+# Values travel back about one step in 1 / tau updates. A frozen actor makes a large tau safe.
+_WARMUP_TAU = 0.1
+# The anchor's weight when the warm-up ends, in units of the mean |Q|.
+_ANCHOR_WEIGHT = 0.5
+# The anchor holds the entropy up, so a temperature with no floor would sink out of reach. This is
+# the floor, in units of the anchor's weight.
+_TEMPERATURE_FLOOR = 0.1
+_CRITIC_TORSO = {"hidden_sizes": [128, 128], "rms_norm": True}
+
+_Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass
+class _Given:
+    """The constructor's arguments. As plain attributes, a checkpoint would hold them twice."""
+
+    critic: Critic | None
+    optimizer: OptimizerLike | None
+
+
+class _Updates(NamedTuple):
+    """What one call's updates give.
+
+    Attributes:
+        metrics: The latest, in the order of their names.
+        errors: With priorities, the critics' error on each row.
+        weights: After a whole round, the collector's new weights.
+    """
+
+    metrics: tf.Tensor
+    errors: tf.Tensor | None
+    weights: tf.Tensor | None
+
+
+class SAC(Learner):
+    """SAC for continuous, discrete or mixed actions.
+
+    The critics regress on `reward + discount * (min target Q + temperature * entropy)` at the next
+    observation, and the actor maximises `min Q + temperature * entropy`.
+
+    Args:
+        policy: A stochastic policy, wrapped or not. One with memory learns from sequences.
+        env: An environment, a list of them, or a Gymnasium vector environment.
+        seed: Seeds the environments, the noise, the batches and the critics' weights.
+        critic: A `values.ActionValue`; if all actions are discrete, a `values.DiscreteActionValues`
+            over their combinations. The second is a copy with fresh weights. Default: two ReLU
+            layers of 128; for a policy with memory, a GRU of 64 between layers of 64 and 128.
+        pool: A pool with at least the fields of `ReplayPool.for_transitions`, empty or not. With
+            no `env` or `collector`, SAC learns from it alone, one round of updates a step.
+        collector: In place of `env`; its policy may be a wrapper that explores.
+        optimizer: A Keras optimizer or schedule; see `Learner`. The critics and the actor each
+            get their own, and the temperature keeps Adam.
+        **settings: Any of `SACSettings`.
+
+    Attributes:
+        critics: The two critics.
+        target_critics: Their slowly moving copies.
+        pool: The replay pool.
+        target_entropy: The entropy that the temperature aims for.
+    """
+
+    settings_type = SACSettings
+    settings: SACSettings
+    pool: ReplayPool
+    _metrics: dict[str, float]
+    _algorithm = "sac"
+
+    def __init__(
+        self,
+        policy: Policy,
+        env: Environments | None = None,
+        seed: int = 0,
+        *,
+        critic: values.ActionValue | values.DiscreteActionValues | None = None,
+        pool: ReplayPool | None = None,
+        collector: Collector | None = None,
+        optimizer: OptimizerLike | None = None,
+        **settings: Any,
+    ) -> None:
+        # Before the collector resets the environment, since this plays a few steps in it.
+        has_goals = "hindsight" not in settings and env is not None and goals.suits(env)
+        super().__init__(
+            policy, env, seed, pool=pool, collector=collector, optimizer=optimizer, **settings
+        )
+        compatibility.require_soft_actor(policy)
+        self._set_up_pool(pool)
+        self._given_parts = _Given(critic, optimizer)
+        found: defaults.Defaults = {"hindsight": "future"} if has_goals else {}
+        fitted = defaults.sac(self._traits(), found | self._given, has_own_pool=pool is not None)
+        if isinstance(optimizer, keras.Optimizer):
+            fitted["weight_decay"] = 0.0
+        if critic is not None and type(critic) is not values.ActionValue:
+            fitted["dynamics_cost"] = 0.0  # It would pass by a subclass's own `call`.
+        self._fit_defaults(SACSettings, found | fitted | {"critic_torso": _CRITIC_TORSO})
+
+    @property
+    def temperature(self) -> float:
+        """The entropy's weight now; for mixed actions, that of the continuous leaves."""
+        return math.exp(self._log_temperature.numpy().flat[0])
+
+    def iterate(self) -> Metrics:
+        settings = self.settings
+        self._normalizers.begin()
+        if len(self.pool):
+            self._calibrate()
+        if self.collector is not None:
+            self._store(self.collect(settings.rollout_steps))
+            if self.steps <= settings.learning_starts:
+                return {}
+        warming_up = self._is_warming_up()
+        if self._anchor is not None and not (warming_up or self._anchor.is_set):
+            self._anchor.set()
+        anchoring = _ANCHOR_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
+        for _ in range(settings.updates // self._updates_per_call):
+            weights = self._sample_and_update(warming_up, anchoring)
+        self._hand_over(weights)
+        return dict(self._metrics)
+
+    def _target(self, batch: Steps, temperature: tf.Tensor) -> tf.Tensor:
+        """`reward + discount * (target Q + temperature * entropy)`, at the next observation."""
+        following = self._actions.value(
+            batch.next_distribution(self.policy), batch.after(self.target_critics),
+            batch.successor, batch.rows["next_noise"], self.settings.target_pessimism,
+        )  # fmt: skip
+        return batch.returns(following.total(temperature))
+
+    def _critic_loss(
+        self, batch: Steps, critics: Sequence[CriticInState], target: tf.Tensor
+    ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
+        """The mean of `(Q - target)^2`, and more; its metrics; and each row's absolute error."""
+        rows, dynamics_error = batch.rows, 0.0
+        given = rows["observation"], rows["action"]
+        with training.training_pass(*self.critics) as layer_losses:
+            if self._dynamics is None:
+                predicted = [self._actions.q(each, *given) for each in critics]
+            else:
+                outputs = [q.critic.values_and_embeddings(*given, q.state or None) for q in critics]
+                predicted, embeddings = map(list, zip(*outputs, strict=True))
+                errors = self._dynamics.errors(embeddings, given[0], rows["next_observation"])
+                dynamics_error = self._mean(batch, errors)
+        squares = sum(tf.square(q - target) for q in predicted)
+        squares = squares * rows["importance"] if "importance" in rows else squares
+        error = self._mean(batch, squares) / len(predicted)
+        extra = self.settings.dynamics_cost * dynamics_error + replicas.part_of(layer_losses)
+        row_errors = sum(tf.abs(q - target) for q in predicted) / len(predicted)
+        return error + extra, {"critic_loss": error}, row_errors
+
+    def _actor_loss(
+        self,
+        batch: Steps,
+        critics: Sequence[CriticInState],
+        temperature: tf.Tensor,
+        anchoring: tf.Tensor | None,
+    ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
+        """The mean of `-(Q + temperature * entropy)`, and more; its metrics; the entropy's excess.
+
+        `anchoring` is the anchor's weight over the mean |Q|, or `None` while the actor is frozen.
+        """
+        rows, settings = batch.rows, self.settings
+        # The critics judge in inference mode, and add no losses of their own.
+        judges = [each._replace(critic=training.inference()(each.critic)) for each in critics]
+        with training.training_pass(*[] if anchoring is None else [self.policy]) as layer_losses:
+            now = self._actions.value(
+                batch.distribution(self.policy), judges, rows["observation"], rows["noise"],
+                settings.actor_pessimism,
+            )  # fmt: skip
+        soft_value = self._mean(batch, now.total(temperature))
+        loss = -soft_value + replicas.part_of(layer_losses)
+        excess = self._mean(batch, now.entropy_error)
+        if settings.log_barrier:
+            discrete_temperature = tf.reshape(temperature, [-1])[-1]
+            loss += settings.log_barrier * discrete_temperature * self._mean(batch, now.barrier)
+        if self._anchor is not None and anchoring is not None:
+            own = [tf.stop_gradient(self._mean(batch, tf.abs(now.q))), tf.stop_gradient(excess)]
+            size, whole_excess = replicas.total(own)
+            weight = anchoring * size
+            loss += weight * self._mean(batch, self._anchor.divergence(batch))
+            would_sink = (temperature < _TEMPERATURE_FLOOR * weight) & (whole_excess > 0)
+            excess = tf.where(would_sink, 0.0, excess)
+        if settings.learn_temperature:
+            loss += tf.reduce_sum(self._log_temperature * tf.stop_gradient(excess))
+        entropy = _by_kind("entropy", self._mean(batch, now.entropy))
+        return loss, {"actor_loss": -soft_value, **entropy}, excess
+
+    def _train_step(
+        self, batch: Steps, is_actors_turn: bool, warming_up: bool, anchoring: tf.Tensor
+    ) -> tuple[_Tensors, tf.Tensor]:
+        """One update. Returns the metrics, and the critics' error on each row."""
+        critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
+        temperature, actor_metrics = tf.exp(self._log_temperature), _Tensors()
+        target = self._target(batch, temperature)
+        with tf.GradientTape() as critic_tape:
+            critics = batch.before(self.critics)
+        if is_actors_turn:
+            with tf.GradientTape() as actor_tape:
+                actor_loss, actor_metrics, excess = self._actor_loss(
+                    batch, critics, temperature, None if warming_up else anchoring
+                )
+        with critic_tape:
+            critic_loss, metrics, row_errors = self._critic_loss(batch, critics, target)
+
+        # Both gradients see the old weights, so that two cores can work on them at once.
+        actor_learns = is_actors_turn and not warming_up
+        gradients = actor_optimizer.gradients(actor_tape, actor_loss) if actor_learns else []
+        critic_optimizer.minimize(critic_tape, critic_loss)
+        if actor_learns:
+            actor_optimizer.apply(gradients)
+            for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
+                optimizer.apply([excess])
+        tau = max(self.settings.tau, _WARMUP_TAU) if warming_up else self.settings.tau
+        polyak_update(self.target_critics, self.critics, tau)
+        metrics = replicas.total(metrics | actor_metrics)
+        return metrics | _by_kind("temperature", temperature), row_errors
+
+    def _mean(self, batch: Steps, per_row: tf.Tensor) -> tf.Tensor:
+        """This replica's part of the mean over all workers' rows, without padding."""
+        per_row = per_row * batch.rows["share"] if "share" in batch.rows else per_row
+        return tf.reduce_sum(per_row, axis=-1) / (self.settings.batch_size * self._replicas.workers)
+
+    def _sample_and_update(self, warming_up: bool, anchoring: float) -> tf.Tensor | None:
+        """Makes one call's updates, and returns the weights that `_train` gave."""
+        sampler, settings = self._sampler(), self.settings
+        rows, ids = sampler.draw(self._updates_per_call, self._actions.noise_size, self.random)
+        if settings.normalize_rewards:
+            rows["reward"] = self._reward_scale.bound(rows["reward"], settings.n_step)
+        rows["reward"] = rows["reward"].astype(np.float32, copy=False)
+        # Whether the actor takes part in each update of a cycle, which the call repeats.
+        cycle = range(
+            self._updates, self._updates + min(settings.actor_delay, self._updates_per_call)
+        )
+        turns = tuple(number % settings.actor_delay == 0 for number in cycle)
+        metrics, errors, weights = self._update(rows, turns, warming_up, anchoring)
+        self._updates += self._updates_per_call
+        for name, value in zip(self._metric_names, metrics.numpy().tolist(), strict=True):
+            if any(turns) or name not in _ACTOR_METRICS:
+                self._metrics[name] = value
+        if ids is not None:
+            sampler.set_priorities(ids, errors.numpy())
+        return weights
+
+    def _train(
+        self, rows: dict[str, Nest], turns: tuple[bool, ...], warming_up: bool, anchoring: tf.Tensor
+    ) -> _Updates:
+        """Makes one update for each batch in `rows`, as one loop."""
+        sampler, names = self._sampler(), self._metric_names
+        cycles, size, length = self._updates_per_call // len(turns), sampler.size, sampler.length
+        batches = TensorDict.from_nest(rows, [cycles * len(turns) * size])
+        batches = batches.reshape((cycles, len(turns), size))
+
+        def run_cycle(index: Any, _: tf.Tensor, errors: Nest) -> tuple[Any, tf.Tensor, Nest]:
+            metrics: _Tensors = {}
+            for position, is_actors_turn in enumerate(turns):
+                part = self._replicas.local_part(batches[index][position]).to_dict()
+                batch = Sequences(part, self.settings) if self._has_memory else Steps(part)
+                own, new = self._train_step(batch, is_actors_turn, warming_up, anchoring)
+                metrics |= own
+                if errors:  # A queue, which the last update fills.
+                    new = self._replicas.join_parts(tf.reshape(new, [-1, length]), size)
+                    errors = [tf.concat([errors[0][size * length :], tf.reshape(new, [-1])], 0)]
+            return index + 1, tf.stack([metrics.get(name, 0.0) for name in names]), errors
+
+        count = self._updates_per_call * size * length
+        start = 0, tf.zeros(len(names)), [tf.zeros(count)] if "importance" in rows else []
+        if cycles == 1:  # Replicas cannot exchange gradients from inside a graph loop.
+            _, metrics, errors = run_cycle(*start)
+        else:
+            _, metrics, errors = tf.while_loop(
+                lambda index, *_: index < cycles, run_cycle, start, parallel_iterations=1
+            )
+        fed = self._fed_collector
+        return _Updates(metrics, errors[0] if errors else None, fed and fed.actor.read_in_graph())
+
+    def _hand_over(self, weights: tf.Tensor | None) -> None:
+        """Saves the collector a call, where only our own code runs until the next rollout."""
+        fed = self._fed_collector
+        is_ours = type(self) is SAC and type(fed) is Collector and self._is_advancing
+        if is_ours and fed and fed is self.collector and weights is not None and weights.shape[0]:
+            fed.actor.take(weights.numpy())
+            self._collector_is_fresh = True
+
+    def _store(self, rollout: dict[str, Nest]) -> None:
+        if self._hindsight and (problem := goals.disagreement(self._hindsight, rollout)):
+            raise ValueError(problem)
+        self.pool.add_rollout(rollout)
+        self._update_normalizers(rollout["observation"])
+        if self.settings.normalize_rewards:
+            self._reward_scale.update(rollout, self._replicas.gather)
+
+    def _calibrate(self) -> None:
+        """Starts the running statistics from the pool's rows, if they have not seen any."""
+        needs_scale = self.settings.normalize_rewards and self._reward_scale.is_empty
+        if self.steps and not needs_scale:
+            return
+        fitting = _CALIBRATION_BYTES // ring.row_bytes(Layout(self.pool.fields, "rows").specs)
+        rows = self.pool.last_n_batch(min(_CALIBRATION_ROWS, max(fitting, 1)))
+        if not self.steps:
+            self._update_normalizers(rows["observation"])
+        if needs_scale:
+            stream = {name: rows[name][:, None] for name in ("reward", "terminated", "truncated")}
+            self._reward_scale.update(stream, self._replicas.gather)
+
+    def _update_normalizers(self, observations: Nest) -> None:
+        normalizers = self._critic_normalizers if self._is_warming_up() else self._normalizers
+        normalizers.update(observations)
+
+    def _is_warming_up(self) -> bool:
+        return self.settings.critic_warmup > 0 and self.steps <= self.settings.critic_warmup
+
+    def _sampler(self) -> Sampler:
+        return Sampler(self.pool, self.settings, self._hindsight, self._has_memory)
+
+    def checkpoint_variables(self) -> Groups:
+        groups = super().checkpoint_variables()
+        groups["temperature"] = groups.pop("log temperature")  # Its name in the format.
+        return groups
+
+    def get_state(self) -> dict[str, Any]:
+        """The count of updates, the rewards' scale and a warm start's first policy. Extend it."""
+        anchor = self._anchor
+        own = {
+            "updates": self._updates,
+            "metrics": self._metrics,
+            "reward_scale": self._reward_scale.get_state(),
+            "anchor": anchor.get() if anchor is not None and anchor.is_set else None,
+        }
+        return {"sac": own}
+
+    def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
+        self._normalizers.begin(is_restored=True)
+        own = state.get("sac", {})  # Older checkpoints have none.
+        self._updates, self._metrics = own.get("updates", 0), dict(own.get("metrics", {}))
+        if own:
+            self._reward_scale.set_state(own["reward_scale"], episodes_continue)
+        if self._anchor is not None:
+            self._anchor.is_set = False
+            if own.get("anchor") and not self._is_warming_up():
+                self._anchor.set(own["anchor"])
+
+    def _makeup(self) -> dict[str, str]:
+        """The critics' values are in the unit of the rewards."""
+        return super()._makeup() | {"normalize_rewards": str(self.settings.normalize_rewards)}
+
+    def _set_up(self) -> None:
+        policy, settings, collector = self.policy, self.settings, self.collector
+        self._check_settings()
+        self._hindsight = None
+        if settings.hindsight is not None:
+            env = collector and collector.env
+            self._hindsight = goals.make_hindsight(settings.hindsight, env, policy.observation_spec)
+        targets = settings.target_entropy, settings.discrete_target_entropy
+        self._actions = soft_values.for_policy(policy, *targets)
+        self.target_entropy = self._actions.target_entropy
+        with self.seeded_weights():
+            first = self._first_critic()
+            self.critics = [first, clone(first, reinitialize=True)]
+            self.target_critics = list(map(clone, self.critics))
+            self._dynamics = DynamicsHeads(self.critics) if settings.dynamics_cost else None
+        self._has_memory = policy.has_memory or first.state_spec != ()
+        # The target critics take their statistics from the critics, in each update.
+        self._normalizers = scaling.Normalizers([policy, *self.critics], self._replicas.gather)
+        self._critic_normalizers = scaling.Normalizers(self.critics, self._replicas.gather)
+        self._reward_scale = scaling.RewardScale(
+            settings.gamma, collector.num_envs if collector else 1
+        )
+        is_mixed, start = (
+            isinstance(self._actions, soft_values.Mixed),
+            math.log(settings.temperature),
+        )
+        self._log_temperature = tf.Variable([start, start] if is_mixed else start)
+        self._optimizers = self._make_optimizers(self._given_parts.optimizer)
+        self._anchor = Anchor(policy) if settings.critic_warmup else None
+
+        small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
+        xla, alone = small if settings.xla is None else settings.xla, not self._replicas.distributed
+        self._updates_per_call = _updates_per_call(settings) if xla and alone else 1
+        self._update = self.compile(self._train, xla=xla)
+        # After a whole round, the update's own call returns the weights that this collector needs.
+        is_round = self._updates_per_call == settings.updates
+        self._fed_collector = collector if is_round and alone else None
+        self._updates, self._metric_names = 0, _MIXED_METRICS if is_mixed else _METRICS
+        self._metrics = {}
+
+    def _first_critic(self) -> Critic:
+        critic = self._given_parts.critic
+        if critic is None and self.policy.has_memory:
+            before, after = networks.MLP((64,)), networks.MLP((128,))
+            critic = self._actions.default_critic(
+                networks.Recurrent(64, before=before, after=after)
+            )
+        elif critic is None:
+            critic = self._actions.default_critic(networks.MLP(**self._defaults["critic_torso"]))
+        compatibility.require_critic(critic, self._actions.critic_type, self.policy)
+        if critic.action_spec != (wanted := self._actions.critic_actions):
+            raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
+        if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
+            raise ValueError("dynamics_cost: it needs continuous actions, which a critic takes in.")
+        layer_checks.require_applied(self.policy, critic)
+        return critic
+
+    def _make_optimizers(self, given: OptimizerLike | None) -> list[Optimizer]:
+        """For the critics and for the actor; and for the temperature, unless it is the actor's."""
+        decay, is_own = self.settings.weight_decay or None, isinstance(given, keras.Optimizer)
+        if decay and is_own:
+            raise ValueError("weight_decay: the optimizer has its own; set it there.")
+        critics = [each for critic in self.critics for each in critic.trainable_variables]
+        critics += [] if self._dynamics is None else self._dynamics.trainable_variables
+        actor, temperature = self.policy.trainable_variables, [self._log_temperature]
+        if not (decay or is_own):
+            return [self.make_optimizer(critics), self.make_optimizer(actor + temperature)]
+        # The temperature is no weight, so it must not decay.
+        of_networks = [self.make_optimizer(critics), self.make_optimizer(actor)]
+        if is_own:
+            adam = keras.optimizers.Adam(self.settings.learning_rate)
+            return [*of_networks, Optimizer(adam, temperature)]
+        for optimizer in of_networks:
+            optimizer.keras_optimizer.weight_decay = decay
+        return [*of_networks, self.make_optimizer(temperature)]
+
+    def _set_up_pool(self, pool: ReplayPool | None) -> None:
+        spaces, capacity = (
+            (self.policy.observation_spec, self.policy.action_spec),
+            self.settings.capacity,
+        )
+        if pool is None:
+            if self.collector is None:
+                raise ValueError("SAC needs experience: expected an env, a collector or a pool.")
+            self.pool = ReplayPool.for_transitions(*spaces, capacity)
+        elif capacity not in (None, pool.capacity):
+            raise ValueError(f"capacity: the pool has its own, {pool.capacity}; got {capacity}.")
+        compatibility.require_fields(self.pool, ReplayPool.for_transitions(*spaces, 1).fields)
+
+    def _check_settings(self) -> None:
+        settings = self.settings
+        if settings.priority_exponent and settings.recency:
+            raise ValueError("priority_exponent: it needs recency=0, since both choose the rows.")
+        if self.collector and 0 < settings.critic_warmup <= settings.learning_starts:
+            raise ValueError("critic_warmup: it must go on past learning_starts, to have updates.")
+        if settings.log_barrier and not self._traits().has_choices:
+            raise ValueError("log_barrier: it is for discrete actions, and these are continuous.")
+
+
+def _by_kind(name: str, value: tf.Tensor) -> _Tensors:
+    """A metric, or the two that mixed actions have."""
+    return {name: value[0], f"discrete_{name}": value[1]} if value.shape.rank else {name: value}
+
+
+def _updates_per_call(settings: SACSettings) -> int:
+    """The most updates for one graph loop: whole cycles of the delay, that divide a round."""
+    updates, delay = settings.updates, settings.actor_delay
+    fitting = [n for n in range(delay, _LONGEST_LOOP + 1, delay) if updates % n == 0]
+    return max(fitting, default=1)

@@ -1,0 +1,180 @@
+"""The callback that scores a policy while it trains."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import numbers
+import pathlib
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tfpolicies._core.layout import Layout
+from tfpolicies._system import checks, notices
+from tfpolicies.environments import gym_api, infos, statistics
+from tfpolicies.learners import evaluation
+from tfpolicies.learners.collector import require_same_spaces
+from tfpolicies.learners.learner import Learner
+from tfpolicies.networks import trained
+from tfpolicies.policies import saving
+from tfpolicies.runs.directory import Run
+from tfpolicies.runs.table import Row
+from tfpolicies.runtimes.compiled import TrainingActor
+from tfpolicies.tensordict import TensorDict
+
+_RETURN = "eval_return"
+_MEANS = {"return": _RETURN, "length": "eval_length", infos.SUCCESS: "eval_success_rate"}
+
+
+class Evaluation:
+    """A callback for `Learner.learn` that plays greedy episodes, and keeps the best policy.
+
+    It logs the means `eval_return`, `eval_length` and, if the environment reports `is_success`,
+    `eval_success_rate`. If `learn` has a directory, the policy with the highest score is there as
+    `best.keras`. A policy that comes trained is also scored before its first step. It leaves
+    training as it would be without it, and a new one goes on where the last left off.
+
+    Args:
+        env: One environment, which training does not use.
+        every: It plays at the first logged row at or after each multiple of this many steps,
+            and at the last row of a call of `learn`.
+        episodes: How many to play each time.
+        stop_at: Training stops once the score is at least this, and does not resume while
+            the latest one is.
+        score: A function from what `play_episodes` returns to the number that chooses the best
+            policy, which is logged as `eval_score`. Minus infinity rules a policy out. Default:
+            the mean return.
+        seed: Episode `i` is reset with `seed + i`, each time, so that scores are comparable.
+        max_steps: Ends an episode that the environment does not, with a warning. Default: the
+            task's own time limit, or else 10,000.
+    """
+
+    def __init__(
+        self,
+        env: gym_api.Env,
+        every: int = 10_000,
+        episodes: int = 20,
+        stop_at: float | None = None,
+        *,
+        score: Callable[[TensorDict], float] | None = None,
+        seed: int = 0,
+        max_steps: int | None = None,
+    ) -> None:
+        if isinstance(env, (list, tuple)) or hasattr(env, "num_envs"):
+            raise TypeError(f"env: expected one environment to evaluate on, got {env!r}.")
+        gym_api.require_env(env)
+        is_number = isinstance(stop_at, numbers.Real) and not isinstance(stop_at, bool)
+        if stop_at is not None and (not is_number or math.isnan(stop_at)):
+            raise ValueError(f"stop_at: expected a score or None, got {stop_at!r}.")
+        if not (score is None or callable(score)):
+            raise TypeError(f"score: expected a function of the episodes, got {score!r}.")
+        self._env, self._stop_at, self._score = env, stop_at, score
+        self._metric = _RETURN if score is None else "eval_score"
+        self.every = checks.integer(every, "every")
+        self._episodes = checks.integer(episodes, "episodes")
+        self._seed = checks.integer(seed, "seed", least=0, most=2**32 - 1)
+        self._max_steps = evaluation.longest_episode(env, max_steps)
+        self._actor: TrainingActor | None = None
+        self._run: Run | None = None
+        self._best = -math.inf
+
+    def __call__(self, learner: Learner, metrics: Row) -> bool:
+        """Adds the scores to `metrics` if they are due, and returns whether to stop."""
+        if _RETURN in metrics:
+            raise ValueError(
+                "callbacks: expected at most one Evaluation, since there is one eval_return and "
+                "one best.keras. For other scores, call learners.evaluate in a function."
+            )
+        is_due = learner.steps // self.every > _latest(learner).get("steps", 0) // self.every
+        return is_due and self._evaluate(learner, metrics)
+
+    def on_start(self, learner: Learner, metrics: Row, run: Run | None) -> bool:
+        """Fails now if it would fail later, and returns whether the run has already stopped."""
+        self._require_fit(learner)
+        self._run, self._best = run, -math.inf
+        if run is not None:
+            with self._apart(learner), tempfile.TemporaryDirectory() as scratch:
+                saving.save(learner.policy, pathlib.Path(scratch, run.best.name))
+            if run.best.exists():
+                scores = [row[self._metric] for row in learner.history if self._metric in row]
+                self._best = run.best_score(self._metric, max(scores, default=-math.inf))
+            if not run.checkpoint.exists():  # A best policy with none would stop any resume.
+                learner.save(run.checkpoint)
+        if not learner.history and trained.is_trained(learner.policy):
+            return self._evaluate(learner, metrics)
+        if reached := self._reached(latest := _latest(learner)):
+            notices.warn_once(
+                f"The run scored {latest[self._metric]:.6g} at step {latest['steps']:,}, so it has "
+                f"reached stop_at={self._stop_at}. Raise or drop that to train on."
+            )
+        return reached
+
+    def on_end(self, learner: Learner, metrics: Row) -> None:
+        """Scores the last policy, unless that has just been done."""
+        if _RETURN not in metrics:
+            self._evaluate(learner, metrics)
+
+    def _evaluate(self, learner: Learner, metrics: Row) -> bool:
+        with self._apart(learner):
+            played = self._play(learner)
+            metrics |= {_MEANS[x]: float(np.mean(played[x])) for x in _MEANS if x in played}
+            score = metrics[_RETURN] if self._score is None else float(self._score(played))
+            if score != -math.inf:
+                metrics[self._metric] = score
+            if self._run is not None and self._best < score < math.inf:
+                write = functools.partial(saving.write, learner.policy)
+                self._run.replace_best(write, self._metric, score)
+                self._best = score
+        return self._reached(metrics)
+
+    def _reached(self, row: Row) -> bool:
+        return self._stop_at is not None and row.get(self._metric, math.nan) >= self._stop_at
+
+    def _require_fit(self, learner: Learner) -> None:
+        if learner.collector and _cores(self._env) & _cores(learner.collector.env):
+            raise ValueError(
+                "Evaluation: this environment is also used for training, whose episodes it would "
+                "cut short. Make a second one."
+            )
+        policy, env = learner.policy, self._env
+        require_same_spaces(policy.observation_spec, Layout(env.observation_space, "observation"))
+        require_same_spaces(policy.action_spec, Layout(env.action_space, "action"))
+
+    def _play(self, learner: Learner) -> TensorDict:
+        if self._actor is None or self._actor.policy is not learner.policy:
+            self._actor = TrainingActor(learner.policy)
+        self._actor.refresh()
+        played = evaluation.play_episodes(
+            self._actor, self._env, self._episodes, seed=self._seed, max_steps=self._max_steps
+        )
+        if not np.isfinite(played["return"]).all():
+            raise FloatingPointError("Evaluation: the environment gave a non-finite reward.")
+        return played
+
+    @contextlib.contextmanager
+    def _apart(self, learner: Learner) -> Iterator[None]:
+        """Puts back what two environments may share: global generators and running statistics."""
+        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+        training = learner.collector.statistics if learner.collector else statistics.Statistics([])
+        moments = training.read()
+        try:
+            random.seed(self._seed)
+            np.random.seed(self._seed)
+            statistics.Statistics(self._env).write(moments)  # The scale that the policy knows.
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            training.write(moments)
+
+
+def _latest(learner: Learner) -> Row:
+    return next((row for row in reversed(learner.history) if _RETURN in row), {})
+
+
+def _cores(env: object) -> set[int]:
+    return {id(getattr(layer, "unwrapped", layer)) for layer in statistics.layers(env)}
