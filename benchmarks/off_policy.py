@@ -71,7 +71,7 @@ def score(task: Task, folder: pathlib.Path) -> float:
     from tfpolicies.cli import recipe
     from tfpolicies.cli.task import make_env
 
-    env = make_env(recipe.Recipe.read(folder).task)
+    env = make_env(recipe.read_task(folder))
     policy = tfpolicies.CompiledPolicy(tfpolicies.load(folder / "policy.keras"))
     scores = np.zeros(_EPISODES)
     for episode in range(_EPISODES):

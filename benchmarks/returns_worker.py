@@ -23,11 +23,10 @@ Agent = tuple[Callable[[int], object], Callable[[], Callable[[Any], Any]]]
 def ours(task: str, seed: int, changes: list[str]) -> Agent:
     """What `tfpolicies train --env TASK --seed SEED --set CHANGE...` trains."""
     import tfpolicies
-    from tfpolicies.cli import overrides, presets, recipe
+    from tfpolicies.cli import recipe
 
-    traits = presets.Traits(continuous=True, dimensions=gymnasium.make(task).action_space.shape[0])
-    options = overrides.apply(presets.preset("sac", task, traits), overrides.parse(changes))
-    learner = recipe.Recipe(task, "sac", None, seed, options).build()
+    options = recipe.read_assignments(changes)
+    learner = tfpolicies.learners.for_env(gymnasium.make(task), seed=seed, **options)
 
     def snapshot() -> Callable[[Any], Any]:
         policy = tfpolicies.CompiledPolicy(learner.policy)

@@ -17,10 +17,11 @@ from matplotlib.figure import Figure
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, testing
-from tfpolicies.cli import presets, recipe
+from tfpolicies.learners import presets
 
 _OUT = flags.DEFINE_string("out", "runs/scores", "Where results and learning.png go.")
 _ONLY = flags.DEFINE_multi_string("only", [], "Train only the tasks whose names start with this.")
+_SEEDS = flags.DEFINE_list("seeds", [], "In place of each task's own.")
 
 Result = dict[str, Any]
 
@@ -53,8 +54,9 @@ def result(learner: learners.Learner, env: Any, episodes: int = 100) -> Result:
 
 def with_preset(algo: str, env_id: str, seed: int, head: str | None = None) -> Result:
     """What `tfpolicies train --algo ALGO --env ENV_ID --seed SEED` does."""
-    plan = recipe.Recipe(env_id, algo, head, seed, presets.preset(algo, env_id))
-    learner, env = plan.build().learn(plan.options["steps"]), recipe.make_env(plan.task)
+    steps = presets.find(algo, env_id).get("steps", presets.STEPS)
+    learner = learners.for_env(gymnasium.make(env_id), steps, algo, seed, head=head).learn(steps)
+    env = learner.collector.env
     if env_id.startswith("Taxi"):
         counted = CountIllegal(env)
         learners.evaluate(learner.policy, counted, deterministic=False)
@@ -147,8 +149,9 @@ def main(_: Sequence[str]) -> None:
     out, results = pathlib.Path(_OUT.value), {}
     out.mkdir(parents=True, exist_ok=True)
     for name, task in tasks().items():
-        paths = [out / f"{name} seed {seed}.json" for seed in task.seeds]
-        for seed, path in zip(task.seeds, paths, strict=True):
+        seeds = list(map(int, _SEEDS.value)) or task.seeds
+        paths = [out / f"{name} seed {seed}.json" for seed in seeds]
+        for seed, path in zip(seeds, paths, strict=True):
             if not path.exists() and name.startswith(tuple(_ONLY.value or [""])):
                 outcome = task.run(seed)
                 path.write_text(json.dumps(outcome))

@@ -20,6 +20,14 @@ POLICIES = {
     "recurrent": lambda: tfpolicies.ActorPolicy(VECTOR, ACTION, networks.Recurrent(256)),
     "image": lambda: tfpolicies.ActorPolicy(IMAGE, ACTION),
 }
+SB3_PPO = dict(
+    gamma=0.99, learning_rate=3e-4, rollout_steps=2048, batch_size=64, entropy_cost=0,
+    normalize_rewards=False, target_kl=None,
+)  # fmt: skip
+SB3_SAC = dict(
+    learning_rate=3e-4, batch_size=256, learning_starts=100, rollout_steps=1, updates=1, n_step=1,
+    tau=0.005, temperature=1, actor_delay=1, weight_decay=0, recency=0, normalize_rewards=False,
+)  # fmt: skip
 
 
 def rows(space: Any, *batch_shape: int) -> np.ndarray:
@@ -50,8 +58,16 @@ def bare_network() -> Any:
 
 
 def learn(kind: Any, env_id: str, torso: Any, steps: int) -> Any:
+    """With Stable-Baselines3's networks and settings."""
     env = gymnasium.make(env_id)
-    learner = kind(tfpolicies.ActorPolicy(env.observation_space, env.action_space, torso), env)
+    spaces = env.observation_space, env.action_space
+    policy = tfpolicies.ActorPolicy(*spaces, torso, normalize=False)
+    if kind is learners.SAC:
+        critic, settings = values.ActionValue(*spaces, normalize=False), SB3_SAC
+    else:
+        torso = networks.MLP((64, 64), "tanh")
+        critic, settings = values.StateValue(spaces[0], torso, normalize=False), SB3_PPO
+    learner = kind(policy, env, critic=critic, **settings)
     return lambda: learner.learn(steps), steps
 
 
@@ -59,10 +75,11 @@ def small_sac(round_length: int) -> Any:
     """RLtools' defaults. It makes an update after every step, which is a round of 1."""
     env = gymnasium.make("Pendulum-v1")
     spaces = env.observation_space, env.action_space
+    settings = SB3_SAC | dict(batch_size=100, learning_rate=1e-3, temperature=0.5)
+    settings |= dict(rollout_steps=round_length, updates=round_length)
     learner = learners.SAC(
-        tfpolicies.ActorPolicy(*spaces, networks.MLP((64, 64))), env, batch_size=100,
-        critic=values.ActionValue(*spaces, networks.MLP((64, 64))), learning_rate=1e-3,
-        temperature=0.5, rollout_steps=round_length, updates=round_length,
+        tfpolicies.ActorPolicy(*spaces, networks.MLP((64, 64)), normalize=False), env,
+        critic=values.ActionValue(*spaces, networks.MLP((64, 64)), normalize=False), **settings,
     )  # fmt: skip
     return lambda: learner.learn(1024), 1024
 

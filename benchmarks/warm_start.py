@@ -13,15 +13,14 @@ import numpy as np
 
 import tfpolicies
 from tfpolicies import learners
-from tfpolicies.cli import presets, recipe
 
 ENV = "Pendulum-v1"
 
 
-def with_preset(path: str, seed: int, warmup: int, steps: int) -> learners.SAC:
+def with_preset(path: str, seed: int, warmup: int, steps: int) -> learners.Learner:
     """What `tfpolicies train --env Pendulum-v1 --init PATH --steps STEPS` trains."""
-    options = presets.preset("sac", ENV) | {"critic_warmup": warmup, "steps": steps}
-    return recipe.Recipe(ENV, "sac", None, seed, options, init=path).build()
+    env, policy = gymnasium.make(ENV), tfpolicies.load(path)
+    return learners.for_env(env, steps, seed=seed, policy=policy, critic_warmup=warmup)
 
 
 def with_defaults(path: str, seed: int, warmup: int, _: int) -> learners.SAC:
