@@ -63,6 +63,10 @@ class OutputUnits:
             columns, bias = _centre_columns(head), head.dense.bias.numpy()
             factors[columns] = np.where(is_far & (spread > 0), spread, 1.0)
             bias[columns] += np.where(is_far, centre, 0.0)
+            if getattr(head, "scale", None) == "predicted":
+                # The scales follow the centres. Below 0, such an output is about a log-scale.
+                is_narrow = (spread > 0) & (spread < _NARROW)
+                bias[columns + len(spread)] += np.log(np.where(is_narrow, spread, 1.0))
             head.dense.bias.assign(bias)
             head.dense.kernel.assign(head.dense.kernel.numpy() * factors)
 
