@@ -38,8 +38,9 @@ def read(layout: Layout, encodings: Encodings) -> dict[int, str]:
     encodings = "dtype" if encodings is None else encodings
     if not isinstance(encodings, (Mapping, str)):
         raise TypeError(f"encodings: expected one of {NAMES} or a dict of them, got {encodings!r}.")
-    given, named = {}, encodings if isinstance(encodings, Mapping) else {(): encodings}
-    for key, name in {(): "default", **named}.items():
+    given, named = {}, dict[Key, str]({(): "default"})
+    named.update(encodings if isinstance(encodings, Mapping) else {(): encodings})
+    for key, name in named.items():
         if name not in NAMES:
             raise ValueError(f"encodings: expected one of {NAMES}, got {name!r}.")
         found = find_leaves(layout, key, None if key == () else "encodings")

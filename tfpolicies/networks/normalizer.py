@@ -129,7 +129,8 @@ class Normalizer(keras.Layer):
         shift = moments.mean.astype(np.float32)
         shift[(np.abs(shift) < 1 / _LARGEST) & (gain < _UNFED_GAIN)] = 1 / _LARGEST  # It is fed.
         weights = self.count, self.mean, self.variance, self.shift, self.gain
-        for weight, value in zip(weights, (*map(np.float64, moments), shift, gain), strict=True):
+        exact = [np.asarray(each, np.float64) for each in moments]
+        for weight, value in zip(weights, (*exact, shift, gain), strict=True):
             weight.value.assign(value, read_value=False)  # Keras's own takes over twice as long.
 
 
