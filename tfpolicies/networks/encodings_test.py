@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies._core import configs
-from tfpolicies.learners import compatibility, soft_values
+from tfpolicies.learners import compatibility
+from tfpolicies.learners.sac import soft_values
 from tools import suite
 
 ACTION = spaces.Box(-1, 1, (2,))
