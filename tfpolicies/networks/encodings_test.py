@@ -150,7 +150,7 @@ class EncodingsTest(parameterized.TestCase):
             (smoothed, values.ActionValue(space, ACTION, **options)),
             (discrete, values.DiscreteActionValues(space, spaces.Discrete(2), **options)),
         ):
-            critic = soft_values.for_policy(policy, None).default_critic()
+            critic = soft_values.for_policy(policy, None).default_critic(None)
             self.assertEqual(shapes(critic), shapes(wanted))
         found = compatibility.critic_options(latent(space, encodings={"eye": "raw"}))
         self.assertEqual(found["encodings"][("eye",)], "raw")
