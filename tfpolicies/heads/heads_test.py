@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 from tfpolicies import ActorPolicy, distributions, heads, networks
+from tfpolicies._core import graphs
 from tools import suite
 
 _UNIT = spaces.Box(-1, 1, (1,))
@@ -37,7 +38,13 @@ def _direct(size, inputs="logits", masked=True, **options):
     return ActorPolicy(observation, spaces.Discrete(size), networks.MLP(()), head)
 
 
-class GaussianTest(parameterized.TestCase):
+class _EagerTestCase(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(graphs.without_new_traces())  # A trace is slower than one call.
+
+
+class GaussianTest(_EagerTestCase):
     @parameterized.parameters((12, 1.0), (1000, 1.0), (-1000, 1e-6), (0.5, 1e-6))
     def test_saturation_against_fifty_digits(self, loc, scale):
         head = heads.Gaussian(scale="fixed", init_scale=scale, min_scale=1e-7)
@@ -95,7 +102,7 @@ class GaussianTest(parameterized.TestCase):
         assert_allclose(policy.actions(_ONE, deterministic=True), wanted, 1e-5)
 
 
-class OtherContinuousTest(parameterized.TestCase):
+class OtherContinuousTest(_EagerTestCase):
     def test_beta(self):
         policy = _policy(spaces.Box(-2, 2, (1,)), heads.Beta(), [np.log(np.e - 1)] * 2)
         scores = policy.log_probs(np.zeros((2, 1)), [[0], [2]])
@@ -127,14 +134,15 @@ class OtherContinuousTest(parameterized.TestCase):
         assert_allclose(policy.log_probs(observations, actions), gaussian, atol=0.2)
 
         self.assertLen(policy.trainable_variables, 2 + 2 * 4)
-        before, optimizer = policy.get_weights(), keras.optimizers.SGD(0.1)
+        before = [each.numpy() for each in policy.trainable_variables]
+        optimizer = keras.optimizers.SGD(0.1)
         for _ in range(3):
             with tf.GradientTape() as tape:
                 loss = -policy.log_probs(observations, actions * observations)
             optimizer.apply(
                 tape.gradient(loss, policy.trainable_variables), policy.trainable_variables
             )
-        for old, new in zip(before, policy.get_weights()):
+        for old, new in zip(before, policy.trainable_variables, strict=True):
             self.assertFalse(np.array_equal(old, new))
         policy.head.dense.kernel.assign(np.zeros((1, 6)))  # Now only the couplings see it.
         self.assertNotAlmostEqual(*policy.log_probs(observations, actions).numpy(), 3)
@@ -271,7 +279,7 @@ class MisuseTest(parameterized.TestCase):
 
     def test_a_masked_policy_can_be_made_in_a_graph(self):
         with tf.Graph().as_default():
-            self.assertLen(_direct(3, "features").weights, 2)
+            self.assertLen(_direct(3, "features").trainable_weights, 2)
 
     def test_one_head_for_several_leaves_is_copied(self):
         policy = _policy((_UNIT, spaces.Box(0, 1, (2,))), heads.Gaussian(init_scale=0.3))

@@ -43,7 +43,7 @@ def _parts(latent=_FREE, **options):
 
 
 def _disturbed(policy):
-    for seed, weight in enumerate(policy.weights):
+    for seed, weight in enumerate(policy.trainable_weights):
         weight.assign_add(0.3 * _random(*weight.shape, seed=seed))
     return policy
 
