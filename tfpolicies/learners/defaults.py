@@ -26,7 +26,7 @@ _SAC_ROUND = 32
 _MOST_FEW_DIMENSIONS = 6
 _FIRST_UPDATE, _LATEST_FIRST_UPDATE = 500, 2000
 _CRITIC_WARMUP = 3000
-_MOST_CHANGED_CHOICES = 0.02  # The share of a trained policy's greedy ones, in one update.
+_MOST_CHANGED_CHOICES = 0.01  # The share of a trained policy's greedy ones, in one update.
 
 # Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
 _PPO_FOR_PICTURES: Defaults = {"gamma": 0.99, "epochs": 3, "learning_rate": 3e-4}

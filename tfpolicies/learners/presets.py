@@ -18,7 +18,7 @@ _TASKS: dict[tuple[str, str], dict[str, Any]] = {
         steps=50_000, hidden_sizes=[64, 64], learning_rate=2e-3, n_step=10, tau=0.02,
     ),
     ("ppo", "CartPole"): dict(
-        rollout_steps=1024, gamma=0.99, gae_lambda=0.9,
+        rollout_steps=1024, gamma=0.995, entropy_cost=0.0,
     ),
     ("ppo", "Acrobot"): dict(
         steps=500_000, rollout_steps=4096, batch_size=64, epochs=4, gamma=0.99, gae_lambda=0.94,

@@ -21,7 +21,7 @@ from tfpolicies.policies import allowlist, limits
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.values.critics import Critic
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, _CONFIG = "tfpolicies.json", "config.json"
 # The member by which a learner's checkpoint is known.
 CHECKPOINT_INDEX = "checkpoint.json"
@@ -135,7 +135,7 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
             if not is_checkpoint and (member := archive.testzip()):
                 raise zipfile.BadZipFile(f"{member} fails its checksum.")
             version = json.loads(archive.read(MANIFEST))["format_version"] if has_manifest else 0
-            if version == FORMAT_VERSION and not is_checkpoint:
+            if version in range(1, FORMAT_VERSION + 1) and not is_checkpoint:
                 return json.loads(archive.read(_CONFIG))
     except _DAMAGE as error:
         raise ValueError(f"{name} is cut short or damaged: {configs.reason(error)}") from None

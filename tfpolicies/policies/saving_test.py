@@ -310,7 +310,7 @@ class SavingTest(parameterized.TestCase):
                 np.testing.assert_equal(loaded.get_weights(), policy.get_weights())
 
     @parameterized.parameters(
-        ("tfpolicies.json", '{"format_version": 2}', "newer format version 2"),
+        ("tfpolicies.json", '{"format_version": 3}', "newer format version 3"),
         ("tfpolicies.json", '{"format_version": "1"}', "damaged"),
         ("tfpolicies.json", "[]", "damaged"),
         ("config.json", b"\xff", "damaged"),
