@@ -28,7 +28,7 @@ Result = dict[str, Any]
 
 class Task(NamedTuple):
     run: Callable[[int], Result]
-    seeds: Sequence[int] = (0, 1, 2)
+    seeds: Sequence[int] = (10, 11, 12)  # No preset was tuned on these.
 
 
 class CountIllegal(gymnasium.Wrapper):
@@ -108,7 +108,7 @@ def tasks() -> dict[str, Task]:
     }
     for head in ("flow", "beta"):
         run = partial(with_preset, "sac", "Pendulum-v1", head=head)
-        table[f"SAC with {head} head, Pendulum-v1"] = Task(run, [0])
+        table[f"SAC with {head} head, Pendulum-v1"] = Task(run)
     return table | {
         "recurrent PPO, MemoryEnv": Task(partial(memory, True)),
         "feed-forward PPO, MemoryEnv": Task(partial(memory, False)),
