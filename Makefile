@@ -33,7 +33,7 @@ test-floor: $(FLOOR)/.installed
 
 $(FLOOR)/.installed: pyproject.toml constraints-floor.txt tools/install_tf_agents.sh
 	$(PYTHON) -m venv $(FLOOR)
-	$(FLOOR)/bin/python -m pip install --quiet --constraint constraints-floor.txt ".[test]"
+	$(FLOOR)/bin/python -m pip install --quiet --constraint constraints-floor.txt --editable ".[test]"
 	tools/install_tf_agents.sh $(FLOOR)/bin/python
 	@touch $@
 

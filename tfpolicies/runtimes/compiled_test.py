@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tfpolicies
 from tfpolicies import ActorPolicy, CompiledPolicy, heads, networks
 from tfpolicies.runtimes import lowering
-from tools import suite
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _MASKED = {"joint angle": _VECTOR, "action_mask": {"tool": spaces.MultiBinary(3)}}
@@ -154,7 +153,6 @@ class CompiledTest(parameterized.TestCase):
         for shape in ((0,), (2, 0)):
             _assert_same(self.compiled.act(_rows(*shape)), self.policy.act(_rows(*shape)))
 
-    @suite.long
     def test_threads_get_their_own_actions_also_during_refresh(self):
         compiled = CompiledPolicy(ActorPolicy(_VECTOR, _VECTOR, networks.MLP((64,))))
         rows = np.float32(_rows(8))
