@@ -204,9 +204,10 @@ _POLICIES = {
 }
 # A runtime sees only operations, so these stand for all in the short suite.
 _COVERING = "dependent", "planner"
-_MATHEMATICS = "shapes", "space", "seeds", "rescoring", "state", "saturation", "density", "saving"
-_RUNTIMES = "eager", "xla", "compiled", "litert", "onnx", "export"
-_SHARING = [check for check in contract._CHECKS if check not in _MATHEMATICS + _RUNTIMES]
+_MATHEMATICS = "shapes", "space", "seeds", "rescoring", "state", "saturation", "density"
+_CONVERTED = "xla", "litert", "onnx"
+# These run TensorFlow's own kernels, or share LiteRT's conversion, so one policy will do.
+_THE_REST = [check for check in contract._CHECKS if check not in _MATHEMATICS + _CONVERTED]
 
 
 @functools.cache
@@ -308,17 +309,18 @@ class ContractTest(parameterized.TestCase):
         testing.check_policy(policies, only=checks)
         np.testing.assert_equal([policy.get_weights() for policy in policies.values()], before)
 
-    @parameterized.parameters(*_POLICIES)
+    # The planner only brings together parts that the others have.
+    @parameterized.parameters(name for name in _POLICIES if name != "planner" or suite.IS_LONG)
     def test_the_mathematics(self, name):
         # For the few steps of a policy without state, tracing would take longer than they do.
         with contextlib.nullcontext() if _policy(name).state_spec else contract_live.eagerly():
             self.check([name], _MATHEMATICS)
 
-    def test_the_runtimes(self):
-        self.check(_POLICIES if suite.IS_LONG else _COVERING, _RUNTIMES)
+    def test_the_runtimes_that_convert_each_operation(self):
+        self.check(_POLICIES if suite.IS_LONG else _COVERING, _CONVERTED)
 
-    def test_threads_forks_training_and_bad_rows(self):
-        self.check(_POLICIES if suite.IS_LONG else ["options"], _SHARING)
+    def test_the_rest(self):
+        self.check(_POLICIES if suite.IS_LONG else ["options"], _THE_REST)
 
     def test_the_covering_policies_have_every_operation(self):
         found = {name: _operations(_policy(name)) for name in _POLICIES}

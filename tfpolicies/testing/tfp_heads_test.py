@@ -1,5 +1,7 @@
 """Heads that return TFP's distributions, and the mixture head, in whole policies."""
 
+import contextlib
+
 import gymnasium
 import keras
 import numpy as np
@@ -10,6 +12,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import bijectors, heads, learners, networks, testing
+from tfpolicies.testing import contract_live
 from tools import suite
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -97,7 +100,8 @@ class TfpHeadsTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             observations, spaces.Dict(actions), networks.MLP((8,)), chosen
         )
-        testing.check_policy(policy, skip=suite.RUNTIMES)
+        with contextlib.nullcontext() if suite.IS_LONG else contract_live.eagerly():
+            testing.check_policy(policy, skip=suite.RUNTIMES)
 
     def test_tfp_s_linear_algebra_converts(self):
         testing.check_head(TfpHead("tril"), _BOX, only=["litert"])
