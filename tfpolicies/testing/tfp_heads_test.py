@@ -21,7 +21,7 @@ _BOX = spaces.Box(-2, 2, (2,))
 
 def _tril(x):
     tril = tf.reshape(x[:, 2:6], [-1, 2, 2])
-    tril += np.eye(2) * (tf.sigmoid(tril) + 0.1 - tril)
+    tril = tf.where(np.eye(2, dtype=bool), tf.sigmoid(tril) + 0.1, tril)
     normal = tfd.MultivariateNormalTriL(x[:, :2], tril)
     return tfd.TransformedDistribution(normal, tfb.Sigmoid(-2.0, 2.0))
 
