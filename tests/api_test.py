@@ -3,6 +3,7 @@
 import ast
 import os
 import pathlib
+import re
 
 import gymnasium
 import keras
@@ -51,7 +52,8 @@ class ApiTest(parameterized.TestCase):
         }
         others = keras.Layer, np, np.random, tf, gymnasium, gymnasium.Wrapper, app, pathlib, ROOT
         theirs = {name for each in others for name in dir(each)}
-        own = {*structure.defined_names(example), "_replace"}
+        flags = re.findall(r"'--(\w+)'", ast.unparse(example))
+        own = {*structure.defined_names(example), *flags, "_replace"}
         unpinned = used - words - own
         self.assertEmpty((unpinned & ours) - theirs)
         self.assertEmpty([name for name in unpinned if name[0] == "_" and name != "__init__"])
