@@ -52,7 +52,7 @@ class ApiTest(parameterized.TestCase):
         }
         others = keras.Layer, np, np.random, tf, gymnasium, gymnasium.Wrapper, app, pathlib, ROOT
         theirs = {name for each in others for name in dir(each)}
-        flags = re.findall(r"'--(\w+)'", ast.unparse(example))
+        flags = re.findall(r"DEFINE_\w+\('(\w+)'", ast.unparse(example))
         own = {*structure.defined_names(example), *flags, "_replace"}
         unpinned = used - words - own
         self.assertEmpty((unpinned & ours) - theirs)
