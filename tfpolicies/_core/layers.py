@@ -64,6 +64,7 @@ class Layer(compat.CheckpointsWeights, NotedLayer):
                 # A stored layer must not change when a later release changes a default.
                 given.setdefault(name, parameter.default)
         layer._cache = Cache()
+        layer._cache.get(migrations.FLAT_PIXELS, migrations.flat_pixels_note)
         saved_arguments(layer).update(given)
         return layer
 
@@ -93,6 +94,8 @@ class Layer(compat.CheckpointsWeights, NotedLayer):
 
     def get_config(self) -> dict[str, Any]:
         config = {name: configs.encode(value) for name, value in saved_arguments(self).items()}
+        if self._cache.get(migrations.FLAT_PIXELS, list):
+            config[migrations.FLAT_PIXELS] = True
         return {**config, "name": self.name, "trainable": self.trainable}
 
     @classmethod
@@ -100,7 +103,8 @@ class Layer(compat.CheckpointsWeights, NotedLayer):
         stored = {name: configs.decode(value) for name, value in config.items()}
         parameters = inspect.signature(cls.__init__).parameters
         defaults = {name: each.default for name, each in parameters.items()}
-        layer = cls(**migrations.with_earlier_defaults(stored, defaults))
+        with migrations.flat_pixels(stored.pop(migrations.FLAT_PIXELS, False)):
+            layer = cls(**migrations.with_earlier_defaults(stored, defaults))
         # Back into the order in which they were saved, on which the weights' names depend.
         for name in filter(layer._arguments.__contains__, config):
             layer._arguments[name] = layer._arguments.pop(name)
@@ -113,10 +117,10 @@ def saved_arguments(layer: Layer) -> dict[str, Any]:
 
 
 def remember_weights(layer: Layer) -> None:
-    """Notes a checksum of the weights that a new network has, for `has_moved`."""
+    """Notes a checksum of a new network's kernels. Biases are often set by hand before training."""
     parts = compat.all_layers(layer)
     learned = {id(each): each for part in parts for each in compat.own_trainable_weights(part)}
-    layer._cache.get("learned", list)[:] = learned.values()
+    layer._cache.get("learned", list)[:] = [x for x in learned.values() if len(x.shape) > 1]
     layer._first_checksum = _checksum(layer) if tf.executing_eagerly() else -1.0
 
 

@@ -16,7 +16,8 @@ def check(model: keras.Layer) -> None:
     """Raises `ValueError` if the training pass that is running cannot reach all of the model."""
     trainable = [layer for layer in compat.all_layers(model) if layer.trainable]
     for layer in trainable:
-        _require_untraced(layer)
+        if not isinstance(layer, keras.layers.Lambda):  # That has nothing to lose.
+            _require_untraced(layer)
     for layer in filter(_has_training_mode, trainable if training.is_training() else ()):
         _require_in_network(layer, model)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import re
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,10 @@ from tfpolicies._system.notices import warn_once
 AUTOMATIC_NORMALIZER = "automatic_normalizer"
 # The networks in files of 0.1 and 0.2 limit their features to this, and clip unfed statistics.
 EARLIER_LARGEST_FEATURE = 1e6
+# In the config of a layer whose own constructor made a network for float pixels in 0.1 or 0.2.
+FLAT_PIXELS = "flat_pixels"
+_flat_pixels: contextvars.ContextVar[list[bool] | None]
+_flat_pixels = contextvars.ContextVar(FLAT_PIXELS, default=None)
 
 
 def holds_foreign_variables(store: Mapping[str, Any]) -> bool:
@@ -40,6 +46,28 @@ def with_earlier_defaults(stored: dict[str, Any], defaults: Mapping[str, Any]) -
     if isinstance(stored["encodings"], Mapping):  # Later ones have an entry for the whole.
         stored["encodings"] = {(): "dtype", **stored["encodings"]}
     return stored
+
+
+@contextlib.contextmanager
+def flat_pixels(applies: bool) -> Iterator[None]:
+    """A context in which the default encodings give float pixels no `ConvNet`."""
+    token = _flat_pixels.set([] if applies else _flat_pixels.get())
+    try:
+        yield
+    finally:
+        _flat_pixels.reset(token)
+
+
+def flat_pixels_note() -> list[bool]:
+    """A list that is not empty once that context has mattered, and so must be saved."""
+    note = _flat_pixels.get()
+    return [] if note is None else note
+
+
+def keeps_pixels_flat() -> bool:
+    """Whether that context holds. Call it only where it would matter."""
+    flat_pixels_note().append(True)
+    return _flat_pixels.get() is not None
 
 
 def is_automatic(weight: Any) -> bool:
@@ -160,4 +188,4 @@ def after_checkpoint(model: Any, version: int) -> None:
 
 def reward_scale(stored: Sequence[Any]) -> list[Any]:
     """0.1 stored only the moments and the running returns, and 0.2 also the largest return."""
-    return [*stored, *[None, None, 0.0, np.zeros(2)][len(stored) :]]
+    return [*stored, *[None, None, 0.0, np.zeros(0)][len(stored) :]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -13,8 +14,7 @@ import tensorflow as tf
 from tfpolicies._core import choices, rebuilding, stacks
 from tfpolicies._core.layers import NotedLayer
 from tfpolicies._core.layout import Layout, as_array, find_leaves
-from tfpolicies._system import migrations
-from tfpolicies._system.notices import warn_once
+from tfpolicies._system import compat, migrations
 from tfpolicies.networks import branches, raw_units, sets
 from tfpolicies.networks import encodings as rules
 from tfpolicies.networks.branches import Preprocessors
@@ -26,9 +26,10 @@ from tfpolicies.networks.normalizer import Normalizer, NormalizerOptions, as_row
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 _Values = TypeVar("_Values", tf.Tensor, Array)
-# A network that was not made for larger numbers learns badly from them.
-_LARGE = 100.0
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+# For a torso or preprocessor, the normalisers before it in each network that it is part of.
+_feeders: weakref.WeakKeyDictionary[keras.Layer, list[list[Normalizer]]]
+_feeders = weakref.WeakKeyDictionary()
 
 
 class Reading(NamedTuple):
@@ -112,7 +113,6 @@ class Encoder(NotedLayer):
                 self._convnets[_image_size(spec)] = ConvNet()
             if encoding == "discrete":
                 _require_few_choices(spec, layout.names[index])
-        self._own_code: dict[str, str] = {}
         self.built = True
 
     def _add_normalizer(self, index: int, options: NormalizerOptions, is_ours: bool) -> None:
@@ -127,15 +127,27 @@ class Encoder(NotedLayer):
                 automatic = options._replace(is_automatic=True)
                 self._normalizers[str(index)] = Normalizer(spec.size, automatic)
 
-    def hold_raw_inputs(self, torso: keras.Layer) -> None:
-        """Turns off the automatic normalisers whose reader may expect raw units."""
-        readers, all_are_raw = self._readers(), raw_units.expects_raw(torso)
+    def fit_readers(self, torso: keras.Layer) -> list[int]:
+        """Gives the torso and the preprocessors the units that they may count on.
+
+        Returns:
+            The leaves that stay raw only because a new network might scale them.
+        """
+        readers, doubted = self._readers(), []
+        for reader in {*readers.values(), torso}:
+            indices = [int(key) for key in self._normalizers]
+            indices = [i for i in indices if reader is torso or reader is readers.get(i)]
+            _share_statistics(reader, [self._normalizers[str(index)] for index in indices])
         for key, normalizer in self._normalizers.items():
-            reader = readers.get(int(key))
-            if normalizer.is_automatic and (all_are_raw or raw_units.expects_raw(reader)):
+            networks = torso, readers.get(int(key))
+            if not normalizer.is_automatic or (tf.executing_eagerly() and normalizer.is_fed):
+                continue
+            if any(map(raw_units.is_pretrained, networks)):
                 normalizer.hold()
-                if name := raw_units.own_code(reader) or raw_units.own_code(torso):
-                    self._own_code[key] = name
+            elif any(map(raw_units.may_scale, networks)):
+                normalizer.hold()
+                doubted.append(int(key))
+        return doubted
 
     def part_paths(self) -> list[Path]:
         """The keys of `parts`: each preprocessor's path, and those of the other leaves in use."""
@@ -292,9 +304,7 @@ class Encoder(NotedLayer):
                 array, given = array[arrays[valid] != 0], given[arrays[valid] != 0]
             rows = as_rows(self._to_unit_range(index, array), normalizer.size)
             before = normalizer.moments()
-            if before.count < 0:  # It is held.
-                self._note_large_numbers(index, rows)
-            elif len(rows):
+            if before.count >= 0 and len(rows):  # It is not held.
                 after = before.merged(rows)
                 self._require_resolved(index, given, before, after)
                 changes.append((normalizer, rows, before, after))
@@ -310,14 +320,6 @@ class Encoder(NotedLayer):
             after = Moments.empty(len(after.mean)).merged(as_rows(given, len(after.mean)))
         if np.any(rules.is_blurred(after) & ~rules.is_blurred(before)):
             raise rules.blur_error(self._layout.names[index])
-
-    def _note_large_numbers(self, index: int, rows: Array) -> None:
-        if str(index) in self._own_code and np.any(np.abs(rows) > _LARGE):
-            warn_once(
-                f"{self._layout.names[index]} reaches its network in raw units, since the "
-                f"{self._own_code[str(index)]} there may scale it. If it does not, pass "
-                "normalize=True; if it does, normalize=False."
-            )
 
     def _readers(self) -> dict[int, keras.Layer]:
         """The preprocessor of each leaf that has one."""
@@ -378,8 +380,25 @@ def _given_encodings(
         if name == "auto" and index in preprocessed:
             given[index] = "dtype"
         elif name == "default" and rules.looks_like_pixels(layout.specs[index]):
-            given[index] = "dtype" if torso_takes_pixels or index in preprocessed else name
+            is_spared = torso_takes_pixels or index in preprocessed
+            given[index] = "dtype" if is_spared or migrations.keeps_pixels_flat() else name
     return given
+
+
+def _share_statistics(reader: keras.Layer, normalizers: list[Normalizer]) -> None:
+    """A network that has learned from standardised numbers brings their statistics along."""
+    known = [each for layer in compat.all_layers(reader) for each in _feeders.get(layer, ())]
+    fed = [group for group in known if tf.executing_eagerly() and any(x.is_fed for x in group)]
+    sizes = [each.size for each in normalizers]
+    if source := next((group for group in fed if [x.size for x in group] == sizes), None):
+        for own, other in zip(normalizers, source, strict=True):
+            own.copy(other)
+    elif fed and any(each.is_automatic for each in normalizers):
+        raise ValueError(
+            f"{reader.name} has read standardised numbers in another network, whose statistics do "
+            "not fit these observations. Pass normalize=True for new ones, or normalize=False."
+        )
+    _feeders.setdefault(reader, []).append(normalizers)
 
 
 def _image_size(spec: Spec) -> str:

@@ -120,6 +120,11 @@ class Normalizer(keras.Layer):
         moments = Moments(count, mean, variance + max(epsilon - _EPSILON, 0.0))
         self._assign(moments, ((variance + epsilon) ** -0.5).astype(np.float32))
 
+    def copy(self, other: Normalizer) -> None:
+        """Goes on from the statistics of another of its size."""
+        for own, given in zip(self.weights, other.weights, strict=False):
+            own.assign(given)
+
     def load_own_variables(self, store: dict[str, Array]) -> None:
         # A file of 0.2 has none, if a user's own constructor made this network with the defaults.
         if len(store.keys()) or not self.is_automatic:

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 import tfpolicies
 from tfpolicies import ActorPolicy, networks, values
 from tfpolicies._core import layers
-from tfpolicies._system import notices
 from tfpolicies.networks.trained import hold_if_trained, is_trained
+from tfpolicies.policies import saving
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
 _ROWS = np.float32([[3000, -1], [2000, 0], [2500, 4]])
@@ -59,8 +59,18 @@ class _Thousandths(keras.Layer):
 class _Own(tfpolicies.PolicyWrapper):
     """Its config says nothing of the options of the network that it makes."""
 
-    def __init__(self, **kwargs):
-        super().__init__(_policy(), **kwargs)
+    def __init__(self, space=_FREE, **kwargs):
+        super().__init__(_policy(space), **kwargs)
+
+
+class _Unscaled(keras.Layer):
+    def call(self, inputs):
+        return keras.ops.tanh(inputs)
+
+
+def _without_biases():
+    layers = keras.layers.Dense(2, use_bias=False), keras.layers.BatchNormalization()
+    return keras.Sequential([keras.Input((2,)), *layers])
 
 
 def _functional(function):
@@ -129,9 +139,10 @@ class StatisticsTest(parameterized.TestCase):
 class RawUnitsTest(parameterized.TestCase):
     @parameterized.parameters(
         lambda: keras.Sequential([keras.layers.Rescaling(1e-3), keras.layers.Dense(2)]),
-        lambda: networks.Recurrent(2, before=keras.layers.Normalization(mean=9.0, variance=9.0)),
+        lambda: networks.Recurrent(2, before=keras.layers.Normalization(mean=2e3, variance=1e6)),
         lambda: networks.MLP((2,), trainable=False),
         lambda: _trained(_functional(keras.layers.Identity())),
+        lambda: _trained(_without_biases()),
         lambda: _functional(lambda inputs: inputs / 1000),
         _Thousandths,
     )
@@ -144,14 +155,34 @@ class RawUnitsTest(parameterized.TestCase):
         torso = _functional(lambda inputs: keras.ops.concatenate([inputs, inputs[:, :1]], -1))
         assert_allclose(_features(_fed(_policy(torso=torso)), _ROWS), _standard(_ROWS), atol=1e-6)
 
-    def test_a_preprocessor_keeps_only_its_own_leaf_raw_and_this_is_said(self):
-        notices.warn_once.cache_clear()
+    def test_a_preprocessor_keeps_only_its_own_leaf_raw(self):
         rows = {"a": _ROWS, "b": _ROWS}
-        policy = _policy({"a": _FREE, "b": _FREE}, preprocessors={"a": _Thousandths()})
-        with self.assertLogs("tfpolicies") as logs:
-            policy.update_normalizer(rows)
-        self.assertRegex(logs.output[0], "observation/a .*_Thousandths.*normalize=True")
+        policy = _fed(_policy({"a": _FREE, "b": _FREE}, preprocessors={"a": _Thousandths()}), rows)
         assert_allclose(_features(policy, rows), np.c_[_ROWS / 1000, _standard(_ROWS)], atol=1e-6)
+
+    @parameterized.parameters(
+        (lambda: _policy(torso=_Unscaled()),),
+        (lambda: _policy(torso=networks.Recurrent(4, before=_Unscaled())),),
+        (lambda: values.ActionValue(_FREE, _FREE, _Unscaled()),),
+    )
+    def test_large_numbers_that_own_code_does_not_scale_are_refused(self, make):
+        model = _fed(make(), np.float32([[1, 2], [3, 4], [1e9, 0]]))
+        with self.assertRaisesRegex(ValueError, "near 2.5e.03.*normalize=True"):
+            _fed(model)
+        assert_array_equal(_features(_fed(_trained(model)), _ROWS), _ROWS)
+
+    def test_a_new_frozen_batch_normalization_is_not_pretrained(self):
+        torso = keras.layers.BatchNormalization(trainable=False)
+        assert_allclose(_features(_fed(_policy(torso=torso)), _ROWS), _standard(_ROWS), atol=1e-6)
+
+    def test_a_trained_torso_brings_its_statistics_along(self):
+        torso = _trained(_fed(_policy(torso=networks.MLP((3,))))).torso
+        longer = keras.Sequential([torso, keras.layers.Dense(2)])
+        for model in (_policy(torso=torso), values.StateValue(_FREE, longer)):
+            assert_allclose(_features(model, _ROWS), _standard(_ROWS), atol=1e-6)
+        assert_array_equal(_features(_policy(torso=torso, normalize=False), _ROWS), _ROWS)
+        with self.assertRaisesRegex(ValueError, "statistics do not fit"):
+            _policy([spaces.Box(0, 1, (1,))] * 2, torso)
 
 
 class _WithFiles(parameterized.TestCase):
@@ -183,6 +214,19 @@ class TrainedTest(_WithFiles):
             assert_allclose(_features(standardizing, _ROWS), _standard(_ROWS), atol=1e-6)
         seen = _features(policy.decoder, {"observation": _ROWS, "latent": _ROWS})
         assert_array_equal(seen, np.c_[_ROWS, _ROWS])
+
+    def test_a_late_first_feed_changes_only_a_policy_that_asked_for_statistics(self):
+        assert_array_equal(_features(_fed(_trained(_policy())), _ROWS), _ROWS)
+        asked = _fed(_trained(_policy(torso=networks.MLP((2,)), normalize=True)))
+        assert_allclose(_features(asked, _ROWS), _standard(_ROWS), atol=1e-6)
+
+    @parameterized.parameters(("auto", "bias"), (True, "bias"), (True, "kernel"))
+    def test_a_head_that_is_set_by_hand_is_no_training(self, normalize, name):
+        policy = _policy(torso=networks.MLP((2,)), normalize=normalize)
+        weight = getattr(policy.head.dense, name)
+        weight.assign(weight + 1)
+        hold_if_trained(policy)
+        assert_allclose(_features(_fed(policy), _ROWS), _standard(_ROWS), atol=1e-6)
 
 
 class EarlierReleasesTest(_WithFiles):
@@ -221,13 +265,16 @@ class EarlierReleasesTest(_WithFiles):
         del layers.saved_arguments(old)["encodings"][()]
         assert_equal(self.stored_by_0_2(old).get_weights(), old.get_weights())
 
-    def test_a_network_that_a_user_s_constructor_makes(self):
-        with mock.patch(f"{__name__}._policy", lambda make=_policy: make(**_AS_IN_0_2)):
-            old = _trained(_Own())
+    @parameterized.parameters((_FREE,), (spaces.Box(0, 255, (8, 8)),))
+    def test_a_network_that_a_user_s_constructor_makes(self, space):
+        make, rows = _policy, 255 * np.random.default_rng(0).random((3, *space.shape), "float32")
+        with mock.patch(f"{__name__}._policy", lambda space: make(space, **_AS_IN_0_2)):
+            old = _trained(_Own(space))
+        with mock.patch.object(saving, "FORMAT_VERSION", 1):
             tfpolicies.save(old, self.folder / "own.keras")
         loaded = tfpolicies.load(self.folder / "own.keras", {"_Own": _Own})
-        hold_if_trained(loaded)
-        assert_array_equal(_fed(loaded).actions(_ROWS, seed=0), old.actions(_ROWS, seed=0))
+        for each in (loaded, layers.clone(loaded), self.reloaded(loaded)):
+            assert_array_equal(_fed(each, rows).actions(rows, seed=0), old.actions(rows, seed=0))
 
     @parameterized.parameters((False, 1e6), (True, 10))
     def test_a_file_clips_as_it_did(self, normalize, limit):

@@ -27,41 +27,41 @@ _PLAIN_OPERATIONS = frozenset(
 )
 
 
-def expects_raw(reader: keras.Layer | None) -> bool:
-    """Whether normalising the input of a torso or preprocessor might wreck it."""
-    return may_scale(reader) or _is_pretrained(reader)
-
-
 def may_scale(reader: keras.Layer | None) -> bool:
     """Whether the network scales or looks up its input, or holds code that might.
 
     Stored files depend on this rule: it decides whether float pixels get a `ConvNet`.
     """
-    layers = [] if reader is None else compat.all_layers(reader)
-    return any(isinstance(each, _WITH_UNITS) for each in layers) or bool(own_code(reader))
+    return any(isinstance(each, _WITH_UNITS) or _is_own_code(each) for each in _layers(reader))
 
 
-def own_code(reader: keras.Layer | None) -> str | None:
-    """The name of a part of the network that may compute anything, if it has one."""
-    for layer in [] if reader is None else compat.all_layers(reader):
-        kind = type(layer)
-        is_known = kind in _OURS or kind.__module__.startswith("keras.")
-        if not is_known or kind is keras.layers.Lambda:
-            return kind.__name__
-        for step in layer.operations if isinstance(layer, keras.Function) else ():
-            if not isinstance(step, keras.Layer) and type(step).__name__ not in _PLAIN_OPERATIONS:
-                return type(step).__name__
-    return None
+def is_pretrained(reader: keras.Layer | None) -> bool:
+    """Whether the network has a frozen kernel, or has learned."""
+    frozen = [weight for each in _layers(reader) if not each.trainable for weight in each.weights]
+    return any(len(weight.shape) > 1 for weight in frozen) or has_learned(reader)
 
 
-def _is_pretrained(reader: keras.Layer | None) -> bool:
-    """Whether the network has frozen weights, or a bias that has moved from its zeros."""
-    for layer in [] if reader is None else compat.all_layers(reader):
-        if layer.weights and not layer.trainable:
-            return True
-        bias, start = getattr(layer, "bias", None), getattr(layer, "bias_initializer", None)
-        was_zero = isinstance(start, keras.initializers.Zeros)
-        if was_zero and bias is not None and not getattr(layer, "unit_forget_bias", False):
-            if tf.executing_eagerly() and bias.numpy().any():
-                return True
+def has_learned(reader: keras.Layer | None) -> bool:
+    """Whether a weight that starts at zero has moved, as it does in any training."""
+    for layer in _layers(reader) if tf.executing_eagerly() else ():
+        for name in ("bias", "beta", "moving_mean"):
+            weight, start = getattr(layer, name, None), getattr(layer, f"{name}_initializer", None)
+            was_zero = isinstance(start, keras.initializers.Zeros)
+            if was_zero and weight is not None and not getattr(layer, "unit_forget_bias", False):
+                if weight.numpy().any():
+                    return True
     return False
+
+
+def _is_own_code(layer: keras.Layer) -> bool:
+    """Whether the layer may compute anything."""
+    kind = type(layer)
+    if kind is keras.layers.Lambda or not (kind in _OURS or kind.__module__.startswith("keras.")):
+        return True
+    steps = layer.operations if isinstance(layer, keras.Function) else ()
+    operations = {type(step).__name__ for step in steps if not isinstance(step, keras.Layer)}
+    return not operations <= _PLAIN_OPERATIONS
+
+
+def _layers(reader: keras.Layer | None) -> list[keras.Layer]:
+    return [] if reader is None else compat.all_layers(reader)

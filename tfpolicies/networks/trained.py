@@ -10,7 +10,7 @@ from tfpolicies.networks.trunk import Trunk
 
 
 def is_trained(model: keras.Layer) -> bool:
-    """Whether any network in a policy or critic has other weights than it was made with.
+    """Whether any network in a policy or critic has other kernels than it was made with.
 
     A copy or a file of an untrained model is untrained. One from a file of 0.1 or 0.2 is not.
     """
@@ -23,8 +23,6 @@ def hold_if_trained(model: keras.Layer) -> None:
     A learner calls this before its first update, and before it first feeds the statistics.
     """
     for network in filter(has_moved, compat.all_layers(model)):
-        trunks = [each for each in compat.held_layers(network) if isinstance(each, Trunk)]
-        for trunk in trunks:
-            for normalizer in trunk.encoder.normalizers().values():
-                if not normalizer.is_fed:
-                    normalizer.hold()
+        for part in compat.held_layers(network):
+            if isinstance(part, Trunk):
+                part.hold_statistics(asked_too=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,18 +15,21 @@ from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies._core.rows import example_rows
 from tfpolicies._core.timeline import Timeline
 from tfpolicies._system import compat
-from tfpolicies.networks import inputs
+from tfpolicies.networks import inputs, raw_units
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encoder import Encoder
-from tfpolicies.networks.encodings import Encodings
+from tfpolicies.networks.encodings import Encodings, looks_like_pixels
 from tfpolicies.networks.feedforward import MLP
 from tfpolicies.networks.normalizer import NormalizerOptions
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.sets import Entities
-from tfpolicies.specs import Key, Nest, Path
+from tfpolicies.specs import Array, Key, Nest, Path
 
 # The names of the inputs that have no key: an observation of one part, and `extra`.
 _WHOLE, _EXTRA = "observation", "action"
+# A new network learns badly from numbers of this size, if it would also magnify them to this.
+_LARGE_INPUT, _LARGE_OUTPUT = 100.0, 30.0
+_PROBE_ROWS = 16
 
 
 class Trunk(keras.Layer):
@@ -75,7 +78,8 @@ class Trunk(keras.Layer):
         if self._keys is not None:
             self._check_keys(self._keys, extra_size)
         self._create_weights(layout, extra_size)
-        self.encoder.hold_raw_inputs(self.torso)
+        self._extra_size = extra_size
+        self._doubted = frozenset(self.encoder.fit_readers(self.torso))
         self.built = True
 
     @property
@@ -116,6 +120,59 @@ class Trunk(keras.Layer):
             offered = "one unnamed embedding" if None in sizes else f"the embeddings {list(sizes)}"
             raise ValueError(f"{reader}: asks for embedding={name!r}; the torso returns {offered}.")
         return sizes[name]
+
+    def hold_statistics(self, asked_too: bool) -> None:
+        """For a trained network: turns off each normaliser that nobody has fed.
+
+        One that was asked for is turned off only with `asked_too`, and on signs of real training.
+        """
+        self._doubted = frozenset()
+        asked_too = asked_too and raw_units.has_learned(self)
+        for each in self.encoder.normalizers().values():
+            if not each.is_fed and (each.is_automatic or asked_too):
+                each.hold()
+
+    def feed(self, observations: Nest, is_trained: Callable[[], bool]) -> None:
+        """Adds observations to the statistics, unless the default ones come too late to help."""
+        normalizers = self.encoder.normalizers().values()
+        may_begin = any(each.is_automatic and not each.is_held for each in normalizers)
+        is_first = may_begin and not any(each.is_fed for each in normalizers)
+        if (is_first or self._doubted) and is_trained():
+            self.hold_statistics(asked_too=False)
+        self.encoder.update(observations)
+        for index in self._doubted:
+            self._require_scaled(index, self._layout.flatten(observations)[index])
+
+    def _require_scaled(self, index: int, leaf: Any) -> None:
+        """Refuses large numbers that were left to a network which does not scale them."""
+        spec = self._layout.specs[index]
+        if leaf is None or not np.size(leaf) or looks_like_pixels(spec):
+            return
+        usual = np.median(np.reshape(leaf, (-1, *spec.shape)), axis=0)
+        if (size := np.abs(usual).max()) <= _LARGE_INPUT:
+            return
+        # It was made for ordinary numbers if, shrunk to that size, they give ordinary embeddings.
+        shrunk = np.multiply.outer(np.linspace(0, 1 / size, _PROBE_ROWS), usual)
+        embedded = self._probe(index, shrunk)
+        if np.abs(embedded).max() < _LARGE_OUTPUT < size * np.ptp(embedded, axis=0).max():
+            raise ValueError(
+                f"{self._layout.names[index]}: its numbers are near {size:.3g}, and its network "
+                "does not seem to scale them. The default cannot standardise them, since a layer "
+                "there may count on their units. Pass normalize=True, or else normalize=False."
+            )
+        self._doubted -= {index}
+
+    def _probe(self, index: int, values: Array) -> Array:
+        """All embeddings side by side, for example rows that have these values in one leaf."""
+        row = example_rows(self._layout.nest, self.state_spec)
+        leaves, state = tree.map_structure(
+            lambda each: tf.repeat(each, len(values), axis=0),
+            (self._layout.flatten(row.observation), row.state),
+        )
+        leaves[index] = tf.constant(values, tf.float32)
+        extra = tf.zeros([len(values), self._extra_size]) if self._extra_size else None
+        features, _ = self._encode(self._layout.unflatten(leaves), extra)
+        return np.hstack(list(self._run_torso(features, state, None)[0].values()))
 
     def _encode(
         self, observation: Nest, extra: tf.Tensor | None

@@ -10,7 +10,7 @@ import keras
 from tfpolicies import heads
 from tfpolicies._core.action_bounds import ActionBounds
 from tfpolicies._core.dependencies import DependsOn
-from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies.distributions import Distribution
@@ -156,7 +156,7 @@ class ActorPolicy(LeafwisePolicy):
         }
 
     def update_normalizer(self, observations: Nest) -> None:
-        self._trunk.encoder.update(observations)
+        self._trunk.feed(observations, lambda: has_moved(self))
 
     def forward(self, rows: Rows) -> tuple[Nest, Nest]:
         parts, state = super().forward(rows)

@@ -15,7 +15,7 @@ from typing import Any
 import keras
 
 from tfpolicies._core import configs
-from tfpolicies._system import files
+from tfpolicies._system import files, migrations
 from tfpolicies._system.notices import warn_once
 from tfpolicies.policies import allowlist, limits
 from tfpolicies.policies.policy import Policy, require_policy
@@ -89,7 +89,7 @@ def read(path: pathlib.Path, name: str, custom_objects: Mapping[str, object] | N
     with tempfile.TemporaryDirectory() as scratch:
         # Keras picks its reader by the file's name, and must read the bytes that were checked.
         copy = shutil.copyfile(path, pathlib.Path(scratch, "policy.keras"))
-        config = _read_config(copy, name)
+        version, config = _read_config(copy, name)
         try:
             allowlist.refuse_code(config, name)
             allowlist.refuse_unknown(configs.with_keras_functions(config), known, name)
@@ -99,7 +99,8 @@ def read(path: pathlib.Path, name: str, custom_objects: Mapping[str, object] | N
             available = limits.stored_bytes(copy)
             limits.check_config(config, available)
             with keras.saving.custom_object_scope(known), limits.variables_within(available):
-                policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
+                with migrations.flat_pixels(version == 1):
+                    policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
         except _DAMAGE as error:
             raise ValueError(
                 f"{name} is damaged, or needs a newer Keras than {keras.__version__}: "
@@ -123,7 +124,8 @@ def _warn_of_library_functions(policy: keras.Layer, config: Any) -> None:
         warn_once(str(error))
 
 
-def _read_config(path: pathlib.Path, name: str) -> Any:
+def _read_config(path: pathlib.Path, name: str) -> tuple[int, Any]:
+    """The version of the format, and the config."""
     with path.open("rb") as file:
         if not b"PK".startswith(file.read(2)):
             raise ValueError(f"{name} is not a policy file: expected a .keras archive.")
@@ -136,7 +138,7 @@ def _read_config(path: pathlib.Path, name: str) -> Any:
                 raise zipfile.BadZipFile(f"{member} fails its checksum.")
             version = json.loads(archive.read(MANIFEST))["format_version"] if has_manifest else 0
             if version in range(1, FORMAT_VERSION + 1) and not is_checkpoint:
-                return json.loads(archive.read(_CONFIG))
+                return version, json.loads(archive.read(_CONFIG))
     except _DAMAGE as error:
         raise ValueError(f"{name} is cut short or damaged: {configs.reason(error)}") from None
     if is_checkpoint:

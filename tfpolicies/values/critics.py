@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfpolicies._core import choices, errors, models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Rows, Unpacked
@@ -67,7 +67,7 @@ class Critic(models.Model):
 
     def update_normalizer(self, observations: Nest) -> None:
         """Adds observations to the statistics that `normalize` keeps, if there are any."""
-        self._trunk.encoder.update(observations)
+        self._trunk.feed(observations, lambda: has_moved(self))
 
     def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
         """The values of the rows, and the state after them."""

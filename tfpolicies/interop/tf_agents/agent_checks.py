@@ -21,7 +21,8 @@ _STOCHASTIC_AGENTS = (agents.SacAgent, agents.PPOAgent, agents.ReinforceAgent)
 _IGNORE_LOSSES = (agents.PPOAgent, *_DETERMINISTIC_AGENTS)
 _NORMALIZER_FAULT = (
     "normalize_observations=True keeps the statistics in the agent, so a file or an export would "
-    "lack them. Pass normalize_observations=False, and call update_normalizer after each train."
+    "lack them. Pass normalize_observations=False, build the policy with normalize=True, and call "
+    "its update_normalizer after each train."
 )
 
 
