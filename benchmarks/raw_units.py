@@ -12,6 +12,7 @@ import gymnasium
 import keras
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import tfpolicies
 from tfpolicies import learners
@@ -63,7 +64,7 @@ class Furnace(gymnasium.Env):
 def cart_in_millimetres() -> gymnasium.Env:
     """CartPole with a position in millimetres from a wall, degrees, and rewards in thousands."""
     unit, origin = np.float32([1000, 1000, 57.3, 57.3]), np.float32([5000, 0, 90, 0])
-    env = gymnasium.wrappers.TimeLimit(gymnasium.envs.classic_control.CartPoleEnv(), 500)
+    env = gymnasium.wrappers.TimeLimit(CartPoleEnv(), 500)
     space = spaces.Box(-np.inf, np.inf, (4,))
     env = gymnasium.wrappers.TransformObservation(env, lambda x: unit * x + origin, space)
     return gymnasium.wrappers.TransformReward(env, lambda reward: 2500 * reward)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from tfpolicies.cli import spellings
 
 _CALL = re.compile(r"(?:(?P<module>[^()]+)[:.])?(?P<name>\w+)\s*(?P<arguments>\(.*\))?", re.DOTALL)
+# Python reads these as numbers, but they are parts of one, as in 1,00,000, or labels, as 2020_01.
+_NO_NUMBER = re.compile(r"0\d+|\d+(_\d+)*_(\d{1,2}|\d{4,})")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
 
 
@@ -53,7 +55,7 @@ def keyword_arguments(assignments: Iterable[str]) -> dict[str, Any]:
         name, equals, value = (part.strip() for part in text.partition("="))
         if not (equals and name.isidentifier()):
             raise ValueError(f"expected NAME=VALUE, got {text!r}")
-        if "," in value and spellings.is_grouped(value):
+        if "," in value and (spellings.is_grouped(value) or re.fullmatch(r"0,\d{3}", value)):
             raise ValueError(f"{value} may be one number or several; drop the commas, or add [ ]")
         try:
             literal = ast.literal_eval(_expression(value))
@@ -81,6 +83,11 @@ def _expression(text: str) -> ast.expr:
         def visit_Name(self, node: ast.Name) -> ast.Constant:
             word = ast.get_source_segment(text, node) or ""  # Python would respell µ, for one.
             return ast.Constant(_WORDS.get(word.lower(), word))
+
+        def visit_Constant(self, node: ast.Constant) -> ast.Constant:
+            if _NO_NUMBER.fullmatch(ast.get_source_segment(text, node) or ""):
+                raise ValueError(text)
+            return node
 
     node = ast.parse(text, mode="eval").body
     if ast.get_source_segment(text, node) != text:  # Python has taken some for a comment.

@@ -26,6 +26,9 @@ class CallsTest(parameterized.TestCase):
         ("rgb_array", "rgb_array"),
         ("4x4", "4x4"),
         ("007", "007"),
+        ("2020_01", "2020_01"),
+        ("1,00,000", "1,00,000"),
+        ("100_000", 100_000),
         ("'8'", "8"),
         ("84,84", [84, 84]),
         ("[SF, HG]", ["SF", "HG"]),
@@ -42,7 +45,9 @@ class CallsTest(parameterized.TestCase):
         (found,) = calls.keyword_arguments([f"name={text}"]).values()
         self.assertEqual((found, type(found)), (value, type(value)))
 
-    @parameterized.parameters(("100,000", "one number or several"), ("{0: 1.5}", "only text"))
+    @parameterized.parameters(
+        ("100,000", "one number or several"), ("0,500", "one number"), ("{0: 1.5}", "only text")
+    )
     def test_a_value_that_could_not_be_kept_as_typed_is_refused(self, text, message):
         self.assertRaisesRegex(ValueError, message, calls.keyword_arguments, [f"name={text}"])
 

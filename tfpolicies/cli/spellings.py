@@ -71,6 +71,8 @@ def scalar(value: object) -> bool | int | float | None:
         return None
     if (word := str(value).strip().lower()) in _TRUTHS:
         return _TRUTHS[word]
+    if _DOTTED_THOUSANDS.fullmatch(word):
+        raise ValueError(f"{value} may be {word[:-4]} or {word.replace('.', '')}; write which")
     try:
         return number(value)
     except ValueError:

@@ -183,6 +183,23 @@ class CallbacksTest(Case):
         self.assertEqual([row["multiplier"] for row in learner.history], [2, 4, 8, 10])
         self.assertEqual(self.draw.call_args.args[-1], ["multiplier"])
 
+    def test_a_state_that_cannot_be_stored_loses_no_training(self):
+        class Spoiling:
+            def __init__(self):
+                self.seen = []
+
+            def __call__(self, learner, metrics):
+                self.seen.append({1, 2})
+
+            def get_state(self):
+                return self.seen
+
+            set_state = get_state
+
+        with self.assertRaisesRegex(TypeError, "Spoiling.get_state: .* got set"):
+            Scripted().learn(2000, directory=self.folder, callbacks=[Spoiling()])
+        self.assertEqual(Scripted().restore(self.checkpoint).steps, 1000)
+
     def test_the_curve_is_drawn_at_checkpoints(self):
         Scripted().learn(3000, directory=self.folder, checkpoint_seconds=0)
         self.assertEqual(self.draw.call_count, 3)
@@ -237,6 +254,14 @@ class EvaluationTest(Case):
             [(row["steps"], row["eval_return"]) for row in history], [(0, 7), (1000, 1)]
         )
         self.assertEqual(self.best_steps(), 0)
+
+    def test_one_episode_with_a_nan_reward_rules_a_policy_out_and_training_goes_on(self):
+        learner, paid = Scripted(), mock.MagicMock()
+        paid.__getitem__.side_effect = [1, 1, 9, np.nan, 2, 2]
+        evaluation = learners.Evaluation(Paying(learner, paid), 1000, 2, stop_at=5)
+        history = learner.learn(3000, directory=self.folder, callbacks=[evaluation]).history
+        self.assertEqual([row.get("eval_broken_episodes") for row in history], [None, 1, None])
+        self.assertEqual(self.best_steps(), 3000)
 
     def test_a_second_evaluation_is_refused(self):
         with self.assertRaisesRegex(ValueError, "at most one"):

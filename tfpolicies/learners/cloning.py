@@ -89,7 +89,6 @@ class Cloning(Learner):
         super().__init__(policy, None, seed, optimizer=optimizer, **settings)
         if "gamma" in settings:
             raise TypeError("gamma: Cloning reads no rewards, so it has nothing to discount.")
-        layer_checks.require_applied(policy)
         whole = _read(policy, logs, weights)
         longest = self.settings.sequence_length if policy.has_memory else 1
         self._length = min(longest, int(whole.lengths.max()))
@@ -123,9 +122,10 @@ class Cloning(Learner):
     def iterate(self) -> Metrics:
         logs = self._training
         if not self.steps:
+            layer_checks.require_applied(self.policy)
             hold_if_trained(self.policy)
             self.policy.update_normalizer(logs.rows["observation"])
-            self._units.fit(logs.rows["action"])
+            self._units.fit(logs.rows["action"], logs.rows["weight"])
         count = math.ceil(self.settings.batch_size / (len(logs.places) / len(logs.lengths)))
         indices, valid = logs.padded(
             self.random.integers(len(logs.lengths), size=count), self._length

@@ -62,6 +62,16 @@ class CloningTest(parameterized.TestCase):
         found = policy.actions(np.add(seen, [0, 0, 0.001]), deterministic=True)
         self.assertLess(np.abs(found - wanted).mean(), 3)
 
+    @parameterized.parameters(("observation", 1e10), ("action", 1e6))
+    def test_one_wild_row_does_no_harm(self, name, value):
+        seen, free = self.random.normal(size=(200, 1)), spaces.Box(-np.inf, np.inf, (1,))
+        logs = {"observation": seen.copy(), "action": np.tanh(seen)}
+        logs[name][5] = value
+        policy = tfpolicies.ActorPolicy(free, free, networks.MLP((32,)), normalize=False)
+        learners.Cloning(policy, logs, held_out=0, batch_size=32, xla=False).learn(400)
+        error = policy.actions(seen, deterministic=True) - np.tanh(seen)
+        self.assertLess(np.median(np.abs(error)), 0.15)
+
     def test_every_row_pulls_on_its_mean_alike(self):
         loc, scale = tf.Variable(np.zeros((2, 1), np.float32)), tf.constant([[0.5], [1.0]])
         with tf.GradientTape() as tape:

@@ -12,6 +12,7 @@ import tree
 
 from tfpolicies import heads
 from tfpolicies.bijectors import Bounds
+from tfpolicies.networks.moments import Moments
 from tfpolicies.networks.trained import is_trained
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy
@@ -49,7 +50,7 @@ class OutputUnits:
         }
         self.factors = [np.ones(head.dense.units, np.float32) for head in self._heads.values()]
 
-    def fit(self, actions: Nest) -> None:
+    def fit(self, actions: Nest, weights: Array) -> None:
         """For an untrained policy, finds the factors and centres the outputs on the actions."""
         if is_trained(self._actor):
             return
@@ -57,8 +58,9 @@ class OutputUnits:
             if isinstance(head, heads.Beta):
                 factors[:] = _CONCENTRATION
                 continue
-            points = _unsquashed(head, tree.flatten(actions)[index])
-            centre, spread = points.mean(axis=0), points.std(axis=0)
+            points = _unsquashed(head, tree.flatten(actions)[index][weights > 0])
+            _, centre, variance = Moments.empty(points.shape[1]).merged(points)
+            spread = np.sqrt(variance)
             is_far = (spread < _NARROW) | (np.maximum(spread, np.abs(centre)) > _WIDE)
             columns, bias = _centre_columns(head), head.dense.bias.numpy()
             factors[columns] = np.where(is_far & (spread > 0), spread, 1.0)

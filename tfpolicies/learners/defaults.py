@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import tree
 
+from tfpolicies._system import compat
 from tfpolicies.learners import compatibility
 from tfpolicies.networks import trained
 from tfpolicies.policies.policy import Policy
+from tfpolicies.policies.q_policy import QPolicy
 from tfpolicies.specs import Nest
 
 Defaults = dict[str, Any]
@@ -26,7 +28,7 @@ _SAC_ROUND = 32
 _MOST_FEW_DIMENSIONS = 6
 _FIRST_UPDATE, _LATEST_FIRST_UPDATE = 500, 2000
 _CRITIC_WARMUP = 3000
-_MOST_CHANGED_CHOICES = 0.01  # The share of a trained policy's greedy ones, in one update.
+_MOST_CHANGED_CHOICES = 0.01  # The share of a trained Q-policy's greedy ones, in one update.
 
 # Convolutions cost milliseconds a row on a CPU, so each row is used fewer times.
 _PPO_FOR_PICTURES: Defaults = {"gamma": 0.99, "epochs": 3, "learning_rate": 3e-4}
@@ -58,6 +60,7 @@ class Traits(NamedTuple):
         has_choices: Whether any part of the action is discrete.
         has_pictures: Whether the observation has one.
         is_trained: Whether the policy has learned before this learner was made.
+        has_q_values: Whether its logits are action values.
     """
 
     num_envs: int
@@ -65,6 +68,7 @@ class Traits(NamedTuple):
     has_choices: bool
     has_pictures: bool
     is_trained: bool
+    has_q_values: bool = False
 
     @classmethod
     def of(cls, policy: Policy, num_envs: int) -> Traits:
@@ -75,6 +79,7 @@ class Traits(NamedTuple):
             has_choices=not all(spec.is_continuous for spec in actions),
             has_pictures=compatibility.has_pictures(policy.observation_spec),
             is_trained=trained.is_trained(policy),
+            has_q_values=any(isinstance(each, QPolicy) for each in compat.all_layers(policy)),
         )
 
 
@@ -101,7 +106,7 @@ def ppo(traits: Traits, given: Mapping[str, Any]) -> Defaults:
     defaults |= {"entropy_cost": 0.01} if traits.has_choices else {}
     defaults |= _PPO_FOR_PICTURES if traits.has_pictures else {}
     # A Q-network's logits lie so close that a tiny KL can change all its greedy choices.
-    is_watched = traits.is_trained and traits.has_choices
+    is_watched = traits.is_trained and traits.has_q_values and "target_kl" not in given
     defaults["most_changed_choices"] = _MOST_CHANGED_CHOICES if is_watched else 0
     return defaults | (_PPO_FOR_TRAINED if traits.is_trained else {})
 

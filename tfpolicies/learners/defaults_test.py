@@ -74,6 +74,11 @@ class RulesTest(parameterized.TestCase):
             [(x.get("n_step"), x["target_entropy"]) for x in found], [(None, -3), (1, -8)]
         )
 
+    @parameterized.parameters((True, {}, 0.01), (False, {}, 0), (True, {"target_kl": 1.0}, 0))
+    def test_only_a_trained_q_policy_s_choices_are_held(self, has_q_values, given, share):
+        traits = FRESH._replace(has_choices=True, is_trained=True, has_q_values=has_q_values)
+        self.assertEqual(defaults.ppo(traits, given)["most_changed_choices"], share)
+
     def test_a_given_setting_and_a_subclass_s_default_win(self):
         @dataclasses.dataclass(frozen=True)
         class Settings(learners.PPO.settings_type):
@@ -117,13 +122,13 @@ class RewardScaleTest(parameterized.TestCase):
         return scale
 
     @parameterized.parameters(1e-9, 1.0, 1e9)
-    def test_one_wild_reward_moves_no_scale_and_a_second_does(self, unit):
+    def test_a_few_wild_rewards_move_no_scale_and_more_do(self, unit):
         usual = unit * np.resize([1.0, -1.0], 1000)
-        scale = self.scale([*usual, 1e10 * unit])
+        scale = self.scale([0, 1e10 * unit], [*usual, 1e10 * unit, -1e10 * unit])
         np.testing.assert_allclose(scale.normalize(usual), usual / unit, rtol=1e-2)
         np.testing.assert_allclose(scale.bound(unit * np.array([1, 1e10]), 1), [1, 1000], rtol=1e-2)
-        twice = self.scale([*usual, 1e10 * unit], [1e10 * unit])
-        np.testing.assert_allclose(twice.bound(np.array([1e10 * unit]), 1), [5], rtol=1e-5)
+        often = self.scale([*usual, 1e10 * unit], [1e10 * unit] * 4)
+        np.testing.assert_allclose(often.bound(np.array([1e10 * unit]), 1), [5], rtol=1e-5)
 
     def test_rewards_that_hardly_vary_stay_apart(self):
         rewards = np.float32([999, 1000, 1001])
@@ -162,6 +167,20 @@ class LearningTest(parameterized.TestCase):
             self.assertLess(learner.history[-1]["kl"], 1e-6)  # It acted with these statistics.
             self.assertFalse(np.array_equal(learner.policy.trainable_variables[0], before))
         self.assertRaisesRegex(ValueError, "run out by step 32", learner.learn, 1)
+
+    def test_rounding_up_many_short_calls_does_not_use_up_the_decay(self):
+        policy = actor(Pricing(), networks.MLP(()))
+        learner = learners.PPO(policy, Pricing(), decay_steps=30, **TINY)
+        self.assertEqual([learner.learn(10).steps for _ in range(3)], [16, 32, 48])
+
+    def test_a_fixed_temperature_wins_over_a_checkpoint_s(self):
+        def build(**settings):
+            return learners.SAC(actor(Pricing(), networks.MLP(())), Pricing(), **settings)
+
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip")
+        build().save(path)
+        restored = build(temperature=0.25, learn_temperature=False).restore(path)
+        self.assertAlmostEqual(restored.temperature, 0.25)
 
     def test_an_update_that_would_wreck_a_trained_policy_is_cut_short(self):
         env = gymnasium.make("Pendulum-v1")
@@ -208,6 +227,10 @@ class ForEnvTest(parameterized.TestCase):
         settings = learners.for_env(envs, 5000, gamma=0.5).settings
         expected = presets.find("ppo", "CartPole-v1")["rollout_steps"] // 4, 0.5, 5000
         self.assertEqual((settings.rollout_steps, settings.gamma, settings.decay_steps), expected)
+
+    def test_the_rate_falls_over_the_preset_s_steps(self):
+        settings = learners.for_env(gymnasium.make("Acrobot-v1")).settings
+        self.assertEqual(settings.decay_steps, presets.find("ppo", "Acrobot-v1")["steps"])
 
     def test_the_seed_alone_sets_the_weights_and_a_mask_is_found(self):
         def build():

@@ -89,7 +89,7 @@ class KerasFeaturesTest(parameterized.TestCase):
     def test_a_constraint_is_applied_or_refused(self, kind):
         torsos = [_dense(-1.0, kernel_constraint="non_neg") for _ in range(2)]
         with self.assertRaisesRegex(ValueError, "TRPO cannot apply the constraint"):
-            _learner(learners.TRPO, _dense(-1.0, kernel_constraint="non_neg"))
+            _learner(learners.TRPO, _dense(-1.0, kernel_constraint="non_neg")).learn(1)
         torsos = torsos[1:] if kind is learners.TRPO else torsos
         _learner(kind, *[None, *torsos][-2:]).learn(8)
         for torso in torsos:
@@ -149,7 +149,15 @@ class KerasFeaturesTest(parameterized.TestCase):
             ("cells always run in inference mode.*dropout", learners.SAC, cell),
             ("belong to Keras 2", learners.SAC, _Keras2()),
         ]:
-            self.assertRaisesRegex(ValueError, message, _learner, kind, *torsos)
+            self.assertRaisesRegex(ValueError, message, _learner(kind, *torsos).learn, 1)
+
+    def test_a_run_that_began_before_such_a_refusal_goes_on(self):
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+        with mock.patch.object(learners.PPO, "_check_layers"):
+            old = _learner(learners.PPO, keras.layers.BatchNormalization()).learn(1)
+        old.save(path)
+        new = _learner(learners.PPO, keras.layers.BatchNormalization()).restore(path)
+        np.testing.assert_equal(*(each.learn(1).policy.get_weights() for each in (old, new)))
 
     def test_a_frozen_keras_2_layer_stays(self):
         encoder = _Keras2(frozen=True)

@@ -1,4 +1,7 @@
-"""Refuses the features of a user's Keras layers that a learner could not apply."""
+"""Refuses the features of a user's Keras layers that a learner could not apply.
+
+Learners ask at their first step, and not when they are made, so that a stored run goes on.
+"""
 
 from __future__ import annotations
 

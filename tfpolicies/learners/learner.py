@@ -39,7 +39,7 @@ Metrics: TypeAlias = Mapping[str, TensorLike]
 _REQUIRED = frozenset("collector episodes history learner random steps variables".split())
 _RESERVED = _REQUIRED | {"format_version", "pool", "pools", "tfpolicies"}
 _LOWEST_RATE = 0.01  # As a share of the first.
-_MOST_OVERSHOOT = 1.1  # Rounding up to whole rollouts may take a run past `decay_steps`.
+_MOST_OVERSHOOT = 1.1  # A run may go a little past `decay_steps`.
 _Self = TypeVar("_Self", bound="Learner")
 
 
@@ -124,6 +124,7 @@ class Learner:
             self.collector = Collector(policy, env, [seed, self._replicas.worker, 1])
         self._known_checkpoints: set[int] = set()  # Those that it wrote or started from.
         self._callback_states = States()
+        self._steps_unasked = 0  # Those that rounding up to whole iterations has added.
         self._set_steps(0)
 
     def iterate(self) -> Metrics:
@@ -235,7 +236,7 @@ class Learner:
             SystemExit: SIGTERM or SIGHUP came, and the program has no handler for it.
         """
         goal = self.steps + checks.integer(steps, "steps", least=0)
-        self._require_rate_until(goal)
+        self._require_rate(self.steps - self._steps_unasked, goal - self._steps_unasked)
         if math.isnan(checkpoint_seconds):
             raise ValueError("checkpoint_seconds: expected a time, got NaN.")
         checked, is_chief = (
@@ -254,6 +255,7 @@ class Learner:
             loop.Loop(self._as_trainee(), checked, run).train(
                 goal, checkpoint_seconds, progress and is_chief
             )
+        self._steps_unasked += max(self.steps - goal, 0)
         return self
 
     def save(self, path: files.PathLike) -> None:
@@ -342,7 +344,8 @@ class Learner:
         settings = {name: value for name, value in self._defaults.items() if name in own}
         self.settings = read(self.settings_type, settings | self._given)
         self._set_steps(self.steps)
-        self._set_up()
+        with self._replicas.scope():
+            self._set_up()
 
     def _fit_defaults(self, ours: type[Settings], fitted: defaults.Defaults) -> None:
         """Sets a new learner up. A default that a subclass of `ours` changed counts as given."""
@@ -431,9 +434,9 @@ class Learner:
         is_collecting = self.collector is not None and self.collector.is_collecting
         return is_collecting and not isinstance(sys.exc_info()[1], Diverged)
 
-    def _require_rate_until(self, goal: int) -> None:
+    def _require_rate(self, start: int, goal: int) -> None:
         end = self.settings.decay_steps or math.inf
-        if goal > self.steps and (self.steps >= end or goal > _MOST_OVERSHOOT * end):
+        if goal > start and (start >= end or goal > _MOST_OVERSHOOT * end):
             raise ValueError(
                 f"steps: the learning rate has run out by step {end:,}, so the steps up to "
                 f"{goal:,} would teach nothing. Raise decay_steps, or the steps of for_env."

@@ -17,7 +17,7 @@ Makeup = dict[str, str]
 # These name things, hold code, or matter only to the first weights and to training.
 _SKIPPED = frozenset(
     "name module registered_name shared_object_id build_config inbound_nodes input_layers "
-    "output_layers function trainable seed init_scale".split()
+    "output_layers function trainable seed init_scale rate dropout recurrent_dropout".split()
 )
 _SKIPPED_ENDINGS = ("_initializer", "_regularizer", "_constraint")
 

@@ -86,13 +86,9 @@ class OnPolicyLearner(Learner):
             self.critic = _default_critic(policy) if critic is None else critic
         compatibility.require_critic(self.critic, values.StateValue, policy)
         self._normalizers = scaling.Normalizers((policy, self.critic), self._replicas.gather)
-        layer_checks.require_one_mode(policy, name)
-        layer_checks.require_applied(policy, self.critic)
         # Training mode in a layer that it shares would change the policy under the ratios.
         shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
         self._critic_is_apart = not shares_layers
-        if shares_layers:
-            layer_checks.require_one_mode(self.critic, name)
         self._critic_state = [x.numpy() for x in self.critic.initial_state(self.collector.num_envs)]
 
     def _set_up(self) -> None:
@@ -108,6 +104,11 @@ class OnPolicyLearner(Learner):
         self._train_one = self.compile(self._train_on, xla=self._xla)
         self._train_all = self.compile(self._train_on_each, xla=self._xla)
 
+    def _check_layers(self) -> None:
+        for model in [self.policy] if self._critic_is_apart else [self.policy, self.critic]:
+            layer_checks.require_one_mode(model, type(self).__name__)
+        layer_checks.require_applied(self.policy, self.critic)
+
     def _update(self, batch: TensorDict) -> TensorMetrics:
         """Learns from a whole rollout."""
         raise NotImplementedError
@@ -117,6 +118,8 @@ class OnPolicyLearner(Learner):
         raise NotImplementedError
 
     def iterate(self) -> TensorMetrics:
+        if not self.steps:
+            self._check_layers()
         self._normalizers.begin()
         length = self.settings.rollout_steps
         rollout = self._scaled_rollout(length - self._calibrate(length))

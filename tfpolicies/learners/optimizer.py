@@ -84,6 +84,8 @@ class Optimizer:
             # The limit is on the replicas' sum. Keras sums again, so each passes on its part.
             summed = replicas.total(list(gradients))
             norm = tf.linalg.global_norm([tf.cast(each, tf.float32) for each in summed])
+            # One wild row can overflow the norm, which would make every gradient NaN.
+            norm = tf.minimum(norm, tf.float32.max)
             gradients, _ = tf.clip_by_global_norm(summed, max_norm, norm)
             if (count := replicas.count()) > 1:
                 gradients = [each / count for each in gradients]

@@ -17,9 +17,7 @@ _TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("sac", "CartPole"): dict(
         steps=50_000, hidden_sizes=[64, 64], learning_rate=2e-3, n_step=10, tau=0.02,
     ),
-    ("ppo", "CartPole"): dict(
-        rollout_steps=1024, gamma=0.995, entropy_cost=0.0,
-    ),
+    ("ppo", "CartPole"): dict(rollout_steps=1024, gamma=0.995, entropy_cost=0.0),
     ("ppo", "Acrobot"): dict(
         steps=500_000, rollout_steps=4096, batch_size=64, epochs=4, gamma=0.99, gae_lambda=0.94,
         entropy_cost=0.0,
@@ -38,7 +36,10 @@ _TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("trpo", "CartPole"): dict(
         rollout_steps=1024, batch_size=512, epochs=20, gae_lambda=0.98, damping=1e-3,
     ),
-    ("trpo", "Pendulum"): dict(steps=200_000, gamma=0.9, epochs=15, batch_size=128),
+    ("trpo", "Pendulum"): dict(
+        steps=200_000, gamma=0.95, gae_lambda=0.9, epochs=15, batch_size=128, activation="relu",
+        init_scale=1.0,
+    ),
 }
 # fmt: on
 

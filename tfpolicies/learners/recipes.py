@@ -56,7 +56,7 @@ _CELL_SIZE = 128
 
 def for_env(
     env: Environments,
-    steps: int = presets.STEPS,
+    steps: int | None = None,
     algo: str | None = None,
     seed: int = 0,
     *,
@@ -68,7 +68,8 @@ def for_env(
     Args:
         env: An environment, a list of them, or a Gymnasium vector environment. Single ones that
             offer an action mask are put in an `ActionMaskWrapper`.
-        steps: How long you mean to train. The learning rate falls over these steps.
+        steps: How long you mean to train. The learning rate falls over these steps. Default: a
+            well-known task's own number, or else 100,000.
         algo: `"sac"`, `"ppo"` or `"trpo"`. Default: SAC for continuous actions or goals, without
             memory, and without pictures on a CPU; else PPO.
         seed: Seeds the first weights, the environments, the noise and the batches.
@@ -80,7 +81,7 @@ def for_env(
     if policy is None or takes_mask(policy.observation_spec):
         env = _with_masks(env)
     algo, options = choose(env, algo, policy, settings)
-    return build(env, algo, seed, policy, options | {"steps": steps})
+    return build(env, algo, seed, policy, options | ({} if steps is None else {"steps": steps}))
 
 
 def choose(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -36,6 +37,10 @@ class Replicas:
             # Traced once: `strategy.gather` would trace anew at every call.
             vector = [tf.TensorSpec([None], tf.float64)]
             self._all_gather = tf.function(self._everywhere(_all_gather), vector, autograph=False)
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """A context for making variables, also after the user has left the strategy's own."""
+        return self._strategy.scope() if self.distributed else contextlib.nullcontext()
 
     def compile(self, function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
         """`function` as a graph that runs on every replica and returns the first's result."""

@@ -88,6 +88,12 @@ def work(folder):
     ppo.collector.collect = record
     ppo.learn(32).save(f"{folder}/ppo-{index}")
     sac.learn(12).save(f"{folder}/sac-{index}")
+    # A restore rebuilds the critics if the defaults differ, here outside the scope.
+    sac._defaults["gamma"] = 0.5
+    assert isinstance(
+        sac.restore(f"{folder}/sac-{index}").critics[1].weights[0].value,
+        tf.distribute.DistributedValues,
+    )
     # Only the second worker wants to stop, at the first row.
     ppo.collector.collect = collect
     stopped = ppo.learn(9000, callbacks=[lambda *_: True] * index)

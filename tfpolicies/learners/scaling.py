@@ -15,8 +15,8 @@ from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.values.critics import Critic
 
-# A reward is wild if it is this many times as large as any other.
-_WILD = 1000.0
+# A reward is wild if it is this many times as large as the least of the few largest.
+_WILD, _FEW = 1000.0, 5
 
 
 def standardize(advantages: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -61,7 +61,7 @@ class Normalizers:
 class RewardScale:
     """Running statistics of the discounted return, by which rewards are divided.
 
-    A wild reward is left out of them, until a second one of its size shows that it belongs.
+    A wild reward is left out of them, until a few more of its size show that it belongs.
     """
 
     def __init__(self, gamma: float, num_envs: int) -> None:
@@ -69,7 +69,7 @@ class RewardScale:
         self._moments = np.zeros(3)  # The count, sum and sum of squares of all returns so far.
         self._returns = np.zeros(num_envs)  # Of each environment's running episode.
         self._largest = 0.0  # Of the returns' sizes.
-        self._top_rewards = np.zeros(2)  # The two largest sizes, in rising order.
+        self._top_rewards = np.zeros(0)  # The few largest sizes above 0, in rising order.
 
     @property
     def is_empty(self) -> bool:
@@ -80,8 +80,11 @@ class RewardScale:
     ) -> None:
         """Adds a rollout `[T, num_envs]` of each worker."""
         rewards = rollout["reward"].astype(np.float64)
-        top = gather(np.sort(np.append(np.abs(rewards), 0.0))[-2:])
-        self._top_rewards = np.sort(np.append(self._top_rewards, top))[-2:]
+        top, earlier_limit = self._top_rewards, self._limit()
+        sizes = np.append(top, gather(np.sort(np.append(np.abs(rewards), np.zeros(_FEW)))[-_FEW:]))
+        self._top_rewards = np.sort(sizes[sizes > 0])[-_FEW:]
+        if np.any((top > self._limit()) & (top <= earlier_limit)):  # One came before any other.
+            self._moments, self._returns, self._largest = np.zeros(3), 0 * self._returns, 0.0
         rewards = np.where(np.abs(rewards) > self._limit(), 0.0, rewards)
         keep = self._gamma * ~np.logical_or(rollout["terminated"], rollout["truncated"])
         returns = np.empty((len(rewards), len(self._returns)))
@@ -120,7 +123,7 @@ class RewardScale:
             self._returns = returns
 
     def _limit(self) -> float:
-        return _WILD * float(self._top_rewards[0]) or np.inf
+        return _WILD * float(self._top_rewards.min(initial=np.inf))
 
     def _deviation(self) -> float:
         _, mean, mean_square = self._moments / max(self._moments[0], 1)

@@ -26,7 +26,7 @@ from tfpolicies.runs.table import Row
 from tfpolicies.runtimes.compiled import TrainingActor
 from tfpolicies.tensordict import TensorDict
 
-_RETURN = "eval_return"
+_RETURN, _BROKEN = "eval_return", "eval_broken_episodes"
 _MEANS = {"return": _RETURN, "length": "eval_length", infos.SUCCESS: "eval_success_rate"}
 
 
@@ -122,6 +122,10 @@ class Evaluation:
         with self._apart(learner):
             played = self._play(learner)
             metrics |= {_MEANS[x]: float(np.mean(played[x])) for x in _MEANS if x in played}
+            if broken := self._episodes - len(played["return"]):
+                metrics[_BROKEN] = broken
+                notices.warn_once("An evaluation met a non-finite reward, so it is ruled out.")
+                return False
             score = metrics[_RETURN] if self._score is None else float(self._score(played))
             if score != -math.inf:
                 metrics[self._metric] = score
@@ -132,7 +136,8 @@ class Evaluation:
         return self._reached(metrics)
 
     def _reached(self, row: Row) -> bool:
-        return self._stop_at is not None and row.get(self._metric, math.nan) >= self._stop_at
+        score = math.nan if _BROKEN in row else row.get(self._metric, math.nan)
+        return self._stop_at is not None and score >= self._stop_at
 
     def _require_fit(self, learner: Learner) -> None:
         if learner.collector and _cores(self._env) & _cores(learner.collector.env):
@@ -151,9 +156,9 @@ class Evaluation:
         played = evaluation.play_episodes(
             self._actor, self._env, self._episodes, seed=self._seed, max_steps=self._max_steps
         )
-        if not np.isfinite(played["return"]).all():
+        if not (is_finite := np.isfinite(played["return"])).any():
             raise FloatingPointError("Evaluation: the environment gave a non-finite reward.")
-        return played
+        return played if is_finite.all() else played[is_finite]
 
     @contextlib.contextmanager
     def _apart(self, learner: Learner) -> Iterator[None]:

@@ -83,7 +83,6 @@ class TRPO(OnPolicyLearner):
             raise ValueError(
                 "critic: training weights that it shares would leave the trust region."
             )
-        layer_checks.require_no_constraints(policy, "TRPO")
         self._optimizer = self.make_optimizer(self.critic.trainable_variables, epsilon=1e-5)
         self._fit_defaults(TRPOSettings, defaults.on_policy(self._traits(), self._given))
 
@@ -93,6 +92,10 @@ class TRPO(OnPolicyLearner):
         self._improve = self._replicas.compile(
             self._natural_step, self._xla and self._sequence_length == 1
         )
+
+    def _check_layers(self) -> None:
+        super()._check_layers()
+        layer_checks.require_no_constraints(self.policy, "TRPO")
 
     def _update(self, batch: TensorDict) -> TensorMetrics:
         return {**self._improve(batch), **self._train(batch)}

@@ -11,8 +11,11 @@ A callback is a function of `(learner, metrics)`. An object may also have these:
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import inspect
+import json
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -56,7 +59,9 @@ class Callbacks:
 
     def steps_between_rows(self, most: int) -> int:
         wishes = (getattr(each, "every", None) for each in self._all)
-        return min([most, *(each for each in wishes if isinstance(each, int) and each > 0)])
+        return min(
+            [most, *(int(x) for x in wishes if isinstance(x, numbers.Real) and 1 <= x < most)]
+        )
 
     def start(self, row: Row, run: Run | None) -> bool:
         for name in self._stateful.keys() & self._states.unclaimed:
@@ -76,7 +81,8 @@ class Callbacks:
             wishes = [self._call(each, method, row, arguments) for each in having]
             return any(wishes)
         finally:
-            self._states.values |= {name: x.get_state() for name, x in self._stateful.items()}
+            for name, callback in self._stateful.items():
+                self._states.values[name] = _storable(callback.get_state(), type(callback).__name__)
 
     def _call(self, callback: Any, method: str, row: Row, arguments: Sequence[object]) -> bool:
         name = f"callback {getattr(callback, '__name__', type(callback).__name__)}"
@@ -101,6 +107,20 @@ def checked(callbacks: Sequence[Callback] | None) -> list[Callback]:
     for index, callback in enumerate(callbacks or ()):
         _require_callback(callback, f"callbacks/{index}")
     return list(callbacks or ())
+
+
+def _storable(state: object, name: str) -> object:
+    """A copy of a callback's state. One that no checkpoint could hold would cost all the rest."""
+
+    def require_array(value: object) -> None:
+        if np.asarray(value).dtype.hasobject:
+            raise TypeError(f"got {type(value).__name__}")
+
+    try:
+        json.dumps(state, default=require_array)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name}.get_state: expected JSON data and arrays: {error}.") from None
+    return copy.deepcopy(state)
 
 
 def _require_callback(callback: object, name: str) -> None:

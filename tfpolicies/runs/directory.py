@@ -120,14 +120,21 @@ class Run:
         """Whether the final policy has the checkpoint's weights, so that no training came after."""
         if not (self.policy.is_file() and self.checkpoint.is_file()):
             return self.policy.is_file()
-        return {each.tobytes() for each in archive.policy_weights(self.checkpoint)} <= _weights(
-            self.policy
-        )
+        try:
+            trained = {each.tobytes() for each in archive.policy_weights(self.checkpoint)}
+        except ValueError:  # It is damaged, so the final policy is the latest that there is.
+            return True
+        return trained <= _weights(self.policy)
 
     def best_score(self, name: str, default: float) -> float:
-        """The metric `name` of the best policy; `default` if its file does not say."""
-        with zipfile.ZipFile(self.best) as file:
-            scores = json.loads(file.comment or "{}") or {name: default}
+        """The metric `name` of the best policy; `default` if it has only ever been the return."""
+        try:
+            with zipfile.ZipFile(self.best) as file:
+                scores = json.loads(file.comment or "{}") or {"eval_return": default}
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise FileExistsError(
+                f"{self.best} is damaged ({error}). Move it away first."
+            ) from None
         if name not in scores:
             raise FileExistsError(
                 f"{self.best} was chosen by {min(scores)}, which does not compare with {name}. "

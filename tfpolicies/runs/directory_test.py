@@ -45,6 +45,18 @@ class RunTest(parameterized.TestCase):
             pass
         self.assertEmpty(os.listdir(self.run_))
 
+    def test_a_damaged_file_is_named_and_hides_no_good_one(self):
+        write_policy(self.run_.policy)
+        for path in (self.run_.checkpoint, self.run_.best):
+            path.write_bytes(b"PK")
+        self.assertEqual(self.run_.latest_policy(), self.run_.policy)
+        self.assertRaisesRegex(FileExistsError, "best.keras is", self.run_.best_score, "x", 0)
+
+    def test_a_best_policy_with_no_score_was_chosen_by_its_return(self):
+        write_policy(self.run_.best)
+        self.assertEqual(self.run_.best_score("eval_return", 7), 7)
+        self.assertRaises(FileExistsError, self.run_.best_score, "eval_score", 7)
+
     def test_a_killed_run_frees_the_directory_though_its_fork_lives_and_none_needs_tensorflow(self):
         program = """
             import os, sys

@@ -137,7 +137,9 @@ class SAC(Learner):
             fitted["weight_decay"] = 0.0
         if critic is not None and type(critic) is not values.ActionValue:
             fitted["dynamics_cost"] = 0.0  # It would pass by a subclass's own `call`.
-        self._fit_defaults(SACSettings, found | fitted | {"critic_torso": _CRITIC_TORSO})
+        if critic is None and not policy.has_memory:
+            fitted["critic_torso"] = _CRITIC_TORSO
+        self._fit_defaults(SACSettings, found | fitted)
 
     @property
     def temperature(self) -> float:
@@ -146,6 +148,8 @@ class SAC(Learner):
 
     def iterate(self) -> Metrics:
         settings = self.settings
+        if not self.steps:
+            layer_checks.require_applied(self.policy, self.critics[0])
         self._normalizers.begin()
         if len(self.pool):
             self._calibrate()
@@ -377,6 +381,9 @@ class SAC(Learner):
         self._updates, self._metrics = own.get("updates", 0), dict(own.get("metrics", {}))
         if own:
             self._reward_scale.set_state(own["reward_scale"], episodes_continue)
+        if "temperature" in self._given and not self.settings.learn_temperature:
+            fixed = np.full(self._log_temperature.shape, math.log(self.settings.temperature))
+            self._log_temperature.assign(fixed)
         if self._anchor is not None:
             self._anchor.is_set = False
             if own.get("anchor") and not self._is_warming_up():
@@ -440,7 +447,6 @@ class SAC(Learner):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
         if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
             raise ValueError("dynamics_cost: it needs continuous actions, which a critic takes in.")
-        layer_checks.require_applied(self.policy, critic)
         return critic
 
     def _make_optimizers(self, given: OptimizerLike | None) -> list[Optimizer]:
