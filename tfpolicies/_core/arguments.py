@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import errors, rebuilding, tensors
+from tfpolicies._core import errors, tensors
 from tfpolicies._core.layout import Layout, Shape, compatible
 from tfpolicies._core.tensors import Leaf, Size
 from tfpolicies._math import seeds
+from tfpolicies._system import migrations
 from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Seed, Space, Spec, TensorLike
 
 
@@ -77,7 +78,7 @@ class Arguments:
         for name in ("observation", "action"):
             if any(len(path) > MAX_DEPTH for path in self.spaces[name].paths):
                 message = f"{name}: expected a space nested at most {MAX_DEPTH} levels deep."
-                rebuilding.refuse(ValueError(message))
+                migrations.refuse_if_new(ValueError(message))
         actions = dict(zip(self.spaces["action"].paths, self.spaces["action"].specs, strict=True))
         self.bounded = {path: actions[leaf] for path, leaf in (bounds_paths or {}).items()}
         self.working = {name: tensors.working_layout(each) for name, each in self.spaces.items()}

@@ -8,9 +8,10 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, errors, rebuilding
+from tfpolicies._core import choices, errors
 from tfpolicies._core.dependencies import Dependencies
 from tfpolicies._core.layout import MASK_KEY, Layout, find_branch, find_leaves, path_name
+from tfpolicies._system import migrations
 from tfpolicies.specs import Key, Nest, Path, Spec
 
 DEFAULT_KEY = MASK_KEY
@@ -228,7 +229,7 @@ def _refuse_unused_mask(observation: Layout, action: Layout) -> None:
             f"{path_name((observation.name, *root))} lies too deep to be taken for the mask. Pass "
             f"mask_key={root} if it is one, and else mask_key=None."
         )
-        rebuilding.refuse(ValueError(message))
+        migrations.refuse_if_new(ValueError(message))
 
 
 def _find_root(observation: Layout, key: Key | None) -> Path | None:

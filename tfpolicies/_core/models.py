@@ -8,10 +8,10 @@ from typing import Any, NoReturn, TypeVar
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import attributes, foreign, graphs, layers, rebuilding, trainability, training
+from tfpolicies._core import attributes, foreign, graphs, layers, trainability, training
 from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
 from tfpolicies._core.rows import Unpacked, unpack
-from tfpolicies._system import compat, forks
+from tfpolicies._system import compat, forks, migrations
 from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest
 
 _T = TypeVar("_T")
@@ -74,7 +74,7 @@ class Model(attributes.FixedOnceMade, layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> Any:
         config = dict(config)
         flags = config.pop("trainable_parts", None)
-        with rebuilding.from_config():
+        with migrations.rebuilding():
             model = super().from_config(config)
         if flags is not None:
             _set_trainable(_freezable(model), flags)

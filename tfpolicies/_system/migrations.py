@@ -21,6 +21,23 @@ EARLIER_LARGEST_FEATURE = 1e6
 FLAT_PIXELS = "flat_pixels"
 _flat_pixels: contextvars.ContextVar[list[bool] | None]
 _flat_pixels = contextvars.ContextVar(FLAT_PIXELS, default=None)
+_is_rebuilding = contextvars.ContextVar("is_rebuilding", default=False)
+
+
+@contextlib.contextmanager
+def rebuilding() -> Iterator[None]:
+    """The context in which a model is made again from its config: loaded, or cloned."""
+    token = _is_rebuilding.set(True)
+    try:
+        yield
+    finally:
+        _is_rebuilding.reset(token)
+
+
+def refuse_if_new(error: Exception) -> None:
+    """Raises `error` for a new model. One that was stored before the check existed must open."""
+    if not _is_rebuilding.get():
+        raise error
 
 
 def holds_foreign_variables(store: Mapping[str, Any]) -> bool:
@@ -184,6 +201,11 @@ def after_checkpoint(model: Any, version: int) -> None:
     """Call this for each model that has been given a checkpoint's weights."""
     if version < _FIRST_CHECKPOINT_WITH_RECORD:
         hold_automatic(model)
+
+
+def cloning_state(state: Mapping[str, Any], factors: Sequence[Any]) -> Mapping[str, Any]:
+    """0.2 stored none: it weighed all rows alike, and took the same steps for all outputs."""
+    return state.get("cloning", {"balances": False, "factors": list(map(np.ones_like, factors))})
 
 
 def reward_scale(stored: Sequence[Any]) -> list[Any]:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import foreign, graphs, rebuilding
+from tfpolicies._core import foreign, graphs
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._system import migrations
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.distributions import Distribution
 
@@ -57,7 +58,7 @@ def refuse_unreached_weights(
                 "Make TFP's distributions and bijectors from Keras weights in `distribution`, "
                 "not in `set_up`; or freeze the weight, if that is meant."
             )
-            rebuilding.refuse(ValueError(message))
+            migrations.refuse_if_new(ValueError(message))
 
 
 def _snapshots(value: object) -> list[Snapshot]:

@@ -11,7 +11,8 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks, testing
-from tfpolicies._core import graphs, rebuilding
+from tfpolicies._core import graphs
+from tfpolicies._system import migrations
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Spec
 from tools import suite
@@ -209,7 +210,7 @@ class HeldObjectsTest(absltest.TestCase):
     def test_a_weight_that_tfp_has_read_once_is_refused_unless_it_was_stored(self):
         make = lambda: ActorPolicy(_OBSERVATION, Spec((2,)), networks.MLP((4,)), _Stale())
         self.assertRaisesRegex(ValueError, "does not depend on .*stale_scale", make)
-        with rebuilding.from_config():
+        with migrations.rebuilding():
             self.assertLen(make().head.weights, 1)
 
 

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from tfpolicies import bijectors, distributions
-from tfpolicies._core import rebuilding
 from tfpolicies._core.layers import register, saved_arguments
+from tfpolicies._system import migrations
 from tfpolicies.heads.continuous import ScaleSource, ShiftAndScale
 from tfpolicies.networks.feedforward import MLP, output_layer
 from tfpolicies.specs import Spec
@@ -54,7 +54,9 @@ class Flow(ShiftAndScale):
         if couplings < 1:
             raise ValueError(f"couplings: expected at least 1, got {couplings}.")
         if coupling == "affine" and bins != _BINS:
-            rebuilding.refuse(ValueError("bins: only splines have them; pass coupling='spline'."))
+            migrations.refuse_if_new(
+                ValueError("bins: only splines have them; pass coupling='spline'.")
+            )
         self._spline_bins = bins if coupling == "spline" else None
         self.conditioners: list[keras.Layer] = []
 

@@ -16,7 +16,7 @@ import tree
 
 from tfpolicies._core import models, training
 from tfpolicies._core.layout import Layout
-from tfpolicies._system import compat
+from tfpolicies._system import compat, migrations
 from tfpolicies._system.validation import such_that
 from tfpolicies.learners import cloning_loss, compatibility, layer_checks, replicas
 from tfpolicies.learners.cloning_units import OutputUnits
@@ -143,8 +143,7 @@ class Cloning(Learner):
         return {"cloning": {"balances": self._balances, "factors": self._units.factors}}
 
     def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
-        ones = list(map(np.ones_like, self._units.factors))
-        own = state.get("cloning", {"balances": False, "factors": ones})  # As 0.2 trained.
+        own = migrations.cloning_state(state, self._units.factors)
         self._balances, self._units.factors = own["balances"], own["factors"]
 
     def _makeup(self) -> dict[str, str]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import random
 from collections.abc import Iterator
 
 import numpy as np
 import tree
 
 from tfpolicies import networks
+from tfpolicies._system.generators import seeded_globals
 from tfpolicies._system.notices import warn_once
 from tfpolicies.environments import adapters, statistics
 from tfpolicies.environments.goals import changing_wrapper, goal_functions
@@ -42,7 +41,7 @@ def suits(env: adapters.Environments) -> bool:
     if "compute_reward" not in goal_functions(env):
         return False
     try:
-        with _own_global_generators():
+        with seeded_globals(0):
             problem = _probe(env, ActorPolicy(observation, action, networks.MLP(())))
     except (ValueError, FloatingPointError) as error:
         problem = str(error)
@@ -131,16 +130,3 @@ def _probe(env: adapters.Environments, policy: ActorPolicy) -> str | None:
     collector = Collector(policy, env, 0)
     steps = max(_PROBING_STEPS, _PROBING_ROWS // collector.num_envs)
     return disagreement(relabelling, collector.collect(steps))
-
-
-@contextlib.contextmanager
-def _own_global_generators() -> Iterator[None]:
-    """Keras draws its initializers' seeds from `random`, and environments may use either."""
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        random.seed(0)
-        np.random.seed(0)
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

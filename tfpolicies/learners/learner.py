@@ -418,8 +418,7 @@ class Learner:
             metrics = self.iterate()
         finally:
             self._is_advancing = False
-        if self.steps == before:
-            self._set_steps(before + 1)
+        self._set_steps(max(self.steps, before + 1))
         return metrics
 
     def _take_episodes(self) -> tuple[list[tuple[float, int]], Row]:

@@ -7,7 +7,6 @@ import functools
 import math
 import numbers
 import pathlib
-import random
 import tempfile
 from collections.abc import Callable, Iterator
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks, notices
+from tfpolicies._system.generators import seeded_globals
 from tfpolicies.environments import gym_api, infos, statistics
 from tfpolicies.learners import evaluation
 from tfpolicies.learners.collector import require_same_spaces
@@ -163,17 +163,13 @@ class Evaluation:
     @contextlib.contextmanager
     def _apart(self, learner: Learner) -> Iterator[None]:
         """Puts back what two environments may share: global generators and running statistics."""
-        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
         training = learner.collector.statistics if learner.collector else statistics.Statistics([])
         moments = training.read()
         try:
-            random.seed(self._seed)
-            np.random.seed(self._seed)
             statistics.Statistics(self._env).write(moments)  # The scale that the policy knows.
-            yield
+            with seeded_globals(self._seed):
+                yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
             training.write(moments)
 
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, rebuilding, stacks
+from tfpolicies._core import choices, stacks
 from tfpolicies._core.layers import NotedLayer
 from tfpolicies._core.layout import Layout, as_array, find_leaves
 from tfpolicies._system import compat, migrations
@@ -106,7 +106,7 @@ class Encoder(NotedLayer):
                 try:
                     rules.require_resolvable_bounds(spec, layout.names[index], is_limited)
                 except ValueError as error:
-                    rebuilding.refuse(error)
+                    migrations.refuse_if_new(error)
             if index in preprocessed:
                 continue
             if encoding == "image" and not by_name and _image_size(spec) not in self._convnets:

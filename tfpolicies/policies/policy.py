@@ -11,11 +11,11 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import models, rebuilding, tensors
+from tfpolicies._core import models, tensors
 from tfpolicies._core.arguments import Arguments
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.rows import Rows, Unpacked
-from tfpolicies._system import compat
+from tfpolicies._system import compat, migrations
 from tfpolicies.distributions import Distribution, type_spec
 from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
@@ -94,7 +94,7 @@ class Policy(models.Model):
             try:
                 type_spec.list_tensors(example)
             except TypeError as error:
-                rebuilding.refuse(error)
+                migrations.refuse_if_new(error)
             info_space, base_noise = record_info(example.record_spec), example.base_noise
         self._base_noise = np.array(base_noise, bool)
         models.set_arguments(self, Arguments(*spaces, info_space, self.bounds_paths))

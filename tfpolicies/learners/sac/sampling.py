@@ -75,7 +75,9 @@ class Sampler:
         """Takes the ids that `draw` gave, and the critics' absolute error for each."""
         ids = ids.ravel()
         known = (ids >= 0) & np.isfinite(errors)  # `learn` reports a run that has diverged.
-        priorities = (np.float64(errors[known]) + _LEAST_ERROR) ** self.settings.priority_exponent
+        priorities = (
+            errors[known].astype(np.float64) + _LEAST_ERROR
+        ) ** self.settings.priority_exponent
         self.pool.set_priorities(ids[known], priorities)
 
     def _from_pool(self, count: int, random: np.random.Generator) -> dict[str, Nest]:
