@@ -18,7 +18,8 @@ from tfpolicies.specs import Array, Nest, Space
 # A pool, a mapping of arrays, a `tf.data.Dataset` of such mappings, or a `MinariDataset`.
 Source: TypeAlias = Any
 
-_MARKS = ("first", *END_FIELDS)
+_TIME_LIMITS = ("truncated", "truncations", "timeouts")
+_MARKS = ("first", *END_FIELDS, *_TIME_LIMITS[1:], "terminations", "dones")
 _KNOWN = ("observation", "action", "log_prob", "reward", "info", "weight", *_MARKS)
 _PADDED_ROWS = 8192
 _ROUNDING = 1e-4
@@ -182,6 +183,8 @@ def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
             raise ValueError(
                 f"logs/{name}: expected {count} flags, got {len(column)} {column.dtype}."
             )
+        if (is_blank := np.isnan(column)).any():
+            raise ValueError(f"logs/{name}: row {is_blank.argmax()} is blank; expected 0 or 1.")
         flags[name] = column != 0
     first = flags.pop("first", None)
     if first is None and not flags:
@@ -191,7 +194,9 @@ def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
     lengths = _lengths(starts if first is None else starts | first)
 
     is_whole = ends[np.cumsum(lengths) - 1]
-    if "truncated" not in flags:  # Then the next start is the only sign of a time limit.
+    if flags.keys().isdisjoint(
+        _TIME_LIMITS
+    ):  # Then the next start is the only sign of a time limit.
         is_whole[:-1] = True
         is_whole[-1] |= not flags
     is_whole[0] &= first is None or first[0]

@@ -31,6 +31,8 @@ class LogsTest(parameterized.TestCase):
         ({}, [1] * 5, [1] * 5),
         ({"first": [1, 0, 1, 0, 0]}, [2, 3], [1, 1]),
         ({"done": [[0], [1], [0], [0], [1]]}, [2, 3], [1, 1]),
+        ({"dones": [0, 1, 0, 0, 1]}, [2, 3], [1, 1]),
+        ({"terminals": [0, 1, 0, 0, 0], "timeouts": [0, 0, 0, 1, 0]}, [2, 2, 1], [1, 1, 0]),
         ({"first": [0, 0, 1, 1, 0]}, [2, 1, 2], [0, 1, 1]),
         ({"terminated": [0, 1, 0, 0, 0], "truncated": [0, 0, 0, 1, 0]}, [2, 2, 1], [1, 1, 0]),
         ({"first": [1, 0, 1, 0, 0], "terminated": [0, 0, 0, 0, 1]}, [2, 3], [1, 1]),
@@ -43,6 +45,10 @@ class LogsTest(parameterized.TestCase):
             pool = ReplayPool(_FIELDS | {name: Spec(np.shape(column)[1:], bool)}, 8)
             pool.add_samples(_ROWS | flags)
             assert_equal([_read(pool).lengths, _read(pool).is_whole], [lengths, is_whole])
+
+    def test_a_blank_flag_is_no_end(self):
+        with self.assertRaisesRegex(ValueError, "logs/done: row 2 is blank"):
+            _read(_ROWS | {"done": [0, 1, np.nan, 0, 1]})
 
     def test_a_restart_does_not_make_an_episode_whole(self):
         flags = {"terminated": [0, 1, 0, 0, 0], "truncated": [0] * 5}
