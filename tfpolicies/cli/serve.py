@@ -1,8 +1,8 @@
 """Serves the export in DIR over REST and gRPC, until Ctrl-C.
 
 DIR is a base directory, whose newest version is served as versions arrive, or one version.
-This starts tensorflow_model_server, which listens on all interfaces. Where that is not on
-PATH, it prints the Docker command that does the same, and fails.
+With --all-interfaces it starts tensorflow_model_server, which cannot listen on loopback alone.
+Otherwise it prints the Docker command, which can, and fails.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rest-port", type=command.whole(0, 65535), help=port)
     add("--grpc-port", type=command.whole(0, 65535), help=port)
     add("--batching", action=command.SWITCH, help="Have TF Serving batch concurrent requests.")
+    exposing = "Start tensorflow_model_server, which any machine that reaches this one can call."
+    add("--all-interfaces", action=command.SWITCH, help=exposing)
     stand_in = (
         "Run a test double on loopback, to try a request with no Docker. It is not TF Serving, "
         "and not for production."
@@ -59,6 +61,8 @@ def run(options: argparse.Namespace) -> None:
     )
     if not options.stand_in and 0 in (options.rest_port, options.grpc_port):
         raise command.UserError("Port 0 works only with --stand-in.")
+    if options.stand_in and options.all_interfaces:
+        raise command.UserError("--stand-in listens on loopback only; drop --all-interfaces.")
     if options.rest_port == options.grpc_port != 0:
         raise command.UserError("--rest-port and --grpc-port must differ.")
     with command.user_input():
@@ -71,7 +75,7 @@ def run(options: argparse.Namespace) -> None:
     if options.stand_in:
         with _scratch_and_base(base) as (_, base):
             _run_stand_in(options, base / version, interface)
-    elif program := shutil.which(serve_process.PROGRAM):
+    elif (program := shutil.which(serve_process.PROGRAM)) and options.all_interfaces:
         with command.user_input():
             server.require_free_ports()
         with _scratch_and_base(base) as (scratch, base):
@@ -88,8 +92,10 @@ def run(options: argparse.Namespace) -> None:
             f"  {shell.serve_command(directory, *given, '--stand-in')}",
             flush=True,
         )
+        exposes = "would open the model to the whole network, which needs --all-interfaces"
+        cause = exposes if program else "is not on PATH"
         raise command.UserError(
-            f"{serve_process.PROGRAM} is not on PATH; use Docker or --stand-in, as above."
+            f"{serve_process.PROGRAM} {cause}; use Docker or --stand-in, as above."
         )
 
 

@@ -27,6 +27,8 @@ from tfpolicies import networks, serving
 from tfpolicies.cli import main, shell
 from tools import suite
 
+_OPEN = "--all-interfaces"
+
 
 def _run(*words):
     out, err = io.StringIO(), io.StringIO()
@@ -177,12 +179,20 @@ class CommandsTest(absltest.TestCase):
         self.assertEqual(words[-1], target.replace("target=", "--batching_parameters_file="))
         self.assert_splits_large_requests(pathlib.Path(source.removeprefix("source=")).read_text())
 
+    def test_serve_opens_no_model_to_the_network_unasked(self):
+        self.enter_context(mock.patch.dict(os.environ, PATH=self.fake_server("exit 0")))
+        status, out, err = _run("serve", self.base)
+        self.assertEqual(status, 1)
+        self.assertNotIn("Starting", out)
+        self.assertIn("127.0.0.1:8501:8501", out)
+        self.assertIn(_OPEN, err)
+
     def test_serve_refuses_a_port_that_another_server_would_share(self):
         self.enter_context(mock.patch.dict(os.environ, PATH=self.fake_server("exit 0")))
         first = self.enter_context(socket.create_server(("127.0.0.1", 0), reuse_port=True))
         port = first.getsockname()[1]
         for flag in ("--rest-port", "--grpc-port"):
-            status, out, err = _run("serve", self.base, *_free_ports()[2], f"{flag}={port}")
+            status, out, err = _run("serve", self.base, *_free_ports()[2], _OPEN, f"{flag}={port}")
             self.assertEqual((status, out), (1, ""))
             self.assertRegex(err, f"port {port}.*{flag}")
 
@@ -190,7 +200,9 @@ class CommandsTest(absltest.TestCase):
         base, report = shutil.copytree(self.base, self.root / "run[1]"), self.root / "report.json"
         program = shlex.join([sys.executable, "-c", _SLOW_SERVER, str(report)])
         path = self.fake_server(f'exec {program} "$@"')
-        with _start("serve", str(base), "--batching", *_free_ports()[2], PATH=path) as process:
+        with _start(
+            "serve", str(base), "--batching", *_free_ports()[2], _OPEN, PATH=path
+        ) as process:
             try:
                 next(line for line in process.stdout if line.startswith("Serving"))
                 states_left, given, versions, batching = json.loads(report.read_text())
@@ -230,7 +242,7 @@ class CommandsTest(absltest.TestCase):
     def test_serve_starts_the_server_and_reports_its_failure(self):
         path = self.fake_server('printf "%s\\n" "$@" >&2; exit 3')
         rest, grpc, ports = _free_ports()
-        words = "serve", str(self.base), "--batching", "--model-name=p", *ports
+        words = "serve", str(self.base), "--batching", "--model-name=p", _OPEN, *ports
         with _start(*words, PATH=path) as process:
             out, err = process.communicate()
         *flags, last = err.splitlines()
@@ -247,7 +259,7 @@ class CommandsTest(absltest.TestCase):
     @suite.long
     def test_serve_pins_a_version_and_stops_the_server_when_told_to(self):
         path = self.fake_server('cat "${3#*=}" >&2; echo "pid $$"; exec sleep 600')
-        with _start("serve", str(self.base / "4"), *_free_ports()[2], PATH=path) as process:
+        with _start("serve", str(self.base / "4"), *_free_ports()[2], _OPEN, PATH=path) as process:
             pid = int(next(line for line in process.stdout if line.startswith("pid ")).split()[1])
             process.terminate()
             self.assertIn("versions: 4", process.communicate()[1])
