@@ -106,6 +106,7 @@ def tasks() -> dict[str, Task]:
             *(("ppo", "Acrobot-v1"), ("ppo", "Taxi-v4"), ("ppo", "HalfCheetah-v5")),
         ]
     }
+    table["TRPO, CartPole-v1"] = table["TRPO, CartPole-v1"]._replace(seeds=(20, 21, 22))
     for head in ("flow", "beta"):
         run = partial(with_preset, "sac", "Pendulum-v1", head=head)
         table[f"SAC with {head} head, Pendulum-v1"] = Task(run)

@@ -34,7 +34,7 @@ _TASKS: dict[tuple[str, str], dict[str, Any]] = {
         activation="relu", init_scale=0.4,
     ),
     ("trpo", "CartPole"): dict(
-        rollout_steps=1024, batch_size=512, epochs=20, gae_lambda=0.98, damping=1e-3,
+        rollout_steps=1024, batch_size=512, epochs=20, gamma=0.995, max_kl=0.005, damping=1e-3,
     ),
     ("trpo", "Pendulum"): dict(
         steps=200_000, gamma=0.95, gae_lambda=0.9, epochs=15, batch_size=128, activation="relu",

@@ -15,7 +15,6 @@ import copy
 import dataclasses
 import inspect
 import json
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +25,7 @@ from tfpolicies.runs.table import Row, as_number
 
 # The first argument is whichever subclass of `Learner` is training.
 Callback: TypeAlias = Callable[[Any, Row], "bool | None"]
+_NUMBERS = (int, float, np.integer)
 
 
 @dataclasses.dataclass
@@ -59,9 +59,7 @@ class Callbacks:
 
     def steps_between_rows(self, most: int) -> int:
         wishes = (getattr(each, "every", None) for each in self._all)
-        return min(
-            [most, *(int(x) for x in wishes if isinstance(x, numbers.Real) and 1 <= x < most)]
-        )
+        return int(min([most, *(x for x in wishes if isinstance(x, _NUMBERS) and x >= 1)]))
 
     def start(self, row: Row, run: Run | None) -> bool:
         for name in self._stateful.keys() & self._states.unclaimed:

@@ -302,7 +302,7 @@ class AgentsTest(parameterized.TestCase):
 class UseTest(parameterized.TestCase):
     @parameterized.parameters(
         ("ppo", learners.PPO, dict(rollout_steps=16, batch_size=16, epochs=1, xla=False)),
-        ("tqc", learners.SAC, dict(learning_starts=12, batch_size=4, xla=False)),
+        ("tqc", learners.SAC, dict(critic_warmup=12, rollout_steps=4, batch_size=4, xla=False)),
     )
     def test_trains_on(self, name, learner, settings):
         policy = _load(name)
