@@ -126,7 +126,7 @@ class RewardScaleTest(parameterized.TestCase):
         usual = unit * np.resize([1.0, -1.0], 1000)
         scale = self.scale([0, 1e10 * unit], [*usual, 1e10 * unit, -1e10 * unit])
         np.testing.assert_allclose(scale.normalize(usual), usual / unit, rtol=1e-2)
-        np.testing.assert_allclose(scale.bound(unit * np.array([1, 1e10]), 1), [1, 1000], rtol=1e-2)
+        np.testing.assert_allclose(scale.bound(unit * np.array([1, 1e10]), 1), [1, 10], rtol=1e-2)
         often = self.scale([*usual, 1e10 * unit], [1e10 * unit] * 4)
         np.testing.assert_allclose(often.bound(np.array([1e10 * unit]), 1), [5], rtol=1e-5)
 

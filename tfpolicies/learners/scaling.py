@@ -111,8 +111,8 @@ class RewardScale:
         That keeps a rare reward small without a clip, which would change what it means. Only a
         wild one is clipped.
         """
-        limit = count * self._limit()
-        return np.clip(sums, -limit, limit) / (max(self._deviation(), self._largest / 5) or 1.0)
+        scaled = sums / (max(self._deviation(), self._largest / 5) or 1.0)
+        return np.where(np.abs(sums) > count * self._limit(), np.clip(scaled, -10.0, 10.0), scaled)
 
     def get_state(self) -> list[Any]:
         return [self._moments, self._returns, self._largest, self._top_rewards]
