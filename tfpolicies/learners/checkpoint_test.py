@@ -14,6 +14,7 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners, networks
+from tfpolicies.learners import makeup
 from tfpolicies.learners.checkpoint import load_policy
 
 ENV = gymnasium.make("Pendulum-v1")
@@ -146,6 +147,21 @@ class MakeupTest(parameterized.TestCase):
         self.assertEqual(float(second.restore(self.path).parts[0]), 7)
         second.later = tf.Variable(1.0)
         self.assertRaisesRegex(ValueError, "does not fit the later", second.restore, self.path)
+
+
+class NestedMakeupTest(absltest.TestCase):
+    def test_the_same_lines_give_the_same_makeup_however_the_parts_are_nested(self):
+        def build(scale="global"):
+            box = gymnasium.spaces.Box(-1, 1, (1,))
+            head = {"a": tfpolicies.heads.Gaussian(scale=scale), "b": (None, None)}
+            parts = {("x", 0): keras.layers.Dense(2)}
+            policy = tfpolicies.ActorPolicy(
+                {"x": (box, box)}, {"a": box, "b": (box, box)}, head=head, preprocessors=parts
+            )
+            return makeup.of({"policy": [policy]})
+
+        self.assertEqual(build(), build())
+        self.assertRaises(ValueError, makeup.require_same, build(), build("predicted"), "It")
 
 
 if __name__ == "__main__":

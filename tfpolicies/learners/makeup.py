@@ -65,9 +65,13 @@ def _entries(value: Any, place: str) -> Iterator[tuple[str, str]]:
         for key, part in value.items():
             if key not in _SKIPPED and not key.endswith(_SKIPPED_ENDINGS):
                 yield from _entries(part, place if key == "config" else f"{place}/{key}")
-    elif isinstance(value, list) and any(isinstance(part, dict) for part in value):
+    elif isinstance(value, list) and _holds_dict(value):
         yield f"{place}/length", str(len(value))
         for index, part in enumerate(value):
             yield from _entries(part, f"{place}/{index}")
     else:
         yield place, json.dumps(value)[:1000]  # Bounds may be as large as a picture.
+
+
+def _holds_dict(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_holds_dict, value)))

@@ -136,6 +136,8 @@ class ReplicasTest(absltest.TestCase):
             xla=False,
         )
         single.restore(self.folder / "before-0")
+        running = [each["reward_scale"][1] for each in both("before")]  # Each worker's returns.
+        single._reward_scale._returns = np.concatenate(running)
         single.collector.collect = lambda _: {**joined, "state": ()}
         single.learn(32).save(self.folder / "single")
         tf.nest.map_structure(

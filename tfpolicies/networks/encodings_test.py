@@ -81,10 +81,11 @@ class EncodingsTest(parameterized.TestCase):
         {"normalize": "auto"},
     )
     def test_uint8_codes_are_normalised_as_floats_are(self, **options):
-        policy, twin = shake(actor(CODES, **options)), shake(actor(spaces.Box(0, 10, (4,))))
+        policy, twin = actor(CODES, **options), actor(spaces.Box(0, 10, (4,)))
         codes = self.random.integers(11, size=(50, 4))
         for each in (policy, twin):
             each.update_normalizer(codes)
+            shake(each)
         assert_allclose(greedy(policy, codes), greedy(twin, codes), atol=1e-5)
 
     @parameterized.parameters(1e6, 1e14)

@@ -23,7 +23,7 @@ def drawn(burn_in, n_step=1, episodes=(2, 5, 11)):
         ends = dict(terminated=last & (steps == 5), truncated=last & (steps != 5))
         pool.add_path({**rows, **ends, "reward": random.normal(size=steps)})
     settings = SACSettings(
-        batch_size=50, sequence_length=LENGTH, burn_in=burn_in, n_step=n_step, gamma=0.5
+        batch_size=50, sequence_length=LENGTH, burn_in=burn_in, n_step=n_step, gamma=0.5, recency=0
     )
     steps, _ = Sampler(pool, settings, None, has_memory=True).draw(1, 2, random)
     return steps, Sequences(tree.map_structure(tf.constant, steps), settings)
