@@ -159,7 +159,7 @@ class WholePolicyTest(parameterized.TestCase):
         stored = tf.train.list_variables(os.path.join(self.version, "variables", "variables"))
         self.assertCountEqual(
             [tuple(shape) for name, shape in stored if "OBJECT_GRAPH" not in name],
-            [tuple(variable.shape) for variable in self.policy.variables],
+            [tuple(variable.shape) for variable in self.policy.trainable_variables],
         )
 
     def test_warm_up_covers_every_signature(self):
