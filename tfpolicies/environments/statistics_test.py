@@ -104,7 +104,6 @@ class StatisticsTest(parameterized.TestCase):
         found.require_raw_observations()
         self.assertEqual(found.wrappers, {"NormalizeObservation"})
 
-    @suite.long
     def test_statistics_are_kept_when_the_episodes_restart(self):
         env, fresh = normalized_vector(), normalized_vector()
         self.begin_as_release_0_2(env).learn(1).save(self.path)

@@ -92,7 +92,7 @@ class CloningTest(parameterized.TestCase):
 
     def test_a_trained_policy_keeps_its_raw_inputs_and_its_head(self):
         policy = _actor(spaces.Box(0, 2000, (1,)), spaces.Box(-np.inf, np.inf, (1,)))
-        policy.head.dense.kernel.assign([[1e-3, 0]])
+        policy.head.dense.kernel.assign(np.full((16, 2), 0.1))
         logs = {"observation": 1000 + self.x, "action": 300 * self.x}
         before = policy.actions([1000], deterministic=True)
         learners.Cloning(policy, logs, learning_rate=1e-9, xla=False).learn(1)
