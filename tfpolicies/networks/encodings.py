@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 import numpy as np
 
+from tfpolicies._core import choices
 from tfpolicies._core.layers import Layer, saved_arguments
 from tfpolicies._core.layout import Layout, find_leaves
+from tfpolicies._system import migrations
 from tfpolicies.networks.moments import Moments
+from tfpolicies.networks.normalizer import as_rows
 from tfpolicies.specs import Array, Key, Spec
 
 # A name for each key that has one, or one name for every Box.
@@ -24,6 +27,15 @@ _SMALLEST_PICTURE = 32
 _LEAST_SIGNAL = 1e-4
 # Fewer rows may lie close together by chance.
 _FEWEST_ROWS = 16
+_BLURRED = (
+    "its values are too close together, for their size, to differ in float32, to which "
+    "observations are rounded before they are normalised. Subtract an offset in the environment, "
+    "such as the starting time from a timestamp, or leave the leaf out with observation_keys."
+)
+_BEYOND_THE_LIMIT = (
+    f"its bounds lie beyond the +-{LARGEST_FEATURE:g} to which features are limited, so all its "
+    "values would look the same. Scale it in the environment, or pass normalize=True."
+)
 
 
 def record(model: Layer) -> None:
@@ -33,8 +45,13 @@ def record(model: Layer) -> None:
         saved["encodings"] = {(): "default", **saved["encodings"]}
 
 
-def read(layout: Layout, encodings: Encodings) -> dict[int, str]:
-    """The name that the argument gives to each Box leaf, by its index. Later keys win."""
+def read(
+    layout: Layout, encodings: Encodings, preprocessed: Collection[int], torso_takes_pixels: bool
+) -> dict[int, str]:
+    """The name that the argument gives to each Box leaf, by its index. Later keys win.
+
+    A user's layer may do its own scaling, so its leaves follow their dtype where it is left open.
+    """
     encodings = "dtype" if encodings is None else encodings
     if not isinstance(encodings, (Mapping, str)):
         raise TypeError(f"encodings: expected one of {NAMES} or a dict of them, got {encodings!r}.")
@@ -51,6 +68,12 @@ def read(layout: Layout, encodings: Encodings) -> dict[int, str]:
             if name == "image":
                 _require_image(layout.specs[index], layout.names[index])
             given[index] = name
+    for index, name in given.items():
+        if name == "auto" and index in preprocessed:
+            given[index] = "dtype"
+        elif name == "default" and are_pixels(layout.specs[index]):
+            if torso_takes_pixels or index in preprocessed or migrations.keeps_pixels_flat():
+                given[index] = "dtype"
     return given
 
 
@@ -61,9 +84,9 @@ def choose(spec: Spec, given: str | None, normalize: bool) -> str:
     """
     if spec.kind != "box":
         return "discrete" if spec.kind == "discrete" else "raw"
-    if given in ("auto", "default") and looks_like_pixels(spec):
+    if given in ("auto", "default") and are_pixels(spec):
         return "image"
-    if given == "auto" and normalize and looks_like_codes(spec):
+    if given == "auto" and normalize and are_codes(spec):
         return "numbers"
     if given in ("image", "numbers", "raw"):
         return given
@@ -72,7 +95,7 @@ def choose(spec: Spec, given: str | None, normalize: bool) -> str:
     return "numbers"
 
 
-def looks_like_pixels(spec: Spec) -> bool:
+def are_pixels(spec: Spec) -> bool:
     """Whether a Box that is not uint8 has the shape and the bounds of an image."""
     if spec.dtype == np.uint8 or not _is_grid(spec) or not spec.size:
         return False
@@ -83,7 +106,7 @@ def looks_like_pixels(spec: Spec) -> bool:
     return bool(is_unit) and side >= _SMALLEST_PICTURE
 
 
-def looks_like_codes(spec: Spec) -> bool:
+def are_codes(spec: Spec) -> bool:
     """Whether a Box is uint8, but too small for a picture."""
     is_picture = _is_grid(spec) and min(image_size(spec)) >= _SMALLEST_PICTURE
     return spec.dtype == np.uint8 and not is_picture
@@ -102,35 +125,45 @@ def image_size(spec: Spec) -> tuple[int, int]:
     return spec.shape[axis], spec.shape[axis + 1]
 
 
+def require_few_choices(spec: Spec, name: str) -> None:
+    """Raises if a discrete leaf has too many values to be one-hot."""
+    try:
+        choices.counts(spec)
+    except ValueError as error:
+        raise ValueError(
+            f"{name}: {error} Give it a preprocessor, such as keras.layers.Embedding."
+        ) from None
+
+
 def require_resolvable_bounds(spec: Spec, name: str, is_limited: bool) -> None:
-    """Raises if the bounds alone show that different values would look the same."""
+    """Refuses a new network if the bounds alone show that different values would look the same."""
     low, high = spec.low.astype(np.float64), spec.high.astype(np.float64)
     varies = (low < high) & (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
     low, high = low[varies], high[varies]
-    if np.any(is_blurred(Moments(np.inf, (low + high) / 2, ((high - low) / 4) ** 2))):
-        raise blur_error(name)
+    if np.any(_is_blurred(Moments(np.inf, (low + high) / 2, ((high - low) / 4) ** 2))):
+        migrations.refuse_if_new(ValueError(f"{name}: {_BLURRED}"))
     if is_limited and np.any((low >= LARGEST_FEATURE) | (high <= -LARGEST_FEATURE)):
-        raise ValueError(
-            f"{name}: its bounds lie beyond the +-{LARGEST_FEATURE:g} to which features are "
-            "limited, so all its values would look the same. Scale it in the environment, or "
-            "pass normalize=True."
-        )
+        migrations.refuse_if_new(ValueError(f"{name}: {_BEYOND_THE_LIMIT}"))
 
 
-def is_blurred(moments: Moments) -> Array:
+def require_resolved(spec: Spec, name: str, values: Array, before: Moments, after: Moments) -> None:
+    """Refuses values that rounding to float32 blurs, unless a stored run had them already.
+
+    `before` and `after` are the leaf's statistics without and with them.
+    """
+    if spec.dtype == np.float32:
+        if values.dtype == np.float32:
+            return
+        # The statistics saw them already rounded.
+        after = Moments.empty(len(after.mean)).merged(as_rows(values, len(after.mean)))
+    if np.any(_is_blurred(after) & ~_is_blurred(before)):
+        raise ValueError(f"{name}: {_BLURRED}")
+
+
+def _is_blurred(moments: Moments) -> Array:
     """For each column, whether it varies, but by no more than float32 rounds it."""
     varies = (moments.variance > _LEAST_SIGNAL**2) & (moments.count >= _FEWEST_ROWS)
     return varies & moments.is_constant
-
-
-def blur_error(name: str) -> ValueError:
-    """The refusal of a leaf with such a column."""
-    return ValueError(
-        f"{name}: its values are too close together, for their size, to differ in float32, to "
-        "which observations are rounded before they are normalised. Subtract an offset in the "
-        "environment, such as the starting time from a timestamp, or leave the leaf out with "
-        "observation_keys."
-    )
 
 
 def _is_grid(spec: Spec) -> bool:

@@ -139,14 +139,19 @@ class Normalizer(keras.Layer):
             weight.value.assign(value, read_value=False)  # Keras's own takes over twice as long.
 
 
-def standardize(rows: tf.Tensor, normalizers: Sequence[Normalizer], unfed_clip: float) -> tf.Tensor:
+def standardize(
+    rows: tf.Tensor, normalizers: Sequence[Normalizer], largest: float, clips_unfed: bool
+) -> tf.Tensor:
     """Standardises and clips rows whose last axis holds the normalisers' columns, side by side.
 
-    Columns that nobody has fed stay as they are, within `unfed_clip`.
+    No result is beyond `largest`. Within that, columns that nobody has fed stay as they are, unless
+    `clips_unfed` is set.
     """
     shift = tf.concat([tf.convert_to_tensor(each.shift) for each in normalizers], 0)
     gain = tf.concat([tf.convert_to_tensor(each.gain) for each in normalizers], 0)
-    clip = tf.where(tf.equal(shift, 0.0) & (gain < _UNFED_GAIN), unfed_clip, normalizers[0].clip)
+    clip = min(normalizers[0].clip, largest)
+    if not clips_unfed:
+        clip = tf.where(tf.equal(shift, 0.0) & (gain < _UNFED_GAIN), largest, clip)
     return tf.maximum(tf.minimum((rows - shift) * gain, clip), -clip)
 
 

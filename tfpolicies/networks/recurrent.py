@@ -83,3 +83,10 @@ class Recurrent(attributes.FixedOnceMade, layers.Layer):
             features, own = layers.call(cell, features, own)
             after += tree.flatten(own)
         return tf.cast(features, tf.float32), tuple(tf.cast(each, tf.float32) for each in after)
+
+
+def advance(
+    torso: Recurrent, features: Nest, state: Nest, steps: timeline.Timeline | None
+) -> tuple[Nest, Nest]:
+    """How a trunk runs the torso, which has no `call` since Keras could not carry its state."""
+    return torso._advance(features, state, steps)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import keras
@@ -15,21 +17,14 @@ from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies._core.rows import example_rows
 from tfpolicies._core.timeline import Timeline
 from tfpolicies._system import compat
-from tfpolicies.networks import inputs, raw_units
-from tfpolicies.networks.branches import Preprocessors
+from tfpolicies.networks import branches, raw_units, recurrent
 from tfpolicies.networks.encoder import Encoder
-from tfpolicies.networks.encodings import Encodings, looks_like_pixels
+from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import MLP
 from tfpolicies.networks.normalizer import NormalizerOptions
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.sets import Entities
 from tfpolicies.specs import Array, Key, Nest, Path
-
-# The names of the inputs that have no key: an observation of one part, and `extra`.
-_WHOLE, _EXTRA = "observation", "action"
-# A new network learns badly from numbers of this size, if it would also magnify them to this.
-_LARGE_INPUT, _LARGE_OUTPUT = 100.0, 30.0
-_PROBE_ROWS = 16
 
 
 class Trunk(keras.Layer):
@@ -43,8 +38,13 @@ class Trunk(keras.Layer):
         masks: The paths of the action's masks, and of any tables of bounds to leave out.
         preprocessors: A Keras model for each leaf or branch that has one.
         normalizing: How to normalise with running statistics, or `None` not to.
-        extra_size: The width of a critic's encoded action, which is joined to the observation.
+        action_size: The width of a critic's encoded action, which is joined to the observation.
         encodings: How to encode the Box leaves that should not follow their dtype.
+
+    Attributes:
+        embedding_sizes: The width of each of the torso's embeddings, under its name or `None` for
+            a lone one.
+        entity_shapes: For the path of each `SetEncoder`'s branch, its slots and their width.
     """
 
     def __init__(
@@ -53,44 +53,33 @@ class Trunk(keras.Layer):
         torso: keras.Layer | None,
         keys: Sequence[Key] | None,
         masks: Collection[Path],
-        preprocessors: Preprocessors,
+        preprocessors: branches.Preprocessors,
         normalizing: NormalizerOptions | None,
-        extra_size: int = 0,
+        action_size: int = 0,
         encodings: Encodings = None,
     ) -> None:
         super().__init__(dtype="float32")
         layers.require_layer(torso, "torso")
-        self._layout = layout
-        self._keys = _input_keys(_first_layer(torso), layout)
-        unseen = []
+        first = torso.before if isinstance(torso, Recurrent) else torso
+        names, unseen = branches.torso_keys(first, layout), []
         if keys is None:
             unseen = [index for index, path in enumerate(layout.paths) if path in masks]
-            named = {index for key in self._keys or () for index in find_leaves(layout, key)}
+            named = {index for name in names or () for index in find_leaves(layout, name)}
             chosen = {i for i in range(len(layout.paths)) if i not in unseen or i in named}
         else:
             keys = [keys] if isinstance(keys, str) else keys
             chosen = {i for key in keys for i in find_leaves(layout, key, "observation_keys")}
+        self._layout, self._action_size, self._by_name = layout, action_size, names is not None
         self.encoder = Encoder(
             layout, sorted(chosen), preprocessors, normalizing, encodings, unseen,
-            by_name=self._keys is not None, torso=torso,
+            self._by_name, raw_units.may_scale(torso),
         )  # fmt: skip
         self.torso = MLP() if torso is None else torso
-        if self._keys is not None:
-            self._check_keys(self._keys, extra_size)
-        self._create_weights(layout, extra_size)
-        self._extra_size = extra_size
-        self._doubted = frozenset(self.encoder.fit_readers(self.torso))
+        parts = self.encoder.part_paths()
+        self._argument = branches.torso_argument(first, layout, parts, action_size > 0)
+        self._create_weights()
+        self._doubted = raw_units.spare(list(self.encoder.leaves.values()), self.torso)
         self.built = True
-
-    @property
-    def entity_shapes(self) -> dict[Path, tuple[int, int]]:
-        """For the path of each `SetEncoder`'s branch, its slots and its embeddings' width."""
-        return {tuple(path): (shape[0], shape[1]) for path, shape in self._entity_shapes}
-
-    @property
-    def embedding_sizes(self) -> dict[str | None, int]:
-        """The width of each of the torso's embeddings, under its name or `None` for a lone one."""
-        return dict(self._sizes)
 
     @property
     def state_spec(self) -> Nest:
@@ -102,14 +91,14 @@ class Trunk(keras.Layer):
         observation: Nest,
         state: Nest = (),
         timeline: Timeline | None = None,
-        extra: tf.Tensor | None = None,
+        action: tf.Tensor | None = None,
     ) -> tuple[dict[str | Path | None, Any], Nest]:
         """The embeddings, and the next state.
 
         The torso's are `[N, F]`, under their names or `None` for a lone one. Under the path of
         each `SetEncoder`'s branch are its `Entities`.
         """
-        features, entities = self._encode(observation, extra)
+        features, entities = self._encode(observation, action)
         embeddings, state = self._run_torso(features, state, timeline)
         return dict([*embeddings.items(), *entities.items()]), state
 
@@ -141,60 +130,27 @@ class Trunk(keras.Layer):
             self.hold_statistics(asked_too=False)
         self.encoder.update(observations)
         for index in self._doubted:
-            self._require_scaled(index, self._layout.flatten(observations)[index])
-
-    def _require_scaled(self, index: int, leaf: Any) -> None:
-        """Refuses large numbers that were left to a network which does not scale them."""
-        spec = self._layout.specs[index]
-        if leaf is None or not np.size(leaf) or looks_like_pixels(spec):
-            return
-        usual = np.median(np.reshape(leaf, (-1, *spec.shape)), axis=0)
-        if (size := np.abs(usual).max()) <= _LARGE_INPUT:
-            return
-        # It was made for ordinary numbers if, shrunk to that size, they give ordinary embeddings.
-        shrunk = np.multiply.outer(np.linspace(0, 1 / size, _PROBE_ROWS), usual)
-        embedded = self._probe(index, shrunk)
-        if np.abs(embedded).max() < _LARGE_OUTPUT < size * np.ptp(embedded, axis=0).max():
-            raise ValueError(
-                f"{self._layout.names[index]}: its numbers are near {size:.3g}, and its network "
-                "does not seem to scale them. The default cannot standardise them, since a layer "
-                "there may count on their units. Pass normalize=True, or else normalize=False."
-            )
-        self._doubted -= {index}
-
-    def _probe(self, index: int, values: Array) -> Array:
-        """All embeddings side by side, for example rows that have these values in one leaf."""
-        row = example_rows(self._layout.nest, self.state_spec)
-        leaves, state = tree.map_structure(
-            lambda each: tf.repeat(each, len(values), axis=0),
-            (self._layout.flatten(row.observation), row.state),
-        )
-        leaves[index] = tf.constant(values, tf.float32)
-        extra = tf.zeros([len(values), self._extra_size]) if self._extra_size else None
-        features, _ = self._encode(self._layout.unflatten(leaves), extra)
-        return np.hstack(list(self._run_torso(features, state, None)[0].values()))
+            leaf, values = self.encoder.leaves[index], self._layout.flatten(observations)[index]
+            if raw_units.proves_scaled(leaf, values, functools.partial(self._probe, index)):
+                self._doubted -= {index}
 
     def _encode(
-        self, observation: Nest, extra: tf.Tensor | None
+        self, observation: Nest, action: tf.Tensor | None
     ) -> tuple[Nest, dict[Path, Entities]]:
         """The torso's argument, and the entities."""
-        first = _first_layer(self.torso)
-        if self._keys is None:
+        if self._by_name:
+            parts, entities = self.encoder.parts(observation)
+            inputs = [*parts.values(), action]
+        else:
             features, entities = self.encoder.encode(observation)
-            if extra is not None:
-                features = tf.concat([features, extra], axis=-1)
-            return inputs.in_order(first, features), entities
-        parts, entities = self.encoder.parts(observation)
-        parts = {path or (_WHOLE,): value for path, value in parts.items()}
-        if extra is not None:
-            parts[(_EXTRA,)] = extra
-        return inputs.by_name(first, list(self._keys), self._layout.nest, parts), entities
+            inputs = [features if action is None else tf.concat([features, action], axis=-1)]
+        return inputs[0] if self._argument is None else self._argument.fill(inputs), entities
 
     def _run_torso(
         self, features: Nest, state: Nest, timeline: Timeline | None
     ) -> tuple[dict[str | None, tf.Tensor], Nest]:
         if isinstance(self.torso, Recurrent):
-            output, state = self.torso._advance(features, state, timeline)
+            output, state = recurrent.advance(self.torso, features, state, timeline)
         else:
             output = layers.call(self.torso, features)
         named = output if isinstance(output, Mapping) else {None: output}
@@ -206,22 +162,9 @@ class Trunk(keras.Layer):
                 )
         return {name: tf.cast(each, tf.float32) for name, each in named.items()}, state
 
-    def _check_keys(self, keys: Sequence[str], extra_size: int) -> None:
-        offered = [path or (_WHOLE,) for path in self.encoder.part_paths()]
-        if extra_size:
-            if inputs.find(_EXTRA, offered):
-                raise ValueError(
-                    f"torso: the input {_EXTRA!r} is the critic's action, but the observation has "
-                    "that key too. Rename it, or leave it out with observation_keys."
-                )
-            offered.append((_EXTRA,))
-        fix = "Name one input after each part, or leave parts out with observation_keys."
-        inputs.require_names(list(keys), offered, (), "torso", fix)
-
-    def _create_weights(self, layout: Layout, extra_size: int) -> None:
-        observation, state, *_ = example_rows(layout.nest, self.state_spec)
-        extra = tf.zeros([1, extra_size]) if extra_size else None
-        features, entities = self._encode(observation, extra)
+    def _create_weights(self) -> None:
+        observation, state, *_ = example_rows(self._layout.nest, self.state_spec)
+        features, entities = self._encode(observation, self._zero_action(1))
         try:
             embeddings, _ = self._run_torso(features, state, None)
         except (NotImplementedError, ValueError) as error:
@@ -234,26 +177,27 @@ class Trunk(keras.Layer):
             if isinstance(error, NotImplementedError):
                 raise
             raise ValueError(
-                f"torso: it must take the encoded observation, shape {inputs.describe(features)}. "
-                "A model for one leaf, such as an image, goes in `preprocessors`. Float pixels "
-                "stay flat with encodings='numbers'. "
+                "torso: it must take the encoded observation, shape "
+                f"{branches.describe(features)}. A model for one leaf, such as an image, goes in "
+                "`preprocessors`. Float pixels stay flat with encodings='numbers'. "
                 f"The cause: {error}"
             ) from error
-        self._sizes = [(name, embedding.shape[-1]) for name, embedding in embeddings.items()]
-        self._entity_shapes = [
-            (path, list(each.embeddings.shape[1:])) for path, each in entities.items()
-        ]
+        # As read-only views, since Keras would wrap and track a dict.
+        self.embedding_sizes = MappingProxyType({k: x.shape[-1] for k, x in embeddings.items()})
+        self.entity_shapes = MappingProxyType(
+            {path: tuple(each.embeddings.shape[1:]) for path, each in entities.items()}
+        )
 
+    def _probe(self, index: int, values: Array) -> Array:
+        """All embeddings side by side, for example rows that have these values in one leaf."""
+        row = example_rows(self._layout.nest, self.state_spec)
+        leaves, state = tree.map_structure(
+            lambda each: tf.repeat(each, len(values), axis=0),
+            (self._layout.flatten(row.observation), row.state),
+        )
+        leaves[index] = tf.constant(values, tf.float32)
+        features, _ = self._encode(self._layout.unflatten(leaves), self._zero_action(len(values)))
+        return np.hstack(list(self._run_torso(features, state, None)[0].values()))
 
-def _first_layer(torso: keras.Layer | None) -> keras.Layer | None:
-    return torso.before if isinstance(torso, Recurrent) else torso
-
-
-def _input_keys(layer: keras.Layer | None, layout: Layout) -> list[str] | None:
-    """The keys that the layer asks for; `None` if it takes the flat vector."""
-    keys, lone = inputs.names(layer), inputs.lone_input(layer)
-    if lone is None:
-        return keys
-    if len(lone.shape) == 2:  # One vector is the flat vector, whatever its name.
-        return None
-    return keys or ([lone.name] if find_leaves(layout, lone.name) else None)
+    def _zero_action(self, rows: int) -> tf.Tensor | None:
+        return tf.zeros([rows, self._action_size]) if self._action_size else None
