@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import struct
 import zlib
 from collections.abc import Iterator
@@ -25,9 +24,9 @@ import numpy as np
 
 from tfpolicies import specs
 from tfpolicies._core.layout import Layout
-from tfpolicies._system import files
-from tfpolicies.replay import inputs
+from tfpolicies._system import files, formats
 from tfpolicies.replay.frames import Column, Frames
+from tfpolicies.replay.priorities import are_priorities
 from tfpolicies.replay.ring import LOST, Ring
 from tfpolicies.specs import Array
 
@@ -56,6 +55,11 @@ class Header(NamedTuple):
     tails: list[tuple[int, int]]
     token: str
     follows: str
+
+    @property
+    def stored(self) -> int:
+        """How many rows the pool held."""
+        return min(self.written, self.capacity)
 
 
 class Archive(NamedTuple):
@@ -104,44 +108,33 @@ def read(path: files.PathLike) -> Archive:
         ValueError: The file is foreign, newer, truncated or damaged.
     """
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        prefix = file.read(_PREFIX.size)
-        if not prefix.startswith(_MAGIC):
-            raise ValueError(f"{path} is not a replay pool file.")
-        if len(prefix) < _PREFIX.size:
-            raise ValueError(f"{path} is truncated: it has only {size} bytes.")
-        _, version, length = _PREFIX.unpack(prefix)
-        if not 1 <= version <= VERSION:
-            raise ValueError(
-                f"{path} has format version {version}; this tfpolicies reads up to {VERSION}."
-            )
-        offset = _PREFIX.size + length
-        _check_size(path, size, offset, fits=offset <= size)
-        try:
-            described = json.loads(file.read(length))
-            header, layout = _parse(described)
-            cuts = described.get("frames") or [None] * len(layout.specs)
-            sections = list(_sections(header, layout, cuts, described.get("priorities", 0)))
-        except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-            raise ValueError(f"{path} has a damaged header: {error!r}") from None
-        lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in sections]
-        declared = offset + sum(lengths) + _CHECKSUM.size
-        _check_size(path, size, declared, fits=declared == size)
+        if file.read(len(_MAGIC)) != _MAGIC:
+            raise formats.FormatError(f"{path} is not a replay pool file.")
         data = np.asarray(np.memmap(file, np.uint8, "r"))
-
-    end = size - _CHECKSUM.size
-    if _CHECKSUM.pack(zlib.crc32(data[:end].data)) != data[end:].tobytes():
-        raise ValueError(f"{path} is damaged: its checksum does not match.")
-    arrays = []
-    for (shape, dtype), length in zip(sections, lengths):
-        arrays.append(data[offset : offset + length].view(dtype).reshape(shape))
-        offset += length
-    links, *stored, priorities = arrays
-    if links.min(initial=0) < LOST:
-        raise ValueError(f"{path} is damaged: its episode links are invalid.")
-    if not inputs.are_priorities(priorities).all():
-        raise ValueError(f"{path} is damaged: its priorities are invalid.")
-    return Archive(header, layout, links, _leaves(path, layout, cuts, iter(stored)), priorities)
+    with formats.reading(path, "has a damaged header", repr):
+        _, version, length = _PREFIX.unpack_from(data.data)
+        formats.check_version(version, VERSION, path)
+        offset = _PREFIX.size + length
+        described = json.loads(data[_PREFIX.size : offset].tobytes())
+        header, layout = _parse(described)
+        cuts = described.get("frames") or [None] * len(layout.specs)
+        sections = list(_sections(header, layout, cuts, described.get("priorities", 0)))
+    with formats.reading(path, "is truncated or damaged"):
+        lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in sections]
+        end = offset + sum(lengths)
+        if end + _CHECKSUM.size != len(data):
+            raise ValueError(f"it declares {end + _CHECKSUM.size} bytes and has {len(data)}.")
+        if _CHECKSUM.pack(zlib.crc32(data[:end].data)) != data[end:].tobytes():
+            raise ValueError("its checksum does not match.")
+        parts = np.split(data[offset:end], np.cumsum(lengths[:-1]))
+        links, *stored, priorities = (
+            part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(parts, sections)
+        )
+        if links.min(initial=0) < LOST:
+            raise ValueError("its episode links are invalid.")
+        if not are_priorities(priorities).all():
+            raise ValueError("its priorities are invalid.")
+        return Archive(header, layout, links, _leaves(layout, cuts, iter(stored)), priorities)
 
 
 def _sections(
@@ -159,15 +152,12 @@ def _sections(
         column = Frames(spec, axis, 0)
         yield (count, column.frame_bytes), np.dtype(np.uint8)
         yield (header.rows, column.held.shape[1]), _INDEX
-    stored = min(header.written, header.capacity)
-    if not isinstance(priorities, int) or priorities not in (0, stored + 1):
-        raise ValueError(f"{priorities} priorities for {stored} rows")
+    if not isinstance(priorities, int) or priorities not in (0, header.stored + 1):
+        raise ValueError(f"{priorities} priorities for {header.stored} rows")
     yield (priorities,), _PRIORITY
 
 
-def _leaves(
-    path: files.PathLike, layout: Layout, cuts: list[Any], arrays: Iterator[Array]
-) -> list[Column]:
+def _leaves(layout: Layout, cuts: list[Any], arrays: Iterator[Array]) -> list[Column]:
     leaves: list[Column] = []
     table: list[bytes] = []
     for spec, cut in zip(layout.specs, cuts):
@@ -177,20 +167,12 @@ def _leaves(
         table += [frame.tobytes() for frame in next(arrays)]
         indices = next(arrays)
         column, sizes = Frames(spec, cut[0], len(indices)), np.fromiter(map(len, table), np.int64)
-        if ((indices < 0) | (indices >= len(table))).any() or (
-            sizes[indices] != column.frame_bytes
-        ).any():
-            raise ValueError(f"{path} is damaged: its rows name frames that it lacks.")
+        is_listed = ((indices >= 0) & (indices < len(table))).all()
+        if not is_listed or (sizes[indices] != column.frame_bytes).any():
+            raise ValueError("its rows name frames that it lacks.")
         column.held = np.array(table, object)[indices]
         leaves.append(column)
     return leaves
-
-
-def _check_size(path: files.PathLike, size: int, declared: int, fits: bool) -> None:
-    if not fits:
-        raise ValueError(
-            f"{path} is truncated or damaged: it declares {declared} bytes and has {size}."
-        )
 
 
 def _parse(data: dict[str, Any]) -> tuple[Header, Layout]:
@@ -199,7 +181,7 @@ def _parse(data: dict[str, Any]) -> tuple[Header, Layout]:
     numbers = [header.rows, header.capacity, header.written, *(n for tail in tails for n in tail)]
     if not all(isinstance(number, int) for number in numbers):
         raise TypeError("its sizes must be integers")
-    if not 0 <= header.rows <= min(header.capacity, header.written) or header.written >= 2**62:
+    if not 0 <= header.rows <= header.stored or header.written >= 2**62:
         raise ValueError(f"{header.rows} of {header.written} rows, capacity {header.capacity}")
     if not all(0 <= serial < header.written for _, serial in tails):
         raise ValueError("an open episode lies outside the pool")

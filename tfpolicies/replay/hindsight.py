@@ -12,8 +12,7 @@ import tree
 
 from tfpolicies._core.layout import Layout
 from tfpolicies._system.rollback import undoing_changes
-from tfpolicies.replay import inputs
-from tfpolicies.replay.ring import Ring
+from tfpolicies.replay import transitions
 from tfpolicies.specs import Array, Nest
 
 GoalFunction: TypeAlias = Callable[[Any, Any, Any], Any]
@@ -77,17 +76,11 @@ def require_fields(hindsight: object, layout: Layout) -> None:
     if not isinstance(hindsight, Hindsight):
         raise TypeError(f"hindsight: expected a tfpolicies.Hindsight, got {hindsight!r}.")
     for name in ("observation", "next_observation"):
-        inputs.field(layout, name)
+        transitions.field(layout, name)
         require_goals(layout.nest[name])
     for name in ("reward", "terminated", "truncated"):
-        if shape := layout.specs[inputs.leaf(layout, name)].shape:
+        if shape := layout.specs[transitions.leaf(layout, name)].shape:
             raise ValueError(f"hindsight: expected the field {name!r} to be scalar, got {shape}.")
-
-
-def reached_goals(ring: Ring, layout: Layout, slots: Array) -> Nest:
-    """What was achieved after the steps in these slots."""
-    columns = layout.unflatten(ring.columns)["next_observation"][ACHIEVED]
-    return _rows(columns, slots)
 
 
 def relabel(

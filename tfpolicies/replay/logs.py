@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tree
 
-from tfpolicies._core.layout import Layout
-from tfpolicies.replay import log_sources
+from tfpolicies._core.layout import Layout, path_name
 from tfpolicies.replay.pool import END_FIELDS, ReplayPool
 from tfpolicies.specs import Array, Nest, Space
 
@@ -21,6 +20,7 @@ Source: TypeAlias = Any
 _TIME_LIMITS = ("truncated", "truncations", "timeouts")
 _MARKS = ("first", *END_FIELDS, *_TIME_LIMITS[1:], "terminations", "dones")
 _KNOWN = ("observation", "action", "log_prob", "reward", "info", "weight", *_MARKS)
+_INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`; TensorFlow is not imported here.
 _PADDED_ROWS = 8192
 _ROUNDING = 1e-4
 
@@ -98,9 +98,9 @@ def columns(source: Source, observation: Nest) -> Mapping[str, Nest] | ReplayPoo
     if isinstance(source, (Mapping, ReplayPool)):
         return source
     if hasattr(source, "as_numpy_iterator"):
-        return log_sources.from_dataset(source, observation, _KNOWN)
+        return _from_dataset(source, observation)
     if hasattr(source, "iterate_episodes"):
-        return log_sources.from_minari(source)
+        return _from_minari(source)
     raise TypeError(
         "logs: expected a ReplayPool, a mapping of arrays, a tf.data.Dataset or a Minari data set, "
         f"got {type(source).__name__}. TensorDict.stack joins a list of steps into one mapping."
@@ -142,7 +142,7 @@ def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -
         lengths, is_whole = _episodes(source, len(places))
     logs = Logs(layout.unflatten(leaves), places, lengths, is_whole)
     for leaf, spec, path in zip(leaves, layout.specs, layout.paths, strict=True):
-        name, axes = "/".join(map(str, path)), tuple(range(1, leaf.ndim))
+        name, axes = path_name(path), tuple(range(1, leaf.ndim))
         if spec.is_continuous:
             logs.require(np.isfinite(leaf).all(axes), f"expected a finite {name}", leaf)
         # An observed Box may leave its bounds, as it may for a policy.
@@ -151,6 +151,44 @@ def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -
             inside = (spec.low <= leaf + slack) & (leaf - slack <= spec.high)
             logs.require(inside.all(axes), f"expected {name} within {spec}", leaf)
     return logs
+
+
+def _from_dataset(dataset: Any, observation: Nest) -> dict[str, Nest]:
+    """The known fields of a `tf.data.Dataset` of rows or batches, with these observation specs."""
+    if int(dataset.cardinality()) == _INFINITE:
+        raise ValueError(
+            "logs: this data set never ends, and logs are read whole. Leave out its repeat(), or "
+            "pass the pool that it draws from."
+        )
+    parts = list(dataset.as_numpy_iterator())
+    if not parts or not isinstance(parts[0], Mapping) or "observation" not in parts[0]:
+        raise ValueError(
+            "logs: expected a data set of one or more dicts with an 'observation' and an 'action', "
+            f"got {len(parts)} of {dataset.element_spec}."
+        )
+    parts = [{name: part[name] for name in part if name in _KNOWN} for part in parts]
+    leaf, spec = tree.flatten(parts[0]["observation"])[0], tree.flatten(observation)[0]
+    return _joined(parts, np.stack if np.ndim(leaf) == len(spec.shape) else np.concatenate)
+
+
+def _from_minari(dataset: Any) -> dict[str, Nest]:
+    """All the episodes of a `MinariDataset`, less each one's final observation."""
+    parts = [
+        {
+            "observation": tree.map_structure(lambda leaf: leaf[:-1], episode.observations),
+            "action": episode.actions,
+            "reward": episode.rewards,
+            "first": np.arange(len(episode.rewards)) == 0,
+        }
+        for episode in dataset.iterate_episodes()
+    ]
+    if not parts:
+        raise ValueError("logs: the Minari data set has no episodes.")
+    return _joined(parts, np.concatenate)
+
+
+def _joined(parts: list[Any], join: Any) -> dict[str, Nest]:
+    return dict(tree.map_structure(lambda *leaves: join(leaves), *parts))
 
 
 def _leaves(layout: Layout, rows: Mapping[str, Nest]) -> list[Array]:
@@ -194,9 +232,7 @@ def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
     lengths = _lengths(starts if first is None else starts | first)
 
     is_whole = ends[np.cumsum(lengths) - 1]
-    if flags.keys().isdisjoint(
-        _TIME_LIMITS
-    ):  # Then the next start is the only sign of a time limit.
+    if flags.keys().isdisjoint(_TIME_LIMITS):  # Then only the next start shows a time limit.
         is_whole[:-1] = True
         is_whole[-1] |= not flags
     is_whole[0] &= first is None or first[0]

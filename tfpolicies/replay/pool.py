@@ -6,26 +6,28 @@ import pathlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import tree
 
-from tfpolicies._core.layout import Layout
-from tfpolicies._system import checks, files
+from tfpolicies._core.layout import Layout, as_array
+from tfpolicies._system import checks, files, forks
 from tfpolicies._system.files import PathLike
-from tfpolicies.replay import inputs, ring, sampling, storage, transitions
-from tfpolicies.replay.episodes import Episodes
-from tfpolicies.replay.hindsight import Hindsight, reached_goals, relabel, require_fields
-from tfpolicies.replay.inputs import Seed
-from tfpolicies.replay.priorities import Priorities
+from tfpolicies.replay import archive, episodes, ring, transitions
+from tfpolicies.replay.contents import Contents
+from tfpolicies.replay.hindsight import ACHIEVED, Hindsight, relabel, require_fields
+from tfpolicies.replay.priorities import Priorities, read_priorities
 from tfpolicies.specs import Array, Nest, Space, Spec
 
 __all__ = ["ReplayPool"]
 
 # A pool that release 0.1 pickled names its layout's class under this module.
 sys.modules.setdefault("tfpolicies.layout", sys.modules[Layout.__module__])
+
+Seed: TypeAlias = int | np.random.Generator | None
+_Pool = TypeVar("_Pool", bound="ReplayPool")
 
 END_FIELDS = ("terminated", "truncated", "terminals", "done")
 _FLAG = Spec((), np.bool_)
@@ -51,11 +53,7 @@ class ReplayPool:
         capacity: The most rows to keep.
     """
 
-    # Each is made on first use.
-    _ring_priorities: Priorities | None = None
-    _ring_episodes: Episodes | None = None
-    # For each folder of an incremental checkpoint, the files there that hold these rows.
-    _ring_segments: Mapping[pathlib.Path, list[storage.Segment]] = {}
+    _episode_index: episodes.Episodes | None = None  # Made for the first hindsight.
 
     def __init__(self, fields: Space, capacity: int) -> None:
         capacity = checks.integer(capacity, "capacity")
@@ -72,10 +70,7 @@ class ReplayPool:
             for leaf, path in enumerate(layout.paths)
             if len(path) == 1 and path[0] in END_FIELDS and layout.specs[leaf].size == 1
         ]
-        self._tails: dict[int, int] = {}  # Each stream's newest serial, while its episode is open.
-        # A file's token, and the serial at which its rows end in this pool.
-        self._saved = ("", 0)  # Later rows are in no file.
-        self._last_file = ("", 0)  # Read or written. The file after it goes on with its episodes.
+        self._contents = Contents(layout, self._ring)
         self._lock = threading.Lock()  # tf.data reads from a thread of its own.
 
     @classmethod
@@ -111,7 +106,8 @@ class ReplayPool:
     @property
     def nbytes(self) -> int:
         """The memory that the full pool takes, if its rows share frames as those so far do."""
-        return self._ring.nbytes + (self._ring_priorities.nbytes if self._ring_priorities else 0)
+        priorities = self._contents.priorities
+        return self._ring.nbytes + (priorities.nbytes if priorities else 0)
 
     def __len__(self) -> int:
         return self._ring.size
@@ -123,7 +119,9 @@ class ReplayPool:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_ring_priorities=None, _ring_episodes=None, _ring_segments={})
+        if "_contents" not in state:  # As releases 0.1 and 0.2 pickled it.
+            names = "_layout", "_ring", "_tails", "_saved", "_last_file", "_ring_priorities"
+            state["_contents"] = Contents(*(state.get(name) for name in names))
         vars(self).update(state, _lock=threading.Lock())
 
     def add_samples(
@@ -140,18 +138,15 @@ class ReplayPool:
                 `terminals` or `done` is set.
             streams: int `[n]`, the environment that wrote each row. Default: all 0.
         """
-        leaves = self._checked(rows)
-        count = len(leaves[0])
-        if episode_ends is None:
-            ends = self._ends(leaves)
-        else:
-            ends = inputs.per_row(episode_ends, _FLAG, "episode_ends", count)
-        if streams is None:
-            writers = np.zeros(count, np.int64)
-        else:
-            writers = inputs.per_row(streams, _STREAM, "streams", count)
+        leaves = self._contents.checked(rows)
+        ends, writers = self._ends(leaves), np.zeros(len(leaves[0]), np.int64)
+        if episode_ends is not None:
+            ends = _per_row(episode_ends, _FLAG, "episode_ends", len(ends))
+        if streams is not None:
+            writers = _per_row(streams, _STREAM, "streams", len(ends))
         with self._lock:
-            self._ring.append(leaves, ring.link(ends, writers, self._ring.written, self._tails))
+            links = ring.link(ends, writers, self._ring.written, self._contents.tails)
+            self._ring.append(leaves, links)
 
     def add_rollout(self, rollout: Mapping[str, Nest]) -> None:
         """Appends what `learners.Collector.collect` returned, with a stream for each environment.
@@ -162,7 +157,7 @@ class ReplayPool:
         Args:
             rollout: `[T, num_envs, ...]` for each field, and for `terminated` and `truncated`.
         """
-        names = inputs.names(self._layout)
+        names = transitions.field_names(self._layout)
         if missing := [name for name in (*names, "terminated", "truncated") if name not in rollout]:
             raise ValueError(f"rollout/{missing[0]} is missing: it has {list(rollout)}.")
         leaves, batch_shape = self._layout.arrays({name: rollout[name] for name in names})
@@ -173,19 +168,19 @@ class ReplayPool:
         rows = self._layout.unflatten(leaf[valid] for leaf in leaves)
         if "first" in rollout and len(valid):  # The environments may have been restarted.
             for stream in np.flatnonzero(rollout["first"][0]).tolist():
-                self._tails.pop(stream, None)
+                self._contents.tails.pop(stream, None)
         self.add_samples(rows, ends[valid], np.nonzero(valid)[1])
 
     def add_path(self, episode: Nest) -> None:
         """Appends a whole episode, `[T, ...]`, apart from every stream."""
-        leaves = self._checked(episode)
+        leaves = self._contents.checked(episode)
         ends = self._ends(leaves)
         with self._lock:
             self._ring.append(leaves, ring.link(ends, np.zeros(len(ends), np.int64), 0, {}))
 
     def end_episodes(self) -> None:
         """Ends every stream's episode at its newest row, as when environments restart."""
-        self._tails.clear()
+        self._contents.tails.clear()
 
     def set_priorities(self, row_ids: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
         """Sets how often rows come in `prioritized` batches. A new row has the largest so far.
@@ -195,7 +190,7 @@ class ReplayPool:
                 that have been overwritten since are ignored.
             priorities: A number from 0 on for each, or one for all. New rows get at least 1.
         """
-        checked = inputs.priorities(row_ids, priorities, self._ring.written)
+        checked = read_priorities(row_ids, priorities, self._ring.written)
         with self._lock:
             self._made_priorities().set(*checked)
 
@@ -208,7 +203,7 @@ class ReplayPool:
         prioritized: bool = False,
     ) -> Nest:
         """`[batch_size, ...]` rows, drawn with replacement; by default uniformly."""
-        slots, weights = self._draw_slots(batch_size, inputs.generator(seed), prioritized)
+        slots, weights = self._draw_slots(batch_size, _generator(seed), prioritized)
         return self._with_row_ids(self._batch(slots, episode_indices), slots, weights)
 
     def last_n_batch(self, n: int, *, episode_indices: bool = False) -> Nest:
@@ -218,7 +213,12 @@ class ReplayPool:
 
     def batch_by_indices(self, indices: npt.ArrayLike, *, episode_indices: bool = False) -> Nest:
         """The rows `[*indices.shape, ...]`. Index 0 is the oldest row and -1 the newest."""
-        serials = inputs.indices(indices, len(self)) + (self._ring.written - len(self))
+        array, size = np.asarray(indices), len(self)
+        if array.size and array.dtype.kind not in "iu":
+            raise TypeError(f"indices must be integers, got {array.dtype}.")
+        if (outside := (array < -size) | (array >= size)).any():
+            raise ValueError(f"Index {array[outside][0]} is outside a pool of {size} rows.")
+        serials = array.astype(np.int64) % max(size, 1) + (self._ring.written - size)
         return self._batch(np.asarray(serials % self.capacity), episode_indices)
 
     def episode_indices(self) -> tuple[Array, Array, Array]:
@@ -229,10 +229,10 @@ class ReplayPool:
             whether its first step is still stored and no later step can join it.
         """
         stored = self._ring.newest_slots(len(self))
-        order, lengths = sampling.by_episode(self._ring)
+        order, lengths = episodes.by_episode(self._ring)
         ends = np.cumsum(lengths)
         serials = self._ring.written - len(self) + order[ends - 1]
-        has_ended = ~np.isin(serials, list(self._tails.values()))
+        has_ended = ~np.isin(serials, list(self._contents.tails.values()))
         return order, lengths, has_ended & self._ring.is_first(stored[order[ends - lengths]])
 
     def random_sequence_batch(
@@ -258,15 +258,15 @@ class ReplayPool:
         `share` in a loss: 0 for burn-in and padding, and else a weight under which all stored
         steps count alike. The other keyword arguments are those of `random_n_step_batch`.
         """
-        length, random = checks.integer(length, "length"), inputs.generator(seed)
-        inputs.require_room(self._layout, "valid", "first")
+        length, random = checks.integer(length, "length"), _generator(seed)
+        self._require_room("valid", "first")
         drawn, weights = self._draw_slots(batch_size, random, prioritized, recency)
         if burn_in is None:
-            slots, valid = sampling.windows(self._ring, drawn, length)
+            slots, valid = episodes.windows(self._ring, drawn, length)
         else:
             burn_in = checks.integer(burn_in, "burn_in", least=0)
-            inputs.require_room(self._layout, "share")
-            slots, valid, frequencies = sampling.windows_around(
+            self._require_room("share")
+            slots, valid, frequencies = episodes.windows_around(
                 self._ring, drawn, length, burn_in, random
             )
         batch = self._sequences_at(slots, valid, random, hindsight, burn_in or 0)
@@ -305,18 +305,19 @@ class ReplayPool:
         n = checks.integer(n, "n")
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
-        inputs.require_room(self._layout, "discount")
+        self._require_room("discount")
         names = transitions.Names(reward, next_observation, terminated, truncated)
-        random = inputs.generator(seed)
+        random = _generator(seed)
         starts, weights = self._draw_slots(batch_size, random, prioritized, recency)
         if hindsight is None:
-            batch = transitions.from_ring(self._ring, self._layout, names, starts, n, gamma)
+            columns, following = self._ring.columns, self._ring.following
+            batch = transitions.join(columns, following, self._layout, names, starts, n, gamma)
         elif names != transitions.Names():
             raise ValueError(f"hindsight: expected the fields' usual names, got {tuple(names)}.")
         else:
-            inputs.require_room(self._layout, "valid")
-            steps = self._sequences_at(*sampling.windows(self._ring, starts, n), random, hindsight)
-            batch = transitions.from_sequences(steps, gamma)
+            self._require_room("valid")
+            steps = self._sequences_at(*episodes.windows(self._ring, starts, n), random, hindsight)
+            batch = transitions.from_sequences(steps, self._layout, gamma)
         return self._with_row_ids(batch, starts, weights)
 
     def as_dataset(
@@ -337,13 +338,13 @@ class ReplayPool:
         import tensorflow as tf
 
         draw = sample or self.random_batch
-        inputs.generator(seed)
+        _generator(seed)
         signature = tree.map_structure(
             lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), draw(batch_size, seed=0)
         )
 
         def batches() -> Iterator[Nest]:
-            generator = inputs.generator(seed)
+            generator = _generator(seed)
             while True:
                 with self._lock:
                     batch = draw(batch_size, seed=generator)
@@ -354,19 +355,27 @@ class ReplayPool:
 
     def save(self, path: PathLike) -> None:
         """Writes the whole pool to one file, atomically."""
-        storage.save(self, path, len(self))
+        self._contents.save(path, len(self))
 
     def save_latest_experience(self, path: PathLike) -> None:
         """Writes only the stored rows that are new since the last save of either kind.
 
         A learner's checkpoint is no such save.
         """
-        storage.save(self, path, min(self._ring.written - self._saved[1], len(self)))
+        self._contents.save(path, min(self._ring.written - self._contents.saved[1], len(self)))
 
     @classmethod
     def load(cls, path: PathLike) -> ReplayPool:
         """The pool that `save` wrote: the same seed gives the same batch, and episodes go on."""
-        return storage.load(cls, files.expand(path))
+        whole = archive.read(path := files.expand(path))
+        if whole.header.rows < whole.header.stored:
+            raise ValueError(f"{path} holds only part of a pool; read it with load_experience.")
+        try:
+            pool = empty_like(cls, whole, path)
+        except MemoryError as error:  # A file from anywhere may declare any capacity.
+            raise ValueError(str(error)) from None
+        pool._contents.restore(whole, [whole])
+        return pool
 
     def load_experience(self, path: PathLike) -> None:
         """Appends the rows of one of our files, or of a gzipped pickle from softlearning.
@@ -374,13 +383,15 @@ class ReplayPool:
         Episodes that span consecutive files of one pool are joined when the files are read in
         order. `add_samples` never goes on with an episode that was read here.
         """
-        storage.append(self, files.expand(path))
+        with self._lock:
+            self._contents.append_file(files.expand(path))
 
-    def _checked(self, rows: Nest) -> list[Array]:
-        leaves, batch_shape = self._layout.arrays(rows)
-        if len(batch_shape) != 1:
-            raise ValueError(f"rows: expected one leading axis, got batch shape {batch_shape}.")
-        return leaves
+    def _require_room(self, *added: str) -> None:
+        """Refuses fields beside which a batch could not have these keys."""
+        if not isinstance(self._layout.nest, dict):
+            raise TypeError(f"This batch adds the keys {added}, so fields must be a dict.")
+        for name in filter(self._layout.nest.__contains__, added):
+            raise ValueError(f"This batch adds the key {name!r}; rename that field.")
 
     def _ends(self, leaves: list[Array]) -> Array:
         ends = np.zeros(len(leaves[0]), bool)
@@ -389,8 +400,8 @@ class ReplayPool:
         return ends
 
     def _made_priorities(self) -> Priorities:
-        self._ring_priorities = self._ring_priorities or Priorities(self._ring)
-        return self._ring_priorities
+        self._contents.priorities = self._contents.priorities or Priorities(self._ring)
+        return self._contents.priorities
 
     def _draw_slots(
         self, batch_size: int, random: np.random.Generator, prioritized: bool, recency: float = 0.0
@@ -406,13 +417,13 @@ class ReplayPool:
         if prioritized:
             return self._made_priorities().draw(batch_size, random)
         if recency:
-            return sampling.recent_slots(self._ring, batch_size, recency, random), None
+            return self._ring.recent_slots(batch_size, recency, random), None
         return random.integers(self._ring.size, size=batch_size), None
 
     def _with_row_ids(self, batch: Nest, slots: Array, weights: Array | None) -> Nest:
         if weights is None:
             return batch
-        inputs.require_room(self._layout, "row_id", "weight")
+        self._require_room("row_id", "weight")
         return {**batch, "row_id": self._ring.serials(slots), "weight": weights.astype(np.float32)}
 
     def _sequences_at(
@@ -426,11 +437,12 @@ class ReplayPool:
         steps = {**self._batch(slots), "valid": valid}
         if hindsight is not None:
             require_fields(hindsight, self._layout)
-            self._ring_episodes = self._ring_episodes or Episodes(self._ring)
+            self._episode_index = self._episode_index or episodes.Episodes(self._ring)
             chances, fractions = random.random((2, len(slots)))
             fractions = np.ones(len(slots)) if hindsight.strategy == "final" else fractions
-            sources = self._ring_episodes.later(slots[:, burn_in], fractions)
-            goals = reached_goals(self._ring, self._layout, sources)
+            sources = self._episode_index.later(slots[:, burn_in], fractions)
+            achieved = self._layout.unflatten(self._ring.columns)["next_observation"][ACHIEVED]
+            goals = tree.map_structure(lambda column: column[sources], achieved)
             relabel(hindsight, steps, goals, chances < hindsight.share, burn_in)
         return steps
 
@@ -441,7 +453,38 @@ class ReplayPool:
                 "episode_index_forwards": self._ring.preceding,
                 "episode_index_backwards": self._ring.following,
             }
-            inputs.require_room(self._layout, *moves)
+            self._require_room(*moves)
             for name, move in moves.items():
-                batch[name] = sampling.count_steps(self._ring, slots, move)
+                batch[name] = episodes.count_steps(self._ring, slots, move)
         return batch
+
+
+def contents_of(pool: ReplayPool) -> Contents:
+    """For a checkpoint."""
+    return pool._contents
+
+
+def empty_like(kind: type[_Pool], stored: archive.Archive, path: pathlib.Path) -> _Pool:
+    """A pool with the fields and the capacity of the one in a file, which errors name."""
+    try:
+        return kind(stored.layout.nest, stored.header.capacity)
+    except ValueError as error:
+        is_too_large = isinstance(error.__cause__, MemoryError)
+        raise (MemoryError if is_too_large else ValueError)(f"{path}: {error}") from None
+
+
+def _generator(seed: Seed) -> np.random.Generator:
+    if seed is None:
+        return forks.fresh_random()
+    if isinstance(seed, np.random.Generator):
+        return seed
+    return np.random.default_rng(
+        checks.integer(seed, "seed (unless a NumPy Generator or None)", least=0)
+    )
+
+
+def _per_row(value: npt.ArrayLike, spec: Spec, name: str, rows: int) -> Array:
+    array = as_array(value, spec, name)
+    if array.shape != (rows,):
+        raise ValueError(f"{name}: expected shape ({rows},), one a row, got {array.shape}.")
+    return array

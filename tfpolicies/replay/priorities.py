@@ -3,9 +3,36 @@
 from __future__ import annotations
 
 import numpy as np
+import numpy.typing as npt
 
+from tfpolicies._core.layout import as_array
 from tfpolicies.replay.ring import Ring
-from tfpolicies.specs import Array
+from tfpolicies.specs import Array, Spec
+
+# Sums of priorities must stay finite.
+_LARGEST_PRIORITY = 1e100
+
+
+def read_priorities(
+    row_ids: npt.ArrayLike, values: npt.ArrayLike, written: int
+) -> tuple[Array, Array]:
+    """The ids of rows among the `written` ones and their priorities, as two flat arrays."""
+    ids, given = np.asarray(row_ids), as_array(values, Spec((), np.float64), "priorities")
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"row_ids must be integers, got {ids.dtype}.")
+    if given.shape not in (ids.shape, ()):
+        raise ValueError(f"priorities: expected the row_ids' shape {ids.shape}, got {given.shape}.")
+    if (unknown := (ids < 0) | (ids >= written)).any():
+        raise ValueError(f"row_ids: this pool has had no row {ids[unknown][0]}.")
+    if (bad := ~are_priorities(given)).any():
+        raise ValueError(
+            f"priorities: expected numbers from 0 to {_LARGEST_PRIORITY}, got {given[bad][0]}."
+        )
+    return ids.astype(np.int64).ravel(), np.broadcast_to(given, ids.shape).ravel()
+
+
+def are_priorities(values: Array) -> Array:
+    return (values >= 0) & (values <= _LARGEST_PRIORITY)
 
 
 class Priorities:

@@ -129,6 +129,12 @@ class Ring:
         """The slots of the newest `count` rows, oldest first."""
         return np.arange(self.written - count, self.written) % self.capacity
 
+    def recent_slots(self, count: int, power: float, random: np.random.Generator) -> Array:
+        """`[count]` slots, drawn with a density that rises as this power from the oldest row on."""
+        positions = random.random(count) ** (1 / (1 + power))  # Inverts the cumulative density.
+        indices = np.minimum((positions * self.size).astype(np.int64), self.size - 1)
+        return (self.written - self.size + indices) % self.capacity
+
     def spans(self, start: int, stop: int) -> tuple[slice, slice]:
         """The slots of the serials from `start` to `stop` as two slices, which copy nothing."""
         first = start % self.capacity
