@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfpolicies._core import errors
+from tfpolicies._core import errors, validity
 from tfpolicies._core.dependencies import Dependencies, Table
 
 
@@ -33,6 +33,7 @@ def propagate(
     dependencies: Dependencies,
     masks: Mapping[int, Sequence[Constraint]],
     intervals: Mapping[int, Constraint],
+    checks: validity.RowChecks | None,
 ) -> dict[int, Table]:
     """One mask for each discrete leaf that has any, under which no draw can get stuck.
 
@@ -43,6 +44,7 @@ def propagate(
         dependencies: The action's leaves and their order.
         masks: For each discrete leaf, what it must satisfy; entries are `[*S, K]`.
         intervals: For each continuous leaf that has bounds, which entries hold a value.
+        checks: Those of the rows.
     """
     buckets = {leaf: list(masks.get(leaf, ())) for leaf in dependencies.order}
     legal = {}
@@ -66,6 +68,7 @@ def propagate(
             errors.require_rows(
                 possible.table.entries,
                 f"{', '.join(possible.sources)}: a row allows no action; each needs at least one.",
+                checks,
             )
     return legal
 

@@ -1,42 +1,19 @@
-"""Runs functions of checked calls as graphs, traced once for all batch sizes."""
+"""Traces functions into graphs, and calls those with little overhead."""
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfpolicies._core import errors
-from tfpolicies._core.arguments import Call
-from tfpolicies._core.layout import Builder, builder
+from tfpolicies._core import validity
 from tfpolicies._system import compat, forks
 from tfpolicies.specs import Nest, TensorLike
 
 Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 no_autograph = tf.autograph.experimental.do_not_convert
-_may_trace = contextvars.ContextVar("may_trace", default=True)
-
-
-class Graph:
-    """One trace of `function`, for calls with the arguments and batch rank of `example`.
-
-    The function may return tensors and distributions, in dicts and tuples.
-    """
-
-    def __init__(self, function: Callable[[Call], Nest], example: Call) -> None:
-        def flat_function(*leaves: tf.Tensor) -> list[tf.Tensor]:
-            outputs: list[tf.Tensor] = []
-            result = function(example.with_flat(list(leaves)))
-            self._build = builder(result, lambda leaf: _take_apart(leaf, outputs))
-            return outputs
-
-        self._concrete = trace(flat_function, example.signature())
-
-    def __call__(self, call: Call) -> Nest:
-        return self._build(iter(run(self._concrete, call.flat)))
 
 
 def trace(
@@ -55,21 +32,7 @@ def run(concrete: Concrete, leaves: Sequence[TensorLike]) -> Nest:
     try:
         return compat.call_concrete(concrete, inputs)
     except tf.errors.InvalidArgumentError as error:
-        raise errors.as_value_error(error) from None
-
-
-def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
-    """Appends a tensor, or a distribution's tensors; returns how to put others in their place."""
-    if not hasattr(value, "map_parameters"):
-        outputs.append(value)
-        return next
-
-    def collect(_: int | None, parameter: tf.Tensor) -> tf.Tensor:
-        outputs.append(tf.convert_to_tensor(parameter))
-        return parameter
-
-    value.map_parameters(collect)
-    return lambda new: value.map_parameters(lambda *_: next(new))
+        raise validity.as_value_error(error) from None
 
 
 class Cache:
@@ -92,18 +55,4 @@ class Cache:
 @contextlib.contextmanager
 def without_new_traces() -> Iterator[None]:
     """A model's calls that have no graph yet run op by op, which is quicker for a single call."""
-    token = _may_trace.set(False)
-    try:
-        yield
-    finally:
-        _may_trace.reset(token)
-
-
-def may_trace() -> bool:
-    """False under `without_new_traces`."""
-    return _may_trace.get()
-
-
-def should_trace() -> bool:
-    """False inside the caller's own graph, and while they debug with eager functions."""
-    return tf.executing_eagerly() and not tf.config.functions_run_eagerly()
+    yield

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, errors
+from tfpolicies._core import choices, validity
 from tfpolicies._core.dependencies import Dependencies
 from tfpolicies._core.layout import MASK_KEY, Layout, find_branch, find_leaves, path_name
 from tfpolicies._system import migrations
@@ -81,7 +81,9 @@ class Masks:
                     + _where_masks_go(action, (observation.name, *(root or ())))
                 )
 
-    def __call__(self, observation: Nest) -> list[tf.Tensor | None]:
+    def __call__(
+        self, observation: Nest, checks: validity.RowChecks | None = None
+    ) -> list[tf.Tensor | None]:
         """For each action leaf, `None` or the legal choices, bool `[N, *S, K]`.
 
         A table is `[N, P, *S, K]`, and is not checked here, since some entries may allow nothing.
@@ -94,7 +96,10 @@ class Masks:
         for leaf, name in self.names.items():
             if not self.parents[leaf]:
                 message = f"{name}: a row allows no action; each needs at least one."
-                errors.require(tf.reduce_any(masks[leaf], axis=-1), message)
+                has_choice = tf.reduce_any(masks[leaf], axis=-1)
+                if elements := list(range(1, has_choice.shape.rank)):
+                    has_choice = tf.reduce_all(has_choice, elements)
+                validity.require_rows(checks, has_choice, message)
         return masks
 
 

@@ -2,48 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn, TypeVar
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import attributes, foreign, graphs, layers, trainability, training
-from tfpolicies._core.arguments import Arguments, Call, as_batch_shape
-from tfpolicies._core.rows import Unpacked, unpack
+from tfpolicies._core import attributes, foreign, layers
+from tfpolicies._core.calls import Caller, as_batch_shape, require_eager_execution
 from tfpolicies._system import compat, forks, migrations
-from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest
-
-_T = TypeVar("_T")
+from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Space
 
 
 class Model(attributes.FixedOnceMade, layers.Layer):
     """A Keras layer whose inputs and state are described by specs."""
 
-    _checker: Arguments | None = None
     _foreign: Sequence[foreign.ForeignWeights] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _require_eager_execution()
+        require_eager_execution()
         try:
             return super().__new__(cls, *args, **kwargs)
         except RecursionError:  # Keras walks the arguments before any of our checks can.
             raise ValueError(f"Expected spaces nested at most {MAX_DEPTH} levels deep.") from None
 
+    def set_layouts(
+        self,
+        observation: Space,
+        action: Space,
+        state: Space,
+        info: Space = (),
+        bounds_paths: Mapping[Path, Path] | None = None,
+    ) -> None:
+        """Gives the model its `caller`, and marks it as built. Its weights must exist by now."""
+        # Not by assignment, for which TensorFlow would first read the property.
+        vars(self)["caller"] = Caller(self, observation, action, state, info, bounds_paths)
+        self.list_weights()
+        layers.pass_on_freezing(self)
+        self.built = True
+        layers.remember_weights(self)
+
+    def list_weights(self) -> None:
+        """Makes sure that every variable that the model holds is trained and saved."""
+        if unlisted := foreign.unlisted_variables(self):
+            self._foreign = [*self._foreign, foreign.ForeignWeights(unlisted)]
+
+    @functools.cached_property
+    def caller(self) -> Caller:
+        """What checks, traces and runs the model's calls."""
+        raise TypeError(f"{type(self).__name__} has no specs: its constructor must call set_specs.")
+
     @property
     def observation_spec(self) -> Nest:
         """The observation's nest of `specs.Spec`."""
-        return arguments(self).spaces["observation"].nest
+        return self.caller.spaces["observation"].nest
 
     @property
     def action_spec(self) -> Nest:
         """The action's nest of specs; `()` for a critic of states."""
-        return arguments(self).spaces["action"].nest
+        return self.caller.spaces["action"].nest
 
     @property
     def state_spec(self) -> Nest:
         """The state's nest of specs; `()` without memory."""
-        return arguments(self).spaces["state"].nest
+        return self.caller.spaces["state"].nest
 
     def initial_state(self, batch_size: BatchSize = None) -> Nest:
         """The state before the first step, which is all zeros: `[*batch_shape, ...]`.
@@ -52,7 +75,7 @@ class Model(attributes.FixedOnceMade, layers.Layer):
             batch_size: An int, a batch shape, or `None` for one unbatched observation.
         """
         forks.use_tensorflow()
-        layout, batch_shape = arguments(self).spaces["state"], as_batch_shape(batch_size)
+        layout, batch_shape = self.caller.spaces["state"], as_batch_shape(batch_size)
         return layout.map(lambda spec: tf.zeros([*batch_shape, *spec.shape], spec.dtype))
 
     def create_variables(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -81,57 +104,19 @@ class Model(attributes.FixedOnceMade, layers.Layer):
         return model
 
 
-def set_arguments(model: Model, checker: Arguments) -> None:
-    """Gives the model its specs, and marks it as built. Its weights must exist by now."""
-    model._checker = checker
-    list_weights(model)
-    layers.pass_on_freezing(model)
-    model.built = True
-    layers.remember_weights(model)
+def set_arguments(model: Model, spaces: tuple[Space, ...]) -> None:
+    """Use `Model.set_layouts`."""
+    model.set_layouts(*spaces)
 
 
-def list_weights(model: Model) -> None:
-    """Makes sure that every variable that the model holds is trained and saved."""
-    if unlisted := foreign.unlisted_variables(model):
-        model._foreign = [*model._foreign, foreign.ForeignWeights(unlisted)]
+def arguments(model: Model) -> Caller:
+    """Use `Model.caller`."""
+    return model.caller
 
 
-def arguments(model: Model) -> Arguments:
-    """What checks the model's calls against its specs."""
-    if model._checker is None:
-        raise TypeError(
-            f"{type(model).__name__} has no specs: its constructor must call set_specs."
-        )
-    return model._checker
-
-
-def run(model: Model, key: Hashable, function: Callable[[Unpacked], _T], call: Call) -> _T:
-    """Runs `function` on the call's rows: in the caller's graph, or else in one of its own.
-
-    That graph is traced once for each `key`, batch rank and set of arguments.
-    """
-
-    def inline(call: Call) -> _T:
-        return function(unpack(arguments(model), call))
-
-    if training.in_pass():  # A stored graph would add no losses.
-        trainability.check(model)
-        return inline(call)
-    if not graphs.should_trace():
-        _require_eager_execution()
-        return inline(call)
-    key = (key, len(call.batch_shape), *call.leaves)
-    if not (graphs.may_trace() or model._cache.has(key)):
-        return inline(call)
-    return model._cache.get(key, lambda: graphs.Graph(inline, call))(call)
-
-
-def _require_eager_execution() -> None:
-    if compat.is_eager_execution_disabled():
-        raise ValueError(
-            "tfpolicies needs eager execution. Do not call disable_eager_execution(); for a "
-            "Session, load what tfpolicies.export writes."
-        )
+def run(model: Model, key: Hashable, function: Callable[..., Any], call: Any) -> Any:
+    """Use `Model.caller`."""
+    return model.caller.run(key, function, call)
 
 
 def _freezable(model: Model) -> list[keras.Layer | keras.Variable]:

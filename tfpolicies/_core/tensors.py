@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import errors
+from tfpolicies._core import validity
 from tfpolicies._core.layout import Layout, as_array
 from tfpolicies.specs import Array, Nest, Spec, TensorLike
 
@@ -56,7 +56,7 @@ def read_leaf(value: TensorLike, spec: Spec, name: str) -> Leaf:
     cast = tf.cast(tensor, spec.dtype)
     if not spec.is_continuous:
         unchanged = tf.equal(tf.cast(cast, tensor.dtype), tensor)
-        errors.require(unchanged, f"{name}: expected values that {spec.dtype} can hold.")
+        validity.require(unchanged, f"{name}: expected values that {spec.dtype} can hold.")
     return cast
 
 

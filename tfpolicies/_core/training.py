@@ -11,9 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import foreign
+from tfpolicies._system import compat
 
 # None outside a training pass; inside one, the `training` argument for users' layers.
 _mode: contextvars.ContextVar[bool | None] = contextvars.ContextVar("mode", default=None)
+# What `fit`, `evaluate` and `predict` leave behind in a Keras model, and `call` never uses.
+_LEFT_BY_KERAS = ("train_function", "test_function", "predict_function")
 
 
 @contextlib.contextmanager
@@ -51,6 +54,16 @@ def in_pass() -> bool:
 def is_training() -> bool:
     """The `training` argument for a user's layer."""
     return bool(_mode.get())
+
+
+def require_reachable(model: keras.Layer) -> None:
+    """Raises `ValueError` if the training pass that is running cannot reach all of the model."""
+    trainable = [layer for layer in compat.all_layers(model) if layer.trainable]
+    for layer in trainable:
+        if not isinstance(layer, keras.layers.Lambda):  # That has nothing to lose.
+            _require_untraced(layer)
+    for layer in filter(_has_training_mode, trainable if is_training() else ()):
+        _require_in_network(layer, model)
 
 
 def weight_penalty(variables: Sequence[keras.Variable | tf.Variable]) -> tf.Tensor | None:
@@ -100,3 +113,34 @@ def _require_at_hand(tensors: Sequence[tf.Tensor]) -> None:
 def _changed(scope: keras.StatelessScope, models: Sequence[keras.Layer]) -> list[keras.Variable]:
     variables = {id(each): each for model in models for each in model.variables}
     return [each for each in variables.values() if scope.get_current_value(each) is not None]
+
+
+def _require_untraced(layer: keras.Layer) -> None:
+    """A `tf.function` runs its first trace for ever, so its losses never even appear."""
+    for name, member in (x for each in (layer, *type(layer).__mro__) for x in vars(each).items()):
+        is_traced = isinstance(member, tf.types.experimental.PolymorphicFunction)
+        if is_traced and name not in _LEFT_BY_KERAS:
+            raise ValueError(
+                f"{type(layer).__name__}.{name} is a tf.function of its own, which losses, batch "
+                "statistics and dropout seeds cannot leave. Remove the decorator, since the whole "
+                "update is traced anyway, or freeze the layer."
+            )
+
+
+def _require_in_network(layer: keras.Layer, model: keras.Layer) -> None:
+    """Only our networks pass the mode on. A head and a policy's `forward` are not told of it."""
+    for part in compat.all_layers(model):
+        if type(part).__module__.startswith("tfpolicies.networks."):
+            if any(layer is each for each in compat.all_layers(part)):
+                return
+    raise ValueError(
+        f"A head or a policy's own code calls {layer.name} in inference mode, so its dropout or "
+        "batch statistics would do nothing. Move it into a torso, or freeze it."
+    )
+
+
+def _has_training_mode(layer: keras.Layer) -> bool:
+    rates = ("rate", "stddev", "dropout", "recurrent_dropout")
+    has_seed = isinstance(getattr(layer, "seed_generator", None), keras.random.SeedGenerator)
+    is_random = has_seed and any(getattr(layer, name, 0) for name in rates)
+    return is_random or isinstance(layer, keras.layers.BatchNormalization)

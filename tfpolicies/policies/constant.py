@@ -53,7 +53,7 @@ class ConstantPolicy(LeafwisePolicy):
         values = self._action.flatten(saved_arguments(self)["value"])
         parts: list[Distribution | None] = []
         for value, spec, mask in zip(
-            values, self._action.specs, self._masks(rows.observation), strict=True
+            values, self._action.specs, self._masks(rows.observation, rows.checks), strict=True
         ):
             if mask is None:
                 flat = repeat(value.reshape(-1), spec, rows)

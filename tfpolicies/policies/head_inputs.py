@@ -58,7 +58,7 @@ class HeadInputs:
                 own["temperature"] = Table((), temperatures[leaf][:, None])
 
         masks: dict[int, list[Constraint]] = {leaf: [] for leaf in inputs}
-        for leaf, mask in enumerate(self.masks(rows.observation)):
+        for leaf, mask in enumerate(self.masks(rows.observation, rows.checks)):
             if mask is not None and leaf in inputs:
                 table = Table(self.masks.parents[leaf], mask)
                 masks[leaf].append(Constraint(table, (self.masks.names[leaf],), not table.parents))
@@ -76,6 +76,7 @@ class HeadInputs:
             has_room = Table(table.parents, action_bounds.hold_a_value(table.entries))
             source = BOUNDS_RULE.format(self.bounds.name(leaf))
             intervals[leaf] = Constraint(has_room, (source,))
-        for leaf, mask in feasibility.propagate(self.dependencies, masks, intervals).items():
+        legal = feasibility.propagate(self.dependencies, masks, intervals, rows.checks)
+        for leaf, mask in legal.items():
             inputs[leaf]["mask"] = mask
         return inputs

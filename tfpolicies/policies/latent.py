@@ -20,7 +20,6 @@ from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks import Prior
 from tfpolicies.policies.policy import Policy, record_info, require_policy
-from tfpolicies.policies.probing import example_distribution
 from tfpolicies.specs import Nest, Path, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -73,7 +72,7 @@ class LatentPolicy(Policy):
         if prior is not None:
             prior.set_up(encoder.observation_spec, encoder.action_spec.size)
         if mode == "prior":
-            _require_prior_to_sample(example_distribution(encoder))
+            _require_prior_to_sample(encoder.traits().example)
         latent = tree.map_structure(lambda spec: Spec(spec.shape, spec.dtype), encoder.action_spec)
         self._modes = Cache()
         self.set_specs(
@@ -204,6 +203,9 @@ class LatentPolicy(Policy):
         state = {"encoder": encoder_state, "decoder": decoder_state, **own}
         parts = action, source, prior, latent, drawn
         return distributions.WithLatent(*parts, is_guess=self.needs_info and not rows.info), state
+
+    def _has_latent(self) -> bool:
+        return True
 
     def _act(
         self,

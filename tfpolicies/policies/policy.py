@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -11,16 +12,15 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import models, tensors
-from tfpolicies._core.arguments import Arguments
+from tfpolicies._core import models, tensors, training
+from tfpolicies._core.calls import Unpacked
 from tfpolicies._core.graphs import no_autograph
-from tfpolicies._core.rows import Rows, Unpacked
+from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies._system import compat, migrations
 from tfpolicies.distributions import Distribution, type_spec
 from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
 from tfpolicies.distributions.latent import NEEDS_INFO
-from tfpolicies.policies import probing
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
 from tfpolicies.values.critics import DiscreteActionValues
@@ -31,6 +31,29 @@ _FINAL = {
     **dict.fromkeys(("log_probs", "distribution", "unroll"), "pure_distribution"),
     "initial_state": "forward or pure_step, where the state starts as zeros,",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What learners, exports and estimates ask of a policy. Training changes none of it.
+
+    Attributes:
+        example_rows: One valid row in the initial state, in which every mask allows everything.
+        example: The distribution for that row. Read its kind and its shapes, not its numbers.
+        has_latent: Whether it acts through a latent, which `info["latent"]` holds.
+    """
+
+    example_rows: Rows
+    example: Distribution
+    has_latent: bool
+
+    def require_density(self) -> None:
+        """Refuses a policy that has a point mass among its actions."""
+        if any(leaf.spec.size and not leaf.noise_size for leaf in self.example.leaves()):
+            raise ValueError(
+                "it takes the log-probs of random actions, and a Deterministic head has none; use "
+                "a stochastic head."
+            )
 
 
 class Policy(models.Model):
@@ -48,6 +71,7 @@ class Policy(models.Model):
     """
 
     _base_noise: npt.NDArray[np.bool_]
+    _traits: Traits | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -84,8 +108,8 @@ class Policy(models.Model):
         spaces = observation_space, action_space, state_space
         if info_space is None:
             # `forward` may read the specs.
-            models.set_arguments(self, Arguments(*spaces, {}, self.bounds_paths))
-            example = probing.example_distribution(self)
+            self.set_layouts(*spaces, {}, self.bounds_paths)
+            example, _ = self.pure_distribution(self._example_rows())
             if example.spec != self.action_spec:
                 raise ValueError(
                     f"{type(self).__name__}.forward: expected distributions made with the spec "
@@ -96,8 +120,8 @@ class Policy(models.Model):
             except TypeError as error:
                 migrations.refuse_if_new(error)
             info_space, base_noise = record_info(example.record_spec), example.base_noise
-        self._base_noise = np.array(base_noise, bool)
-        models.set_arguments(self, Arguments(*spaces, info_space, self.bounds_paths))
+        self._base_noise, self._traits = np.array(base_noise, bool), None
+        self.set_layouts(*spaces, info_space, self.bounds_paths)
 
     def forward(self, rows: Rows) -> tuple[Nest, Nest]:
         """From `N` rows to the distribution of their actions, and the state after them.
@@ -135,7 +159,7 @@ class Policy(models.Model):
             after the rows. Given `rows.info`, it scores that step's action exactly.
         """
         parts, state = self.forward(rows)
-        parts = adapt_parts(parts, models.arguments(self).spaces["action"])
+        parts = adapt_parts(parts, self.caller.spaces["action"])
         joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
         record = (rows.info or {}).get("unsquashed")
         return joint if record is None else joint.with_record(record), state
@@ -143,7 +167,7 @@ class Policy(models.Model):
     @property
     def info_spec(self) -> dict[str, Nest]:
         """The specs of `Step.info`."""
-        return models.arguments(self).spaces["info"].nest
+        return self.caller.spaces["info"].nest
 
     @property
     def noise_size(self) -> int:
@@ -188,6 +212,14 @@ class Policy(models.Model):
         """Whether an action has a log-prob only with its step's `info`, as with a random latent."""
         return False
 
+    def traits(self) -> Traits:
+        """For the library's own use. No property, since Keras reads each of those as it saves."""
+        if self._traits is None:
+            with tf.init_scope(), training.inference():
+                rows = self._example_rows()
+                self._traits = Traits(rows, self.pure_distribution(rows)[0], self._has_latent())
+        return self._traits
+
     def check_likelihood_ratios(self) -> None:
         """Raises `ValueError` unless ratios of `log_prob` can train all the trainable weights.
 
@@ -198,7 +230,7 @@ class Policy(models.Model):
         for part in self.sub_policies:
             part.check_likelihood_ratios()
         if not self.sub_policies:
-            probing.require_density(self)
+            self.traits().require_density()
 
     def update_normalizer(self, observations: Nest) -> None:
         """Adds observations to the statistics that `normalize=True` keeps, if there are any.
@@ -266,7 +298,7 @@ class Policy(models.Model):
         """
         if info is None and self.needs_info:
             raise ValueError(NEEDS_INFO)
-        call = models.arguments(self).read(
+        call = self.caller.read(
             observations, action=actions, state=state, first=first, info=info,
             temperature=temperature,
         )  # fmt: skip
@@ -275,7 +307,7 @@ class Policy(models.Model):
             log_probs = self.pure_distribution(given.rows)[0].score(given.arguments["action"])
             return given.unflatten(given.mark_invalid(log_probs))
 
-        return models.run(self, "log_probs", score, call)
+        return self.caller.run("log_probs", score, call)
 
     @no_autograph
     def distribution(
@@ -288,10 +320,10 @@ class Policy(models.Model):
         temperature: Nest = 1.0,
     ) -> Distribution:
         """The distribution of the next action; given `info`, it scores that step exactly."""
-        call = models.arguments(self).read(
+        call = self.caller.read(
             observations, state=state, first=first, info=info, temperature=temperature
         )
-        return models.run(self, "distribution", lambda given: self._distribute(given)[0], call)
+        return self.caller.run("distribution", lambda given: self._distribute(given)[0], call)
 
     @no_autograph
     def unroll(
@@ -318,11 +350,11 @@ class Policy(models.Model):
         Returns:
             The distribution over `[B, T]`, and the state after the last valid step.
         """
-        call = models.arguments(self).read(
+        call = self.caller.read(
             observations, sequence=True, state=state, first=first, info=info,
             temperature=temperature, valid=valid,
         )  # fmt: skip
-        return models.run(self, "unroll", self._distribute, call)
+        return self.caller.run("unroll", self._distribute, call)
 
     def diagnostics(
         self, observations: Nest, state: Nest = None, **options: Any
@@ -355,14 +387,26 @@ class Policy(models.Model):
         )
 
     def get_config(self) -> dict[str, Any]:
-        probing.build_layers(self)
+        self._build_layers()
         return super().get_config()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         policy = super().from_config(config)
-        probing.build_layers(policy)
+        policy._build_layers()
         return policy
+
+    def _has_latent(self) -> bool:
+        return self.needs_info
+
+    def _example_rows(self) -> Rows:
+        return example_rows(self.observation_spec, self.state_spec, self.caller.bounded)
+
+    def _build_layers(self) -> None:
+        """Builds and lists what was made after `set_specs`, as a wrapper's own layers are."""
+        if self.caller and not all(layer.built for layer in compat.all_layers(self)):
+            self.pure_step(self._example_rows(), None)
+        self.list_weights()
 
     def _act(
         self,
@@ -374,21 +418,20 @@ class Policy(models.Model):
         temperature: Nest = 1.0,
         deterministic: TensorLike = False,
     ) -> Step:
-        arguments = models.arguments(self)
-        call, greedy = arguments.read_act(
+        call, greedy = self.caller.read_act(
             observations, state, first, seed, temperature, deterministic
         )
 
         def act(given: Unpacked) -> Step:
             step = given.step(self.pure_step, None if greedy else given.noise(self.noise_size))
-            spaces = arguments.spaces
+            spaces = self.caller.spaces
             parts: dict[str, Any] = dict.fromkeys(Step._fields, ())
             for name in fields:
                 part = getattr(step, name)
                 parts[name] = spaces[name].map(tensors.to_space, part) if name in spaces else part
             return given.unflatten(Step(**parts))
 
-        return models.run(self, (fields, greedy), act, call)
+        return self.caller.run((fields, greedy), act, call)
 
     def _distribute(self, given: Unpacked) -> tuple[Distribution, Nest]:
         distribution, state = self.pure_distribution(given.rows)
@@ -396,7 +439,7 @@ class Policy(models.Model):
             distribution = map_rows(given.mark_invalid, distribution)
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
-        return distribution, models.arguments(self).spaces["state"].map(tensors.to_space, state)
+        return distribution, self.caller.spaces["state"].map(tensors.to_space, state)
 
 
 def _refuse_own_methods(kind: type[Policy]) -> None:
@@ -423,4 +466,4 @@ def require_policy(value: object, name: str) -> None:
     if not isinstance(value, Policy):
         hint = " Wrap it in tfpolicies.QPolicy." if isinstance(value, DiscreteActionValues) else ""
         raise TypeError(f"{name}: expected a tfpolicies.Policy, got {type(value).__name__}.{hint}")
-    probing.build_layers(value)
+    value._build_layers()

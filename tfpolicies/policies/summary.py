@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import keras
 
-from tfpolicies._core import models
 from tfpolicies._core.layout import Layout, path_name
 from tfpolicies._system import compat
 from tfpolicies.networks import MLP, Recurrent
@@ -129,7 +128,7 @@ def _state(policy: Policy) -> list[_Part]:
 
 
 def _layout(policy: Policy, name: str) -> Layout:
-    return models.arguments(policy).spaces[name]
+    return policy.caller.spaces[name]
 
 
 def _shape(spec: Spec) -> str:

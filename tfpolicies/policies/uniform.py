@@ -47,7 +47,7 @@ class UniformPolicy(LeafwisePolicy):
         self.set_specs(observation_space, action_space)
 
     def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
-        pairs = zip(self._action.specs, self._masks(rows.observation), strict=True)
+        pairs = zip(self._action.specs, self._masks(rows.observation, rows.checks), strict=True)
         return [_uniform(spec, mask, rows.size) for spec, mask in pairs], ()
 
 

@@ -13,7 +13,6 @@ from tfpolicies._core.rows import Rows
 from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.policies.probing import example_row
 from tfpolicies.specs import Nest, Path, Space
 from tfpolicies.step import Step
 
@@ -104,7 +103,7 @@ class PolicyWrapper(Policy):
 
     def check_likelihood_ratios(self) -> None:
         super().check_likelihood_ratios()
-        rows = example_row(self)
+        rows = self.traits().example_rows
         for noise in np.random.default_rng(0).normal(0, 2, (4, 1, self.noise_size)):
             step = self.pure_step(rows, tf.constant(noise, tf.float32) if noise.size else None)
             distribution, _ = self.pure_distribution(rows._replace(info=step.info))
@@ -113,6 +112,9 @@ class PolicyWrapper(Policy):
                     f"{type(self).__name__}.pure_distribution does not score an action as "
                     "pure_step did, so every ratio would be wrong. Override both alike."
                 )
+
+    def _has_latent(self) -> bool:
+        return self.policy.traits().has_latent
 
     def _inner_rows(self, rows: Rows) -> Rows:
         return rows._replace(

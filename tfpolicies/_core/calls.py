@@ -1,0 +1,355 @@
+"""The way of one call to a policy or a critic: checked, flattened to rows, and traced once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tree
+
+from tfpolicies._core import graphs, tensors, training, validity
+from tfpolicies._core.layout import Builder, Layout, Shape, builder, compatible
+from tfpolicies._core.rows import Rows, valid_row
+from tfpolicies._core.tensors import Leaf, Size
+from tfpolicies._core.timeline import Timeline
+from tfpolicies._core.validity import RowChecks
+from tfpolicies._math import seeds
+from tfpolicies._system import compat, migrations
+from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Seed, Space, Spec, TensorLike
+from tfpolicies.step import Step
+
+_T = TypeVar("_T")
+_POSITIVE = "{}: expected positive, finite numbers; for 0, pass deterministic=True."
+
+
+class Call(NamedTuple):
+    """Checked arguments: arrays or tensors in working dtypes, all with the batch shape.
+
+    Attributes:
+        leaves: Each given argument's leaves.
+        batch_shape: The observations' batch shape.
+        sequence: Whether the batch shape is `[B, T]`, and the state's only `[B]`.
+    """
+
+    leaves: dict[str, list[Leaf]]
+    batch_shape: tuple[Any, ...]
+    sequence: bool
+
+    @property
+    def flat(self) -> list[Leaf]:
+        """All leaves, in order."""
+        return [leaf for leaves in self.leaves.values() for leaf in leaves]
+
+    def with_flat(self, flat: list[Leaf]) -> Call:
+        """The same call on other leaves, whose batch sizes may differ."""
+        rest = iter(flat)
+        leaves = {name: [next(rest) for _ in old] for name, old in self.leaves.items()}
+        return Call(leaves, tuple(flat[0].shape[: len(self.batch_shape)]), self.sequence)
+
+    @property
+    def batch_sizes(self) -> list[Size]:
+        """The batch shape, with tensors for the sizes that are not yet known."""
+        return tensors.shape(self.leaves["observation"][0])[: len(self.batch_shape)]
+
+    def batch_rank(self, name: str) -> int:
+        """How many batch axes the argument has."""
+        return 1 if self.sequence and name == "state" else len(self.batch_shape)
+
+    def signature(self) -> list[tf.TensorSpec]:
+        """Specs for `flat` that leave the batch sizes open."""
+        return [
+            tf.TensorSpec([None] * rank + list(leaf.shape[rank:]), leaf.dtype)
+            for name, leaves in self.leaves.items()
+            for leaf in leaves
+            for rank in [self.batch_rank(name)]
+        ]
+
+
+class Unpacked(NamedTuple):
+    """A checked call, with its batch axes flattened.
+
+    Attributes:
+        rows: What the policy or critic sees.
+        arguments: Every argument that was given, as rows, by name.
+        checks: The conditions on the arguments. The step adds its own, such as a mask's.
+        is_valid: bool `[N]`, false where an argument is refused; `None` if none can be.
+        batch_shape: The call's batch shape.
+    """
+
+    rows: Rows
+    arguments: dict[str, Nest]
+    checks: RowChecks
+    is_valid: tf.Tensor | None
+    batch_shape: list[Size]
+
+    def unflatten(self, nest: Nest) -> Nest:
+        """Rows `[N, ...]` as `[*batch_shape, ...]`."""
+        return tensors.rebatch(nest, 1, self.batch_shape)
+
+    def mark_invalid(self, values: tf.Tensor) -> tf.Tensor:
+        """Puts NaN in the invalid rows, for the runtimes that drop assertions."""
+        if self.is_valid is None or not values.dtype.is_floating:
+            return values
+        return tensors.select(self.is_valid, values, tf.constant(np.nan, values.dtype))
+
+    def noise(self, size: int) -> tf.Tensor | None:
+        """Standard normal noise `[N, size]`: from the call's seeds, or else fresh."""
+        if not size:
+            return None
+        if "seed" in self.arguments:
+            return seeds.normal(self.arguments["seed"], size)
+        return seeds.fresh_normal([math.prod(self.batch_shape), size])
+
+    def step(
+        self, pure_step: Callable[[Rows, tf.Tensor | None], Step], noise: tf.Tensor | None
+    ) -> Step:
+        """A policy's step, greedy in the rows that ask for it and NaN in the invalid ones."""
+        step = pure_step(self.rows, noise)
+        if "deterministic" in self.arguments:
+            step = tensors.select(self.arguments["deterministic"], pure_step(self.rows, None), step)
+        action, log_prob = tree.map_structure(self.mark_invalid, (step.action, step.log_prob))
+        return step._replace(action=action, log_prob=log_prob)
+
+
+class Caller:
+    """Makes a model's calls: `read` checks the arguments, and `run` computes on their rows.
+
+    Attributes:
+        spaces: The layouts of `observation`, `action`, `state` and `info`.
+        working: Each argument's layout, in working dtypes.
+        bounded: The path of each observation leaf that holds bounds, and the spec of their action.
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        observation: Space,
+        action: Space,
+        state: Space,
+        info: Space,
+        bounds_paths: Mapping[Path, Path] | None = None,
+    ) -> None:
+        self._model = model
+        self._graphs: dict[Hashable, Callable[[Call], Any]] = {}
+        nests = {"observation": observation, "action": action, "state": state, "info": info}
+        self.spaces = {name: Layout(nest, name) for name, nest in nests.items()}
+        if not self.spaces["observation"].specs:
+            raise ValueError("observation: expected a space with at least one array, got none.")
+        for name in ("observation", "action"):
+            if any(len(path) > MAX_DEPTH for path in self.spaces[name].paths):
+                message = f"{name}: expected a space nested at most {MAX_DEPTH} levels deep."
+                migrations.refuse_if_new(ValueError(message))
+        actions = dict(zip(self.spaces["action"].paths, self.spaces["action"].specs, strict=True))
+        self.bounded = {path: actions[leaf] for path, leaf in (bounds_paths or {}).items()}
+        self.working = {name: tensors.working_layout(each) for name, each in self.spaces.items()}
+        for name in ("first", "valid", "deterministic"):
+            self.working[name] = Layout(Spec((), bool), name)
+        self.working["temperature"] = Layout(Spec(), "temperature")
+        per_leaf = self.spaces["action"].map(lambda _: Spec())
+        self.working["temperatures"] = Layout(per_leaf, "temperature")
+        self.working["seed"] = Layout(Spec((2,), np.int64), "seed")
+
+    def read(self, observations: Nest, sequence: bool = False, **given: Nest) -> Call:
+        """Checks a call's arguments; those that are `None` are left out.
+
+        Args:
+            observations: They set the batch shape.
+            sequence: Whether the batch shape is `[B, T]` and the state's is `[B]`.
+            **given: Any other argument in `working`.
+        """
+        observed, batch_shape = tensors.read(self.working["observation"], observations)
+        if sequence and (len(batch_shape) != 2 or batch_shape[1] == 0):
+            raise ValueError(f"observation: expected batch shape (B, T), T > 0, got {batch_shape}.")
+        call = Call({"observation": observed}, batch_shape, sequence)
+        for name, value in given.items():
+            if value is None or (name == "temperature" and type(value) is float and value == 1):
+                continue
+            if name == "seed":
+                call.leaves[name] = [_row_seeds(value, call)]
+            elif name in self.spaces:
+                wanted = batch_shape[: call.batch_rank(name)]
+                if leaves := self._read_batched(name, value, wanted):
+                    call.leaves[name] = leaves
+            else:
+                name = "temperatures" if name == "temperature" and self._per_leaf(value) else name
+                call.leaves[name] = self._read_option(name, value, call)
+        return call
+
+    def read_act(
+        self,
+        observations: Nest,
+        state: Nest,
+        first: TensorLike | None,
+        seed: Seed,
+        temperature: Nest,
+        deterministic: TensorLike,
+    ) -> tuple[Call, bool]:
+        """Checks the arguments of `Policy.act`; returns the call, and whether all is greedy."""
+        constant = isinstance(deterministic, (bool, np.bool_))
+        greedy = constant and bool(deterministic)
+        call = self.read(
+            observations, state=state, first=first, seed=None if greedy else seed,
+            temperature=temperature, deterministic=None if constant else deterministic,
+        )  # fmt: skip
+        return call, greedy
+
+    def run(self, key: Hashable, function: Callable[[Unpacked], _T], call: Call) -> _T:
+        """Runs `function` on the call's rows: in the caller's graph, or else in one of its own.
+
+        That graph is traced once for each `key`, batch rank and set of arguments.
+        """
+        if training.in_pass():  # A stored graph would add no losses.
+            training.require_reachable(self._model)
+        elif tf.executing_eagerly() and not tf.config.functions_run_eagerly():
+            key = (key, len(call.batch_shape), *call.leaves)
+            if key not in self._graphs:
+                self._graphs[key] = self._trace(function, call)
+            return self._graphs[key](call)
+        require_eager_execution()
+        return self._run_inline(function, call)
+
+    def unpack(self, call: Call, mend: bool = False) -> Unpacked:
+        """Flattens the batch axes, fills in and resets the state, and notes the rows' conditions.
+
+        Nothing is asserted yet. `mend` is as for `validity.check_values`.
+        """
+        shape, given, checks = call.batch_sizes, {}, RowChecks()
+        for name, leaves in call.leaves.items():
+            rank = call.batch_rank(name)
+            flat = tensors.rebatch(leaves, rank, [math.prod(shape[:rank])])
+            given[name] = self.working[name].unflatten(flat)
+        timeline = self._timeline(given, shape) if call.sequence else None
+        observation = validity.check_values(
+            self.spaces["observation"], given["observation"], checks, mend
+        )
+        if "state" in given:
+            state = self._checked_state(given, timeline, checks, mend)
+        else:
+            size = math.prod(shape[: call.batch_rank("state")])
+            state = self.working["state"].map(lambda s: tf.zeros([size, *s.shape], s.dtype))
+        for name in given.keys() & {"temperature", "temperatures"}:
+            layout = self.working[name]
+            for leaf, label in zip(layout.flatten(given[name]), layout.names, strict=True):
+                checks.add((leaf > 0) & (leaf < np.inf), _POSITIVE.format(label))
+        temperature = given.get("temperature", given.get("temperatures"))
+        rows = Rows(observation, state, temperature, given.get("info"), timeline, checks)
+        return Unpacked(rows, given, checks, checks.passed(), shape)
+
+    def _run_inline(self, function: Callable[[Unpacked], _T], call: Call) -> _T:
+        given = self.unpack(call)
+        result = function(given)
+        given.checks.require()
+        return result
+
+    def _trace(self, function: Callable[[Unpacked], _T], example: Call) -> Callable[[Call], _T]:
+        """A graph for all batch sizes. Its result may hold distributions, in dicts and tuples."""
+        build: Builder = next
+
+        def flat_function(*leaves: tf.Tensor) -> list[tf.Tensor]:
+            nonlocal build
+            outputs: list[tf.Tensor] = []
+            result = self._run_inline(function, example.with_flat(list(leaves)))
+            build = builder(result, lambda leaf: _take_apart(leaf, outputs))
+            return outputs
+
+        graph = graphs.trace(flat_function, example.signature())
+        return lambda call: build(iter(graphs.run(graph, call.flat)))
+
+    def _timeline(self, given: dict[str, Nest], shape: list[Size]) -> Timeline:
+        """Padding may hold anything, so this also puts a valid row in its place in `given`."""
+        first, valid = given.get("first"), given.get("valid")
+        first = tf.zeros(shape, tf.bool) if first is None else tf.reshape(first, shape)
+        if valid is None:
+            return Timeline(first, None)
+        for name in given.keys() & {"observation", "action"}:
+            row = valid_row(self.spaces[name], self.bounded if name == "observation" else None)
+            given[name] = tensors.select(valid, given[name], row)
+        return Timeline(first, tf.reshape(valid, shape))
+
+    def _checked_state(
+        self, given: dict[str, Nest], timeline: Timeline | None, checks: RowChecks, mend: bool
+    ) -> Nest:
+        # Only floats are checked: the initial zeros need not lie within a category's range.
+        floats, state = self.working["state"], given["state"]
+        if timeline is None:
+            state = tensors.reset(given["first"], state) if "first" in given else state
+            return validity.check_values(floats, state, checks, mend)
+        starts = RowChecks()
+        validity.check_values(floats, tensors.reset(timeline.first[:, 0], state), starts)
+        steps = tensors.shape(timeline.first)
+        for messages, passes in starts.conditions:  # Each holds for all of its sequence.
+            each_step = tf.broadcast_to(passes[:, None], [*steps, *passes.shape[1:]])
+            checks.add(tf.reshape(each_step, [-1, *passes.shape[1:]]), *messages)
+        return state
+
+    def _read_batched(self, name: str, value: Nest, wanted: Shape) -> list[Leaf]:
+        leaves, found = tensors.read(self.working[name], value)
+        if leaves and not compatible(found, wanted):
+            raise ValueError(
+                f"{name}: expected batch shape {wanted}, to match the observations, got {found}."
+            )
+        return leaves
+
+    def _per_leaf(self, temperature: Nest) -> bool:
+        nested = not isinstance(self.spaces["action"].nest, Spec)
+        return nested and isinstance(temperature, (Mapping, tuple))
+
+    def _read_option(self, name: str, value: Nest, call: Call) -> list[Leaf]:
+        """One value for the whole batch, or one for each row."""
+        layout, leaves = self.working[name], []
+        for part, spec, label in zip(
+            layout.flatten(value), layout.specs, layout.names, strict=True
+        ):
+            leaf = tensors.read_leaf(part, spec, label)
+            if len(leaf.shape) and not compatible(tuple(leaf.shape), call.batch_shape):
+                raise ValueError(
+                    f"{label}: expected a scalar or shape {call.batch_shape}, got {leaf.shape}."
+                )
+            if spec.is_continuous and not tf.is_symbolic_tensor(leaf):  # Else `unpack` checks it.
+                if not np.all((leaf > 0) & (leaf < np.inf)):
+                    raise ValueError(_POSITIVE.format(label))
+            if not len(leaf.shape) and call.batch_shape:
+                in_numpy = isinstance(leaf, np.ndarray) and None not in call.batch_shape
+                leaf = (np if in_numpy else tf).broadcast_to(leaf, call.batch_sizes)
+            leaves.append(leaf)
+        return leaves
+
+
+def as_batch_shape(batch_size: BatchSize) -> list[Size]:
+    """A batch size as a shape: `[]` for `None`, `[n]` for a number, or the sizes given."""
+    if isinstance(batch_size, (Sequence, tf.TensorShape)):
+        return list(batch_size)
+    return [] if batch_size is None else [batch_size]
+
+
+def require_eager_execution() -> None:
+    """Refuses TensorFlow 1's graph mode."""
+    if compat.is_eager_execution_disabled():
+        raise ValueError(
+            "tfpolicies needs eager execution. Do not call disable_eager_execution(); for a "
+            "Session, load what tfpolicies.export writes."
+        )
+
+
+def _row_seeds(seed: Seed, call: Call) -> Leaf:
+    if tf.executing_eagerly():
+        return seeds.row_seeds(seed, call.batch_shape)
+    return seeds.row_seed_tensor(seed, tf.cast(call.batch_sizes, tf.int32), call.batch_shape)
+
+
+def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
+    """Appends a tensor, or a distribution's tensors; returns how to put others in their place."""
+    if not hasattr(value, "map_parameters"):
+        outputs.append(value)
+        return next
+
+    def collect(_: int | None, parameter: tf.Tensor) -> tf.Tensor:
+        outputs.append(tf.convert_to_tensor(parameter))
+        return parameter
+
+    value.map_parameters(collect)
+    return lambda new: value.map_parameters(lambda *_: next(new))
