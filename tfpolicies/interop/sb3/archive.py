@@ -8,21 +8,19 @@ import io
 import json
 import pathlib
 import zipfile
-import zlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpolicies._system import pickles
+from tfpolicies._system import formats, pickles
 from tfpolicies.interop.sb3 import torch_file
+from tfpolicies.networks.moments import Moments
 from tfpolicies.specs import Array, Spec
 
 MAX_BYTES = 2**30
 # Reading a pickle takes many times its size in memory. The ones that we need are a few kilobytes,
 # or hold a few images.
 _MAX_PICKLE_BYTES = 2**26
-_DAMAGE = (*pickles.MALFORMED, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 # The arrays of a Dict space in its own order, or a lone array under `None`.
 SpecsByKey = dict[str | None, Spec]
@@ -50,14 +48,6 @@ class Agent(NamedTuple):
     had_normalizer: bool
 
 
-class Moments(NamedTuple):
-    """The running statistics of one array."""
-
-    rows: float
-    mean: Array
-    variance: Array
-
-
 class Statistics(NamedTuple):
     """A `VecNormalize`. `moments` has each normalised key, or `None` for a lone array."""
 
@@ -66,13 +56,9 @@ class Statistics(NamedTuple):
     epsilon: float
 
 
-class Unsupported(Exception):
-    """A sound file holds something that has no counterpart here."""
-
-
 def read_agent(path: pathlib.Path) -> Agent:
     """The parts of a model file that acting needs."""
-    with _blamed(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
+    with _reading(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
         if "policy.pth" not in archive.namelist():
             raise ValueError(f"expected a policy.pth in it, got {archive.namelist()[:8]}")
         if any(archive.getinfo(name).file_size > MAX_BYTES for name in ("data", "policy.pth")):
@@ -95,7 +81,7 @@ def read_agent(path: pathlib.Path) -> Agent:
 
 def read_statistics(path: pathlib.Path) -> Statistics:
     """What a `VecNormalize` does to observations."""
-    with _blamed(path, "a saved VecNormalize"):
+    with _reading(path, "a saved VecNormalize"):
         with path.open("rb") as file:
             wrapper = _unpickle(file.read(_MAX_PICKLE_BYTES + 1))
         if not isinstance(wrapper, pickles.Inert) or not wrapper.name.endswith(".VecNormalize"):
@@ -109,15 +95,15 @@ def read_statistics(path: pathlib.Path) -> Statistics:
         return Statistics({key: _moments(each) for key, each in found.items()}, clip, epsilon)
 
 
-@contextlib.contextmanager
-def _blamed(path: pathlib.Path, expected: str) -> Iterator[None]:
+def reason(error: Exception) -> str:
+    """The end of a message about a file."""
+    return f"it lacks {error}." if isinstance(error, KeyError) else f"{str(error).rstrip('.')}."
+
+
+def _reading(path: pathlib.Path, expected: str) -> contextlib.AbstractContextManager[None]:
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file; expected {expected}.")
-    try:
-        yield
-    except _DAMAGE as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise ValueError(f"{path} cannot be read as {expected}: {reason}.") from None
+    return formats.reading(path, f"cannot be read as {expected}", reason)
 
 
 def _unpickle(data: bytes) -> Any:
@@ -190,14 +176,14 @@ def _arrays(space: pickles.Inert) -> SpecsByKey:
 def _spec(space: pickles.Inert) -> Spec:
     """From the attributes of a `gym` or Gymnasium space, which a subclass has too."""
     if not space.state.keys() & {"low", "n", "nvec"}:
-        raise Unsupported(f"its space {space.name} is no Box or discrete space")
+        raise ValueError(f"its space {space.name} is no Box or discrete space")
     state = {name: pickles.plain(value) for name, value in space.state.items()}
     if "low" in state:
         return Spec(state["low"].shape, state["dtype"], state["low"], state["high"])
     if space.name.endswith("MultiBinary"):
         return Spec(tuple(np.atleast_1d(state["n"])), np.int8, kind="binary")
     if np.any(state.get("start", 0)):
-        raise Unsupported(
+        raise ValueError(
             "its discrete space does not start at 0, which Stable-Baselines3 takes no account of"
         )
     counts = np.asarray(state.get("nvec", state.get("n")))

@@ -1,4 +1,4 @@
-"""The options with which our encoder gives the features of Stable-Baselines3's extractors."""
+"""The observation that an agent's environment gives, and how our encoder makes its features."""
 
 from __future__ import annotations
 
@@ -10,18 +10,34 @@ import numpy as np
 from tfpolicies._core import choices, masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
-from tfpolicies.interop.sb3 import observed
+from tfpolicies._system.notices import warn_once
 from tfpolicies.interop.sb3 import weights as torch_layers
-from tfpolicies.interop.sb3.archive import Agent, Statistics, Unsupported
-from tfpolicies.interop.sb3.observed import Observed
+from tfpolicies.interop.sb3.archive import Agent, Statistics
 from tfpolicies.interop.sb3.weights import Weights
 from tfpolicies.networks.encoder import Encoder
+from tfpolicies.networks.moments import Moments
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 _STANDARD = ("CombinedExtractor", "FlattenExtractor", "NatureCNN")
 _EXTRACTORS = {f"stable_baselines3.common.torch_layers.{name}" for name in _STANDARD}
 _LONE = "observation"  # The key of a lone array beside its mask, as in `ActionMaskWrapper`.
 _NO_CLIP = 1e30
+
+
+class Observed(NamedTuple):
+    """One array of the observation.
+
+    Attributes:
+        seen: Its spec in the agent's file.
+        given: Its spec as the environment gives it.
+        moments: Its statistics, in the shape that is given; `None` if it is not normalised.
+        is_turned: Whether the agent saw it with its channels moved from the back to the front.
+    """
+
+    seen: Spec
+    given: Spec
+    moments: Moments | None
+    is_turned: bool
 
 
 class _Leaf(NamedTuple):
@@ -61,16 +77,14 @@ class Features:
     ) -> None:
         kind = agent.options.get("features_extractor_class")
         if kind is not None and kind not in _EXTRACTORS:
-            raise Unsupported(
+            raise ValueError(
                 f"its feature extractor is {kind}, whose code is not run. The ones that can be "
                 f"imported are {', '.join(_STANDARD)}"
             )
         self._statistics = statistics
         self._leaves: dict[Path, _Leaf] = {}
         scales_images = agent.options.get("normalize_images", True)
-        for key, array in observed.trace_back(
-            agent.observation, statistics, channels_first
-        ).items():
+        for key, array in trace_back(agent.observation, statistics, channels_first).items():
             if key is None:
                 path: Path = (_LONE,) if is_masked else ()
                 name = extractor
@@ -120,6 +134,64 @@ class Features:
             normalizer.adopt(count, mean.ravel(), variance.ravel(), self._statistics.epsilon)
 
 
+def trace_back(
+    spaces: dict[str | None, Spec], statistics: Statistics | None, channels_first: bool
+) -> dict[str | None, Observed]:
+    """What the environment gives, for each array that the agent saw through its wrappers."""
+    found = {key: _plain(spec, channels_first) for key, spec in spaces.items()}
+    if statistics is None:
+        return found
+    for key, moments in statistics.moments.items():
+        fitted = _normalized(spaces[key], moments, statistics.clip) if key in spaces else None
+        if fitted is None:
+            raise ValueError(
+                f"the normalizer does not fit it: that has statistics of shape {moments.mean.shape}"
+                f"{'' if key is None else f' for {key!r}'}, and the agent observes "
+                f"{spaces.get(None, spaces)}"
+            )
+        found[key] = fitted
+    return found
+
+
+def _is_image(spec: Spec) -> bool:
+    """As Stable-Baselines3 sees it."""
+    return len(spec.shape) == 3 and spec == Spec(spec.shape, np.uint8)
+
+
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`(C, H, W)` as `(H, W, C)`."""
+    return *shape[1:], shape[0]
+
+
+def _plain(seen: Spec, channels_first: bool) -> Observed:
+    # Stable-Baselines3 turns an image unless its first axis is already its shortest.
+    if _is_image(seen) and not channels_first and np.argmin(_channels_last(seen.shape)) != 0:
+        return Observed(seen, Spec(_channels_last(seen.shape), np.uint8), None, True)
+    return Observed(seen, seen, None, False)
+
+
+def _normalized(seen: Spec, moments: Moments, clip: float) -> Observed | None:
+    """The statistics have the shape that the environment gives. `None` if they cannot be its."""
+    shape = moments.mean.shape
+    if seen.kind != "box" or len(shape) != len(seen.shape):
+        return None
+    if shape == seen.shape:
+        # `VecNormalize` puts floats within its clip in place of an image's space.
+        was_image = len(shape) == 3 and seen == Spec(shape, np.float32, -clip, clip)
+        return Observed(seen, Spec(shape, np.uint8) if was_image else seen, moments, False)
+    if _is_image(seen) and shape == _channels_last(seen.shape):
+        return Observed(seen, Spec(shape, np.uint8), moments, True)
+    frames, rest = divmod(seen.shape[-1], max(shape[-1], 1))
+    if rest or shape[:-1] != seen.shape[:-1]:
+        return None
+    warn_once(
+        f"The normalizer is taken to be that of one frame in a stack of {frames}. VecFrameStack "
+        "pads an episode's start after normalising, so pad it with the mean observation to match."
+    )
+    mean, variance = np.tile(moments.mean, frames), np.tile(moments.variance, frames)
+    return Observed(seen, seen, Moments(moments.count, mean, variance), False)
+
+
 def _leaf(array: Observed, weights: Weights, extractor: str, scales_images: bool) -> _Leaf:
     spec = array.given
     if spec.kind != "box":
@@ -130,14 +202,14 @@ def _leaf(array: Observed, weights: Weights, extractor: str, scales_images: bool
         return _Leaf(array, encoding, layers, spec.size, array.is_turned)
     if not array.is_turned:  # Our convolutions take the channels last.
         layers.append(keras.layers.Permute((2, 3, 1), dtype="float32"))
-    shape = observed.channels_last(array.seen.shape)
+    shape = _channels_last(array.seen.shape)
     network, size = torch_layers.nature_cnn(weights, extractor, shape)
     return _Leaf(array, encoding, layers + network, size, is_turned=False)
 
 
 def _scaling(array: Observed, scales_images: bool) -> tuple[str, list[keras.Layer]]:
     """A Box's encoding, and the layers that then bring it to the scale that the agent saw."""
-    if not observed.is_image(array.seen):
+    if not _is_image(array.seen):
         return "numbers" if array.moments else "raw", []
     factor = 1 / 255 if scales_images else 1.0
     if array.moments:

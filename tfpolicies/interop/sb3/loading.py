@@ -11,11 +11,11 @@ import keras
 import numpy as np
 
 from tfpolicies import networks, values
-from tfpolicies._system import compat, files, pickles
+from tfpolicies._system import compat, files, formats
 from tfpolicies._system.notices import warn_once
 from tfpolicies.interop.sb3 import archive, output_layers
 from tfpolicies.interop.sb3 import weights as torch_layers
-from tfpolicies.interop.sb3.archive import Agent, Statistics, Unsupported
+from tfpolicies.interop.sb3.archive import Agent, Statistics
 from tfpolicies.interop.sb3.features import Features
 from tfpolicies.interop.sb3.output_layers import Output
 from tfpolicies.interop.sb3.weights import Weights
@@ -98,17 +98,11 @@ def load(
     model = files.expand(path)
     if not model.is_file() and pathlib.Path(f"{model}.zip").is_file():
         model = pathlib.Path(f"{model}.zip")
-    try:
-        agent = archive.read_agent(model)
-        stored = None
-        if normalizer is not None and normalizer is not False:
-            stored = archive.read_statistics(files.expand(normalizer))
-        try:
-            policy = _build(agent, stored, channels_first)
-        except pickles.MALFORMED as error:  # Options and spaces that make no sense together.
-            raise Unsupported(str(error).rstrip(".")) from error
-    except Unsupported as error:
-        raise ValueError(f"{model} cannot be imported: {error}.") from error.__cause__
+    agent, statistics = archive.read_agent(model), None
+    if normalizer is not None and normalizer is not False:
+        statistics = archive.read_statistics(files.expand(normalizer))
+    with formats.reading(model, "cannot be imported", archive.reason):
+        policy = _build(agent, statistics, channels_first)
     if agent.had_normalizer and normalizer is None:
         raise ValueError(
             f"{model} was trained under VecNormalize, and acts wrongly without its statistics. "
@@ -126,7 +120,7 @@ def load(
 def _build(agent: Agent, statistics: Statistics | None, channels_first: bool) -> Policy:
     family = _FAMILIES.get(agent.policy_class.rpartition(".")[0])
     if family is None:
-        raise Unsupported(
+        raise ValueError(
             f"its policy class is {agent.policy_class}, and not a standard one of {_ALGORITHMS}"
         )
     weights, extractor = Weights(agent.weights), f"{family.root}features_extractor"
@@ -138,7 +132,7 @@ def _build(agent: Agent, statistics: Statistics | None, channels_first: bool) ->
     )  # fmt: skip
     hidden = [name for each in family.hidden for name in weights.members(each)]
     if not (family.last or hidden):
-        raise Unsupported(f"it has no layers in {family.hidden[0]}, as a standard network does")
+        raise ValueError(f"it has no layers in {family.hidden[0]}, as a standard network does")
     last = family.last or hidden.pop()
     torso, size = _torso(agent, weights, hidden, features, family.activation)
     head, kernel, bias, others = family.output(agent, weights, last, size)

@@ -24,7 +24,7 @@ from tfpolicies import learners, testing
 from tfpolicies._core import graphs
 from tfpolicies._system import notices, pickles
 from tfpolicies.interop import sb3
-from tfpolicies.interop.sb3 import archive, observed, torch_file, weights
+from tfpolicies.interop.sb3 import archive, features, torch_file, weights
 from tfpolicies.specs import Spec
 from tools import suite
 
@@ -135,7 +135,7 @@ class AgentsTest(parameterized.TestCase):
     def test_the_space_is_the_environments_own(self, seen, normalized, given):
         mean = np.arange(np.prod(normalized or 1), dtype=float).reshape(normalized or ())
         statistics = normalized and archive.Statistics({None: archive.Moments(1, mean, mean)}, 5, 0)
-        found = observed.trace_back({None: seen}, statistics, channels_first=False)[None]
+        found = features.trace_back({None: seen}, statistics, channels_first=False)[None]
         self.assertEqual(found.given, given)
         if normalized == (2,):  # A stack of three frames.
             self.assertEqual(found.moments.mean.tolist(), [0, 1] * 3)

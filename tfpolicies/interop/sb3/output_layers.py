@@ -10,7 +10,7 @@ import numpy as np
 from tfpolicies import heads
 from tfpolicies._core import choices
 from tfpolicies.heads.log_scale import FeatureNoiseGaussian, LogScaleGaussian
-from tfpolicies.interop.sb3.archive import Agent, Unsupported
+from tfpolicies.interop.sb3.archive import Agent
 from tfpolicies.interop.sb3.weights import Weights
 from tfpolicies.specs import Array
 
@@ -45,7 +45,7 @@ def actor_critic(agent: Agent, weights: Weights, last: str, inputs: int) -> Outp
         head = FeatureNoiseGaussian(squash=bool(agent.options.get("squash_output")))
         return Output(head, kernel, bias, _sde_scales(agent, weights, "log_std", inputs))
     if agent.options.get("squash_output"):
-        raise Unsupported(
+        raise ValueError(
             "it has squash_output without gSDE, so its predict rescales actions that training did "
             "not. For the actions that it was trained on, save it again without squash_output"
         )
@@ -99,7 +99,7 @@ def mean_of_quantiles(agent: Agent, weights: Weights, last: str, inputs: int) ->
 
 def _require_floats(agent: Agent) -> None:
     if not agent.action.is_continuous:
-        raise Unsupported(f"it draws floats, but its action space is {agent.action}")
+        raise ValueError(f"it draws floats, but its action space is {agent.action}")
 
 
 def _sde_scales(agent: Agent, weights: Weights, name: str, inputs: int) -> dict[str, Array]:

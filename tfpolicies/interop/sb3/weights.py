@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 import keras
 import numpy as np
 
-from tfpolicies.interop.sb3.archive import Unsupported
 from tfpolicies.specs import Array
 
 _RENAMED = {"Hardswish": "hard_silu", "Hardtanh": "hard_tanh", "Identity": "linear"}
@@ -31,14 +30,14 @@ class Weights:
     def take(self, name: str, *shape: int | None) -> Array:
         """The tensor as float32. `None` in its shape stands for any size."""
         if name not in self._tensors:
-            raise Unsupported(f"it has no weight {name}, so its network is not a standard one")
+            raise ValueError(f"it has no weight {name}, so its network is not a standard one")
         tensor = self._tensors[name]
         sizes = zip(shape, tensor.shape, strict=False)
         if tensor.ndim != len(shape) or any(size not in (None, found) for size, found in sizes):
             wanted = str(shape).replace("None", "n")
-            raise Unsupported(f"its spaces need {name} of shape {wanted}, but it is {tensor.shape}")
+            raise ValueError(f"its spaces need {name} of shape {wanted}, but it is {tensor.shape}")
         if not np.isfinite(tensor).all():
-            raise Unsupported(f"its weight {name} holds NaN or infinity; it has diverged")
+            raise ValueError(f"its weight {name} holds NaN or infinity; it has diverged")
         self._unread.discard(name)
         return tensor.astype(np.float32)
 
@@ -55,7 +54,7 @@ class Weights:
     def require_all_read(self, prefixes: tuple[str, ...]) -> None:
         """A weight that we skipped would change the actions."""
         if unread := sorted(name for name in self._unread if name.startswith(prefixes)):
-            raise Unsupported(f"its weight {unread[0]} is no part of a standard network")
+            raise ValueError(f"its weight {unread[0]} is no part of a standard network")
 
 
 def activation_maker(name: str) -> Callable[[], keras.Layer]:
@@ -66,7 +65,7 @@ def activation_maker(name: str) -> Callable[[], keras.Layer]:
     if module.startswith("torch.nn") and kind in _ACTIVATIONS:
         return lambda: keras.layers.Activation(_ACTIVATIONS[kind], dtype="float32")
     known = ", ".join(sorted([*_ACTIVATIONS, "LeakyReLU"]))
-    raise Unsupported(f"its activation is {name}, and not one of torch.nn's {known}")
+    raise ValueError(f"its activation is {name}, and not one of torch.nn's {known}")
 
 
 def dense(kernel: Array, bias: Array, activation: str | None = None) -> keras.Layer:
