@@ -75,7 +75,7 @@ class Single:
         self.first = True
 
     def step(self, action: Nest) -> Outcome:
-        given = gym_api.plain_action(self.actions, _copy(self.actions, action))
+        given = gym_api.plain_action(self.actions, action)
         observation, reward, terminated, truncated, info = gym_api.step(self._env, given)
         self._remember(action, reward)
         self.observation, self.first = self._observe(observation, "step"), False
@@ -170,7 +170,7 @@ class Vector(Single):
     def step(self, action: Nest) -> Outcome:
         modes = gymnasium.vector.AutoresetMode
         step = gym_api.vector_step if self._guard is None else self._guard.step
-        result = step(self._env, _copy(self.actions, action))
+        result = step(self._env, gym_api.plain_action(self.actions, action))
         observed, reward, terminated, truncated, info = result
         self._remember(action, reward)
         successor = observed = self._observe(observed, "step")
@@ -182,15 +182,17 @@ class Vector(Single):
             self._endings.append(infos.vector_numbers(info, index, self._mode is modes.SAME_STEP))
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
-            # The next action is ignored there. A final observation may allow none at all.
-            observed = self._with_rows(observed, ended, self._rows(self.observation, ended))
-        elif ended.any() and self._guard is not None:
-            final = self._final_observations(info, ended)
-            before, after = (self._rows(each, ended) for each in (self.observation, observed))
-            self._guard.check(before, final, after)
-            successor = self._with_rows(observed, ended, final)
-        elif ended.any():
-            observed = self._reset(options={"reset_mask": ended.copy()})
+        if ended.any():
+            before = self._rows(self.observation, ended)
+            if self._mode is modes.NEXT_STEP:
+                # The next action is ignored there. A final observation may allow none at all.
+                observed = self._with_rows(observed, ended, before)
+            elif self._guard is not None:
+                final = stack(self.observations, same_step.final_observations(info, ended))
+                self._guard.check(before, final, self._rows(observed, ended))
+                successor = self._with_rows(observed, ended, final)
+            else:
+                observed = self._reset(options={"reset_mask": ended.copy()})
         self.observation = observed
         return Outcome(successor, reward, terminated, truncated, valid)
 
@@ -201,25 +203,11 @@ class Vector(Single):
             raise ValueError(f"env.reset: expected it to return (observations, infos), got {got}.")
         return self._observe(result[0], "reset")
 
-    def _final_observations(self, info: Any, ended: np.ndarray) -> Nest:
-        """From a dict of arrays, or from the list of dicts that `DictInfoToList` makes of it."""
-        try:
-            rows = [
-                info[index]["final_obs"] if isinstance(info, Sequence) else info["final_obs"][index]
-                for index in np.flatnonzero(ended).tolist()
-            ]
-        except (LookupError, TypeError):
-            raise ValueError(
-                "env.step: under same-step autoreset, expected the last observation of each "
-                "episode in info['final_obs']."
-            ) from None
-        return stack(self.observations, rows)
-
     def _rows(self, observation: Nest, chosen: np.ndarray) -> Nest:
         return self.observations.map(lambda _, leaf: leaf[chosen], observation)
 
     def _with_rows(self, observation: Nest, chosen: np.ndarray, rows: Nest) -> Nest:
-        changed = _copy(self.observations, observation)
+        changed = self.observations.map(lambda _, leaf: leaf.copy(), observation)
         self.observations.map(lambda _, leaf, new: leaf.__setitem__(chosen, new), changed, rows)
         return changed
 
@@ -330,10 +318,3 @@ def _require_separate(members: Sequence[object]) -> None:
     """Two wrappers around one environment would each see the other's steps."""
     if len({id(getattr(each, "unwrapped", each)) for each in members}) < len(members):
         raise ValueError("env: expected separate environments, got the same one twice.")
-
-
-def _copy(layout: Layout, value: Nest) -> Nest:
-    """Environments may reuse their buffers, and may change ours."""
-    if isinstance(layout.nest, Spec):
-        return np.array(value)
-    return layout.unflatten(map(np.array, layout.flatten(value)))

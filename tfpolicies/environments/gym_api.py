@@ -142,7 +142,7 @@ def detach(value: Any) -> Any:
 
 
 def plain_action(layout: Layout, action: Nest) -> Nest:
-    """Discrete actions as scalars, since environments use them as keys and indices."""
+    """A copy that the environment may change, with scalars for the choices that it indexes by."""
     if isinstance(layout.nest, Spec):
         return _plain(layout.nest, action)
     return layout.map(_plain, action)
@@ -266,4 +266,4 @@ def _has_info(env: Env, result: object) -> bool:
 
 
 def _plain(spec: Spec, value: Any) -> Any:
-    return value[()] if spec.kind == "discrete" else value
+    return np.array(value)[()] if spec.kind == "discrete" else np.array(value)

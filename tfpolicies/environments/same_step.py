@@ -6,6 +6,7 @@ Gymnasium does not copy it before the reset, which overwrites an array that is r
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, cast
 
 import gymnasium
@@ -14,6 +15,20 @@ import numpy as np
 from tfpolicies._core.layout import Layout
 from tfpolicies.environments import gym_api
 from tfpolicies.specs import Array, Nest
+
+
+def final_observations(info: Any, ended: Array) -> list[Nest]:
+    """From a dict of arrays, or from the list of dicts that `DictInfoToList` makes of it."""
+    try:
+        return [
+            info[index]["final_obs"] if isinstance(info, Sequence) else info["final_obs"][index]
+            for index in np.flatnonzero(ended).tolist()
+        ]
+    except (LookupError, TypeError):
+        raise ValueError(
+            "env.step: under same-step autoreset, expected the last observation of each "
+            "episode in info['final_obs']."
+        ) from None
 
 
 class Guard:

@@ -15,7 +15,7 @@ from tfpolicies._core.layout import Layout
 from tfpolicies.environments import gym_api
 from tfpolicies.environments.statistics import Statistics
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec
-from tfpolicies.specs import Array, Nest
+from tfpolicies.specs import Nest
 
 
 def as_py_environment(env: gym_api.Env, *, seed: int | None = None) -> PyEnvironment:
@@ -78,8 +78,11 @@ class _Environment(PyEnvironment):
         return time_step.restart(self._observe(observation, "reset"))
 
     def _step(self, action: Nest) -> TimeStep:
-        action = self._action.unflatten(leaf.copy() for leaf in _one_value(self._action, action))
-        result = gym_api.step(self._env, gym_api.plain_action(self._action, action))
+        leaves, batch_shape = self._action.arrays(action)
+        if batch_shape:
+            raise ValueError(f"action: expected one value, got a batch of shape {batch_shape}.")
+        action = gym_api.plain_action(self._action, self._action.unflatten(leaves))
+        result = gym_api.step(self._env, action)
         observation, reward, terminated, truncated, info = result
         self._info = gym_api.detach(info)
         observation, reward = self._observe(observation, "step"), np.array(reward, np.float32)
@@ -94,10 +97,3 @@ class _Environment(PyEnvironment):
         return self._observation.unflatten(
             leaf.astype(spec.dtype, copy=False) for leaf, spec in pairs
         )
-
-
-def _one_value(layout: Layout, value: Nest) -> list[Array]:
-    leaves, batch_shape = layout.arrays(value)
-    if batch_shape:
-        raise ValueError(f"{layout.name}: expected one value, got a batch of shape {batch_shape}.")
-    return leaves
