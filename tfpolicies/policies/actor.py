@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from tfpolicies import heads
 from tfpolicies._core.action_bounds import ActionBounds
@@ -13,7 +14,6 @@ from tfpolicies._core.dependencies import DependsOn
 from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, example_rows
-from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.dependent import Dependent
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings, record
@@ -22,7 +22,8 @@ from tfpolicies.networks.trunk import Trunk
 from tfpolicies.policies import pointing
 from tfpolicies.policies.action_parts import ActionPart
 from tfpolicies.policies.head_inputs import HeadInputs, Inputs
-from tfpolicies.policies.leafwise import LeafwisePolicy
+from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass
+from tfpolicies.policies.summary import Network
 from tfpolicies.specs import Key, Nest, Path, Space, Spec
 
 
@@ -159,13 +160,17 @@ class ActorPolicy(LeafwisePolicy):
         self._trunk.feed(observations, lambda: has_moved(self))
 
     def forward(self, rows: Rows) -> tuple[Nest, Nest]:
-        parts, state = super().forward(rows)
-        return Dependent(parts) if any(self._dependencies.parents) else parts, state
-
-    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
         inputs, state = self._head_inputs(rows)
         made = {part.index: part.distribution(inputs[part.index]) for part in self._parts}
-        return list(map(made.get, range(len(self._action.specs)))), state
+        parts = self._action.unflatten(
+            made[index] if spec.size else point_mass(np.zeros(0), spec, rows)
+            for index, spec in enumerate(self._action.specs)
+        )
+        return Dependent(parts) if any(self._dependencies.parents) else parts, state
+
+    def _network(self) -> Network:
+        layers = {x.index: [x.head] if x.mixer is None else [x.head, x.mixer] for x in self._parts}
+        return super()._network()._replace(trunk=self._trunk, heads=layers)
 
     def _head_inputs(self, rows: Rows) -> tuple[dict[int, Inputs], Nest]:
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline)

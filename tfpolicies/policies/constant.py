@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies import bijectors, distributions
+from tfpolicies import bijectors
 from tfpolicies._core import choices
 from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.greedy import Greedy
-from tfpolicies.policies.leafwise import LeafwisePolicy, repeat
+from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass
 from tfpolicies.specs import Key, Nest, Space, Spec
 
 
@@ -49,18 +49,14 @@ class ConstantPolicy(LeafwisePolicy):
         saved_arguments(self)["value"] = layout.unflatten(values)
         self.set_specs(observation_space, action_space)
 
-    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+    def forward(self, rows: Rows) -> tuple[Nest, Nest]:
         values = self._action.flatten(saved_arguments(self)["value"])
-        parts: list[Distribution | None] = []
-        for value, spec, mask in zip(
-            values, self._action.specs, self._masks(rows.observation, rows.checks), strict=True
-        ):
-            if mask is None:
-                flat = repeat(value.reshape(-1), spec, rows)
-                parts.append(distributions.Deterministic(flat, spec=spec))
-            else:
-                parts.append(_legal_point_mass(value, spec, mask))
-        return parts, ()
+        masks = self._masks(rows.observation, rows.checks)
+        parts = [
+            point_mass(value, spec, rows) if mask is None else _legal_point_mass(value, spec, mask)
+            for value, spec, mask in zip(values, self._action.specs, masks, strict=True)
+        ]
+        return self._action.unflatten(parts), ()
 
 
 def _legal_point_mass(value: np.ndarray, spec: Spec, mask: tf.Tensor) -> Distribution:

@@ -16,7 +16,8 @@ from tfpolicies._core.masks import Masks
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.policies.policy import Policy
-from tfpolicies.specs import Key, Nest, Path, Space, Spec
+from tfpolicies.policies.summary import Network
+from tfpolicies.specs import Key, Path, Space, Spec
 
 
 class LeafwisePolicy(Policy):
@@ -52,15 +53,6 @@ class LeafwisePolicy(Policy):
     def mask_paths(self) -> dict[Path, Path | None]:
         return dict(self._masks.paths)
 
-    def forward(self, rows: Rows) -> tuple[Nest, Nest]:
-        parts, state = self._leaf_distributions(rows)
-        for index, spec in enumerate(self._action.specs):
-            if parts[index] is None:
-                parts[index] = distributions.Deterministic(
-                    repeat(np.zeros(0), spec, rows), spec=spec
-                )
-        return self._action.unflatten(parts), state
-
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         return {**config, "ones_force_flags": True} if self._masks.forcing else config
@@ -74,12 +66,12 @@ class LeafwisePolicy(Policy):
             policy._masks.forcing.clear()
         return policy
 
-    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
-        """Each leaf's distribution (`None` for a leaf of no numbers), and the next state."""
-        raise NotImplementedError
+    def _network(self) -> Network:
+        # What a user's subclass reads is unknown.
+        return Network(is_complete=type(self).__module__.startswith("tfpolicies.policies."))
 
 
-def repeat(value: np.ndarray, spec: Spec, rows: Rows) -> tf.Tensor:
-    """`value` in the spec's working dtype, once for each row."""
-    constant = tf.constant(value.astype(tensors.working_dtype(spec)))
-    return tf.broadcast_to(constant, [rows.size, *value.shape])
+def point_mass(value: np.ndarray, spec: Spec, rows: Rows) -> Distribution:
+    """The same value for each row. With an empty one, it serves a leaf of no numbers."""
+    constant = tf.constant(value.reshape(-1).astype(tensors.working_dtype(spec)))
+    return distributions.Deterministic(tf.broadcast_to(constant, [rows.size, spec.size]), spec=spec)

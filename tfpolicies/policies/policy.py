@@ -21,6 +21,7 @@ from tfpolicies.distributions import Distribution, type_spec
 from tfpolicies.distributions.adapter import adapt_parts
 from tfpolicies.distributions.distribution import map_rows
 from tfpolicies.distributions.latent import NEEDS_INFO
+from tfpolicies.policies.summary import Network, table
 from tfpolicies.specs import Nest, Path, Seed, Space, TensorLike
 from tfpolicies.step import Step
 from tfpolicies.values.critics import DiscreteActionValues
@@ -41,11 +42,13 @@ class Traits:
         example_rows: One valid row in the initial state, in which every mask allows everything.
         example: The distribution for that row. Read its kind and its shapes, not its numbers.
         has_latent: Whether it acts through a latent, which `info["latent"]` holds.
+        network: Its layers, for a summary.
     """
 
     example_rows: Rows
     example: Distribution
     has_latent: bool
+    network: Network
 
     def require_density(self) -> None:
         """Refuses a policy that has a point mass among its actions."""
@@ -217,7 +220,8 @@ class Policy(models.Model):
         if self._traits is None:
             with tf.init_scope(), training.inference():
                 rows = self._example_rows()
-                self._traits = Traits(rows, self.pure_distribution(rows)[0], self._has_latent())
+                example, _ = self.pure_distribution(rows)
+                self._traits = Traits(rows, example, self._has_latent(), self._network())
         return self._traits
 
     def check_likelihood_ratios(self) -> None:
@@ -375,9 +379,7 @@ class Policy(models.Model):
         Args:
             print_fn: Called with each line, in place of `print`.
         """
-        from tfpolicies.policies import summary  # It knows the subclasses.
-
-        for line in summary.table(self):
+        for line in table(self):
             (print_fn or print)(line)
 
     def call(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -398,6 +400,9 @@ class Policy(models.Model):
 
     def _has_latent(self) -> bool:
         return self.needs_info
+
+    def _network(self) -> Network:
+        return Network()
 
     def _example_rows(self) -> Rows:
         return example_rows(self.observation_spec, self.state_spec, self.caller.bounded)

@@ -4,24 +4,37 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import keras
 
-from tfpolicies._core.layout import Layout, path_name
+from tfpolicies._core.layout import path_name
 from tfpolicies._system import compat
 from tfpolicies.networks import MLP, Recurrent
-from tfpolicies.policies.actor import ActorPolicy
-from tfpolicies.policies.constant import ConstantPolicy
-from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.uniform import UniformPolicy
+from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Path, Spec
+
+Policy: TypeAlias = keras.Layer  # The class itself imports this module.
 
 _COLUMNS = ("Part", "Shape", "What", "Trainable", "Frozen")
 _INDENT = "  "
 # Beyond these, one line counts the leaves of each kind, and then the kinds.
 _MOST_NAMED, _MOST_CHARACTERS = 4, 80
+
+
+class Network(NamedTuple):
+    """What a policy that is made of no others tells a summary.
+
+    Attributes:
+        trunk: Its encoder and torso, if it has any.
+        heads: By the index of each action leaf that has them, its head and then any other layers.
+        is_complete: Whether the policy reads no more of the observation than the trunk does.
+    """
+
+    trunk: Trunk | None = None
+    heads: Mapping[int, Sequence[keras.Layer]] = {}
+    is_complete: bool = False
 
 
 class _Part(NamedTuple):
@@ -56,64 +69,58 @@ def table(policy: Policy) -> list[str]:
 
 def one_line(policy: Policy) -> str:
     """Such as `image: ConvNet, direction: one-hot -> MLP(64, 64) -> Categorical`."""
-    if not isinstance(policy, ActorPolicy):
+    trunk, layers, _ = policy.traits().network
+    if trunk is None:
         inner = "; ".join(map(one_line, policy.sub_policies))
         return f"{type(policy).__name__}({inner})" if inner else type(policy).__name__
-    readings, paths = policy._trunk.encoder.readings(), _layout(policy, "observation").paths
-    inputs = {paths[index]: each.steps[-1] for index, each in readings.items()}
-    paths = _layout(policy, "action").paths
-    heads = {paths[part.index]: type(part.head).__name__ for part in policy._parts}
+    observed, acted = (policy.caller.spaces[name].paths for name in ("observation", "action"))
+    inputs = {observed[index]: each.steps[-1] for index, each in trunk.encoder.readings().items()}
+    heads = {acted[index]: type(head).__name__ for index, (head, *_) in layers.items()}
     for path, parents in policy.parent_paths.items():
         heads[path] += " given " + " and ".join(map(path_name, parents))
-    return " -> ".join([_listed(inputs), _layer_name(policy.torso), _listed(heads)])
+    return " -> ".join([_listed(inputs), _layer_name(trunk.torso), _listed(heads)])
 
 
 def _parts(policy: Policy) -> Iterator[_Part]:
     """From the observation to the action. Leaves that an inner policy shares are listed there."""
-    inner = policy.sub_policies
+    inner, network = policy.sub_policies, policy.traits().network
     if not any(each.observation_spec == policy.observation_spec for each in inner):
-        yield from _observations(policy)
-    if isinstance(policy, ActorPolicy):
-        sizes = policy._trunk.embedding_sizes.items()
+        yield from _observations(policy, network)
+    if (trunk := network.trunk) is not None:
+        sizes = trunk.embedding_sizes.items()
         shape = ", ".join(f"{key}: ({size},)" if key else f"({size},)" for key, size in sizes)
-        yield _Part("torso", shape, _layer_name(policy.torso), [policy.torso])
+        yield _Part("torso", shape, _layer_name(trunk.torso), [trunk.torso])
     for layer in compat.held_layers(policy):
         name = next((key for key, value in vars(policy).items() if value is layer), None)
-        if isinstance(layer, Policy):
+        if layer in inner:
             yield _Part((name or "policy").strip("_"), what=type(layer).__name__)
             yield from (part._replace(name=_INDENT + part.name) for part in _parts(layer))
-        elif not isinstance(policy, ActorPolicy):
+        elif trunk is None:
             yield _Part((name or "layer").strip("_"), "", _layer_name(layer), [layer])
     if not any(each.action_spec == policy.action_spec for each in inner):
-        yield from _actions(policy)
+        yield from _actions(policy, network)
 
 
-def _observations(policy: Policy) -> Iterator[_Part]:
-    layout = _layout(policy, "observation")
-    readings = policy._trunk.encoder.readings() if isinstance(policy, ActorPolicy) else {}
+def _observations(policy: Policy, network: Network) -> Iterator[_Part]:
+    layout = policy.caller.spaces["observation"]
+    readings = {} if network.trunk is None else network.trunk.encoder.readings()
     roles = {
         **dict.fromkeys(policy.mask_paths, "mask"),
         **dict.fromkeys(policy.bounds_paths, "bounds"),
     }
-    # What a user's own `forward` reads is unknown.
-    is_known = type(policy) in (ActorPolicy, ConstantPolicy, UniformPolicy)
     for index, (path, spec) in enumerate(zip(layout.paths, layout.specs, strict=True)):
         steps, layers = readings.get(index, ((), ()))
         words = [*([roles[path]] if path in roles else []), *steps]
-        what = ", ".join(words) or ("unused" if is_known else "")
+        what = ", ".join(words) or ("unused" if network.is_complete else "")
         yield _Part(layout.names[index], _shape(spec), what, layers)
 
 
-def _actions(policy: Policy) -> Iterator[_Part]:
-    layout, parents = _layout(policy, "action"), policy.parent_paths
-    parts = {each.index: each for each in policy._parts} if isinstance(policy, ActorPolicy) else {}
+def _actions(policy: Policy, network: Network) -> Iterator[_Part]:
+    layout, parents = policy.caller.spaces["action"], policy.parent_paths
     limits = {"masked": policy.mask_paths.values(), "bounded": policy.bounds_paths.values()}
     for index, (path, spec) in enumerate(zip(layout.paths, layout.specs, strict=True)):
-        words: list[str] = []
-        layers: list[keras.Layer] = []
-        if part := parts.get(index):
-            words.append(type(part.head).__name__)
-            layers = [part.head] if part.mixer is None else [part.head, part.mixer]
+        layers = network.heads.get(index, ())
+        words = [type(head).__name__ for head in layers[:1]]
         if path in parents:
             words.append("given " + " and ".join(map(path_name, parents[path])))
         words += [word for word, limited in limits.items() if path in limited]
@@ -121,14 +128,10 @@ def _actions(policy: Policy) -> Iterator[_Part]:
 
 
 def _state(policy: Policy) -> list[_Part]:
-    layout = _layout(policy, "state")
+    layout = policy.caller.spaces["state"]
     return [
         _Part(name, _shape(spec)) for name, spec in zip(layout.names, layout.specs, strict=True)
     ]
-
-
-def _layout(policy: Policy, name: str) -> Layout:
-    return policy.caller.spaces[name]
 
 
 def _shape(spec: Spec) -> str:

@@ -13,7 +13,7 @@ from tfpolicies._core.layers import register
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.policies.leafwise import LeafwisePolicy
+from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass
 from tfpolicies.specs import Key, Nest, Space, Spec
 
 
@@ -41,19 +41,20 @@ class UniformPolicy(LeafwisePolicy):
         super().__init__(observation_space, action_space, mask_key, **kwargs)
         for spec, name in zip(self._action.specs, self._action.names, strict=True):
             try:
-                _uniform(spec, None, 1)
+                _uniform(spec, None, Rows(tf.zeros([1])))
             except ValueError as error:
                 raise ValueError(f"{name}: there is no uniform distribution: {error}") from None
         self.set_specs(observation_space, action_space)
 
-    def _leaf_distributions(self, rows: Rows) -> tuple[list[Distribution | None], Nest]:
+    def forward(self, rows: Rows) -> tuple[Nest, Nest]:
         pairs = zip(self._action.specs, self._masks(rows.observation, rows.checks), strict=True)
-        return [_uniform(spec, mask, rows.size) for spec, mask in pairs], ()
+        return self._action.unflatten(_uniform(spec, mask, rows) for spec, mask in pairs), ()
 
 
-def _uniform(spec: Spec, mask: tf.Tensor | None, size: int | tf.Tensor) -> Distribution | None:
+def _uniform(spec: Spec, mask: tf.Tensor | None, rows: Rows) -> Distribution:
+    size = rows.size
     if not spec.size:
-        return None
+        return point_mass(np.zeros(0), spec, rows)
     if spec.is_continuous:
         return distributions.Beta(tf.ones([size, spec.size]), np.float32(1), spec=spec)
     logits = tf.zeros([size, *choices.exists(spec).shape])
