@@ -12,7 +12,6 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks, compat
 from tfpolicies.offline import clipping, scoring
 from tfpolicies.offline.importance import Estimator
-from tfpolicies.policies import probing
 from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay import logs as reading
@@ -129,7 +128,7 @@ def _require_propensities(policy: Policy) -> None:
         raise ValueError(
             "policy: no logged latent is exactly the mean. Judge it with mode='sample'."
         )
-    for leaf in probing.example_distribution(policy).leaves():
+    for leaf in policy.traits().example.leaves():
         if leaf.spec.size and leaf.spec.is_continuous and not leaf.noise_size:
             raise ValueError(
                 "policy: no logged action is exactly that of a Deterministic head. Judge it with "

@@ -31,7 +31,7 @@ def require_critic(critic: Critic, policy: Policy) -> None:
         raise ValueError(
             "critic: an ActionValue with memory cannot value actions that were not taken."
         )
-    if "latent" in policy.info_spec:
+    if policy.traits().has_latent:
         raise ValueError("critic: it does not see the latent, so it cannot serve a LatentPolicy.")
 
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, errors, models, tensors
-from tfpolicies._core.arguments import Arguments
+from tfpolicies._core import choices, models, validity
+from tfpolicies._core.calls import Unpacked
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.masks import DEFAULT_KEY, Masks
-from tfpolicies._core.rows import Rows, Unpacked
-from tfpolicies._system import compat
+from tfpolicies._core.rows import Rows
 from tfpolicies.bijectors import Bounds
 from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings, record
@@ -25,6 +23,14 @@ from tfpolicies.networks.normalizer import DEFAULT_CLIP, Normalize, read_options
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Path, Space, Spec, TensorLike
 from tfpolicies.values import functions
+
+
+class _Outputs(NamedTuple):
+    """What a critic computes for rows `[N, ...]`."""
+
+    values: tf.Tensor
+    embedding: tf.Tensor
+    state: Nest
 
 
 class Critic(models.Model):
@@ -61,36 +67,40 @@ class Critic(models.Model):
         saved_arguments(self).update(observation_space=observation.nest, torso=self._trunk.torso)
         if action.specs:
             saved_arguments(self).update(action_space=action.nest)
-        checker = Arguments(observation.nest, action.nest, self._trunk.state_spec, ())
         record(self)
-        models.set_arguments(self, checker)
+        self.set_layouts(observation.nest, action.nest, self._trunk.state_spec)
 
     def update_normalizer(self, observations: Nest) -> None:
         """Adds observations to the statistics that `normalize` keeps, if there are any."""
         self._trunk.feed(observations, lambda: has_moved(self))
 
-    def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
-        """The values of the rows, and the state after them."""
-        embedding, state = self._embed(given)
-        return self._dense(embedding)[:, 0], state
+    def _forward(self, rows: Rows, action: Nest) -> _Outputs:
+        outputs = self._linear(rows)
+        return outputs._replace(values=outputs.values[:, 0])
 
-    def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
-        return self._embed_rows(given.rows)
-
-    def _embed_rows(self, rows: Rows, extra: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
-        embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline, extra)
-        return embeddings[None], state
+    def _linear(self, rows: Rows, action: tf.Tensor | None = None) -> _Outputs:
+        """With the last layer's outputs `[N, outputs]` as the values. `action` is encoded."""
+        embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline, action)
+        return _Outputs(self._dense(embeddings[None]), embeddings[None], state)
 
     @no_autograph
     def _evaluate(
-        self, observations: Nest, sequence: bool, **given: Nest
+        self, observations: Nest, sequence: bool, second: str = "state", **given: Nest
     ) -> tuple[tf.Tensor, Nest]:
-        def evaluate(given: Unpacked) -> tuple[tf.Tensor, Nest]:
-            values, state = self._values(given)
-            return given.unflatten(given.mark_invalid(values)), state
+        """The values, and the last `"state"`, the `"states"` of all steps, or the `"embedding"`."""
 
-        call = models.arguments(self).read(observations, sequence, **given)
-        return models.run(self, sequence, evaluate, call)
+        def evaluate(given: Unpacked) -> tuple[tf.Tensor, Nest]:
+            rows = given.rows
+            if second == "states" and rows.timeline is not None:
+                rows = rows._replace(timeline=rows.timeline._replace(every_state=True))
+            values, embedding, state = self._forward(rows, given.arguments.get("action"))
+            values = given._replace(is_valid=given.checks.passed()).mark_invalid(values)
+            if second == "state":
+                return given.unflatten(values), state
+            return given.unflatten((values, embedding if second == "embedding" else state))
+
+        call = self.caller.read(observations, sequence, **given)
+        return self.caller.run((sequence, second), evaluate, call)
 
 
 class ObservationCritic(Critic):
@@ -180,19 +190,16 @@ class DiscreteActionValues(ObservationCritic):
 
     def pure_values(self, rows: Rows) -> tuple[tf.Tensor, tf.Tensor | None, Nest]:
         """For a policy's `forward`: the values `[N, K]`, the mask if any, and the next state."""
-        values, state = self._values_of(rows)
-        return values, self._masks(rows.observation)[0], state
+        values, _, state = self._linear(rows)
+        (mask,) = self._masks(rows.observation, rows.checks)
+        return _combined(values, mask) if self.dueling else values, mask, state
 
-    def _values(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
-        return self._values_of(given.rows)
-
-    def _values_of(self, rows: Rows) -> tuple[tf.Tensor, Nest]:
-        embedding, state = self._embed_rows(rows)
-        outputs = self._dense(embedding)
-        if self.dueling:
-            (mask,) = self._masks(rows.observation)
-            outputs = functions.dueling(outputs[:, 0], outputs[:, 1:], mask)
-        return outputs, state
+    def _forward(self, rows: Rows, action: Nest) -> _Outputs:
+        outputs = self._linear(rows)
+        if not self.dueling:
+            return outputs
+        (mask,) = self._masks(rows.observation, rows.checks)
+        return outputs._replace(values=_combined(outputs.values, mask))
 
 
 @register
@@ -257,59 +264,41 @@ class ActionValue(Critic):
         """`F`, the width of the torso's output."""
         return self._trunk.embedding_size(None, "critic")
 
-    @no_autograph
     def values_and_embeddings(
         self, observations: Nest, actions: Nest, state: Nest = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The values, and the torso's output `[..., F]` that they came from, for a second loss."""
+        return self._evaluate(observations, False, "embedding", action=actions, state=state)
 
-        def evaluate(given: Unpacked) -> tuple[tf.Tensor, tf.Tensor]:
-            embedding, _ = self._embed(given)
-            return given.unflatten((given.mark_invalid(self._dense(embedding)[:, 0]), embedding))
-
-        call = models.arguments(self).read(observations, action=actions, state=state)
-        return models.run(self, "embeddings", evaluate, call)
-
-    def _embed(self, given: Unpacked) -> tuple[tf.Tensor, Nest]:
-        layout = models.arguments(self).spaces["action"]
-        leaves, encoded, checks = layout.flatten(given.arguments["action"]), [], []
-        for spec, leaf, name in zip(layout.specs, leaves, layout.names, strict=True):
-            if spec.size:
-                encoded.append(_encode_action(spec, leaf))
-            if spec.size and not spec.is_continuous:
-                checks.append(_require_choices(spec, leaf, name))
-        embedding, state = self._embed_rows(given.rows, tf.concat(encoded, axis=-1))
-        for is_valid in checks if compat.under_xla() else ():
-            embedding = tensors.select(is_valid, embedding, tf.constant(np.nan))
-        return embedding, state
+    def _forward(self, rows: Rows, action: Nest) -> _Outputs:
+        layout = self.caller.spaces["action"]
+        leaves = zip(layout.flatten(action), layout.specs, layout.names, strict=True)
+        encoded = [_encode(leaf, spec, name, rows) for leaf, spec, name in leaves if spec.size]
+        outputs = self._linear(rows, tf.concat(encoded, axis=-1))
+        return outputs._replace(values=outputs.values[:, 0])
 
 
-@no_autograph
 def states_after(
     critic: Critic, observations: Nest, actions: Nest, state: Nest, valid: tf.Tensor
 ) -> Nest:
     """As `unroll`, but gives the state after each step, `[B, T, ...]`. `actions` may be `None`."""
-
-    def evaluate(given: Unpacked) -> Nest:
-        assert given.rows.timeline is not None
-        rows = given.rows._replace(timeline=given.rows.timeline._replace(every_state=True))
-        return given.unflatten(critic._embed(given._replace(rows=rows))[1])
-
-    given = {} if actions is None else {"action": actions}
-    call = models.arguments(critic).read(observations, True, state=state, valid=valid, **given)
-    return models.run(critic, "states", evaluate, call)
+    given = {"action": actions, "state": state, "valid": valid}
+    return critic._evaluate(observations, True, "states", **given)[1]
 
 
-def _require_choices(spec: Spec, action: tf.Tensor, name: str) -> tf.Tensor:
-    """Asserts that the choices are in the space, and returns for each row whether they are."""
+def _combined(outputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """A dueling critic's values, from its value in the first column and the advantages after it."""
+    value, advantages = outputs[:, 0], outputs[:, 1:]
+    legal = tf.ones_like(advantages, tf.bool) if mask is None else mask
+    return functions.combine_dueling(value, advantages, legal)
+
+
+def _encode(action: tf.Tensor, spec: Spec, name: str, rows: Rows) -> tf.Tensor:
+    """One leaf of an action as `[N, F]`. It refuses the rows whose choice is not in the space."""
+    if spec.is_continuous:
+        bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
+        return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width
     index = tf.reshape(choices.indices(action, spec), [-1, spec.size])
     is_valid = tf.reduce_all((index >= 0) & (index < choices.counts(spec).ravel()), axis=1)
-    errors.require(is_valid, f"{name}: expected values from {spec.low.min()} to {spec.high.max()}.")
-    return is_valid
-
-
-def _encode_action(spec: Spec, action: tf.Tensor) -> tf.Tensor:
-    if not spec.is_continuous:
-        return choices.one_hot(action, spec)
-    bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
-    return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width
+    validity.require_rows(rows.checks, is_valid, validity.expectation(name, spec))
+    return choices.one_hot(action, spec)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import errors
+from tfpolicies._core import validity
 from tfpolicies.distributions.distribution import as_parameters
 from tfpolicies.specs import Nest, TensorLike
 
@@ -24,7 +24,7 @@ def soft_value(
         mask: Optional `[..., K]`, nonzero where an action is legal.
     """
     q_values, temperature = as_parameters(q_values, temperature)
-    errors.require(temperature > 0, "temperature: expected positive numbers.")
+    validity.require(temperature > 0, "temperature: expected positive numbers.")
     legal = _legal(q_values, mask)
     # Masking before dividing would make the temperature's gradient NaN.
     scaled = tf.where(legal, q_values, tf.zeros_like(q_values)) / temperature[..., None]
@@ -41,7 +41,11 @@ def dueling(value: TensorLike, advantages: TensorLike, mask: TensorLike | None =
         mask: Optional `[..., K]`, nonzero where an action is legal.
     """
     value, advantages = as_parameters(value, advantages)
-    legal = _legal(advantages, mask)
+    return combine_dueling(value, advantages, _legal(advantages, mask))
+
+
+def combine_dueling(value: tf.Tensor, advantages: tf.Tensor, legal: tf.Tensor) -> tf.Tensor:
+    """`dueling` with no checks, for a bool mask of the advantages' shape."""
     total = tf.reduce_sum(tf.where(legal, advantages, tf.zeros_like(advantages)), axis=-1)
     mean = total / tf.reduce_sum(tf.cast(legal, total.dtype), axis=-1)
     return (value - mean)[..., None] + advantages
@@ -87,7 +91,6 @@ def _legal(values: tf.Tensor, mask: TensorLike | None) -> tf.Tensor:
     legal = tf.cast(mask, tf.bool)
     if legal.shape[-1:] != values.shape[-1:]:
         raise ValueError(f"mask: expected shape (..., {values.shape[-1]}), got {legal.shape}.")
-    errors.require(
-        tf.reduce_any(legal, -1), "mask: a row allows no action; each needs at least one."
-    )
+    message = "mask: a row allows no action; each needs at least one."
+    validity.require(tf.reduce_any(legal, -1), message)
     return legal & tf.ones_like(values, tf.bool)
