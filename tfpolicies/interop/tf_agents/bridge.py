@@ -1,8 +1,10 @@
-"""Calls a policy with TF-Agents' step types and states."""
+"""Calls a policy or a critic with TF-Agents' step types and states."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -10,13 +12,13 @@ import tree
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType
 
-from tfpolicies._core import action_bounds, masks, models, tensors
+from tfpolicies._core import action_bounds, masks, tensors
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.rows import valid_row
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.policies.probing import example_row
-from tfpolicies.specs import Nest, Spec, TensorLike
+from tfpolicies.specs import Nest, Path, Spec, TensorLike
 
 
 class Inputs(NamedTuple):
@@ -35,6 +37,63 @@ class Inputs(NamedTuple):
     sequence: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Checks a model's calls, and fills in what an episode's end may leave empty.
+
+    Drivers ask for an action after the end, when the masks or the bounds may allow none.
+
+    Attributes:
+        layout: The observation's; for a critic of actions, that of both.
+        is_stateful: Whether the model has a state.
+        masks: The paths of the masks.
+        bounded: The path of each leaf that holds bounds, and the spec of their action.
+    """
+
+    layout: Layout
+    is_stateful: bool
+    masks: Collection[Path]
+    bounded: Mapping[Path, Spec]
+
+    def __call__(
+        self, observation: Nest, step_type: TensorLike | None, state: Nest, idle: TensorLike = False
+    ) -> Inputs:
+        """`idle` marks rows, besides LAST steps, whose action nobody takes."""
+        leaves, batch_shape = tensors.read(self.layout, observation)
+        leaves, first = list(map(tf.convert_to_tensor, leaves)), None
+        if step_type is not None and not isinstance(step_type, tuple):
+            first = tf.equal(step_type, StepType.FIRST)
+            idle = tf.equal(step_type, StepType.LAST) | idle
+            for index, path in enumerate(self.layout.paths):
+                if path in self.masks or path in self.bounded:
+                    leaves[index] = self._filled(leaves[index], index, idle)
+        return Inputs(
+            self.layout.unflatten(leaves),
+            state if state is not None and tree.flatten(state) else None,
+            first if self.is_stateful else None,
+            self.is_stateful and len(batch_shape) == 2,
+        )
+
+    def example(self) -> Inputs:
+        """One valid row."""
+        return Inputs(valid_row(self.layout, self.bounded), None, None, sequence=False)
+
+    def _filled(self, leaf: tf.Tensor, index: int, idle: tf.Tensor) -> tf.Tensor:
+        """A mask or bounds that allow something in each idle row."""
+        spec, path = self.layout.specs[index], self.layout.paths[index]
+        rank = leaf.shape.rank - len(spec.shape)
+        if path in self.bounded:
+            pairs = action_bounds.read_pairs(leaf, spec, self.bounded[path])
+            has_room = tf.reduce_any(action_bounds.hold_a_value(pairs), axis=1)
+            has_room = tf.reshape(has_room, tf.shape(leaf)[:rank])
+            valid = tf.cast(self.layout.flatten(self.example().observation)[index][0], leaf.dtype)
+        else:
+            has_room = tf.reduce_any(tf.cast(leaf, tf.bool), list(range(rank, leaf.shape.rank)))
+            valid = tf.ones_like(leaf)
+        is_empty = (idle & ~has_room)[(..., *[None] * len(spec.shape))]
+        return tf.ensure_shape(tf.where(is_empty, valid, leaf), leaf.shape)
+
+
 class Bridge:
     """What the TF-Agents policy and network have in common.
 
@@ -44,38 +103,12 @@ class Bridge:
 
     def __init__(self, policy: Policy, action_spec: Nest) -> None:
         require_policy(policy, "policy")
-        self.policy = policy
-        self.observation = Layout(policy.observation_spec, "observation")
-        self.action = Layout(policy.action_spec, "action")
+        self.policy, caller = policy, policy.caller
+        self.observation, self.action = caller.spaces["observation"], caller.spaces["action"]
         self.action_spec = tensor_spec.from_spec(checked_spec(action_spec, self.action))
         self.state_spec = as_tensor_spec(policy.state_spec, "state")
-        self.stateful = bool(tree.flatten(self.state_spec))
-        self.mask_paths = policy.mask_paths
-        self._bounded = models.arguments(policy).bounded
-
-    def read(
-        self, observation: Nest, step_type: TensorLike | None, state: Nest, idle: TensorLike = False
-    ) -> Inputs:
-        """Checks a call. `idle` marks rows, besides LAST steps, whose action nobody takes."""
-        leaves, batch_shape = tensors.read(self.observation, observation)
-        first = None
-        if step_type is not None and not isinstance(step_type, tuple):
-            first = tf.equal(step_type, StepType.FIRST)
-            idle = tf.equal(step_type, StepType.LAST) | idle
-            leaves = [
-                fill_empty_mask(leaf, len(batch_shape), idle) if path in self.mask_paths else leaf
-                for leaf, path in zip(leaves, self.observation.paths, strict=True)
-            ]
-            for path, action in self._bounded.items():
-                index = self.observation.paths.index(path)
-                leaves[index] = self._fill_empty_bounds(leaves[index], index, action, idle)
-        given = state is not None and tree.flatten(state)
-        return Inputs(
-            self.observation.unflatten(map(tf.convert_to_tensor, leaves)),
-            state if given else None,
-            first if self.stateful else None,
-            self.stateful and len(batch_shape) == 2,
-        )
+        is_stateful = bool(caller.spaces["state"].specs)
+        self.read = Reader(self.observation, is_stateful, policy.mask_paths, caller.bounded)
 
     def split_mask(self, observation: Nest) -> tuple[Nest, tf.Tensor]:
         """The observation, and int32 `[..., K]` that is 1 for each legal action.
@@ -83,7 +116,7 @@ class Bridge:
         This is TF-Agents' `observation_and_action_constraint_splitter`, which its random and
         epsilon-greedy policies call. It can describe only an action that is one choice.
         """
-        if self._bounded:
+        if self.read.bounded:
             raise ValueError(
                 "TF-Agents draws random actions from the whole space, which would break the bounds "
                 "in the observation. Explore with the policy's own samples."
@@ -95,8 +128,8 @@ class Bridge:
                 "actions, use as_tf_policy(tfpolicies.UniformPolicy(...))."
             )
         leaves, batch_shape = tensors.read(self.observation, observation)
-        paths = self.observation.paths
-        found = [index for index, path in enumerate(paths) if self.mask_paths.get(path) == ()]
+        paths, masked = self.observation.paths, self.policy.mask_paths
+        found = [index for index, path in enumerate(paths) if masked.get(path) == ()]
         read = masks.reader(self.observation, found, spec, self.observation.names[found[0]])
         sizes = tensors.shape(leaves[0])[: len(batch_shape)]
         legal = read(tensors.rebatch(leaves, len(batch_shape), [math.prod(sizes)]))
@@ -108,28 +141,7 @@ class Bridge:
         if sequence:
             return self.policy.unroll(observation, state, first=first, info=info)
         distribution = self.policy.distribution(observation, state, first=first, info=info)
-        if not self.stateful:
+        if not self.read.is_stateful:
             return distribution, ()
         greedy = self.policy.act(observation, state, first=first, deterministic=True)
         return distribution, greedy.state
-
-    def _fill_empty_bounds(
-        self, bounds: TensorLike, index: int, action: Spec, idle: tf.Tensor
-    ) -> tf.Tensor:
-        """As `fill_empty_mask`, for the observation's leaf at `index`."""
-        bounds, spec = tf.convert_to_tensor(bounds), self.observation.specs[index]
-        has_room = action_bounds.hold_a_value(action_bounds.read_pairs(bounds, spec, action))
-        batch = tf.shape(bounds)[: bounds.shape.rank - len(spec.shape)]
-        empty = idle & ~tf.reshape(tf.reduce_any(has_room, axis=1), batch)
-        example = self.observation.flatten(example_row(self.policy).observation)[index]
-        valid = tf.cast(example[0], bounds.dtype)
-        filled = tf.where(empty[(..., *[None] * len(spec.shape))], valid, bounds)
-        return tf.ensure_shape(filled, bounds.shape)
-
-
-def fill_empty_mask(mask: TensorLike, batch_rank: int, idle: tf.Tensor) -> tf.Tensor:
-    """Drivers ask for an action after an episode's end, when there may be no legal one."""
-    mask = tf.convert_to_tensor(mask)
-    axes = list(range(batch_rank, mask.shape.rank))
-    empty = idle & ~tf.reduce_any(tf.cast(mask, tf.bool), axis=axes)
-    return tf.where(empty[(..., *[None] * len(axes))], tf.ones_like(mask), mask)

@@ -12,18 +12,16 @@ from tf_agents.distributions import utils as distribution_utils
 from tf_agents.networks import Network
 
 from tfpolicies import distributions
-from tfpolicies._core import tensors
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import clone
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
 from tfpolicies.interop.tf_agents.critic import CriticNetwork
-from tfpolicies.interop.tf_agents.shared_weights import ActivityLoss, SharedWeights
+from tfpolicies.interop.tf_agents.shared_weights import SharedWeights, refuse_constraints
 from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
-from tfpolicies.interop.tf_agents.tensor_specs import checked_spec, conform
+from tfpolicies.interop.tf_agents.tensor_specs import checked_spec
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import example_distribution, example_row
 from tfpolicies.specs import Nest
 
 
@@ -43,6 +41,7 @@ def as_actor_network(
         name: The network's name.
     """
     agent_checks.check_policy(policy)
+    refuse_constraints(policy, "policy")
     return ActorNetwork(Bridge(policy, action_spec), name)
 
 
@@ -70,7 +69,7 @@ def check_agent(agent: TFAgent) -> None:
             "as_critic_network."
         )
     if networks:
-        agent_checks.check_finished_agent(agent, networks[0].policy, networks[0].has_losses)
+        agent_checks.check_actor(agent, networks[0].policy, networks[0].has_losses)
     if critics:
         agent_checks.check_critic(agent, critics[0].critic, critics[0].has_losses)
 
@@ -79,10 +78,7 @@ class ActorNetwork(SharedWeights):
     """What `as_actor_network` returns."""
 
     def __init__(self, bridge: Bridge, name: str | None) -> None:
-        observation_spec = checked_spec(None, bridge.observation)
-        super().__init__(
-            bridge.policy, observation_spec, bridge.state_spec, name or "tfpolicies_actor"
-        )
+        super().__init__(bridge.policy, bridge.read, _run, name or "tfpolicies_actor")
         self._bridge = bridge
         self._recipes = [
             Recipe(functools.partial(_example, bridge.policy, index), spec.dtype)
@@ -91,9 +87,6 @@ class ActorNetwork(SharedWeights):
         self._returns_actions = all(
             isinstance(recipe.template, distributions.Deterministic) for recipe in self._recipes
         )
-        example = Inputs(example_row(bridge.policy).observation, None, None, sequence=False)
-        run = functools.partial(_run, bridge.policy)
-        self._activity = ActivityLoss(bridge.policy, run, example)
 
     @property
     def policy(self) -> Policy:
@@ -121,33 +114,13 @@ class ActorNetwork(SharedWeights):
                 "mask: our policies read the mask from the observation. Drop "
                 "observation_and_action_constraint_splitter and give the policy a mask_key."
             )
-        # Our reader takes any containers and dtypes, and its errors name the leaf.
-        leaves, _ = tensors.read(self._bridge.observation, inputs)
-        return super().__call__(conform(self.input_tensor_spec, leaves), *args, **kwargs)
+        return super().__call__(inputs, *args, **kwargs)
 
-    def call(
-        self,
-        inputs: Nest,
-        step_type: tf.Tensor | None = None,
-        network_state: Nest = (),
-        training: bool = False,
-    ) -> tuple[Nest, Nest]:
-        return self._forward(inputs, step_type, network_state)
-
-    @no_autograph
-    def _forward(
-        self, observation: Nest, step_type: tf.Tensor | None, state: Nest
-    ) -> tuple[Nest, Nest]:
-        inputs = self._bridge.read(observation, step_type, state)
+    def _outputs(self, inputs: Inputs) -> tuple[Nest, Nest]:
         distribution, state = self._bridge.distribution(inputs)
-        if self._activity.is_needed:
-            self.add_loss(self._activity.compute(inputs))
         leaves = list(map(StorableDistribution, self._recipes, distribution.leaves()))
         outputs = [leaf.mode() for leaf in leaves] if self._returns_actions else leaves
-        return (
-            tree.unflatten_as(self._bridge.action_spec, outputs),
-            conform(self._bridge.state_spec, state),
-        )
+        return tree.unflatten_as(self._bridge.action_spec, outputs), state
 
 
 def _run(policy: Policy, inputs: Inputs) -> None:
@@ -156,8 +129,8 @@ def _run(policy: Policy, inputs: Inputs) -> None:
 
 
 def _example(policy: Policy, index: int) -> Distribution:
-    """One action leaf's distribution for one valid row."""
-    return example_distribution(policy).leaves()[index]
+    """One action leaf's distribution for one valid row, under the weights as they are now."""
+    return policy.pure_distribution(policy.traits().example_rows)[0].leaves()[index]
 
 
 def _distribution_spec(recipe: Recipe) -> distribution_utils.DistributionSpecV2:

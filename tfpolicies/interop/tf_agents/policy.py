@@ -67,7 +67,7 @@ class _Policy(TFPolicy):
         name: str | None,
     ) -> None:
         info_spec = as_tensor_spec(bridge.policy.info_spec, "info") if emit_info else {}
-        masked = any(action is not None for action in bridge.mask_paths.values())
+        masked = any(action is not None for action in bridge.policy.mask_paths.values())
         restricted = masked or bridge.policy.bounds_paths
         super().__init__(
             time_step_spec,

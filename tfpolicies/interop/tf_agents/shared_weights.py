@@ -4,30 +4,44 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
 from tf_agents.networks import Network
 
-from tfpolicies._core import training
+from tfpolicies._core import tensors, training
+from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._core.models import Model
 from tfpolicies._system import compat
+from tfpolicies.interop.tf_agents.bridge import Inputs, Reader
+from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
 from tfpolicies.specs import Nest
 
 
 class SharedWeights(Network):
-    """A `Network` whose weights, and their regularisers, are those of a Keras 3 model."""
+    """A `Network` whose weights and losses are those of a Keras 3 model.
 
-    _activity: ActivityLoss
+    Args:
+        model: The policy or critic.
+        read: Checks its calls.
+        run: `run(model, inputs)` passes once through each of its layers.
+        name: The network's name.
+    """
 
-    def __init__(self, model: keras.Layer, input_spec: Nest, state_spec: Nest, name: str) -> None:
-        super().__init__(input_spec, state_spec, name)
+    def __init__(
+        self, model: Model, read: Reader, run: Callable[[Any, Inputs], object], name: str
+    ) -> None:
+        state_spec = as_tensor_spec(model.state_spec, "state")
+        super().__init__(checked_spec(None, read.layout), state_spec, name)
         # Checkpoints and SavedModels must track the variables alone, so a function hides the model.
-        self._model = lambda: model
+        self._model, self._read = lambda: model, read
         self._weights = tf_variables(model.variables)
         for variable in model.variables:
             if variable.regularizer is not None:
                 self.add_loss(functools.partial(_weight_loss, variable))
+        self._activity = _ActivityLoss(model, run, read.example())
         self.built = True
 
     @property
@@ -50,28 +64,59 @@ class SharedWeights(Network):
     def weights(self) -> list[tf.Variable]:
         return list(self._weights)
 
+    @no_autograph
+    def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> tuple[Nest, Nest]:
+        # Our reader takes any containers and dtypes, and its errors name the leaf.
+        leaves, _ = tensors.read(self._read.layout, inputs)
+        return super().__call__(conform(self.input_tensor_spec, leaves), *args, **kwargs)
 
-class ActivityLoss:
-    """The losses that a model's layers add, from a pass of its own if there are any.
+    def call(
+        self,
+        inputs: Nest,
+        step_type: tf.Tensor | None = None,
+        network_state: Nest = (),
+        training: bool = False,
+    ) -> tuple[Nest, Nest]:
+        return self._forward(inputs, step_type, network_state)
 
-    Args:
-        model: The policy or critic.
-        run: Calls it.
-        example: Valid arguments for `run`.
-    """
+    @no_autograph
+    def _forward(self, given: Nest, step_type: tf.Tensor | None, state: Nest) -> tuple[Nest, Nest]:
+        inputs = self._read(given, step_type, state)
+        if self._activity.is_needed:
+            self.add_loss(self._activity.compute(inputs))
+        outputs, state = self._outputs(inputs)
+        return outputs, conform(self.state_spec, state)
 
-    def __init__(self, model: keras.Layer, run: Callable[..., object], *example: Nest) -> None:
-        def total(*inputs: Nest) -> tf.Tensor:
+    def _outputs(self, inputs: Inputs) -> tuple[Nest, Nest]:
+        """What the network returns, and the next state."""
+        raise NotImplementedError
+
+
+class _ActivityLoss:
+    """The losses that a model's layers add, from a pass of its own if there are any."""
+
+    def __init__(self, model: Model, run: Callable[[Any, Inputs], object], example: Inputs) -> None:
+        def total(inputs: Inputs) -> tf.Tensor:
             with keras.StatelessScope(collect_losses=True) as scope:
-                run(*inputs)
+                run(model, inputs)
             return sum(scope.losses, tf.constant(0.0))
 
-        _refuse_training_mode(model, lambda: run(*example))
+        _refuse_training_mode(model, lambda: run(model, example))
         with training.training_pass() as losses:
-            run(*example)
+            run(model, example)
         self.is_needed = bool(losses)
         # Called eagerly, the model would replay a graph, which reports no losses.
         self.compute = tf.function(total, autograph=False, reduce_retracing=True)
+
+
+def refuse_constraints(model: Model, name: str) -> None:
+    """The optimisers of TF-Agents know nothing of Keras 3."""
+    for variable in model.trainable_variables:
+        if variable.constraint is not None:
+            raise ValueError(
+                f"{name}: {variable.path} has a Keras 3 constraint, which the optimisers of "
+                "TF-Agents would ignore."
+            )
 
 
 def _refuse_training_mode(model: keras.Layer, run: Callable[[], object]) -> None:
