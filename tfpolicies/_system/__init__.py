@@ -1,1 +1,1 @@
-"""Files, signals, imports, and the private names of other projects."""
+"""Files and their formats, forks, imports, and the private names of other projects."""

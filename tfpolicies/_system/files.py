@@ -45,7 +45,7 @@ def atomic_path(path: PathLike) -> Iterator[pathlib.Path]:
         raise IsADirectoryError(f"{given} is a directory; expected the name of a file.")
     # The suffix stays because Keras and Matplotlib choose the format by it.
     name = f"{PARTIAL}{uuid.uuid4().hex}{given.suffix}"
-    write = _poured if given.exists() and not given.is_file() else _renamed
+    write = _copied_into if given.exists() and not given.is_file() else _renamed
     with named_errors(given), write(given, name) as scratch:
         yield scratch
 
@@ -69,7 +69,7 @@ def _renamed(path: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
 
 
 @contextlib.contextmanager
-def _poured(device: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
+def _copied_into(device: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
     """For a pipe or a device, which a rename would destroy."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = pathlib.Path(folder, name)

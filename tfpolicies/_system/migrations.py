@@ -163,11 +163,11 @@ def run_options(algo: str, options: dict[str, Any], version: int) -> dict[str, A
 
 
 def checkpoint_record(algo: str, policy: Mapping[str, str]) -> dict[str, Any]:
-    """What a checkpoint of version 1 or 2 would record today, given its policy's makeup."""
+    """What a checkpoint of version 1 or 2 would record today, given its policy's configs."""
     defaults = _EARLIER_SETTINGS.get(algo, {}) | {"critic_torso": _EARLIER_CRITIC_TORSO}
     # The same lines give these arguments other values today.
-    makeup = {k: v for k, v in policy.items() if not re.search("/(normalize|encodings)(/|$)", k)}
-    return {"defaults": defaults, "makeup": makeup, "callbacks": {}}
+    configs = {k: v for k, v in policy.items() if not re.search("/(normalize|encodings)(/|$)", k)}
+    return {"defaults": defaults, "makeup": configs, "callbacks": {}}
 
 
 def stored_variables(

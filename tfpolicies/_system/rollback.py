@@ -1,7 +1,4 @@
-"""Takes back what a call did to an object, for when only the call's result is wanted.
-
-A copy would not do: environments hold simulators and connections, which cannot be copied.
-"""
+"""Takes back what a call did, for when only the call's result is wanted."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ import contextlib
 import copy
 import functools
 import operator
+import random
 import sys
 import types
 from collections.abc import Iterator
@@ -24,11 +22,25 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None)})
 
 
 @contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seeds Python's and NumPy's global generators, and on leaving puts back their states."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
 def undoing_changes(owner: object) -> Iterator[None]:
     """On leaving, puts back the attributes of `owner`, even those that were changed in place.
 
     It follows containers, inner environments and the objects of the owner's own packages, and
-    restores arrays and NumPy generators.
+    restores arrays and NumPy generators. A copy would not do: environments hold simulators and
+    connections, which cannot be copied.
     """
     saved = _save(owner)
     try:

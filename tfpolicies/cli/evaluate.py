@@ -14,7 +14,7 @@ from typing import Any
 
 import tfpolicies
 from tfpolicies._system import extras, files
-from tfpolicies._system.streams import tell
+from tfpolicies._system.notices import tell
 from tfpolicies._system.validation import validate
 from tfpolicies.cli import command, policy_source, recipe, score_file, task
 from tfpolicies.cli.command import SWITCH, UserError
@@ -50,25 +50,19 @@ def run(options: argparse.Namespace) -> None:
     how = {"seed": options.seed, "deterministic": not options.sample}
     with command.user_input():
         chosen = _task(task.given(options), its_run)
-        source = (
-            its_run.export
-            if path.is_dir() and its_run.export.is_dir()
-            else policy_source.find(path)
-        )
+        has_export = path.is_dir() and its_run.export.is_dir()
+        source = its_run.export if has_export else policy_source.find(path)
         if source.is_dir() and its_run.checkpoint.exists() and not its_run.is_published():
-            tell(
-                f"The run has trained on since its export; see also {its_run.checkpoint}.",
-                sys.stderr,
-            )
+            note = f"The run has trained on since its export; see also {its_run.checkpoint}."
+            tell(note, sys.stderr)
     video = its_run.path / "episode.gif" if options.video else None
     _evaluate(source, chosen, options.episodes, how, options.max_steps, video)
 
 
 def score_run(its_run: Run, source: pathlib.Path, episodes: int, steps: int) -> None:
     """Scores the run's export or policy file, and stores that as the score after `steps`."""
-    score_file.write(
-        its_run, steps, _evaluate(source, recipe.read_task(its_run.path), episodes, {})
-    )
+    played = _evaluate(source, recipe.read_task(its_run.path), episodes, {})
+    score_file.write(its_run, steps, played)
 
 
 def is_scored(its_run: Run, steps: int) -> bool:
@@ -85,10 +79,10 @@ def _evaluate(
     video: pathlib.Path | None = None,
 ) -> Any:
     """Prints the score, and returns the episodes."""
-    from tfpolicies.learners import recipes
+    from tfpolicies.learners import factory
 
     with command.user_input(), _actor(source, chosen) as policy:
-        masked = recipes.takes_mask(policy.observation_spec)
+        masked = factory.takes_mask(policy.observation_spec)
         make_env = functools.partial(task.make_env, chosen, masked=masked)
         # One environment at a time, which is all that some simulators allow.
         with contextlib.closing(make_env()) as env:
@@ -115,10 +109,10 @@ def _evaluate(
 
 def _task(given: dict[str, Any], its_run: Run) -> task.Task:
     """The run's own task, as the flags change it. Arguments and imports add to the run's."""
-    if not its_run.recipe.exists():
+    if not its_run.config.exists():
         if "env" not in given:
             raise UserError(
-                f"{its_run.path} has no {its_run.recipe.name}. For a run that was made in Python, "
+                f"{its_run.path} has no {its_run.config.name}. For a run that was made in Python, "
                 "pass --env."
             )
         return validate(task.Task, given)

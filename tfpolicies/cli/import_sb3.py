@@ -35,11 +35,8 @@ def run(options: argparse.Namespace) -> None:
     from tfpolicies.interop import sb3
 
     saved, export = Run(folder).policy, Run(folder).export
-    normalizer: Any = (
-        False
-        if options.normalizer and spellings.is_none(options.normalizer)
-        else options.normalizer
-    )
+    is_declined = options.normalizer and spellings.is_none(options.normalizer)
+    normalizer: Any = False if is_declined else options.normalizer
     with command.user_input():
         policy = sb3.load(options.model, normalizer, channels_first=options.channels_first)
         try:

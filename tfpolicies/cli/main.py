@@ -2,19 +2,25 @@
 
 import argparse
 import atexit
+import contextlib
 import difflib
+import faulthandler
 import gc
+import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import tfpolicies
-from tfpolicies._system import origins, streams
+from tfpolicies._system import notices, origins
 from tfpolicies._system.extras import ExtraMissing
-from tfpolicies.cli import check, compare, evaluate, export, import_sb3, quiet, serve, train
+from tfpolicies.cli import check, evaluate, export, import_sb3, serve, train
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.compare import command as compare
 
 COMMANDS = {
     "train": (train, "Train a policy on a Gymnasium environment, and export it."),
@@ -40,11 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs `tfpolicies` with the words after its name, and returns the exit status."""
     if argv is None:  # The process is ours.
         _collect_garbage_less_often()
+    # Otherwise TensorFlow claims all of a GPU's memory, even to evaluate beside a run.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     try:
-        with quiet.quiet_tensorflow():
+        with quiet_tensorflow():
             return _run_and_report(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
-        streams.tell("\nInterrupted.", sys.stderr)
+        notices.tell("\nInterrupted.", sys.stderr)
         return 130
     except SystemExit as stop:  # After --help; or after SIGTERM, once the checkpoint is written.
         if not isinstance(stop.code, int):
@@ -77,11 +85,42 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     options, unknown = known[""].parse_known_args(words)
     if unknown:
         parser, word = known[options.command], unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(
-            word, re.findall(r"--[\w-]+", parser.format_usage()), 1, 0.7
-        )
+        flags = re.findall(r"--[\w-]+", parser.format_usage())
+        close = difflib.get_close_matches(word, flags, 1, 0.7)
         parser.error(f"Unexpected {word}" + (f"; did you mean {close[0]}" if close else ""))
     return options
+
+
+@contextlib.contextmanager
+def quiet_tensorflow() -> Iterator[None]:
+    """Holds back what native code writes to descriptor 2, and shows it if the block raises.
+
+    `sys.stderr` still reaches the terminal: give it to any child process that should be heard.
+    A user who sets `TF_CPP_MIN_LOG_LEVEL` gets the logs as TensorFlow writes them.
+    """
+    original = sys.__stderr__
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or not original or sys.stderr is not original:
+        yield
+        return
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    # It would land in the progress bar, and concerns a release that pyproject.toml rules out.
+    warnings.filterwarnings("ignore", "ai-edge-litert support for Python 3.10", FutureWarning)
+    original.flush()
+    # Left open and in place afterwards, since logging handlers and progress bars keep hold of it.
+    terminal = os.fdopen(os.dup(2), "w", 1, original.encoding, "backslashreplace")
+    faulthandler.enable(terminal)  # Otherwise a native crash would say nothing.
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        sys.stderr = terminal
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            terminal.write(held.read().decode(errors="replace"))
+            raise
+        finally:
+            terminal.flush()
+            os.dup2(terminal.fileno(), 2)
 
 
 def _collect_garbage_less_often() -> None:
@@ -106,7 +145,7 @@ def _run_and_report(words: Sequence[str]) -> int:
         if isinstance(error, BrokenPipeError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
-        streams.tell(f"tfpolicies: {_one_line(error)}", sys.stderr)
+        notices.tell(f"tfpolicies: {_one_line(error)}", sys.stderr)
         return 2 if isinstance(error, _UsageError) else 1
     return 0
 

@@ -107,8 +107,8 @@ class ProcessTest(parameterized.TestCase):
     def test_native_logs_show_only_after_a_bug_or_on_request(self, ending, environment, shown):
         program = f"""
             import os, sys
-            from tfpolicies.cli import quiet
-            with quiet.quiet_tensorflow():
+            from tfpolicies.cli import main
+            with main.quiet_tensorflow():
                 os.write(2, b"native noise")
                 print("progress", file=sys.stderr)
                 {ending}

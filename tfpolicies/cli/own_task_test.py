@@ -192,8 +192,8 @@ class OwnTaskTest(parameterized.TestCase):
     def test_defaults_fit_the_task(self, algo, rollout_steps, *words):
         self.enter_context(mock.patch.object(train, "_learn"))
         self.train(*_ERRAND, "--env-arg=continuous=true", *words)
-        plan = recipe.read(self.out)
-        self.assertEqual((plan.algo, plan.options.rollout_steps), (algo, rollout_steps))
+        config = recipe.read(self.out)
+        self.assertEqual((config.algo, config.options.rollout_steps), (algo, rollout_steps))
 
     def test_sac_keeps_its_parts_and_its_updates_on_resume(self):
         words = ("--env-arg=continuous=true", "--set=hidden_sizes=4", "--set=xla=false")

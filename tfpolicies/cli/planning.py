@@ -10,7 +10,7 @@ import tfpolicies
 from tfpolicies._system.validation import validate
 from tfpolicies.cli import policy_source, recipe, task
 from tfpolicies.cli.command import UserError
-from tfpolicies.cli.recipe import Recipe
+from tfpolicies.cli.recipe import RunConfig
 from tfpolicies.runs.directory import Run
 
 if TYPE_CHECKING:
@@ -24,63 +24,64 @@ _FIXED_AT_START = (
 _ON_OR_OFF_FROM_START = ("weight_decay", "dynamics_cost", "normalize_rewards")
 
 
-def build(given: dict[str, Any], run: Run, closing: contextlib.ExitStack) -> tuple[Recipe, Learner]:
-    """The run's whole recipe, and its learner, whose environments `closing` will close.
+def build(
+    given: dict[str, Any], run: Run, closing: contextlib.ExitStack
+) -> tuple[RunConfig, Learner]:
+    """The run's whole config, and its learner, whose environments `closing` will close.
 
     Args:
-        given: The fields of a `Recipe` that the flags give.
-        run: Where a recipe may be stored.
+        given: The fields of a `RunConfig` that the flags give.
+        run: Where a config may be stored.
         closing: Takes the environments.
     """
-    is_new = not run.recipe.exists()
+    is_new = not run.config.exists()
     if is_new and "env" not in given:
         raise UserError("--env is required: a Gymnasium id, such as Pendulum-v1.")
     draft = {"algo": "ppo", "head": None, "seed": 0, **given}
-    plan = validate(Recipe, draft) if is_new else _resumed(given, run)
+    config = validate(RunConfig, draft) if is_new else _resumed(given, run)
 
     import keras
 
-    from tfpolicies.learners import recipes
+    from tfpolicies.learners import factory
 
-    keras.utils.set_random_seed(plan.seed)  # Also for an environment that uses global generators.
-    policy = (
-        None if plan.init is None else policy_source.first_policy(plan, None if is_new else run)
+    keras.utils.set_random_seed(config.seed)  # Also for an environment that uses global generators.
+    policy = policy_source.first_policy(config, None if is_new else run)
+    masked = policy is None or factory.takes_mask(policy.observation_spec)
+    envs = task.make_several(
+        config, config.options.num_envs, config.options.processes, masked, closing
     )
-    masked = policy is None or recipes.takes_mask(policy.observation_spec)
-    envs = task.make_several(plan, plan.options.num_envs, plan.options.processes, masked, closing)
-    algo, options = plan.algo, plan.for_library()
+    algo, options = config.algo, config.for_library()
     if is_new:  # As `learners.for_env` does.
-        chosen = recipe.for_library(plan.options) | ({"head": plan.head} if plan.head else {})
-        algo, options = recipes.choose(envs, algo if "algo" in given else None, policy, chosen)
-    learner = recipes.build(envs, algo, plan.seed, policy, options)
-    used = (
-        plan.options.model_dump(exclude={"hindsight"})
-        | dataclasses.asdict(learner.settings)
-        | options
-    )
+        chosen = config.options.for_library() | ({"head": config.head} if config.head else {})
+        algo, options = factory.choose(envs, algo if "algo" in given else None, policy, chosen)
+    learner = factory.build(envs, algo, config.seed, policy, options)
+    used = config.options.model_dump(exclude={"hindsight"})
+    used |= dataclasses.asdict(learner.settings) | options
     used |= {"decay_steps": None} if used["decay"] else {}  # It follows `steps`.
     del used["head"]
-    return plan.model_copy(update={"algo": algo}).with_options(used), learner
+    return config.model_copy(update={"algo": algo}).with_options(used), learner
 
 
 def callbacks(
-    plan: Recipe, policy: tfpolicies.Policy, closing: contextlib.ExitStack
+    config: RunConfig, policy: tfpolicies.Policy, closing: contextlib.ExitStack
 ) -> list[Evaluation]:
     """The evaluation, if the run has one, on an environment that `closing` will close."""
-    from tfpolicies.learners import Evaluation, recipes
+    from tfpolicies.learners import Evaluation, factory
 
-    options = plan.options
+    options = config.options
     if options.eval_every is None:
         if options.stop_at is not None:
             raise UserError("stop_at needs --eval-every. To drop it, pass --set stop_at=none.")
         return []
-    (env,) = task.make_several(plan, 1, False, recipes.takes_mask(policy.observation_spec), closing)
+    (env,) = task.make_several(
+        config, 1, False, factory.takes_mask(policy.observation_spec), closing
+    )
     return [Evaluation(env, options.eval_every, options.eval_episodes, options.stop_at)]
 
 
-def _resumed(given: dict[str, Any], run: Run) -> Recipe:
+def _resumed(given: dict[str, Any], run: Run) -> RunConfig:
     stored = recipe.read(run.path)
-    asked = validate(Recipe, stored.as_json() | given)
+    asked = validate(RunConfig, stored.as_json() | given)
     before, changes = stored.options.given(), asked.options.given()
     # Code may have moved since, so the imports may change.
     fixed = {name: getattr(asked, name) for name in given.keys() - {"options", "imports"}}
@@ -112,10 +113,10 @@ def _following(before: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any
     return following
 
 
-def _check_stored_settings(stored: Recipe, changes: dict[str, Any], run: Run) -> None:
+def _check_stored_settings(stored: RunConfig, changes: dict[str, Any], run: Run) -> None:
     """The learner would refuse a bad one too, but without saying which file it is in."""
-    from tfpolicies.learners import recipes, settings
+    from tfpolicies.learners import factory, settings
 
     kept = {k: v for k, v in (stored.options.model_extra or {}).items() if k not in changes}
     with recipe.blamed(run.path):
-        settings.read(recipes.LEARNERS[stored.algo].settings_type, kept)
+        settings.read(factory.LEARNERS[stored.algo].settings_type, kept)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import tfpolicies
 from tfpolicies.cli import recipe, task, user_code
 from tfpolicies.cli.command import UserError
+from tfpolicies.runs import archive
 from tfpolicies.runs.directory import Run
 
 
@@ -24,9 +25,9 @@ def find(path: pathlib.Path) -> pathlib.Path:
 def load(path: pathlib.Path, imports: Sequence[str] = ()) -> tfpolicies.Policy:
     """The policy in a policy file or a checkpoint. `imports` are the modules with its layers."""
     custom_objects = user_code.import_all(imports)
-    members, has_run = _members(path), Run(path.parent).recipe.is_file()
+    members, has_run = _members(path), Run(path.parent).config.is_file()
     try:
-        if "checkpoint.json" not in members:
+        if archive.INDEX not in members:
             return tfpolicies.load(path, custom_objects)
         if "policy.keras" not in members and has_run:
             # An older checkpoint holds only weights, and its run says what they belong to.
@@ -43,23 +44,25 @@ def load(path: pathlib.Path, imports: Sequence[str] = ()) -> tfpolicies.Policy:
 
 
 def _members(path: pathlib.Path) -> list[str]:
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return archive.namelist()
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as file:
+        return file.namelist()
     return []
 
 
 def _policy_of_run(directory: pathlib.Path) -> tfpolicies.Policy:
-    from tfpolicies.learners import recipes
+    from tfpolicies.learners import factory
 
-    plan = recipe.read(directory)
-    if plan.init is not None:
-        return first_policy(plan, Run(directory))
-    with contextlib.closing(task.make_env(plan)) as env:
+    config = recipe.read(directory)
+    if (policy := first_policy(config, Run(directory))) is not None:
+        return policy
+    with contextlib.closing(task.make_env(config)) as env:
         spaces = env.observation_space, env.action_space
-        return recipes.new_policy(*spaces, plan.algo, plan.for_library())
+        return factory.new_policy(*spaces, config.algo, config.for_library())
 
 
-def first_policy(plan: recipe.Recipe, run: Run | None) -> tfpolicies.Policy:
-    """The policy of `--init`: the stored run's own copy, if it has one."""
-    is_copied = run is not None and run.init.is_file()
-    return load(run.init if run and is_copied else find(pathlib.Path(str(plan.init))), plan.imports)
+def first_policy(config: recipe.RunConfig, run: Run | None) -> tfpolicies.Policy | None:
+    """The policy of `--init`, if that was given: the stored run's own copy, if it has one."""
+    if config.init is None:
+        return None
+    path = run.init if run and run.init.is_file() else find(pathlib.Path(config.init))
+    return load(path, config.imports)

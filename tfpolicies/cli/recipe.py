@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import BeforeValidator
 
-from tfpolicies._system import files, migrations
+from tfpolicies._system import files, formats, migrations
 from tfpolicies._system.validation import validate
-from tfpolicies.cli import spellings
+from tfpolicies.cli import command, spellings
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.task import Task
-from tfpolicies.runs.directory import RECIPE
+from tfpolicies.runs.directory import CONFIG
 
 FORMAT_VERSION = 2
 _LARGEST_SEED = 2**32 - 1
@@ -89,8 +89,12 @@ class Options(pydantic.BaseModel, extra="allow", frozen=True):
         """The options that were given, by name."""
         return self.model_dump(exclude_unset=True)
 
+    def for_library(self) -> dict[str, Any]:
+        """Those of them that describe the networks and the learner."""
+        return {name: x for name, x in self.given().items() if name not in _THE_COMMAND_S}
 
-class Recipe(Task, extra="forbid", frozen=True):
+
+class RunConfig(Task, extra="forbid", frozen=True):
     """What a run trains. A stored one has every option, so that later defaults cannot alter it.
 
     Attributes:
@@ -104,10 +108,10 @@ class Recipe(Task, extra="forbid", frozen=True):
     init: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
 
     def for_library(self) -> dict[str, Any]:
-        """The options of `recipes.build`."""
-        return for_library(self.options) | {"head": self.head}
+        """The options of `factory.build`."""
+        return self.options.for_library() | {"head": self.head}
 
-    def with_options(self, options: dict[str, Any]) -> Recipe:
+    def with_options(self, options: dict[str, Any]) -> RunConfig:
         return self.model_copy(update={"options": validate(Options, options)})
 
     def as_json(self) -> dict[str, Any]:
@@ -115,14 +119,9 @@ class Recipe(Task, extra="forbid", frozen=True):
         return self.model_dump(exclude_defaults=True) | {"options": self.options.given()}
 
     def write(self, directory: pathlib.Path) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **self.as_json()}, indent=2)
-        with files.atomic_path(directory / RECIPE) as scratch:
+        text = json.dumps({formats.VERSION_KEY: FORMAT_VERSION, **self.as_json()}, indent=2)
+        with files.atomic_path(directory / CONFIG) as scratch:
             scratch.write_text(text + "\n", encoding="utf-8")
-
-
-def for_library(options: Options) -> dict[str, Any]:
-    """Those of the given options that describe the networks and the learner."""
-    return {name: x for name, x in options.given().items() if name not in _THE_COMMAND_S}
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -139,16 +138,18 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         raise UserError(f"--set {error} See `tfpolicies train --help`.") from None
 
 
-def read(directory: pathlib.Path, whole: bool = True) -> Recipe:
-    """The run's recipe. If `whole`, no option may be missing: a guess could be another network."""
+def read(directory: pathlib.Path, whole: bool = True) -> RunConfig:
+    """The run's config. If `whole`, no option may be missing: a guess could be another network."""
     with blamed(directory):
         data, version = _load(directory)
-        plan = validate(Recipe, data)
-        plan = plan.with_options(migrations.run_options(plan.algo, plan.options.given(), version))
-        missing = Options.model_fields.keys() - plan.options.model_fields_set - {"hindsight"}
+        config = validate(RunConfig, data)
+        config = config.with_options(
+            migrations.run_options(config.algo, config.options.given(), version)
+        )
+        missing = Options.model_fields.keys() - config.options.model_fields_set - {"hindsight"}
         if whole and missing:
             raise ValueError(f"{min(missing)} is missing from the options.")
-        return plan
+        return config
 
 
 def read_task(directory: pathlib.Path) -> Task:
@@ -163,27 +164,23 @@ def blamed(directory: pathlib.Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        raise UserError(f"{directory / RECIPE}: {error}") from None
+        raise UserError(f"{directory / CONFIG}: {error}") from None
 
 
 def _load(directory: pathlib.Path) -> tuple[dict[str, Any], int]:
-    if not (directory / RECIPE).is_file():
-        raise UserError(f"{directory} is not a run of `tfpolicies train`: it has no {RECIPE}.")
-    return read_json(directory / RECIPE, FORMAT_VERSION)
+    if not (directory / CONFIG).is_file():
+        raise UserError(f"{directory} is not a run of `tfpolicies train`: it has no {CONFIG}.")
+    return read_json(directory / CONFIG, FORMAT_VERSION)
 
 
 def read_json(path: pathlib.Path, newest: int) -> tuple[dict[str, Any], int]:
     """A file's keys and values, and apart from them its format version, which may be `newest`."""
-    try:
+    with command.user_input(), formats.reading(path):
         data = json.loads(path.read_bytes(), object_pairs_hook=_each_once)
         if not isinstance(data, dict):
             raise ValueError("expected keys and values in braces")
-        version = spellings.whole(data.pop("format_version", 1))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged: {error}.") from None
-    if version > newest:
-        raise UserError(f"{path} has the newer format version {version}; upgrade tfpolicies.")
-    return data, version
+        stated = spellings.whole(data.pop(formats.VERSION_KEY, 1))
+        return data, formats.check_version(stated, newest, path)
 
 
 def _each_once(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+import tensorflow as tf
 from absl import logging
 from absl.testing import absltest, parameterized
 
@@ -207,6 +208,19 @@ class RunsTest(parameterized.TestCase):
             self.assertIn("--max-steps", err)
             self.assertIn("over 100 greedy", call("evaluate", self.out, "--max-steps=5")[1])
 
+    def test_the_first_line_names_the_device_whose_memory_grows_on_demand(self):
+        self.enter_context(mock.patch.object(train, "_learn"))
+        self.enter_context(mock.patch.dict(os.environ))
+        os.environ.pop("TF_FORCE_GPU_ALLOW_GROWTH", None)
+        visible = self.enter_context(mock.patch.object(tf.config, "get_visible_devices"))
+        details = {"device_name": "A100"}
+        self.enter_context(
+            mock.patch.object(tf.config.experimental, "get_device_details", return_value=details)
+        )
+        for visible.return_value, device in (([], "the CPU"), (["a GPU"], "the GPU (A100)")):
+            self.assertIn(f" | on {device} | ", self.train("--resume").splitlines()[0])
+        self.assertEqual(os.environ["TF_FORCE_GPU_ALLOW_GROWTH"], "true")
+
     def test_spellings_and_a_tilde(self):
         self.enter_context(mock.patch.dict(os.environ, HOME=str(self.folder)))
         self.enter_context(mock.patch.object(train, "_learn"))
@@ -214,11 +228,11 @@ class RunsTest(parameterized.TestCase):
         words += ["--set=activation=LeakyReLU", "--set=hidden_sizes=4 4", "--set=normalize=Yes"]
         self.train(*words, "--set=Decay-Steps=100k")
         self.train(*words, "--resume")
-        plan = recipe.read(self.out)
-        self.assertEqual((plan.algo, plan.head), ("ppo", "categorical"))
+        config = recipe.read(self.out)
+        self.assertEqual((config.algo, config.head), ("ppo", "categorical"))
         expected = dict(steps=1_500_000, activation="leaky_relu", hidden_sizes=[4, 4])
         expected.update(normalize=True, decay_steps=100_000)
-        self.assertEqual({name: plan.options.given()[name] for name in expected}, expected)
+        self.assertEqual({name: config.options.given()[name] for name in expected}, expected)
 
     @parameterized.parameters("gamma=0,99", "hidden_sizes=1,024", "gamma=nan")
     def test_an_unclear_value_is_refused_by_name(self, text):

@@ -31,7 +31,7 @@ class ScoreFileTest(parameterized.TestCase):
     @parameterized.parameters(
         ("", "is damaged"),
         ("[]", "in braces"),
-        ('{"format_version": 2}', "upgrade tfpolicies"),
+        ('{"format_version": 2}', "Upgrade tfpolicies"),
         ('{"steps": 1}', "episodes is missing"),
         ('{"steps": 1, "episodes": 1, "mean_return": "high"}', "mean_return: .*high"),
     )

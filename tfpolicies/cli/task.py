@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import pydantic
 
-from tfpolicies.cli import calls, user_code
+from tfpolicies.cli import spellings, user_code
 from tfpolicies.cli.command import UserError
 
 if TYPE_CHECKING:
@@ -35,24 +35,23 @@ class Task(pydantic.BaseModel, frozen=True):
     Attributes:
         env: A Gymnasium id, `module:Name-v0`, or `module:Class`.
         env_args: Keyword arguments for it.
-        wrappers: Texts for `calls.parse`, innermost first.
+        wrappers: Texts for `spellings.call`, innermost first.
         observation_keys: The parts of the observation to keep; empty for all.
         imports: Modules to import first.
     """
 
     env: Annotated[str, pydantic.BeforeValidator(_env_id)]
     env_args: Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: given or {})] = {}
-    wrappers: Annotated[list[str], pydantic.BeforeValidator(calls.checked)] = []
-    observation_keys: Annotated[list[str], pydantic.BeforeValidator(calls.names)] = []
-    imports: Annotated[list[str], pydantic.BeforeValidator(calls.names)] = []
+    wrappers: Annotated[list[str], pydantic.BeforeValidator(spellings.calls)] = []
+    observation_keys: Annotated[list[str], pydantic.BeforeValidator(spellings.names)] = []
+    imports: Annotated[list[str], pydantic.BeforeValidator(spellings.names)] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser, env_help: str = "") -> None:
     """The flags that `given` reads."""
     add = parser.add_argument
-    add(
-        "--env", help=f"A Gymnasium id, or for your own, module:Name-v0 or module:Class. {env_help}"
-    )
+    env = f"A Gymnasium id, or for your own, module:Name-v0 or module:Class. {env_help}"
+    add("--env", help=env)
     argument = "For the environment's constructor; may be repeated."
     add("--env-arg", dest="env_args", metavar="NAME=VALUE", action="append", help=argument)
     wrapper = (
@@ -69,11 +68,11 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
     """The fields of a `Task` that the command line gives, for it to check."""
     fields = {name: value for name in Task.model_fields if (value := getattr(options, name))}
     try:
-        return fields | (
-            {"env_args": calls.keyword_arguments(options.env_args)} if options.env_args else {}
-        )
+        if options.env_args:
+            fields["env_args"] = spellings.keyword_arguments(options.env_args)
     except ValueError as error:
         raise UserError(f"--env-arg: {error}.") from None
+    return fields
 
 
 def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.Env:
@@ -154,7 +153,7 @@ def _wrap(env: gymnasium.Env, text: str) -> gymnasium.Env:
 
     from tfpolicies.environments.gym_api import require_env
 
-    call = calls.parse(text)
+    call = spellings.call(text)
     module = call.module or "gymnasium.wrappers"
     try:
         wrapper = getattr(user_code.import_module(module), call.name, None)

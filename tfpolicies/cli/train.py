@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import tfpolicies
 from tfpolicies._system import files, origins
-from tfpolicies._system.streams import tell
+from tfpolicies._system.notices import tell
 from tfpolicies.cli import (
     command,
     evaluate,
@@ -30,7 +30,7 @@ from tfpolicies.cli import (
     task,
 )
 from tfpolicies.cli.command import SWITCH, UserError
-from tfpolicies.cli.recipe import Recipe
+from tfpolicies.cli.recipe import RunConfig
 from tfpolicies.runs.directory import Run
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ decay, eval_episodes, or stop_at (an evaluation's score that ends the run)."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those that `run.json` keeps stay text here, for `Recipe` to check."""
+    """Those that `run.json` keeps stay text here, for `RunConfig` to check."""
     task.add_arguments(parser)
     add = parser.add_argument
     add("--out", metavar="DIR", type=files.expand, required=True, help="The run's directory.")
@@ -55,20 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", help="Environment steps in all. Default: the task's preset, else 100,000.")
     add("--num-envs", help="Environments on each worker. Default: 1.")
     add("--processes", action=SWITCH, help="Give each a process, which pays for slow simulators.")
-    add(
-        "--eval-every",
-        help="Score the policy this often, in steps, and keep the best as best.keras.",
-    )
+    add("--eval-every", help="Score the policy this often, in steps; the best is best.keras.")
     add("--seed", help="Seeds everything. Default: 0.")
     add("--set", action="append", default=[], help=_SET)
     add("--resume", action=SWITCH, help="Go on from DIR's last checkpoint, if any.")
     add("--episodes", type=command.whole(0), default=100, help="To score the export. Default: 100.")
-    add(
-        "--checkpoint-seconds",
-        type=command.spelled(spellings.seconds),
-        default=60.0,
-        help="Default: 60.",
-    )
+    seconds = command.spelled(spellings.seconds)
+    add("--checkpoint-seconds", type=seconds, default=60.0, help="Default: 60.")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -81,26 +74,26 @@ def run(options: argparse.Namespace) -> None:
             holding.enter_context(this_run.held())
         with command.user_input():
             with strategy.scope() if strategy else contextlib.nullcontext():
-                plan, learner = planning.build(_given(options), this_run, environments)
-            callbacks = planning.callbacks(plan, learner.policy, environments)
+                config, learner = planning.build(_given(options), this_run, environments)
+            callbacks = planning.callbacks(config, learner.policy, environments)
             if is_chief:
                 holding.enter_context(this_run.held())
                 _require_usable(this_run, options.resume)  # Another may have ended meanwhile.
             if this_run.checkpoint.exists():
                 learner.restore(this_run.checkpoint)
-            elif is_chief and plan.init is not None:
+            elif is_chief and config.init is not None:
                 tfpolicies.save(learner.policy, this_run.init)
         if is_chief:
-            plan.write(this_run.path)
-            tell(_announcement(learner, plan, this_run))
-        _learn(learner, plan, this_run, callbacks, options.checkpoint_seconds)
+            config.write(this_run.path)
+            tell(_announcement(learner, config, this_run))
+        _learn(learner, config, this_run, callbacks, options.checkpoint_seconds)
         environments.close()
         if is_chief:
-            _publish(learner, plan, this_run, options.episodes)
+            _publish(learner, config, this_run, options.episodes)
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:
-    """The fields of a `Recipe` that the command line gives."""
+    """The fields of a `RunConfig` that the command line gives."""
     present = {name: value for name, value in vars(options).items() if value is not None}
     given = {name: present[name] for name in present.keys() & {"algo", "head", "seed"}}
     given |= {"init": str(files.expand(options.init))} if options.init else {}
@@ -136,37 +129,50 @@ def _strategy() -> tuple[tf.distribute.Strategy | None, bool]:
     return strategy, strategy.extended.should_checkpoint
 
 
-def _announcement(learner: Learner, plan: Recipe, this_run: Run) -> str:
+def _announcement(learner: Learner, config: RunConfig, this_run: Run) -> str:
     from tfpolicies.policies import summary
 
     settings, cluster = vars(learner.settings), json.loads(os.environ.get("TF_CONFIG") or "{}")
     workers = sum(len(cluster.get("cluster", {}).get(each, ())) for each in ("chief", "worker"))
-    rollout = settings["rollout_steps"] * plan.options.num_envs * max(workers, 1)
-    last = learner.steps + rollout * math.ceil(max(plan.options.steps - learner.steps, 0) / rollout)
+    rollout = settings["rollout_steps"] * config.options.num_envs * max(workers, 1)
+    last = learner.steps + rollout * math.ceil(
+        max(config.options.steps - learner.steps, 0) / rollout
+    )
     start = f", from step {learner.steps:,}" if learner.steps else ""
     if this_run.table.exists() and not this_run.checkpoint.exists():
         start = ", from the start: there is no checkpoint to go on from"
-    warmup = settings.get("critic_warmup", 0)
+    warmup, is_incremental = settings.get("critic_warmup", 0), settings["incremental_checkpoints"]
     parts = {
-        f"{plan.algo.upper()} on {plan.env} for {last:,} steps{start}": True,
+        f"{config.algo.upper()} on {config.env} for {last:,} steps{start}": True,
+        f"on {_device()}": True,
         summary.one_line(learner.policy): True,
-        f"from {plan.init}": plan.init,
+        f"from {config.init}": config.init,
         f"with {warmup:,} steps for the critics alone": warmup,
         "with hindsight": settings.get("hindsight"),
         "the learning rate decays": settings["decay_steps"],
-        f"the pool's rows go to {this_run.checkpoint.name}.rows": settings[
-            "incremental_checkpoints"
-        ],
+        f"the pool's rows go to {this_run.checkpoint.name}.rows": is_incremental,
     }
     return " | ".join(text for text, applies in parts.items() if applies)
 
 
+def _device() -> str:
+    """Without CUDA's libraries TensorFlow falls back to the CPU, and says so only in its logs."""
+    import tensorflow as tf
+
+    from tfpolicies.learners import defaults
+
+    if not (gpus := defaults.gpus()):
+        return "the CPU"
+    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name")
+    return f"the GPU ({name})" if name else "the GPU"
+
+
 def _learn(
-    learner: Learner, plan: Recipe, this_run: Run, callbacks: list[Evaluation], seconds: float
+    learner: Learner, config: RunConfig, this_run: Run, callbacks: list[Evaluation], seconds: float
 ) -> None:
     import tensorflow as tf
 
-    steps = max(plan.options.steps - learner.steps, 0)
+    steps = max(config.options.steps - learner.steps, 0)
     resume = "Pass --resume to go on from the last checkpoint."
     try:
         with command.user_input():
@@ -183,14 +189,14 @@ def _learn(
             raise UserError(f"Lost a worker: {error.message.splitlines()[0]} {resume}") from None
         raise
     settings = vars(learner.settings)
-    if learner.steps < plan.options.steps:
-        tell(f"Reached stop_at, {plan.options.stop_at:g}, by step {learner.steps:,}.")
+    if learner.steps < config.options.steps:
+        tell(f"Reached stop_at, {config.options.stop_at:g}, by step {learner.steps:,}.")
     elif learner.steps <= max(settings.get("learning_starts", 0), settings.get("critic_warmup", 0)):
         advice = "these steps only warmed up the learner. Pass --resume with more --steps."
         tell(f"The policy has not changed: {advice}", sys.stderr)
 
 
-def _publish(learner: Learner, plan: Recipe, this_run: Run, episodes: int) -> None:
+def _publish(learner: Learner, config: RunConfig, this_run: Run, episodes: int) -> None:
     if this_run.is_published() and any(this_run.export.glob("*/saved_model.pb")):
         # A new version would replace whichever the user has exported since, such as the best.
         tell(f"Nothing was trained, so {this_run.export} gets no new version.")
@@ -199,7 +205,7 @@ def _publish(learner: Learner, plan: Recipe, this_run: Run, episodes: int) -> No
     else:
         with command.user_input(), files.named_errors(this_run.export):
             # From the file: that tests it, and leaves any strategy behind.
-            stored = policy_source.load(this_run.checkpoint, plan.imports)
+            stored = policy_source.load(this_run.checkpoint, config.imports)
             exported, scored = tfpolicies.export(stored, this_run.export), this_run.export
             tfpolicies.save(learner.policy, this_run.policy)  # Last, so it shows that all was done.
         tell(f"Saved {this_run.policy} and exported {exported}")

@@ -4,18 +4,17 @@ from tfpolicies._core.layers import clone
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.mask_wrapper import ActionMaskWrapper
 from tfpolicies.learners.checkpoint import load_policy
-from tfpolicies.learners.cloning import Cloning
+from tfpolicies.learners.cloning.learner import Cloning
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.evaluation import evaluate, play_episodes
+from tfpolicies.learners.evaluation import Evaluation, evaluate, play_episodes
+from tfpolicies.learners.factory import for_env
 from tfpolicies.learners.formulas import clipped_objective, generalized_advantages, polyak_update
 from tfpolicies.learners.learner import Learner
+from tfpolicies.learners.on_policy.ppo import PPO
+from tfpolicies.learners.on_policy.trpo import TRPO
 from tfpolicies.learners.optimizer import Optimizer
-from tfpolicies.learners.ppo import PPO
-from tfpolicies.learners.recipes import for_env
 from tfpolicies.learners.sac.learner import SAC
-from tfpolicies.learners.scoring import Evaluation
 from tfpolicies.learners.settings import Settings
-from tfpolicies.learners.trpo import TRPO
 
 __all__ = [
     "PPO",

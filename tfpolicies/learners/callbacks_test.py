@@ -17,7 +17,8 @@ from hypothesis import strategies
 import tfpolicies
 from tfpolicies import learners, networks
 from tfpolicies.environments import adapters, infos
-from tfpolicies.learners import checkpoint, scoring
+from tfpolicies.learners import checkpoint
+from tfpolicies.learners import evaluation as evaluating
 from tfpolicies.runs import curve
 from tfpolicies.testing import CountingEnv
 
@@ -275,7 +276,9 @@ class EvaluationTest(Case):
             learner.restore(self.checkpoint)
             random.seed(1)
             np.random.seed(1)
-            with mock.patch.object(scoring, "TrainingActor", wraps=scoring.TrainingActor) as new:
+            with mock.patch.object(
+                evaluating, "TrainingActor", wraps=evaluating.TrainingActor
+            ) as new:
                 results.append(learner.learn(48, callbacks=callbacks).policy.get_weights())
         np.testing.assert_equal(*results)
         self.assertEqual((new.call_count, len(learner.history)), (1, 3))

@@ -17,8 +17,8 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-from tfpolicies._system import files, migrations
-from tfpolicies.learners import makeup, tracking
+from tfpolicies._system import files, formats, migrations
+from tfpolicies.learners import parts
 from tfpolicies.policies import saving
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay import storage
@@ -53,9 +53,9 @@ def write(
             segments.update(each.name for each in notes.get("segments", ()))
             return {"__pool__": name, **notes}
 
-        index = json.dumps({"format_version": archive.FORMAT_VERSION, **state}, default=store)
+        index = json.dumps({formats.VERSION_KEY: archive.FORMAT_VERSION, **state}, default=store)
         file.writestr(archive.INDEX, index)
-        if policy is not None and makeup.config_of(policy) is not None:
+        if policy is not None and parts.config_of(policy) is not None:
             _add_policy(file, policy, scratch.parent)
     storage.remove_segments(folder, but=segments)
 
@@ -67,16 +67,17 @@ def read(path: files.PathLike) -> dict[str, Any]:
         FileNotFoundError: There is no such file.
         ValueError: It is damaged, or from a newer release.
     """
-    with archive.opened(files.expand(path)) as (file, index):
-        return json.loads(index, object_hook=lambda entry: _fetch(file, entry))
+    with archive.opened(files.expand(path)) as (file, _):
+        return json.loads(file.read(archive.INDEX), object_hook=lambda entry: _fetch(file, entry))
 
 
-def policy_config(path: pathlib.Path) -> Any:
-    """The config of the policy file in a checkpoint; `None` if it holds only the weights."""
+def policy_configs(path: pathlib.Path) -> parts.Configs:
+    """Those of the policy file in a checkpoint; none if it holds only the weights."""
     with archive.opened(path) as (file, _):
         if _POLICY not in file.namelist():
-            return None
-        return json.loads(zipfile.ZipFile(io.BytesIO(file.read(_POLICY))).read("config.json"))
+            return {}
+        config = json.loads(zipfile.ZipFile(io.BytesIO(file.read(_POLICY))).read("config.json"))
+    return dict(parts.entries(config, "policy"))
 
 
 def load_policy(
@@ -104,9 +105,9 @@ def load_policy(
         return _rebuild_policy(path, custom_objects)
     require_policy(policy, "policy")
     with archive.opened(path) as (_, index):
-        version = json.loads(index)["format_version"]
+        version = index[formats.VERSION_KEY]
     stored = {"policy": archive.policy_weights(path)}
-    tracking.assign({"policy": policy.weights}, stored, str(path), version)
+    parts.assign({"policy": policy.weights}, stored, str(path), version)
     migrations.after_checkpoint(policy, version)
     return policy
 

@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners, networks
-from tfpolicies.learners import makeup
+from tfpolicies.learners import parts
 from tfpolicies.learners.checkpoint import load_policy
 
 ENV = gymnasium.make("Pendulum-v1")
@@ -113,7 +113,7 @@ class LoadPolicyTest(absltest.TestCase):
         self.assert_same(load_policy(self.path), policy)
 
 
-class MakeupTest(parameterized.TestCase):
+class ConfigsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.path = pathlib.Path(
@@ -149,19 +149,19 @@ class MakeupTest(parameterized.TestCase):
         self.assertRaisesRegex(ValueError, "does not fit the later", second.restore, self.path)
 
 
-class NestedMakeupTest(absltest.TestCase):
-    def test_the_same_lines_give_the_same_makeup_however_the_parts_are_nested(self):
+class NestedConfigsTest(absltest.TestCase):
+    def test_the_same_lines_give_the_same_configs_however_the_parts_are_nested(self):
         def build(scale="global"):
             box = gymnasium.spaces.Box(-1, 1, (1,))
             head = {"a": tfpolicies.heads.Gaussian(scale=scale), "b": (None, None)}
-            parts = {("x", 0): keras.layers.Dense(2)}
+            layers = {("x", 0): keras.layers.Dense(2)}
             policy = tfpolicies.ActorPolicy(
-                {"x": (box, box)}, {"a": box, "b": (box, box)}, head=head, preprocessors=parts
+                {"x": (box, box)}, {"a": box, "b": (box, box)}, head=head, preprocessors=layers
             )
-            return makeup.of({"policy": [policy]})
+            return parts.configs(learners.Learner(policy))
 
         self.assertEqual(build(), build())
-        self.assertRaises(ValueError, makeup.require_same, build(), build("predicted"), "It")
+        self.assertRaises(ValueError, parts.require_same_configs, build(), build("predicted"), "It")
 
 
 if __name__ == "__main__":

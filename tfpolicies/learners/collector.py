@@ -14,17 +14,14 @@ from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, infos
-from tfpolicies.environments.statistics import Statistics, warn_lost
+from tfpolicies.environments.statistics import Statistics, layers, warn_lost
 from tfpolicies.policies.policy import Policy
+from tfpolicies.runs.loop import Diverged
 from tfpolicies.runtimes.compiled import TrainingActor
 from tfpolicies.specs import Nest, Spec
 
 GeneratorSeed: TypeAlias = "int | Sequence[int] | np.random.Generator | None"
 _logger = logging.getLogger(__name__)
-
-
-class Diverged(FloatingPointError):
-    """The fault lies with the weights, and not with the environment, so they must not be saved."""
 
 
 class Collector:
@@ -205,6 +202,17 @@ def _explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:
     require_finite(observation, "observation")
     policy.act(observation)
     raise Diverged("The policy's log-prob is not finite: its weights have diverged.")
+
+
+def env_id(env: object) -> str | None:
+    """The id under which the environment, or the first of several, was made."""
+    specs = (getattr(getattr(x, "unwrapped", x), "spec", None) for x in layers(env))
+    return next(filter(None, (getattr(spec, "id", None) for spec in specs)), None)
+
+
+def env_name(env: object) -> str:
+    """Its id, or else the name of its class."""
+    return env_id(env) or type([*layers(env)][-1]).__name__
 
 
 def require_finite(values: Nest, name: str) -> None:

@@ -3,7 +3,7 @@ import tensorflow as tf
 import tree
 from absl.testing import absltest, parameterized
 
-from tfpolicies.learners.compiled_update import CompiledUpdate
+from tfpolicies.learners.replicas import CompiledUpdate
 
 
 class CompiledUpdateTest(parameterized.TestCase):

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import tensorflow as tf
 import tree
 
 from tfpolicies._system import compat
-from tfpolicies.learners import compatibility
-from tfpolicies.networks import trained
+from tfpolicies.networks import encodings, trained
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.q_policy import QPolicy
-from tfpolicies.specs import Nest
+from tfpolicies.specs import Nest, Spec
 
 Defaults = dict[str, Any]
 
@@ -77,10 +77,36 @@ class Traits(NamedTuple):
             num_envs,
             dimensions=_dimensions(actions),
             has_choices=not all(spec.is_continuous for spec in actions),
-            has_pictures=compatibility.has_pictures(policy.observation_spec),
+            has_pictures=has_pictures(policy.observation_spec),
             is_trained=trained.is_trained(policy),
             has_q_values=any(isinstance(each, QPolicy) for each in compat.all_layers(policy)),
         )
+
+
+def gpus() -> list[tf.config.PhysicalDevice]:
+    """Those that TensorFlow may use. It trains on the first."""
+    return tf.config.get_visible_devices("GPU")
+
+
+def suits_xla(policy: Policy, is_small: bool = True) -> bool:
+    """Whether to compile updates with XLA.
+
+    On a CPU it saves the overhead of small operations, and runs convolutions slowly. On a GPU,
+    TensorFlow without it has no kernel to gather uint8, and picks each minibatch on the host.
+    """
+    has_grids = any(map(is_large_grid, tree.flatten(policy.observation_spec)))
+    return bool(gpus()) or (is_small and not has_grids)
+
+
+def is_large_grid(spec: Spec) -> bool:
+    """Whether the leaf is a picture, or as large as a small one."""
+    return spec.kind == "box" and len(spec.shape) > 1 and spec.size > 256
+
+
+def has_pictures(observed: Nest) -> bool:
+    """Whether a policy would, by default, put any of the observation through a `ConvNet`."""
+    chosen = (encodings.choose(spec, "auto", normalize=True) for spec in tree.flatten(observed))
+    return "image" in chosen
 
 
 def has_many_dimensions(actions: Nest) -> bool:

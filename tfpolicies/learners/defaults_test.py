@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, testing
-from tfpolicies.learners import defaults, presets, recipes, scaling
+from tfpolicies.learners import defaults, factory, presets, scaling
 from tools import suite
 
 FRESH = defaults.Traits(1, dimensions=2, has_choices=False, has_pictures=False, is_trained=False)
@@ -101,8 +101,8 @@ class RulesTest(parameterized.TestCase):
 
     def test_every_preset_has_valid_settings(self):
         for (algo, _), preset in presets._TASKS.items():
-            own = preset.keys() - {"steps", *recipes._NETWORK_OPTIONS}
-            settings = recipes.LEARNERS[algo].settings_type(**{name: preset[name] for name in own})
+            own = preset.keys() - {"steps", *factory._NETWORK_OPTIONS}
+            settings = factory.LEARNERS[algo].settings_type(**{name: preset[name] for name in own})
             self.assertEqual(
                 {name: getattr(settings, name) for name in own}, {x: preset[x] for x in own}
             )
@@ -220,7 +220,7 @@ class ForEnvTest(parameterized.TestCase):
         (testing.BitFlipEnv, {"epochs": 2}, "ppo"),
     )
     def test_the_algorithm(self, make_env, given, algo):
-        self.assertEqual(recipes.choose(make_env(), None, None, given)[0], algo)
+        self.assertEqual(factory.choose(make_env(), None, None, given)[0], algo)
 
     def test_a_preset_is_shared_among_the_environments_and_yields_to_settings(self):
         envs = [gymnasium.make("CartPole-v1") for _ in range(4)]
@@ -251,8 +251,8 @@ class ForEnvTest(parameterized.TestCase):
     def test_pictures_get_ppo_on_a_cpu_and_incremental_checkpoints_under_sac(self):
         env = Pricing()
         env.observation_space = spaces.Box(0, 255, (36, 36, 3))
-        self.assertEqual(recipes.choose(env, None, None, {})[0], "ppo")
-        self.assertTrue(recipes.choose(env, "sac", None, {})[1]["incremental_checkpoints"])
+        self.assertEqual(factory.choose(env, None, None, {})[0], "ppo")
+        self.assertTrue(factory.choose(env, "sac", None, {})[1]["incremental_checkpoints"])
 
     @parameterized.parameters(
         (dict(algo="dqn"), "algo: expected one of"),

@@ -16,9 +16,8 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners, networks, values
-from tfpolicies._system import signals
 from tfpolicies.learners import checkpoint
-from tfpolicies.runs import curve, table
+from tfpolicies.runs import curve, log, signals
 from tfpolicies.testing import CountingEnv
 
 
@@ -217,7 +216,7 @@ class LoopTest(parameterized.TestCase):
 
     def test_a_full_disk_is_named_and_tears_no_line(self):
         rows = [{"steps": 1000}]
-        written = table.Table(self.table, rows, ["steps"])
+        written = log.Table(self.table, rows, ["steps"])
         rows.append({"steps": 2000})
         before, limits = self.table.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
         with self.assertRaises(OSError) as caught:

@@ -11,7 +11,9 @@ import tensorflow as tf
 from tfpolicies._core import configs, training
 from tfpolicies._core.layers import tf_variables
 from tfpolicies.learners import replicas
+from tfpolicies.learners.settings import Settings
 
+_LOWEST_RATE = 0.01  # As a share of the first.
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 OptimizerLike: TypeAlias = "keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule"
 
@@ -132,8 +134,10 @@ class OptimizerFactory:
                 setattr(given, name, self._attributes[name])
         return Optimizer(given, variables)
 
-    def set_rate(self, rate: float) -> None:
-        """Sets the learning rate of the default optimizers."""
+    def set_rate(self, settings: Settings, steps: int) -> None:
+        """Gives the default optimizers the learning rate for after so many steps."""
+        done = steps / settings.decay_steps if settings.decay_steps else 0.0
+        rate = settings.learning_rate * max(1.0 - done, _LOWEST_RATE)
         if rate != self._last_rate:
             self._rate.assign(rate)
             self._last_rate = rate

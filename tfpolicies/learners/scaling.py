@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._system import migrations
-from tfpolicies.learners import compatibility, replicas
+from tfpolicies._system import compat, migrations
+from tfpolicies.learners import replicas
 from tfpolicies.networks import trained
+from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.values.critics import Critic
@@ -26,6 +27,11 @@ def standardize(advantages: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return centred / (tf.sqrt(variance) + 1e-8)
 
 
+def normalizes(model: Policy | Critic) -> bool:
+    """Whether any part of it keeps running statistics."""
+    return any(isinstance(part, Normalizer) for part in compat.all_layers(model))
+
+
 class Normalizers:
     """Gives all workers' observations to the models that keep running statistics.
 
@@ -33,7 +39,7 @@ class Normalizers:
     """
 
     def __init__(self, models: Iterable[Policy | Critic], gather: Callable[[Nest], Nest]) -> None:
-        self._models, self._gather = list(filter(compatibility.normalizes, models)), gather
+        self._models, self._gather = list(filter(normalizes, models)), gather
         self._hold_trained()
         self._has_begun = False
 

@@ -63,10 +63,9 @@ class Settings:
     incremental_checkpoints: bool = False
 
     def __post_init__(self) -> None:
-        plain, annotated = (
-            typing.get_type_hints(type(self), include_extras=x) for x in (False, True)
-        )
-        for name in (field.name for field in dataclasses.fields(self)):
+        plain = typing.get_type_hints(type(self))
+        annotated = typing.get_type_hints(type(self), include_extras=True)
+        for name in declared(type(self)):
             value = getattr(self, name)
             for kind in (bool, int, float):
                 if plain[name] == kind or (plain[name] == kind | None and value is not None):
@@ -74,9 +73,14 @@ class Settings:
                     object.__setattr__(self, name, validate(annotated[name], value, name))
 
 
+def declared(settings_type: type[Settings]) -> dict[str, Any]:
+    """The class's own default for each setting."""
+    return {field.name: field.default for field in dataclasses.fields(settings_type)}
+
+
 def read(settings_type: type[_SettingsT], given: Mapping[str, object]) -> _SettingsT:
     """The defaults, overridden by `given`."""
-    known = [field.name for field in dataclasses.fields(settings_type)]
+    known = list(declared(settings_type))
     for name in given.keys() - known:
         close = [_OUR_NAMES[name]] if name in _OUR_NAMES else difflib.get_close_matches(name, known)
         hint = f"Did you mean {close[0]}?" if close else f"They are {', '.join(known)}."

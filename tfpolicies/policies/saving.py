@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-import lzma
 import pathlib
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from tfpolicies._core import configs
-from tfpolicies._system import files, migrations
+from tfpolicies._system import files, formats, migrations
 from tfpolicies._system.notices import warn_once
 from tfpolicies.policies import allowlist, limits
 from tfpolicies.policies.policy import Policy, require_policy
@@ -25,20 +23,6 @@ FORMAT_VERSION = 2
 MANIFEST, _CONFIG = "tfpolicies.json", "config.json"
 # The member by which a learner's checkpoint is known.
 CHECKPOINT_INDEX = "checkpoint.json"
-# What zipfile, json, h5py and Keras raise for bytes or settings that make no sense.
-_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    lzma.LZMAError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 def save(policy: Policy | Critic, path: files.PathLike) -> None:
@@ -61,7 +45,7 @@ def write(policy: Policy | Critic, path: pathlib.Path) -> Any:
     with zipfile.ZipFile(path, "a") as archive:
         config = configs.with_keras_functions(json.loads(archive.read(_CONFIG)))
         allowlist.refuse_code(config, "The policy")
-        archive.writestr(MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
+        archive.writestr(MANIFEST, json.dumps({formats.VERSION_KEY: FORMAT_VERSION}))
     return config
 
 
@@ -95,17 +79,13 @@ def read(path: pathlib.Path, name: str, custom_objects: Mapping[str, object] | N
             allowlist.refuse_unknown(configs.with_keras_functions(config), known, name)
         except RecursionError:
             raise ValueError(f"{name} is damaged: its config is nested too deeply.") from None
-        try:
+        verdict = f"is damaged, or needs a newer Keras than {keras.__version__}"
+        with formats.reading(name, verdict, configs.reason):
             available = limits.stored_bytes(copy)
             limits.check_config(config, available)
             with keras.saving.custom_object_scope(known), limits.variables_within(available):
                 with migrations.flat_pixels(version == 1):
                     policy = keras.saving.load_model(copy, compile=False, safe_mode=True)
-        except _DAMAGE as error:
-            raise ValueError(
-                f"{name} is damaged, or needs a newer Keras than {keras.__version__}: "
-                f"{configs.reason(error)}"
-            ) from error
     if not isinstance(policy, (Policy, Critic)):
         raise ValueError(f"{name} is not a policy file: it holds a {type(policy).__name__}.")
     return policy
@@ -129,29 +109,26 @@ def _read_config(path: pathlib.Path, name: str) -> tuple[int, Any]:
     with path.open("rb") as file:
         if not b"PK".startswith(file.read(2)):
             raise ValueError(f"{name} is not a policy file: expected a .keras archive.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            has_manifest = MANIFEST in archive.namelist()
-            is_sb3 = "policy.pth" in archive.namelist()
-            is_checkpoint = CHECKPOINT_INDEX in archive.namelist()
-            if not is_checkpoint and (member := archive.testzip()):
-                raise zipfile.BadZipFile(f"{member} fails its checksum.")
-            version = json.loads(archive.read(MANIFEST))["format_version"] if has_manifest else 0
-            if version in range(1, FORMAT_VERSION + 1) and not is_checkpoint:
-                return version, json.loads(archive.read(_CONFIG))
-    except _DAMAGE as error:
-        raise ValueError(f"{name} is cut short or damaged: {configs.reason(error)}") from None
-    if is_checkpoint:
-        raise ValueError(
+    with formats.reading(name, "is cut short or damaged"), zipfile.ZipFile(path) as archive:
+        _require_policy_members(archive.namelist(), name)
+        if member := archive.testzip():
+            raise zipfile.BadZipFile(f"{member} fails its checksum.")
+        stated = json.loads(archive.read(MANIFEST))[formats.VERSION_KEY]
+        return formats.check_version(stated, FORMAT_VERSION, name), json.loads(
+            archive.read(_CONFIG)
+        )
+
+
+def _require_policy_members(members: list[str], name: str) -> None:
+    """Says what to do with the other archives that people pass."""
+    if CHECKPOINT_INDEX in members:
+        raise formats.FormatError(
             f"{name} is not a policy file, but a learner's checkpoint. Take the policy from it "
             "with learners.load_policy."
         )
-    if not has_manifest:
+    if MANIFEST not in members:
+        is_sb3 = "policy.pth" in members
         hint = " For a Stable-Baselines3 model, run `tfpolicies import-sb3`." if is_sb3 else ""
-        raise ValueError(f"{name} is not a policy file: tfpolicies.save did not write it.{hint}")
-    if not isinstance(version, int) or version < FORMAT_VERSION:
-        raise ValueError(f"{name} is damaged: its format version is {version!r}.")
-    raise ValueError(
-        f"{name} has the newer format version {version}; this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade tfpolicies."
-    )
+        raise formats.FormatError(
+            f"{name} is not a policy file: tfpolicies.save did not write it.{hint}"
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import pathlib
 import zipfile
@@ -12,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from tfpolicies._system import formats
+
 FORMAT_VERSION = 3
 INDEX = "checkpoint.json"
+NOT_A_CHECKPOINT = "is not a checkpoint, or is damaged"
 _POLICY_MANIFEST = "tfpolicies.json"
 
 
 @contextlib.contextmanager
-def opened(path: pathlib.Path) -> Iterator[tuple[zipfile.ZipFile, bytes]]:
+def opened(path: pathlib.Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     """The archive and its index. An error in the block counts as damage to the file.
 
     Raises:
@@ -27,30 +29,17 @@ def opened(path: pathlib.Path) -> Iterator[tuple[zipfile.ZipFile, bytes]]:
     """
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such checkpoint.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if _POLICY_MANIFEST in archive.namelist():
-                raise ValueError("it is a policy file, which tfpolicies.load reads.")
-            index = archive.read(INDEX)
-            version = json.loads(index)["format_version"]
-            if version <= FORMAT_VERSION:
-                try:
-                    yield archive, index
-                except MemoryError:  # A damaged header may also ask for too much.
-                    if member := archive.testzip():
-                        raise ValueError(f"{member} fails its checksum.") from None
-                    raise
-                return
-    except Exception as error:  # Bad bytes make zipfile and NumPy raise a dozen classes.
-        is_system_s = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-        if is_system_s or isinstance(error, MemoryError):
+    with formats.reading(path, NOT_A_CHECKPOINT), zipfile.ZipFile(path) as archive:
+        if _POLICY_MANIFEST in archive.namelist():
+            raise ValueError("it is a policy file, which tfpolicies.load reads.")
+        index = json.loads(archive.read(INDEX))
+        formats.check_version(index[formats.VERSION_KEY], FORMAT_VERSION, path)
+        try:
+            yield archive, index
+        except MemoryError:  # A damaged header may also ask for too much.
+            if member := archive.testzip():
+                raise ValueError(f"{member} fails its checksum.") from None
             raise
-        cause = str(error) or type(error).__name__
-        raise ValueError(f"{path} is not a checkpoint, or is damaged: {cause}") from error
-    raise ValueError(
-        f"{path} has the newer format version {version}; this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade tfpolicies."
-    )
 
 
 def write_array(archive: zipfile.ZipFile, value: object) -> dict[str, str]:
@@ -73,7 +62,7 @@ def read_array(archive: zipfile.ZipFile, entry: dict[str, Any]) -> np.ndarray:
 def policy_weights(path: pathlib.Path) -> list[np.ndarray]:
     """The policy's weights, and nothing else of the checkpoint."""
     with opened(path) as (archive, index):
-        return [read_array(archive, each) for each in json.loads(index)["variables"]["policy"]]
+        return [read_array(archive, each) for each in index["variables"]["policy"]]
 
 
 def fingerprint(path: pathlib.Path) -> int:

@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tfpolicies.runs.directory import Run
-from tfpolicies.runs.table import Row, as_number
+from tfpolicies.runs.log import Row, as_number
 
 # The first argument is whichever subclass of `Learner` is training.
 Callback: TypeAlias = Callable[[Any, Row], "bool | None"]

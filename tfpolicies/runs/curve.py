@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfpolicies._system import files
-from tfpolicies.runs.table import Rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+Rows = Sequence[Mapping[str, float]]
 
 _MOST_LOSSES, _MOST_OF_CALLBACKS = 4, 6
 _OF_THE_UPDATE = {"entropy": "entropy", "kl": "KL of an update", "clip_fraction": "clipped share"}
@@ -64,9 +65,8 @@ def _panels(names: Sequence[str], of_callbacks: Sequence[str]) -> list[_Panel]:
     shown = [name for name in own if "loss" in name.lower()][:_MOST_LOSSES]
     shown += [name for name in _OF_THE_UPDATE if name in own]
     taken = {*shown, *(each.evaluation for each in scores)}
-    shown += [name for name in own if name in of_callbacks and name not in taken][
-        :_MOST_OF_CALLBACKS
-    ]
+    added = [name for name in own if name in of_callbacks and name not in taken]
+    shown += added[:_MOST_OF_CALLBACKS]
     if not panels and not shown:  # Then the first metric stands in.
         shown = own[:1]
     titles = [_OF_THE_UPDATE.get(name, name.replace("_", " ")) for name in shown]

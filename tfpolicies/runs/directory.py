@@ -17,7 +17,7 @@ import filelock
 from tfpolicies._system import files
 from tfpolicies.runs import archive
 
-RECIPE, TABLE, SCORE, CHECKPOINT = "run.json", "metrics.csv", "score.json", "checkpoint.zip"
+CONFIG, TABLE, SCORE, CHECKPOINT = "run.json", "metrics.csv", "score.json", "checkpoint.zip"
 _WEIGHTS = "model.weights.h5"  # The member of a policy file.
 
 
@@ -26,6 +26,7 @@ class Run:
 
     Attributes:
         path: The directory, which need not exist.
+        config: What the command was asked to train; a run that was made in Python has none.
         checkpoint: Everything that training depends on.
         best: The policy with the highest score of any evaluation.
         policy: The command's final policy; `export` holds its versions, and `init` its first.
@@ -35,12 +36,9 @@ class Run:
         self.path = path = files.expand(directory)
         self.checkpoint, self.best = path / CHECKPOINT, path / "best.keras"
         self.table, self.curve, self.events = path / TABLE, path / "curve.png", path / "tensorboard"
-        self.recipe, self.score = path / RECIPE, path / SCORE
-        self.init, self.policy, self.export = (
-            path / "init.keras",
-            path / "policy.keras",
-            path / "export",
-        )
+        self.config, self.score = path / CONFIG, path / SCORE
+        self.init, self.policy = path / "init.keras", path / "policy.keras"
+        self.export = path / "export"
         self._lock: filelock.BaseFileLock | None = None
 
     def __fspath__(self) -> str:
@@ -71,7 +69,7 @@ class Run:
 
     def has_begun(self) -> bool:
         """Whether it holds anything that a new run would replace."""
-        kept = self.recipe, self.checkpoint, self.table, self.best, self.policy, self.export
+        kept = self.config, self.checkpoint, self.table, self.best, self.policy, self.export
         return any(path.exists() for path in kept)
 
     def require_nothing_to_lose(self, known: Collection[int] | None = None) -> None:
@@ -82,7 +80,7 @@ class Run:
                 from; `None` if it is about to restore this one.
         """
         if not self.checkpoint.exists():
-            published = [self.policy, self.export] if self.recipe.exists() else []
+            published = [self.policy, self.export] if self.config.exists() else []
             for path in filter(os.path.exists, [self.best, *published]):
                 raise FileExistsError(
                     f"{self.path} has no {CHECKPOINT}, and starting again would replace its "

@@ -78,7 +78,7 @@ class RunTest(parameterized.TestCase):
 
     @parameterized.parameters("best.keras", "policy.keras", "export")
     def test_what_was_trained_is_not_replaced_from_the_start(self, name):
-        self.run_.recipe.touch()
+        self.run_.config.touch()
         self.run_.require_nothing_to_lose()
         (self.run_.path / name).touch()
         with self.assertRaisesRegex(FileExistsError, f"would replace its trained {name}"):

@@ -7,8 +7,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import networks, values
-from tfpolicies.learners.sac.batches import Sequences
-from tfpolicies.learners.sac.sampling import Sampler
+from tfpolicies.learners.sac.batches import Sampler, Sequences
 from tfpolicies.learners.sac.settings import SACSettings
 
 BOX = spaces.Box(-2, 2, (2,))

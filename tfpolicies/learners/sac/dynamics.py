@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfpolicies._core.layout import Layout
-from tfpolicies.learners import compatibility
+from tfpolicies.learners import defaults
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.specs import Nest
 from tfpolicies.values import ActionValue
@@ -34,7 +34,7 @@ class DynamicsHeads(keras.Layer):
         self._leaves = [
             index
             for index, spec in enumerate(layout.specs)
-            if spec.is_continuous and spec.size and not compatibility.is_large_grid(spec)
+            if spec.is_continuous and spec.size and not defaults.is_large_grid(spec)
         ]
         size = sum(layout.specs[index].size for index in self._leaves)
         self._heads = [output_layer(size, q.embedding_size, gain=1.0) for q in critics if size]

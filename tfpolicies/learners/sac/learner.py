@@ -16,18 +16,17 @@ from tfpolicies._core import training
 from tfpolicies._core.layers import clone
 from tfpolicies._core.layout import Layout
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, defaults, goals, layer_checks, replicas, scaling
+from tfpolicies.learners import defaults, replicas, requirements, scaling
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
-from tfpolicies.learners.sac import soft_values
-from tfpolicies.learners.sac.anchor import Anchor
-from tfpolicies.learners.sac.batches import CriticInState, Sequences, Steps
+from tfpolicies.learners.parts import Groups
+from tfpolicies.learners.sac import goals, soft_values
+from tfpolicies.learners.sac.batches import CriticInState, Sampler, Sequences, Steps
 from tfpolicies.learners.sac.dynamics import DynamicsHeads
-from tfpolicies.learners.sac.sampling import Sampler
+from tfpolicies.learners.sac.reference import ReferencePolicy
 from tfpolicies.learners.sac.settings import SACSettings
-from tfpolicies.learners.tracking import Groups
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay import ring
 from tfpolicies.replay.pool import ReplayPool
@@ -46,10 +45,10 @@ _ACTOR_METRICS = ("actor_loss", "entropy", "discrete_entropy")
 _XLA_WEIGHTS = 100_000
 # Values travel back about one step in 1 / tau updates. A frozen actor makes a large tau safe.
 _WARMUP_TAU = 0.1
-# The anchor's weight when the warm-up ends, in units of the mean |Q|.
-_ANCHOR_WEIGHT = 0.5
-# The anchor holds the entropy up, so a temperature with no floor would sink out of reach. This is
-# the floor, in units of the anchor's weight.
+# The weight of the KL to the reference policy when the warm-up ends, in units of the mean |Q|.
+_KL_WEIGHT = 0.5
+# That KL holds the entropy up, so a temperature with no floor would sink out of reach. This is the
+# floor, in units of the KL's weight.
 _TEMPERATURE_FLOOR = 0.1
 _CRITIC_TORSO = {"hidden_sizes": [128, 128], "rms_norm": True}
 
@@ -110,6 +109,9 @@ class SAC(Learner):
     pool: ReplayPool
     _metrics: dict[str, float]
     _algorithm = "sac"
+    # The policy's weights from the last update; and those, while nothing can have changed them.
+    _new_weights: tf.Tensor | None = None
+    _current_weights: tf.Tensor | None = None
 
     def __init__(
         self,
@@ -128,7 +130,7 @@ class SAC(Learner):
         super().__init__(
             policy, env, seed, pool=pool, collector=collector, optimizer=optimizer, **settings
         )
-        compatibility.require_soft_actor(policy)
+        requirements.require_soft_actor(policy)
         self._set_up_pool(pool)
         self._given_parts = _Given(critic, optimizer)
         found: defaults.Defaults = {"hindsight": "future"} if has_goals else {}
@@ -149,7 +151,7 @@ class SAC(Learner):
     def iterate(self) -> Metrics:
         settings = self.settings
         if not self.steps:
-            layer_checks.require_applied(self.policy, self.critics[0])
+            requirements.require_applied(self.policy, self.critics[0])
         self._normalizers.begin()
         if len(self.pool):
             self._calibrate()
@@ -158,12 +160,11 @@ class SAC(Learner):
             if self.steps <= settings.learning_starts:
                 return {}
         warming_up = self._is_warming_up()
-        if self._anchor is not None and not (warming_up or self._anchor.is_set):
-            self._anchor.set()
-        anchoring = _ANCHOR_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
+        if self._reference is not None and not (warming_up or self._reference.is_set):
+            self._reference.set()
+        kl_weight = _KL_WEIGHT * (settings.critic_warmup / max(self.steps, 1)) ** 2
         for _ in range(settings.updates // self._updates_per_call):
-            weights = self._sample_and_update(warming_up, anchoring)
-        self._hand_over(weights)
+            self._sample_and_update(warming_up, kl_weight)
         return dict(self._metrics)
 
     def _target(self, batch: Steps, temperature: tf.Tensor) -> tf.Tensor:
@@ -200,16 +201,16 @@ class SAC(Learner):
         batch: Steps,
         critics: Sequence[CriticInState],
         temperature: tf.Tensor,
-        anchoring: tf.Tensor | None,
+        kl_weight: tf.Tensor | None,
     ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
         """The mean of `-(Q + temperature * entropy)`, and more; its metrics; the entropy's excess.
 
-        `anchoring` is the anchor's weight over the mean |Q|, or `None` while the actor is frozen.
+        `kl_weight` is in units of the mean |Q|, or `None` while the actor is frozen.
         """
         rows, settings = batch.rows, self.settings
         # The critics judge in inference mode, and add no losses of their own.
         judges = [each._replace(critic=training.inference()(each.critic)) for each in critics]
-        with training.training_pass(*[] if anchoring is None else [self.policy]) as layer_losses:
+        with training.training_pass(*[] if kl_weight is None else [self.policy]) as layer_losses:
             now = self._actions.value(
                 batch.distribution(self.policy), judges, rows["observation"], rows["noise"],
                 settings.actor_pessimism,
@@ -220,11 +221,11 @@ class SAC(Learner):
         if settings.log_barrier:
             discrete_temperature = tf.reshape(temperature, [-1])[-1]
             loss += settings.log_barrier * discrete_temperature * self._mean(batch, now.barrier)
-        if self._anchor is not None and anchoring is not None:
+        if self._reference is not None and kl_weight is not None:
             own = [tf.stop_gradient(self._mean(batch, tf.abs(now.q))), tf.stop_gradient(excess)]
             size, whole_excess = replicas.total(own)
-            weight = anchoring * size
-            loss += weight * self._mean(batch, self._anchor.divergence(batch))
+            weight = kl_weight * size
+            loss += weight * self._mean(batch, self._reference.divergence(batch))
             would_sink = (temperature < _TEMPERATURE_FLOOR * weight) & (whole_excess > 0)
             excess = tf.where(would_sink, 0.0, excess)
         if settings.learn_temperature:
@@ -233,7 +234,7 @@ class SAC(Learner):
         return loss, {"actor_loss": -soft_value, **entropy}, excess
 
     def _train_step(
-        self, batch: Steps, is_actors_turn: bool, warming_up: bool, anchoring: tf.Tensor
+        self, batch: Steps, is_actors_turn: bool, warming_up: bool, kl_weight: tf.Tensor
     ) -> tuple[_Tensors, tf.Tensor]:
         """One update. Returns the metrics, and the critics' error on each row."""
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
@@ -244,7 +245,7 @@ class SAC(Learner):
         if is_actors_turn:
             with tf.GradientTape() as actor_tape:
                 actor_loss, actor_metrics, excess = self._actor_loss(
-                    batch, critics, temperature, None if warming_up else anchoring
+                    batch, critics, temperature, None if warming_up else kl_weight
                 )
         with critic_tape:
             critic_loss, metrics, row_errors = self._critic_loss(batch, critics, target)
@@ -267,8 +268,8 @@ class SAC(Learner):
         per_row = per_row * batch.rows["share"] if "share" in batch.rows else per_row
         return tf.reduce_sum(per_row, axis=-1) / (self.settings.batch_size * self._replicas.workers)
 
-    def _sample_and_update(self, warming_up: bool, anchoring: float) -> tf.Tensor | None:
-        """Makes one call's updates, and returns the weights that `_train` gave."""
+    def _sample_and_update(self, warming_up: bool, kl_weight: float) -> None:
+        """Makes one call's updates."""
         sampler, settings = self._sampler(), self.settings
         rows, ids = sampler.draw(self._updates_per_call, self._actions.noise_size, self.random)
         if settings.normalize_rewards:
@@ -279,17 +280,16 @@ class SAC(Learner):
             self._updates, self._updates + min(settings.actor_delay, self._updates_per_call)
         )
         turns = tuple(number % settings.actor_delay == 0 for number in cycle)
-        metrics, errors, weights = self._update(rows, turns, warming_up, anchoring)
+        metrics, errors, self._new_weights = self._update(rows, turns, warming_up, kl_weight)
         self._updates += self._updates_per_call
         for name, value in zip(self._metric_names, metrics.numpy().tolist(), strict=True):
             if any(turns) or name not in _ACTOR_METRICS:
                 self._metrics[name] = value
         if ids is not None:
             sampler.set_priorities(ids, errors.numpy())
-        return weights
 
     def _train(
-        self, rows: dict[str, Nest], turns: tuple[bool, ...], warming_up: bool, anchoring: tf.Tensor
+        self, rows: dict[str, Nest], turns: tuple[bool, ...], warming_up: bool, kl_weight: tf.Tensor
     ) -> _Updates:
         """Makes one update for each batch in `rows`, as one loop."""
         sampler, names = self._sampler(), self._metric_names
@@ -302,7 +302,7 @@ class SAC(Learner):
             for position, is_actors_turn in enumerate(turns):
                 part = self._replicas.local_part(batches[index][position]).to_dict()
                 batch = Sequences(part, self.settings) if self._has_memory else Steps(part)
-                own, new = self._train_step(batch, is_actors_turn, warming_up, anchoring)
+                own, new = self._train_step(batch, is_actors_turn, warming_up, kl_weight)
                 metrics |= own
                 if errors:  # A queue, which the last update fills.
                     new = self._replicas.join_parts(tf.reshape(new, [-1, length]), size)
@@ -320,13 +320,18 @@ class SAC(Learner):
         fed = self._fed_collector
         return _Updates(metrics, errors[0] if errors else None, fed and fed.actor.read_in_graph())
 
-    def _hand_over(self, weights: tf.Tensor | None) -> None:
-        """Saves the collector a call, where only our own code runs until the next rollout."""
-        fed = self._fed_collector
-        is_ours = type(self) is SAC and type(fed) is Collector and self._is_advancing
-        if is_ours and fed and fed is self.collector and weights is not None and weights.shape[0]:
-            fed.actor.take(weights.numpy())
-            self._collector_is_fresh = True
+    def _advance(self, is_undisturbed: bool) -> Metrics:
+        self._current_weights = self._new_weights if is_undisturbed else None
+        self._new_weights = None
+        return super()._advance(is_undisturbed)
+
+    def _refresh(self, collector: Collector) -> None:
+        """Saves the collector a call, where only our own code has run since the last update."""
+        weights, self._current_weights = self._current_weights, None
+        if weights is not None and weights.shape[0] and collector is self._fed_collector:
+            collector.actor.take(weights.numpy())
+        else:
+            collector.refresh()
 
     def _store(self, rollout: dict[str, Nest]) -> None:
         if self._hindsight and (problem := goals.disagreement(self._hindsight, rollout)):
@@ -366,12 +371,12 @@ class SAC(Learner):
 
     def get_state(self) -> dict[str, Any]:
         """The count of updates, the rewards' scale and a warm start's first policy. Extend it."""
-        anchor = self._anchor
+        reference = self._reference
         own = {
             "updates": self._updates,
             "metrics": self._metrics,
             "reward_scale": self._reward_scale.get_state(),
-            "anchor": anchor.get() if anchor is not None and anchor.is_set else None,
+            "anchor": reference.get() if reference is not None and reference.is_set else None,
         }
         return {"sac": own}
 
@@ -384,14 +389,14 @@ class SAC(Learner):
         if "temperature" in self._given and not self.settings.learn_temperature:
             fixed = np.full(self._log_temperature.shape, math.log(self.settings.temperature))
             self._log_temperature.assign(fixed)
-        if self._anchor is not None:
-            self._anchor.is_set = False
+        if self._reference is not None:
+            self._reference.is_set = False
             if own.get("anchor") and not self._is_warming_up():
-                self._anchor.set(own["anchor"])
+                self._reference.set(own["anchor"])
 
-    def _makeup(self) -> dict[str, str]:
+    def _configs(self) -> dict[str, str]:
         """The critics' values are in the unit of the rewards."""
-        return super()._makeup() | {"normalize_rewards": str(self.settings.normalize_rewards)}
+        return super()._configs() | {"normalize_rewards": str(self.settings.normalize_rewards)}
 
     def _set_up(self) -> None:
         policy, settings, collector = self.policy, self.settings, self.collector
@@ -415,21 +420,20 @@ class SAC(Learner):
         self._reward_scale = scaling.RewardScale(
             settings.gamma, collector.num_envs if collector else 1
         )
-        is_mixed, start = (
-            isinstance(self._actions, soft_values.Mixed),
-            math.log(settings.temperature),
-        )
+        is_mixed = isinstance(self._actions, soft_values.Mixed)
+        start = math.log(settings.temperature)
         self._log_temperature = tf.Variable([start, start] if is_mixed else start)
         self._optimizers = self._make_optimizers(self._given_parts.optimizer)
-        self._anchor = Anchor(policy) if settings.critic_warmup else None
+        self._reference = ReferencePolicy(policy) if settings.critic_warmup else None
 
-        small = first.count_params() < _XLA_WEIGHTS and not compatibility.has_images(policy)
-        xla, alone = small if settings.xla is None else settings.xla, not self._replicas.distributed
+        suits = defaults.suits_xla(policy, is_small=first.count_params() < _XLA_WEIGHTS)
+        xla, alone = suits if settings.xla is None else settings.xla, not self._replicas.distributed
         self._updates_per_call = _updates_per_call(settings) if xla and alone else 1
         self._update = self.compile(self._train, xla=xla)
         # After a whole round, the update's own call returns the weights that this collector needs.
         is_round = self._updates_per_call == settings.updates
-        self._fed_collector = collector if is_round and alone else None
+        is_ours = type(self) is SAC and type(collector) is Collector
+        self._fed_collector = collector if is_round and alone and is_ours else None
         self._updates, self._metric_names = 0, _MIXED_METRICS if is_mixed else _METRICS
         self._metrics = {}
 
@@ -442,7 +446,7 @@ class SAC(Learner):
             )
         elif critic is None:
             critic = self._actions.default_critic(networks.MLP(**self._defaults["critic_torso"]))
-        compatibility.require_critic(critic, self._actions.critic_type, self.policy)
+        requirements.require_critic(critic, self._actions.critic_type, self.policy)
         if critic.action_spec != (wanted := self._actions.critic_actions):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
         if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
@@ -469,17 +473,15 @@ class SAC(Learner):
         return [*of_networks, self.make_optimizer(temperature)]
 
     def _set_up_pool(self, pool: ReplayPool | None) -> None:
-        spaces, capacity = (
-            (self.policy.observation_spec, self.policy.action_spec),
-            self.settings.capacity,
-        )
+        spaces = self.policy.observation_spec, self.policy.action_spec
+        capacity = self.settings.capacity
         if pool is None:
             if self.collector is None:
                 raise ValueError("SAC needs experience: expected an env, a collector or a pool.")
             self.pool = ReplayPool.for_transitions(*spaces, capacity)
         elif capacity not in (None, pool.capacity):
             raise ValueError(f"capacity: the pool has its own, {pool.capacity}; got {capacity}.")
-        compatibility.require_fields(self.pool, ReplayPool.for_transitions(*spaces, 1).fields)
+        requirements.require_fields(self.pool, ReplayPool.for_transitions(*spaces, 1).fields)
 
     def _check_settings(self) -> None:
         settings = self.settings

@@ -48,10 +48,30 @@ class SoftValue(NamedTuple):
         return self.q + tf.reduce_sum(temperature[:, None] * self.entropy, axis=0)
 
 
-class Continuous:
+class _Actions:
+    """What each kind of action says about its critics.
+
+    Attributes:
+        critic_type: Their class.
+        critic_actions: Their action space.
+    """
+
+    critic_type: type[Critic]
+    critic_actions: Nest
+    _policy: Policy
+    _critic_arguments: Mapping[str, Any] = {}
+
+    def default_critic(self, torso: keras.Layer, reading: Mapping[str, Any] | None = None) -> Any:
+        """A critic on this torso. By default it reads observations as the policy does."""
+        spaces = self._policy.observation_spec, self.critic_actions
+        reading = reading or compatibility.critic_options(self._policy)
+        return self.critic_type(*spaces, torso, **self._critic_arguments, **reading)
+
+
+class Continuous(_Actions):
     """Entropy is measured on actions rescaled to [-1, 1], so their units do not matter."""
 
-    critic_type: type[Critic] = values.ActionValue
+    critic_type = values.ActionValue
 
     def __init__(self, policy: Policy, target_entropy: float | None) -> None:
         self._policy, self.critic_actions = policy, policy.action_spec
@@ -61,17 +81,6 @@ class Continuous:
         self._log_volume = float(sum(np.log(each.half_width).sum() for each in bounds))
         dimensions = float(sum(each.free.sum() for each in bounds))
         self.target_entropy = -dimensions if target_entropy is None else target_entropy
-
-    def default_critic(
-        self, torso: keras.Layer, reading: Mapping[str, Any] | None = None
-    ) -> values.ActionValue:
-        policy = self._policy
-        return values.ActionValue(
-            policy.observation_spec,
-            policy.action_spec,
-            torso,
-            **(reading or compatibility.critic_options(policy)),
-        )
 
     def q(self, critic: CriticInState, observation: Nest, action: Nest) -> tf.Tensor:
         return critic(observation, action)
@@ -129,10 +138,12 @@ class Combinations:
         return self.target_entropy / (self._largest or 1.0) * tf.math.log(legal)
 
 
-class Discrete:
+class Discrete(_Actions):
     """The critic has one output for each combination of the action's elements."""
 
-    critic_type: type[Critic] = values.DiscreteActionValues
+    critic_type = values.DiscreteActionValues
+    # The policy's masks are not shaped like the combined action, and it applies them itself.
+    _critic_arguments = {"mask_key": None}
     noise_size = 0
 
     def __init__(self, policy: Policy, target_entropy: float | None) -> None:
@@ -142,19 +153,6 @@ class Discrete:
         )
         self.target_entropy = self._all.target_entropy
         self.critic_actions = Spec((), np.int64, 0, self._all.count - 1, "discrete")
-
-    def default_critic(
-        self, torso: keras.Layer, reading: Mapping[str, Any] | None = None
-    ) -> values.DiscreteActionValues:
-        policy = self._policy
-        # The policy's masks are not shaped like the combined action, and it applies them itself.
-        return values.DiscreteActionValues(
-            policy.observation_spec,
-            self.critic_actions,
-            torso,
-            mask_key=None,
-            **(reading or compatibility.critic_options(policy)),
-        )
 
     def q(self, critic: CriticInState, observation: Nest, action: Nest) -> tf.Tensor:
         pairs = zip(self._layout.flatten(action), self._layout.specs, strict=True)

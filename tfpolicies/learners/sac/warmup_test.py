@@ -9,8 +9,8 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
-from tfpolicies.learners.sac.anchor import Anchor
 from tfpolicies.learners.sac.batches import Steps
+from tfpolicies.learners.sac.reference import ReferencePolicy
 from tools import suite
 
 
@@ -61,7 +61,7 @@ class WarmupTest(parameterized.TestCase):
         plain.restore(folder / "warm").learn(2).save(folder / "plain")
 
         restored = warm.restore(folder / "plain").policy.trainable_variables[-1].numpy()
-        np.testing.assert_array_equal(warm.learn(1)._anchor.get()[-1], restored)
+        np.testing.assert_array_equal(warm.learn(1)._reference.get()[-1], restored)
         np.testing.assert_equal(
             warm.restore(folder / "warm").learn(3).policy.get_weights(), weights
         )
@@ -93,7 +93,7 @@ class WarmupTest(parameterized.TestCase):
         keras.utils.set_random_seed(0)
         box = gymnasium.spaces.Box(0, 5, (2,))
         policy = tfpolicies.ActorPolicy(box, box, networks.MLP((3,)), head(), normalize=True)
-        start, anchor = learners.clone(policy), Anchor(policy)
+        start, anchor = learners.clone(policy), ReferencePolicy(policy)
         random = np.random.default_rng(0)
         rows = random.uniform(0, 5, (4, 2)).astype(np.float32)
         policy.update_normalizer(rows)

@@ -14,7 +14,7 @@ import tree
 from tfpolicies import distributions, networks, values
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, formulas, layer_checks, replicas, scaling
+from tfpolicies.learners import compatibility, defaults, formulas, replicas, requirements, scaling
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
@@ -76,15 +76,14 @@ class OnPolicyLearner(Learner):
         super().__init__(policy, env, seed, **options)
         if self.collector is None:
             raise ValueError(f"{name} learns from fresh rollouts: expected an env or a collector.")
-        compatibility.require_same_specs(self.collector, policy, "state_spec", "info_spec")
-        if not {*map(id, policy.trainable_variables)} <= {
-            *map(id, self.collector.policy.variables)
-        }:
+        requirements.require_same_specs(self.collector, policy, "state_spec", "info_spec")
+        acting = {*map(id, self.collector.policy.variables)}
+        if not acting.issuperset(map(id, policy.trainable_variables)):
             raise ValueError(f"collector: {name} needs it to act with the weights that it trains.")
-        compatibility.require_likelihood_ratios(policy, name, self.settings.kl_cost)
+        requirements.require_likelihood_ratios(policy, name, self.settings.kl_cost)
         with self.seeded_weights():
             self.critic = _default_critic(policy) if critic is None else critic
-        compatibility.require_critic(self.critic, values.StateValue, policy)
+        requirements.require_critic(self.critic, values.StateValue, policy)
         self._normalizers = scaling.Normalizers((policy, self.critic), self._replicas.gather)
         # Training mode in a layer that it shares would change the policy under the ratios.
         shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
@@ -99,15 +98,15 @@ class OnPolicyLearner(Learner):
             settings.sequence_length or default_length, settings.rollout_steps
         )
         self._reward_scale = scaling.RewardScale(settings.gamma, self.collector.num_envs)
-        self._xla = not compatibility.has_images(policy) if settings.xla is None else settings.xla
+        self._xla = defaults.suits_xla(policy) if settings.xla is None else settings.xla
         self._prepare = self.compile(self._make_batch, xla=self._xla)
         self._train_one = self.compile(self._train_on, xla=self._xla)
         self._train_all = self.compile(self._train_on_each, xla=self._xla)
 
     def _check_layers(self) -> None:
         for model in [self.policy] if self._critic_is_apart else [self.policy, self.critic]:
-            layer_checks.require_one_mode(model, type(self).__name__)
-        layer_checks.require_applied(self.policy, self.critic)
+            requirements.require_one_mode(model, type(self).__name__)
+        requirements.require_applied(self.policy, self.critic)
 
     def _update(self, batch: TensorDict) -> TensorMetrics:
         """Learns from a whole rollout."""

@@ -20,14 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfpolicies.cli import compare_plot, compare_table, groups, results
+    from tfpolicies.cli.compare import report, results
 
     picture = files.expand(options.out)
     if picture.suffix.lower() not in _FORMATS:
         raise UserError(f"--out must end in one of {', '.join(_FORMATS)}, got {options.out!r}.")
-    sections = groups.by_environment(results.find(options.directories))
+    sections = results.by_environment(results.find(options.directories))
     for env, members in sections.items():
-        print(f"{env}\n{compare_table.table(members)}\n".lstrip("\n"), flush=True)
+        print(f"{env}\n{report.table(members)}\n".lstrip("\n"), flush=True)
     with files.atomic_path(picture) as scratch:
-        compare_plot.draw(sections).savefig(scratch)
+        report.draw(sections).savefig(scratch)
     print(f"Saved {picture}")

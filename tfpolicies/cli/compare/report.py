@@ -1,8 +1,12 @@
-"""The picture that `tfpolicies compare` draws."""
+"""The table and the picture of `tfpolicies compare`, with 95% Student-t intervals."""
 
 from __future__ import annotations
 
+import collections
+import functools
 import itertools
+import math
+import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -13,16 +17,68 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from matplotlib.typing import LineStyleType
+from numpy.typing import ArrayLike
 
-from tfpolicies.cli import intervals
-from tfpolicies.cli.groups import Group
+from tfpolicies.cli.compare.results import Group
 
+_HEADER = ("group", "runs", "steps", "minutes", "score", "95% interval", "score from")
+_ALIGNMENTS = "<>>>>><"
 _PANEL_INCHES, _LEGEND_LINE_INCHES = 4.0, 0.22
 _LEGEND_CHARACTERS = 125
 _FEW_POINTS = 12
 _DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")  # For when the colours run out.
 
 Line = tuple[np.ndarray, np.ndarray]
+
+
+def mean_and_margin(samples: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over axis 0, and t s / sqrt(n), half the interval's width: NaN for one sample."""
+    values = np.asarray(samples, np.float64)
+    count, mean = len(values), values.mean(axis=0)
+    if count == 1:
+        return mean, np.full_like(mean, np.nan)
+    return mean, _critical_value(count - 1) * values.std(axis=0, ddof=1) / math.sqrt(count)
+
+
+@functools.cache
+def _critical_value(freedom: int) -> float:
+    """The t with P(|T| < t) = 0.95. The angle atan(T / sqrt(n)) has the density cos^(n - 1)."""
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def table(groups: Sequence[Group]) -> str:
+    """A line for each group, under a header."""
+    rows = [_HEADER, *map(_row, groups)]
+    formats = [f"{side}{max(map(len, column))}" for side, column in zip(_ALIGNMENTS, zip(*rows))]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
+
+
+def _row(group: Group) -> tuple[str, ...]:
+    least, most = min(run.steps for run in group.runs), max(run.steps for run in group.runs)
+    steps = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+    minutes = statistics.fmean(run.seconds for run in group.runs) / 60
+    finals = [run.final() for run in group.runs]
+    counts = collections.Counter(final[1] if final else "no episodes" for final in finals)
+    sources = (name if len(counts) == 1 else f"{name} ({n})" for name, n in counts.items())
+    score = _score([final[0] for final in finals if final])
+    return group.label, str(len(group.runs)), steps, f"{minutes:.1f}", *score, ", ".join(sources)
+
+
+def _score(scores: Sequence[float]) -> tuple[str, str]:
+    """The mean and its interval, with four digits or as many as show the interval's width."""
+    if not scores:
+        return "-", "-"
+    mean, margin = map(float, mean_and_margin(scores))
+    if math.isnan(mean):
+        return "nan", "-"
+    size = max(abs(mean), margin if margin > 0 else 0) or 1
+    decimals = max(3 - math.floor(math.log10(size)), 0)
+    if margin > 1e-6 * size:
+        decimals = max(decimals, -math.floor(math.log10(margin)))
+    centre, low, high = (f"{x:,.{decimals}f}" for x in (mean, mean - margin, mean + margin))
+    return centre, "-" if math.isnan(margin) else f"{low} to {high}"
 
 
 def draw(sections: Mapping[str, Sequence[Group]]) -> Figure:
@@ -39,13 +95,8 @@ def _section(part: SubFigure, env: str, groups: Sequence[Group]) -> None:
     runs = [run for group in groups for run in group.runs]
     evaluated = all(run.evaluations.returns.size for run in runs)
     longest = max(run.seconds for run in runs)
-    unit, seconds = (
-        ("hours", 3600)
-        if longest > 3 * 3600
-        else ("minutes", 60)
-        if longest > 120
-        else ("seconds", 1)
-    )
+    unit = "hours" if longest > 3 * 3600 else "minutes" if longest > 120 else "seconds"
+    seconds = {"hours": 3600, "minutes": 60, "seconds": 1}[unit]
     by_steps, by_time = part.subplots(1, 2, sharey=True)
     styles = itertools.product(_DASHES, matplotlib.color_sequences["tab10"])
     handles = []
@@ -101,7 +152,7 @@ def _group(axes: Axes, lines: Sequence[Line], like: Line2D) -> None:
                 axes.plot(part, values, color=color, linewidth=0.7, alpha=0.7, marker=marker)
     if not grid.size:
         return
-    mean, margin = intervals.mean_and_margin([np.interp(grid, x, y) for x, y in lines])
+    mean, margin = mean_and_margin([np.interp(grid, x, y) for x, y in lines])
     marker = "." if grid.size < _FEW_POINTS else ""
     axes.plot(grid, mean, color=color, linestyle=dashes, linewidth=1.8, marker=marker, zorder=3)
     if len(lines) > 1:

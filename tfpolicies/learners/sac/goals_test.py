@@ -14,7 +14,7 @@ import tfpolicies
 from tfpolicies import learners, specs
 from tfpolicies._system import notices
 from tfpolicies.environments.processes import Processes
-from tfpolicies.learners import goals
+from tfpolicies.learners.sac import goals
 from tfpolicies.testing import BitFlipEnv, CountingEnv
 from tools import suite
 

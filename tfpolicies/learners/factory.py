@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import keras
-import tensorflow as tf
 import tree
 
 from tfpolicies import heads, networks, values
@@ -17,12 +15,14 @@ from tfpolicies._core.layout import MASK_KEY, Layout
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, mask_wrapper, statistics
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, defaults, goals, presets
+from tfpolicies.learners import compatibility, defaults, presets, requirements, scaling
+from tfpolicies.learners.collector import env_id
 from tfpolicies.learners.learner import Learner, seeded_weights
-from tfpolicies.learners.ppo import PPO
-from tfpolicies.learners.sac import soft_values
+from tfpolicies.learners.on_policy.ppo import PPO
+from tfpolicies.learners.on_policy.trpo import TRPO
+from tfpolicies.learners.sac import goals, soft_values
 from tfpolicies.learners.sac.learner import SAC
-from tfpolicies.learners.trpo import TRPO
+from tfpolicies.learners.settings import declared
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest, Path
@@ -92,7 +92,7 @@ def choose(
         raise ValueError(f"{min(fixed)}: it cannot be set, since the policy keeps its network.")
     observed, actions, num_envs = _spaces(env)
     statistics.Statistics(env).require_raw_observations()
-    has_pictures = compatibility.has_pictures(observed)
+    has_pictures = defaults.has_pictures(observed)
     algo = _default_algorithm(env, policy, given) if algo is None else str(algo).lower()
     if algo not in LEARNERS:
         raise ValueError(f"algo: expected one of {', '.join(LEARNERS)}, got {algo!r}.")
@@ -105,7 +105,7 @@ def choose(
     else:
         options |= _ON_POLICY_NETWORKS | ({"hidden_sizes": []} if has_pictures else {})
     # The presets are for new policies, and a wrapper may have turned a known task into pictures.
-    preset = {} if has_pictures else presets.find(algo, compatibility.env_id(env) or "")
+    preset = {} if has_pictures else presets.find(algo, env_id(env) or "")
     if policy is not None or "optimizer" in given:
         preset = {name: preset[name] for name in preset.keys() - _LEFT_TO_THE_LEARNER}
     if "rollout_steps" in preset:
@@ -171,22 +171,18 @@ def _default_algorithm(env: Environments, policy: Policy | None, given: Mapping[
         return "sac"
     if given.get("memory") or not (policy is None or _suits_sac(policy)):
         return "ppo"
-    if compatibility.has_pictures(observed) and not tf.config.list_physical_devices("GPU"):
+    if defaults.has_pictures(observed) and not defaults.gpus():
         return "ppo"
     if all(spec.is_continuous for spec in tree.flatten(actions)):
         return "sac"
     # Discrete goals also suit PPO, which the settings may mean.
-    is_meant = not given.keys() & (_names(PPO) - _names(SAC))
-    return "sac" if is_meant and goals.suits(env) else "ppo"
-
-
-def _names(learner: type[Learner]) -> set[str]:
-    return {field.name for field in dataclasses.fields(learner.settings_type)}
+    only_ppo_s = declared(PPO.settings_type).keys() - declared(SAC.settings_type)
+    return "sac" if only_ppo_s.isdisjoint(given) and goals.suits(env) else "ppo"
 
 
 def _suits_sac(policy: Policy) -> bool:
     try:
-        compatibility.require_soft_actor(policy)
+        requirements.require_soft_actor(policy)
     except ValueError:
         return False
     return not policy.has_memory
@@ -194,13 +190,9 @@ def _suits_sac(policy: Policy) -> bool:
 
 def _torso(algo: str, options: Mapping[str, Any], cell: str | None) -> keras.Layer:
     sizes = options["hidden_sizes"]
+    initializer = "glorot_uniform" if algo == "sac" else keras.initializers.Orthogonal(2**0.5)
     layers = networks.MLP(
-        sizes,
-        options["activation"],
-        kernel_initializer="glorot_uniform"
-        if algo == "sac"
-        else keras.initializers.Orthogonal(2**0.5),
-        rms_norm=options["rms_norm"],
+        sizes, options["activation"], kernel_initializer=initializer, rms_norm=options["rms_norm"]
     )
     if cell is None:
         return layers
@@ -210,7 +202,7 @@ def _torso(algo: str, options: Mapping[str, Any], cell: str | None) -> keras.Lay
 def _critic(policy: Policy, algo: str, options: Mapping[str, Any]) -> keras.Layer:
     torso = _torso(algo, options, (options["memory"] or "gru") if policy.has_memory else None)
     reading = compatibility.critic_options(policy)
-    if not (options["normalize"] or compatibility.normalizes(policy)):
+    if not (options["normalize"] or scaling.normalizes(policy)):
         reading["normalize"] = False
     if algo == "sac":
         return soft_values.for_policy(policy, None).default_critic(torso, reading)

@@ -8,8 +8,8 @@ import numpy as np
 import tree
 
 from tfpolicies import networks
-from tfpolicies._system.generators import seeded_globals
 from tfpolicies._system.notices import warn_once
+from tfpolicies._system.rollback import seeded_globals
 from tfpolicies.environments import adapters, statistics
 from tfpolicies.environments.goals import changing_wrapper, goal_functions
 from tfpolicies.learners.collector import Collector

@@ -15,17 +15,10 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies
 from scipy import stats
 
-from tfpolicies.cli import (
-    compare_plot,
-    compare_table,
-    groups,
-    intervals,
-    main,
-    metrics_file,
-    results,
-    score_file,
-)
+from tfpolicies.cli import main, score_file
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.compare import report, results
+from tfpolicies.cli.run_files import metrics_csv
 from tfpolicies.runs.directory import Run
 
 HEADER = "steps,seconds,episodes,return,eval_return,loss\r\n"
@@ -54,11 +47,11 @@ class Folder(parameterized.TestCase):
         return directory
 
     def sections(self, *paths):
-        return groups.by_environment(results.find(paths or [self.root]))
+        return results.by_environment(results.find(paths or [self.root]))
 
     def rows(self, *paths):
         (members,) = self.sections(*paths).values()
-        return [re.split(" {2,}", line) for line in compare_table.table(members).splitlines()[1:]]
+        return [re.split(" {2,}", line) for line in report.table(members).splitlines()[1:]]
 
     def sizes(self, *paths):
         return {row[0]: int(row[1]) for row in self.rows(*paths)}
@@ -70,7 +63,7 @@ class IntervalTest(absltest.TestCase):
     @hypothesis.example(2)
     def test_matches_scipy(self, count):
         samples = np.random.default_rng(count).normal(3, 2, (count, 2))
-        mean, margin = intervals.mean_and_margin(samples)
+        mean, margin = report.mean_and_margin(samples)
         low, high = stats.ttest_1samp(samples, 0).confidence_interval(0.95)
         np.testing.assert_allclose([mean - margin, mean + margin], [low, high], atol=1e-5)
 
@@ -120,7 +113,7 @@ class TableTest(Folder):
 
     @parameterized.parameters(
         ("{", "is damaged"),
-        ('{"format_version": 3}', "upgrade tfpolicies"),
+        ('{"format_version": 3}', "Upgrade tfpolicies"),
         ('{"seed": 0}', "env is missing"),
         ('{"env": "Toy-v0", "algo": "ppo", "head": null}', "seed is missing"),
         (
@@ -170,13 +163,13 @@ class GroupTest(Folder):
         self.write("b", env="Other-v0")
         self.write("c", seed=None)
         self.assertEqual(list(self.sections()), ["Toy-v0", "Other-v0", "Unknown environment"])
-        self.assertLen(compare_plot.draw(self.sections()).axes, 6)
+        self.assertLen(report.draw(self.sections()).axes, 6)
 
 
 class MetricsFileTest(Folder):
     def read(self, text):
         (self.root / "metrics.csv").write_bytes(text.encode())
-        return metrics_file.read(self.root / "metrics.csv")
+        return metrics_csv.read(self.root / "metrics.csv")
 
     @parameterized.parameters(
         "steps,seconds,return,loss\r\n1000,1.5,,1\r\n2000,3,-1234.5,1\r\n3000,4,-1",
@@ -214,7 +207,7 @@ class PlotTest(Folder):
     def test_mean_and_band_cover_what_all_runs_share(self, all_evaluated, expected):
         self.write("a", 0, returns=(1, 2), evaluated=True)
         self.write("b", 1, returns=(3, 6, 9), evaluated=all_evaluated)
-        by_steps, _ = compare_plot.draw(self.sections()).axes
+        by_steps, _ = report.draw(self.sections()).axes
         tail, mean = by_steps.lines
         np.testing.assert_allclose(mean.get_data(), [[100, 200], expected])
         np.testing.assert_allclose(tail.get_xdata(), [200, 300])

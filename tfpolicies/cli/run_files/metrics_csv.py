@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from tfpolicies.cli import spellings
 from tfpolicies.cli.command import UserError
-from tfpolicies.runs.table import Row
+from tfpolicies.runs.log import Row
 
 _REQUIRED = ("steps", "seconds")
 _COLUMNS = (*_REQUIRED, "episodes", "return", "eval_return")

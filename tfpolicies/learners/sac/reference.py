@@ -15,8 +15,8 @@ from tfpolicies.runtimes.lowering import step_weights
 from tfpolicies.specs import Array
 
 
-class Anchor:
-    """A copy of a policy's weights.
+class ReferencePolicy:
+    """A copy of a policy's weights, to which the actor pays a KL penalty.
 
     Critics that have seen only a good policy's steps overrate the states that it avoids, and an
     actor that follows them goes there. The KL to the copy holds it back (Wu et al., 2019).

@@ -18,8 +18,8 @@ from tfpolicies._core import models, training
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat, migrations
 from tfpolicies._system.validation import such_that
-from tfpolicies.learners import cloning_loss, compatibility, layer_checks, replicas
-from tfpolicies.learners.cloning_units import OutputUnits
+from tfpolicies.learners import cloning_loss, defaults, replicas, requirements
+from tfpolicies.learners.cloning.output_units import OutputUnits
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Count, Positive, Settings
@@ -29,7 +29,7 @@ from tfpolicies.policies.policy import Policy
 from tfpolicies.replay import logs as reading
 from tfpolicies.replay.logs import Logs, Source
 from tfpolicies.runs.callbacks import Callback, checked
-from tfpolicies.runs.table import Row
+from tfpolicies.runs.log import Row
 from tfpolicies.specs import Array, Nest, Spec
 
 _BELOW_ONE = such_that("a number from 0 up to, and without, 1", lambda number: 0 <= number < 1)
@@ -104,13 +104,14 @@ class Cloning(Learner):
         )
         self._training, self._held_out = self._split(whole)
         held = 0 if self._held_out is None else len(self._held_out.places)
-        self._steps_between_rows = max(held // 100, 100)  # Scoring them must stay a small part.
+        # Scoring the held rows must stay a small part of the work.
+        self._loop_state.steps_between_rows = max(held // 100, 100)
         self._optimizer = self.make_optimizer(policy.trainable_variables)
         self._units, self._balances = OutputUnits(policy), True
         # Adam would remember the huge first gradients of a head in raw units, and crawl after them.
         self._max_norm = 1.0 if optimizer is None else None
-        is_small = not (policy.has_memory or compatibility.has_images(policy))
-        self._update = self.compile(self._train, xla=is_small)
+        xla = not policy.has_memory and defaults.suits_xla(policy)
+        self._update = self.compile(self._train, xla=xla)
 
     def learn(  # type: ignore[override]
         self, steps: int, *, callbacks: Sequence[Callback] | None = (), **options: Any
@@ -122,7 +123,7 @@ class Cloning(Learner):
     def iterate(self) -> Metrics:
         logs = self._training
         if not self.steps:
-            layer_checks.require_applied(self.policy)
+            requirements.require_applied(self.policy)
             hold_if_trained(self.policy)
             self.policy.update_normalizer(logs.rows["observation"])
             self._units.fit(logs.rows["action"], logs.rows["weight"])
@@ -146,9 +147,9 @@ class Cloning(Learner):
         own = migrations.cloning_state(state, self._units.factors)
         self._balances, self._units.factors = own["balances"], own["factors"]
 
-    def _makeup(self) -> dict[str, str]:
+    def _configs(self) -> dict[str, str]:
         """With other logs, or another split, it would score rows that it had trained on."""
-        return super()._makeup() | {"logs": f"the checksum {self._checksum}"}
+        return super()._configs() | {"logs": f"the checksum {self._checksum}"}
 
     @functools.cached_property
     def _checksum(self) -> int:
@@ -205,11 +206,8 @@ class Cloning(Learner):
 
 def _learns_a_memory(policy: Policy) -> bool:
     """Whether a network in it has a state, unlike a wrapper or a held latent."""
-    return (
-        any(map(_learns_a_memory, policy.sub_policies))
-        if policy.sub_policies
-        else policy.has_memory
-    )
+    inner = policy.sub_policies
+    return any(map(_learns_a_memory, inner)) if inner else policy.has_memory
 
 
 def _require_greedy_latents(policy: Policy) -> None:
@@ -232,10 +230,8 @@ def _require_greedy_latents(policy: Policy) -> None:
 
 def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs:
     """The rows with actions in working dtypes, and each with a `weight`."""
-    source, working = (
-        reading.columns(source, policy.observation_spec),
-        models.arguments(policy).working,
-    )
+    source = reading.columns(source, policy.observation_spec)
+    working = models.arguments(policy).working
     fields = {"observation": policy.observation_spec, "action": policy.action_spec}
     if weights is None and reading.field(source, "weight") is not None:
         fields["weight"] = Spec((), np.float64)

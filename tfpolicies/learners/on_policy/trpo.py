@@ -11,9 +11,14 @@ from tfpolicies import distributions, optimize, values
 from tfpolicies._core import training
 from tfpolicies._system.validation import such_that
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import defaults, layer_checks, replicas
+from tfpolicies.learners import defaults, replicas, requirements
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.on_policy import OnPolicyLearner, OnPolicySettings, TensorMetrics, mean
+from tfpolicies.learners.on_policy.learner import (
+    OnPolicyLearner,
+    OnPolicySettings,
+    TensorMetrics,
+    mean,
+)
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Count, Positive, Weight
 from tfpolicies.policies.policy import Policy
@@ -95,7 +100,7 @@ class TRPO(OnPolicyLearner):
 
     def _check_layers(self) -> None:
         super()._check_layers()
-        layer_checks.require_no_constraints(self.policy, "TRPO")
+        requirements.require_no_constraints(self.policy, "TRPO")
 
     def _update(self, batch: TensorDict) -> TensorMetrics:
         return {**self._improve(batch), **self._train(batch)}

@@ -16,7 +16,12 @@ from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import defaults, replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import clipped_objective
-from tfpolicies.learners.on_policy import OnPolicyLearner, OnPolicySettings, TensorMetrics, mean
+from tfpolicies.learners.on_policy.learner import (
+    OnPolicyLearner,
+    OnPolicySettings,
+    TensorMetrics,
+    mean,
+)
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Fraction, Positive, Weight
 from tfpolicies.policies.policy import Policy
@@ -85,11 +90,9 @@ class PPO(OnPolicyLearner):
             policy, env, seed, critic, collector=collector, optimizer=optimizer, **settings
         )
         fitted = defaults.ppo(self._traits(), self._given)
-        # Each replica sees only its own choices, and all must cut alike.
-        self._fit_defaults(
-            PPOSettings,
-            fitted | ({"most_changed_choices": 0} if self._replicas.distributed else {}),
-        )
+        if self._replicas.distributed:  # Each sees only its own choices, and all must cut alike.
+            fitted["most_changed_choices"] = 0
+        self._fit_defaults(PPOSettings, fitted)
         variables = policy.trainable_variables + self.critic.trainable_variables
         self._optimizer = self.make_optimizer(variables, epsilon=1e-5)
         self._metric_names = ["policy_loss", "value_loss", "entropy", "kl", "clip_fraction"]
@@ -106,7 +109,9 @@ class PPO(OnPolicyLearner):
                 "normalize_advantages: in minibatches of one step it makes every advantage 0. "
                 "Raise batch_size and rollout_steps, or turn it off."
             )
-        self._measure = self._replicas.compile(self._kl_and_choices, xla=False)
+        # On a CPU, compiling this would take longer than it saves.
+        xla = self._xla and bool(defaults.gpus())
+        self._measure = self._replicas.compile(self._kl_and_choices, xla)
 
     def _update(self, batch: TensorDict) -> TensorMetrics:
         """Trains, and then takes back as much of the policy's step as went too far."""

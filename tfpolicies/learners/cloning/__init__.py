@@ -1,0 +1,1 @@
+"""Behavioural cloning. `learner.py` has the algorithm, and the other modules its parts."""

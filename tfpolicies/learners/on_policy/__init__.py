@@ -1,0 +1,1 @@
+"""PPO and TRPO, and in `learner.py` what they share."""
