@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfpolicies._core import masks, models
+from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
 from tfpolicies.networks.branches import padded_sets
@@ -52,7 +52,7 @@ def _without_unread_tables(policy: Policy, encoders: list[Encoder]) -> list[Path
     Such a table has an entry for each slot of a set, so it holds their order and their padding.
     """
     layout = Layout(policy.observation_spec, "observation")
-    bounded = models.arguments(policy).bounded
+    bounded = policy.caller.bounded
     read = {_within_observation(path) for encoder in encoders for path in encoder.part_paths()}
     unread = [
         path

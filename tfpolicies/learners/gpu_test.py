@@ -14,7 +14,7 @@ from tfpolicies.testing import CountingEnv
 
 
 def filmed(env):
-    space = gymnasium.spaces.Box(0, 255, (12, 12, 3), np.uint8)
+    space = gymnasium.spaces.Box(0, 255, (32, 32, 1), np.uint8)
     return gymnasium.wrappers.TransformObservation(env, lambda _: space.low, space)
 
 

@@ -246,7 +246,7 @@ class Learner:
             "pools": parts.pools(self),
             "tfpolicies": {
                 "defaults": self._defaults,
-                "makeup": self._configs(),
+                "makeup": self._configs(),  # Their name in the format.
                 "callbacks": self._loop_state.callbacks.values,
             },
         }
@@ -302,7 +302,7 @@ class Learner:
         self._loop_state.known_checkpoints.add(fingerprint)
         return self
 
-    def _advance(self, is_undisturbed: bool) -> Metrics:
+    def _advance(self) -> Metrics:
         """One iteration of the loop, which counts as at least one step."""
         before = self.steps
         metrics = self.iterate()

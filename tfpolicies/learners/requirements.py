@@ -12,7 +12,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import examples, masks, models, training
+from tfpolicies._core import examples, masks, training
 from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
@@ -20,7 +20,6 @@ from tfpolicies.distributions import WithLatent
 from tfpolicies.learners.collector import Collector
 from tfpolicies.networks import Recurrent
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import example_distribution, example_row, require_density
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest
 from tfpolicies.values import StateValue
@@ -66,7 +65,7 @@ def require_likelihood_ratios(policy: Policy, learner: str, kl_cost: float) -> N
     """Every part that trains must have a density, and must be what drew its values."""
     if kl_cost and "kl" not in policy.info_spec:
         raise ValueError("kl_cost: only a LatentPolicy has a KL to a prior.")
-    example = example_distribution(policy) if kl_cost else None
+    example = policy.traits().example if kl_cost else None
     if isinstance(example, WithLatent) and example.prior is None and example.posterior.noise_size:
         raise ValueError(f"kl_cost: the encoder's {example.posterior.name} has no prior.")
     try:
@@ -88,10 +87,10 @@ def require_soft_actor(policy: Policy) -> None:
             "out; use PPO."
         )
     try:
-        require_density(policy)
+        policy.traits().require_density()
     except ValueError as error:
         raise ValueError(f"SAC cannot train this policy: {error}") from None
-    for leaf in example_distribution(policy).leaves():
+    for leaf in policy.traits().example.leaves():
         exact = leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
         if leaf.spec.is_continuous and leaf.spec.size and not exact:
             raise ValueError(
@@ -102,7 +101,7 @@ def require_soft_actor(policy: Policy) -> None:
 
 def _remembers_draws(policy: Policy) -> bool:
     """Whether what a step draws changes the next one's distribution, as a held latent does."""
-    rows = example_row(policy)
+    rows = policy.traits().example_rows
     first, state = policy.pure_distribution(rows)
     if isinstance(first, WithLatent):
         return True
@@ -140,7 +139,7 @@ def require_one_mode(model: Policy | StateValue, learner: str) -> None:
         model: The policy, or a critic that shares layers with it.
         learner: The learner's name.
     """
-    layout, bounded = Layout(model.observation_spec, "observation"), models.arguments(model).bounded
+    layout, bounded = Layout(model.observation_spec, "observation"), model.caller.bounded
     observation = examples.with_valid_bounds(layout, examples.example(layout, [2]), bounded)
 
     def run() -> Nest:

@@ -44,6 +44,7 @@ class LoopState:
         known_checkpoints: The fingerprints of those that the learner wrote or started from.
         steps_unasked: Those that rounding up to whole iterations has added.
         is_running: Whether a loop is.
+        is_undisturbed: Whether this iteration follows the last with no callback between them.
     """
 
     gather: Callable[[np.ndarray], np.ndarray]
@@ -54,6 +55,7 @@ class LoopState:
     known_checkpoints: set[int] = dataclasses.field(default_factory=set)
     steps_unasked: int = 0
     is_running: bool = False
+    is_undisturbed: bool = False
 
 
 class Loop:
@@ -61,8 +63,7 @@ class Loop:
 
     Args:
         learner: A `Learner`, of which this uses only what is public.
-        advance: Takes at least one step, and returns the metrics. It is told whether no callback
-            or other code of the user's has run since its last call.
+        advance: Takes at least one step, and returns the metrics.
         state: The learner's.
         callbacks: As for `learn`.
     """
@@ -70,7 +71,7 @@ class Loop:
     def __init__(
         self,
         learner: Any,
-        advance: Callable[[bool], Mapping[str, Any]],
+        advance: Callable[[], Mapping[str, Any]],
         state: LoopState,
         callbacks: Sequence[Callback] | None,
     ) -> None:
@@ -98,7 +99,7 @@ class Loop:
                 self._run.require_nothing_to_lose(state.known_checkpoints)
                 self._run.tidy()
             state.is_running = True
-            stack.callback(setattr, state, "is_running", False)
+            stack.callback(vars(state).update, is_running=False, is_undisturbed=False)
             first_row = self._new_row([])
             stopped = self._callbacks.start(first_row, self._run)
             bar = stack.enter_context(_bar(learner.steps, goal, progress and state.is_chief))
@@ -115,22 +116,22 @@ class Loop:
     def _iterate(
         self, goal: int, seconds: float, bar: tqdm.tqdm, interrupted: threading.Event, stopped: bool
     ) -> None:
-        learner, is_undisturbed = self._learner, False
-        between_rows = self._callbacks.steps_between_rows(self._state.steps_between_rows)
+        learner, state = self._learner, self._state
+        between_rows = self._callbacks.steps_between_rows(state.steps_between_rows)
         logged = learner.history[-1]["steps"] if learner.history else 0
         due = time.monotonic() + seconds
         while learner.steps < goal:
             # A worker that left alone would keep the others waiting for its gradients.
-            wishes = self._state.gather(np.array([[interrupted.is_set(), stopped]]))
+            wishes = state.gather(np.array([[interrupted.is_set(), stopped]]))
             if wishes.any():
                 if wishes[:, 0].any():
                     interrupted.set()
                 break
             self._phase = "advancing"
-            metrics = _as_numbers(self._advance(is_undisturbed), learner.steps)
+            metrics = _as_numbers(self._advance(), learner.steps)
             self._phase = "idle"
-            is_undisturbed = learner.steps < goal and learner.steps - logged < between_rows
-            if not is_undisturbed:
+            state.is_undisturbed = learner.steps < goal and learner.steps - logged < between_rows
+            if not state.is_undisturbed:
                 stopped, logged = self._add_row(metrics, learner.steps >= goal), learner.steps
                 bar.set_postfix_str(", ".join(self._shown.values()), refresh=False)
             bar.total = max(bar.total, learner.steps)

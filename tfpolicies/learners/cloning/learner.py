@@ -14,7 +14,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import models, training
+from tfpolicies._core import training
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat, migrations
 from tfpolicies._system.validation import such_that
@@ -231,13 +231,13 @@ def _require_greedy_latents(policy: Policy) -> None:
 def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs:
     """The rows with actions in working dtypes, and each with a `weight`."""
     source = reading.columns(source, policy.observation_spec)
-    working = models.arguments(policy).working
+    working = policy.caller.working
     fields = {"observation": policy.observation_spec, "action": policy.action_spec}
     if weights is None and reading.field(source, "weight") is not None:
         fields["weight"] = Spec((), np.float64)
-    if "latent" in policy.info_spec and "latent" in (reading.field(source, "info") or ()):
+    if policy.traits().has_latent and "latent" in (reading.field(source, "info") or ()):
         fields["info"] = policy.info_spec
-    elif "latent" in policy.info_spec:
+    elif policy.traits().has_latent:
         _require_greedy_latents(policy)
     logs = reading.read(source, fields)
     count = len(logs.places)

@@ -23,7 +23,7 @@ from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
 
-TensorMetrics = dict[str, tf.Tensor]
+Scalars = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,15 +108,15 @@ class OnPolicyLearner(Learner):
             requirements.require_one_mode(model, type(self).__name__)
         requirements.require_applied(self.policy, self.critic)
 
-    def _update(self, batch: TensorDict) -> TensorMetrics:
+    def _update(self, batch: TensorDict) -> Scalars:
         """Learns from a whole rollout."""
         raise NotImplementedError
 
-    def _train_step(self, minibatch: TensorDict) -> TensorMetrics:
+    def _train_step(self, minibatch: TensorDict) -> Scalars:
         """One optimiser step. Metrics, like losses, are sums weighted by `minibatch["weight"]`."""
         raise NotImplementedError
 
-    def iterate(self) -> TensorMetrics:
+    def iterate(self) -> Scalars:
         if not self.steps:
             self._check_layers()
         self._normalizers.begin()
@@ -180,7 +180,7 @@ class OnPolicyLearner(Learner):
         after = tf.scan(advance, rollout.select("observation", "first")[:, :, None], start)
         return tuple(tf.concat([a[None], b[:-1]], 0) for a, b in zip(start, after)), after
 
-    def _train(self, batch: TensorDict) -> TensorMetrics:
+    def _train(self, batch: TensorDict) -> Scalars:
         """Runs `_train_step` over shuffled minibatches, for all epochs; returns mean metrics."""
         count = len(batch["valid"])
         size = min(max(self.settings.batch_size // self._sequence_length, 1), count)
@@ -195,8 +195,8 @@ class OnPolicyLearner(Learner):
         results = [self._train_one(batch, rows) for rows in minibatches]
         return tree.map_structure(lambda *each: np.mean(each), *results)
 
-    def _train_on_each(self, batch: TensorDict, minibatches: tf.Tensor) -> TensorMetrics:
-        def train(index: tf.Tensor, totals: TensorMetrics) -> tuple[tf.Tensor, TensorMetrics]:
+    def _train_on_each(self, batch: TensorDict, minibatches: tf.Tensor) -> Scalars:
+        def train(index: tf.Tensor, totals: Scalars) -> tuple[tf.Tensor, Scalars]:
             metrics = self._train_on(batch, minibatches[index])
             return index + 1, {name: totals[name] + metrics[name] / count for name in totals}
 
@@ -204,7 +204,7 @@ class OnPolicyLearner(Learner):
         start = 0, dict.fromkeys(self._metric_names, 0.0)
         return tf.while_loop(lambda index, _: index < count, train, start, parallel_iterations=1)[1]
 
-    def _train_on(self, batch: TensorDict, rows: tf.Tensor) -> TensorMetrics:
+    def _train_on(self, batch: TensorDict, rows: tf.Tensor) -> Scalars:
         return replicas.total(self._train_step(self._minibatch(batch, rows)))
 
     def _minibatch(self, batch: TensorDict, rows: tf.Tensor) -> TensorDict:

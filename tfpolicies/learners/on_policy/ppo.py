@@ -16,12 +16,7 @@ from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import defaults, replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import clipped_objective
-from tfpolicies.learners.on_policy.learner import (
-    OnPolicyLearner,
-    OnPolicySettings,
-    TensorMetrics,
-    mean,
-)
+from tfpolicies.learners.on_policy.learner import OnPolicyLearner, OnPolicySettings, Scalars, mean
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Fraction, Positive, Weight
 from tfpolicies.policies.policy import Policy
@@ -113,7 +108,7 @@ class PPO(OnPolicyLearner):
         xla = self._xla and bool(defaults.gpus())
         self._measure = self._replicas.compile(self._kl_and_choices, xla)
 
-    def _update(self, batch: TensorDict) -> TensorMetrics:
+    def _update(self, batch: TensorDict) -> Scalars:
         """Trains, and then takes back as much of the policy's step as went too far."""
         limit, variables = self.settings.target_kl, self.policy.trainable_variables
         if limit is None:
@@ -151,7 +146,7 @@ class PPO(OnPolicyLearner):
             leaf for leaf in greedy if not leaf.dtype.is_floating and leaf.shape.num_elements()
         ]
 
-    def _train_step(self, minibatch: TensorDict) -> TensorMetrics:
+    def _train_step(self, minibatch: TensorDict) -> Scalars:
         settings = self.settings
         with tf.GradientTape() as tape:
             with training_pass() as losses:

@@ -13,12 +13,7 @@ from tfpolicies._system.validation import such_that
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import defaults, replicas, requirements
 from tfpolicies.learners.collector import Collector
-from tfpolicies.learners.on_policy.learner import (
-    OnPolicyLearner,
-    OnPolicySettings,
-    TensorMetrics,
-    mean,
-)
+from tfpolicies.learners.on_policy.learner import OnPolicyLearner, OnPolicySettings, Scalars, mean
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Count, Positive, Weight
 from tfpolicies.policies.policy import Policy
@@ -102,10 +97,10 @@ class TRPO(OnPolicyLearner):
         super()._check_layers()
         requirements.require_no_constraints(self.policy, "TRPO")
 
-    def _update(self, batch: TensorDict) -> TensorMetrics:
+    def _update(self, batch: TensorDict) -> Scalars:
         return {**self._improve(batch), **self._train(batch)}
 
-    def _natural_step(self, batch: TensorDict) -> TensorMetrics:
+    def _natural_step(self, batch: TensorDict) -> Scalars:
         settings, batch = self.settings, self._weigh(batch)
         reference = distributions.detach(self._distribution(batch))
 
@@ -131,7 +126,7 @@ class TRPO(OnPolicyLearner):
         )
         return {**result._asdict(), "entropy": -mean(batch, batch["log_prob"])}
 
-    def _train_step(self, minibatch: TensorDict) -> TensorMetrics:
+    def _train_step(self, minibatch: TensorDict) -> Scalars:
         with tf.GradientTape() as tape:
             value_loss, layer_losses = self._value_loss(minibatch)
             loss = value_loss + layer_losses

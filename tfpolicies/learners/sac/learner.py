@@ -109,9 +109,7 @@ class SAC(Learner):
     pool: ReplayPool
     _metrics: dict[str, float]
     _algorithm = "sac"
-    # The policy's weights from the last update; and those, while nothing can have changed them.
-    _new_weights: tf.Tensor | None = None
-    _current_weights: tf.Tensor | None = None
+    _new_weights: tf.Tensor | None = None  # The policy's, as the last update returned them.
 
     def __init__(
         self,
@@ -320,15 +318,11 @@ class SAC(Learner):
         fed = self._fed_collector
         return _Updates(metrics, errors[0] if errors else None, fed and fed.actor.read_in_graph())
 
-    def _advance(self, is_undisturbed: bool) -> Metrics:
-        self._current_weights = self._new_weights if is_undisturbed else None
-        self._new_weights = None
-        return super()._advance(is_undisturbed)
-
     def _refresh(self, collector: Collector) -> None:
         """Saves the collector a call, where only our own code has run since the last update."""
-        weights, self._current_weights = self._current_weights, None
-        if weights is not None and weights.shape[0] and collector is self._fed_collector:
+        weights, self._new_weights = self._new_weights, None
+        are_current = self._loop_state.is_undisturbed and collector is self._fed_collector
+        if are_current and weights is not None and weights.shape[0]:
             collector.actor.take(weights.numpy())
         else:
             collector.refresh()

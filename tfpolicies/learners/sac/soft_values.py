@@ -20,7 +20,6 @@ from tfpolicies.distributions import Distribution
 from tfpolicies.learners import compatibility
 from tfpolicies.learners.sac.batches import CriticInState
 from tfpolicies.policies.policy import Policy
-from tfpolicies.policies.probing import example_distribution
 from tfpolicies.specs import Array, Nest, Spec
 from tfpolicies.values.critics import Critic
 
@@ -197,7 +196,7 @@ class Mixed(Continuous):
             [layout.paths.index(parent) for parent in policy.parent_paths.get(path, ())]
             for path in layout.paths
         ]
-        leaves = example_distribution(policy).leaves()
+        leaves = policy.traits().example.leaves()
         self._noise_sizes = [0 if i in listed else leaf.noise_size for i, leaf in enumerate(leaves)]
         self.noise_size = sum(self._noise_sizes)
 

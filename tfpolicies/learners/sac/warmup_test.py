@@ -53,7 +53,7 @@ class WarmupTest(parameterized.TestCase):
         np.testing.assert_equal(learner.policy.get_weights(), weights)
         self.assertEqual(learner.temperature, temperature)
 
-    def test_a_resume_keeps_the_anchor_or_else_takes_the_restored_policy(self):
+    def test_a_resume_keeps_the_reference_or_else_takes_the_restored_policy(self):
         folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         warm, plain = sac(critic_warmup=4, learning_rate=0.1), sac(learning_rate=0.1)
         warm.learn(7).save(folder / "warm")
@@ -89,11 +89,11 @@ class WarmupTest(parameterized.TestCase):
             self.assertAlmostEqual(np.log(chances[1] / chances[0]), best, delta=0.1)
 
     @parameterized.parameters(heads.Gaussian, heads.Beta, lambda: heads.Flow(hidden_sizes=(4,)))
-    def test_the_anchor_keeps_every_weight_of_its_policy(self, head):
+    def test_the_reference_keeps_every_weight_of_its_policy(self, head):
         keras.utils.set_random_seed(0)
         box = gymnasium.spaces.Box(0, 5, (2,))
         policy = tfpolicies.ActorPolicy(box, box, networks.MLP((3,)), head(), normalize=True)
-        start, anchor = learners.clone(policy), ReferencePolicy(policy)
+        start, reference = learners.clone(policy), ReferencePolicy(policy)
         random = np.random.default_rng(0)
         rows = random.uniform(0, 5, (4, 2)).astype(np.float32)
         policy.update_normalizer(rows)
@@ -102,13 +102,13 @@ class WarmupTest(parameterized.TestCase):
         batch = Steps(
             dict(observation=rows, action=rows, next_observation=rows, discount=tf.ones(4))
         )
-        found = tf.function(lambda: anchor.divergence(batch), autograph=False)()
+        found = tf.function(lambda: reference.divergence(batch), autograph=False)()
         expected = policy.distribution(rows).kl_divergence(start.distribution(rows))
         self.assertGreater(np.min(expected), 1e-3)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
     @suite.long
-    def test_the_temperature_does_not_sink_while_the_anchor_holds_the_entropy_up(self):
+    def test_the_temperature_does_not_sink_while_the_reference_holds_the_entropy_up(self):
         learner = sac(critic_warmup=8, temperature=1e-4, learning_rate=0.05, target_entropy=-9.0)
         self.assertAlmostEqual(learner.learn(20).temperature, 1e-4, delta=1e-9)
 
