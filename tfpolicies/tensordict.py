@@ -58,18 +58,10 @@ class TensorDict(Mapping[Any, Any]):
                 "entry of that name, pass a mapping."
             )
         pairs = entries.items() if isinstance(entries, Mapping) else entries
-        groups: dict[Any, list[tuple[str, Any]]] = {}
+        groups: dict[Any, list[Any]] = {}
         for key, value in itertools.chain(pairs, named.items()):
-            if isinstance(key, tuple) and branches.is_path(key):
-                key, value = key[0], _under(key[1:], value)
-            head, rest = key, ""
-            if isinstance(key, str) and not isinstance(key, branches.WholeKey):
-                if "" in key.split("/"):
-                    raise ValueError(
-                        f"The key {key!r} has an empty part; TensorDict.from_nest keeps it whole."
-                    )
-                head, _, rest = key.partition("/")
-            groups.setdefault(head, []).append((rest, value))
+            head, *rest = _steps(key)
+            groups.setdefault(head, []).append(_under(rest, value))
         keys = sorted_keys(groups)
         if keys and not isinstance(keys[0], str):
             keys = [branches.WholeKey(key) if isinstance(key, str) else key for key in keys]
@@ -364,6 +356,17 @@ def _child(node: Any, key: Any) -> Any:
     return node._entries[key] if isinstance(node, TensorDict) else node[key]
 
 
+def _steps(key: Any) -> list[Any]:
+    """The keys that a path spells. Any other key is one step."""
+    if isinstance(key, tuple) and branches.is_path(key):
+        return [step for part in key for step in _steps(part)]
+    if not isinstance(key, str) or isinstance(key, branches.WholeKey):
+        return [key]
+    if "" in (steps := key.split("/")):
+        raise ValueError(f"The key {key!r} has an empty part; TensorDict.from_nest keeps it whole.")
+    return steps
+
+
 def _under(path: Sequence[Any], value: Any) -> Any:
     """`value` inside a mapping for each key of the path."""
     return {path[0]: _under(path[1:], value)} if path else value
@@ -381,16 +384,13 @@ def _set(node: Any, path: Sequence[Any], value: Any) -> dict[Any, Any]:
     return {**entries, branches.keep_whole(key): value}
 
 
-def _merge(head: Any, group: list[tuple[str, Any]]) -> Any:
-    """The value under `head`, from pairs of the rest of a key and its value."""
-    if len(group) == 1 and not group[0][0]:
-        return _freeze(group[0][1])
-    pairs = []
-    for rest, value in group:
-        if not rest and not isinstance(value, Mapping):
-            raise ValueError(f"The key {head!r} is given more than once.")
-        pairs += [(rest, value)] if rest else list(value.items())
-    return TensorDict(pairs)
+def _merge(key: Any, values: list[Any]) -> Any:
+    """What stands under a key that these values were given for."""
+    if len(values) == 1:
+        return _freeze(values[0])
+    if not all(isinstance(value, Mapping) for value in values):
+        raise ValueError(f"The key {key!r} is given more than once.")
+    return TensorDict(pair for value in values for pair in value.items())
 
 
 def _freeze(node: Any, whole: bool = False) -> Any:

@@ -4,9 +4,12 @@ from tfpolicies.interop.tf_agents import installation
 
 installation.check()  # Before TF-Agents is imported, since its own errors name no cure.
 
-from tfpolicies.interop.tf_agents.critic import as_critic_network  # noqa: E402
 from tfpolicies.interop.tf_agents.environment import as_py_environment  # noqa: E402
-from tfpolicies.interop.tf_agents.network import as_actor_network, check_agent  # noqa: E402
+from tfpolicies.interop.tf_agents.network import (  # noqa: E402
+    as_actor_network,
+    as_critic_network,
+    check_agent,
+)
 from tfpolicies.interop.tf_agents.policy import as_tf_policy  # noqa: E402
 from tfpolicies.interop.tf_agents.replay import ReplayObserver, replay_fields  # noqa: E402
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec  # noqa: E402

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow_probability as tfp
 from tf_agents import agents
 
 from tfpolicies import specs
+from tfpolicies._core import training
+from tfpolicies._core.models import Model
+from tfpolicies._system import compat
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.specs import Nest
 from tfpolicies.values.critics import Critic, DiscreteActionValues
@@ -45,6 +48,30 @@ def check_policy(policy: Policy) -> None:
             f"policy: expected an ActorPolicy, or another with weights to train, got a {kind}; "
             "as_tf_policy can act with it."
         )
+
+
+def refuse_constraints(model: Model, name: str) -> None:
+    """The optimisers of TF-Agents know nothing of Keras 3."""
+    for variable in model.trainable_variables:
+        if variable.constraint is not None:
+            raise ValueError(
+                f"{name}: {variable.path} has a Keras 3 constraint, which the optimisers of "
+                "TF-Agents would ignore."
+            )
+
+
+def refuse_training_mode(model: Model, run: Callable[[], object]) -> None:
+    """A network always runs in inference mode, where dropout and batch statistics do nothing."""
+    with training.dry_run(model) as changed:
+        run()
+    changing = set(map(id, changed))
+    for layer in compat.all_layers(model):
+        is_leaf = not compat.held_layers(layer)
+        if is_leaf and layer.trainable and changing & set(map(id, layer.variables)):
+            raise ValueError(
+                f"Under TF-Agents {layer.name} would never run in training mode, so it would do "
+                "nothing. Remove it, freeze it, or train with tfpolicies.learners."
+            )
 
 
 def check_actor(agent: agents.TFAgent, policy: Policy, has_losses: bool) -> None:
