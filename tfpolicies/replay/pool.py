@@ -310,14 +310,13 @@ class ReplayPool:
         random = _generator(seed)
         starts, weights = self._draw_slots(batch_size, random, prioritized, recency)
         if hindsight is None:
-            columns, following = self._ring.columns, self._ring.following
-            batch = transitions.join(columns, following, self._layout, names, starts, n, gamma)
+            batch = transitions.from_ring(self._ring, self._layout, names, starts, n, gamma)
         elif names != transitions.Names():
             raise ValueError(f"hindsight: expected the fields' usual names, got {tuple(names)}.")
         else:
             self._require_room("valid")
             steps = self._sequences_at(*episodes.windows(self._ring, starts, n), random, hindsight)
-            batch = transitions.from_sequences(steps, self._layout, gamma)
+            batch = transitions.from_sequences(steps, gamma)
         return self._with_row_ids(batch, starts, weights)
 
     def as_dataset(

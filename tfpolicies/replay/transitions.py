@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import tree
 
 from tfpolicies._core.layout import Layout
-from tfpolicies.replay.frames import Column
+from tfpolicies.replay.ring import Ring
 from tfpolicies.specs import Array, Nest, Spec
 
 
@@ -21,27 +21,19 @@ class Names(NamedTuple):
     truncated: str | None = "truncated"
 
 
-def join(
-    columns: Sequence[Column],
-    following: Callable[[Array], Array],
-    layout: Layout,
-    names: Names,
-    starts: Array,
-    n: int,
-    gamma: float,
+def from_ring(
+    ring: Ring, layout: Layout, names: Names, starts: Array, n: int, gamma: float
 ) -> dict[str, Nest]:
-    """The transitions `[B]` from the rows `starts` on. Only the rows that count are copied.
-
-    `following` gives the next step of each row in the `columns`, or the row itself if it has none.
-    """
+    """The transitions `[B]` from the slots `starts` on. Only the rows that count are copied."""
     paid = leaf(layout, names.reward)
     flags = [name for name in (names.terminated, names.truncated) if name is not None]
     stops = [leaf(layout, name, size=1) for name in flags]
     latest = field(layout, names.next_observation) + stops
+    columns = ring.columns
     last, total, discount = starts, columns[paid].take(starts, 0), np.float64(gamma)
     dtype = total.dtype if total.dtype.kind == "f" else np.float32
     for step in range(1, n):
-        later = following(last)
+        later = ring.following(last)
         moves = later != last
         for index in stops:
             moves &= columns[index][last].reshape(-1) == 0
@@ -60,14 +52,19 @@ def join(
     return batch
 
 
-def from_sequences(steps: dict[str, Nest], layout: Layout, gamma: float) -> dict[str, Nest]:
+def from_sequences(sequences: dict[str, Nest], gamma: float) -> dict[str, Nest]:
     """One transition for each sequence `[B, n]`, whose steps are `valid` up to some point."""
-    valid, leaves = steps["valid"], layout.flatten({name: steps[name] for name in layout.nest})
-    columns = [each.reshape(valid.size, *each.shape[2:]) for each in leaves]
-    goes_on = np.zeros_like(valid)
-    goes_on[:, :-1] = valid[:, 1:]
-    following, n = np.arange(valid.size) + goes_on.ravel(), valid.shape[1]
-    return join(columns, following.take, layout, Names(), np.arange(0, valid.size, n), n, gamma)
+    steps = dict(sequences)
+    stops = np.logical_or(steps["terminated"], steps["truncated"])
+    counted = steps.pop("valid") & (stops.cumsum(axis=1) == stops)
+    lengths, reward = counted.sum(axis=1), steps["reward"]
+    batch = tree.map_structure(lambda leaf: leaf[:, 0], steps)
+    for name in ("next_observation", "terminated", "truncated"):
+        batch[name] = tree.map_structure(lambda x: x[np.arange(len(x)), lengths - 1], steps[name])
+    discounts = gamma ** np.arange(counted.shape[1])
+    batch["reward"] = (np.where(counted, reward, 0) @ discounts).astype(reward.dtype)
+    batch["discount"] = np.logical_not(batch["terminated"]) * (gamma**lengths).astype(np.float32)
+    return batch
 
 
 def field_names(layout: Layout) -> list[str]:
