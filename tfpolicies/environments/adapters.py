@@ -182,17 +182,15 @@ class Vector(Single):
             self._endings.append(infos.vector_numbers(info, index, self._mode is modes.SAME_STEP))
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
-        if ended.any():
-            before = self._rows(self.observation, ended)
-            if self._mode is modes.NEXT_STEP:
-                # The next action is ignored there. A final observation may allow none at all.
-                observed = self._with_rows(observed, ended, before)
-            elif self._guard is not None:
-                final = stack(self.observations, same_step.final_observations(info, ended))
-                self._guard.check(before, final, self._rows(observed, ended))
-                successor = self._with_rows(observed, ended, final)
-            else:
-                observed = self._reset(options={"reset_mask": ended.copy()})
+            if ended.any():  # The next action is ignored. A final observation may allow none.
+                observed = self._with_rows(observed, ended, self._rows(self.observation, ended))
+        elif ended.any() and self._guard is not None:
+            final = stack(self.observations, same_step.final_observations(info, ended))
+            before, after = (self._rows(each, ended) for each in (self.observation, observed))
+            self._guard.check(before, final, after)
+            successor = self._with_rows(observed, ended, final)
+        elif ended.any():
+            observed = self._reset(options={"reset_mask": ended.copy()})
         self.observation = observed
         return Outcome(successor, reward, terminated, truncated, valid)
 

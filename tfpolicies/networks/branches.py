@@ -166,13 +166,15 @@ class _Inputs:
             its list of several. `None` if it takes what it is given.
     """
 
+    lone: keras.KerasTensor | None
+
     def __init__(self, layer: keras.Layer | None) -> None:
         while isinstance(layer, keras.Sequential) and not hasattr(layer, "input_keys"):
             first = layer.layers[0] if layer.layers else None
             layer = first if _Inputs(first).lone is None else None
-        is_functional = isinstance(layer, keras.Function)
-        self.structure = layer.input if is_functional else None
-        self._flat = layer.inputs if is_functional else []
+        self.structure, self._flat = None, []
+        if isinstance(layer, keras.Function):
+            self.structure, self._flat = layer.input, layer.inputs
         self.lone = self._flat[0] if len(self._flat) == 1 else None
         keys = self._declared = getattr(layer, "input_keys", None)
         if keys is not None:

@@ -52,6 +52,11 @@ class BranchTest(parameterized.TestCase):
         space = spaces.Dict([("z", _PAIR), ("b", spaces.Tuple([spaces.Discrete(2), _PAIR]))])
         assert_allclose(_embed(space, {"z": [[1, 2]], "b": ([1], [[3, 4]])}), [[0, 1, 3, 4, 1, 2]])
 
+    def test_a_wrapper_may_hand_one_of_many_like_leaves_another_dtype(self):
+        critic = values.StateValue((spaces.Box(0, 9, (1,), np.int32),) * 4, networks.MLP(()))
+        rows = tuple(map(tf.constant, ([[1]], [[2.5]], [[3]], [[4]])))
+        assert_allclose(critic._trunk.embed(rows)[0][None], [[1, 2.5, 3, 4]])
+
     def test_a_layer_gets_the_scaled_nest(self):
         spy, space = Spy(), {**_SPACE, "eyes": (_EYE, _PAIR)}
         row = {**_ROW, "eyes": ([[[[0], [255]]]], [[7, 8]])}

@@ -120,8 +120,9 @@ class ReplayPool:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_contents" not in state:  # As releases 0.1 and 0.2 pickled it.
-            names = "_layout", "_ring", "_tails", "_saved", "_last_file", "_ring_priorities"
-            state["_contents"] = Contents(*(state.get(name) for name in names))
+            parts = [state[name] for name in ("_layout", "_ring", "_tails", "_saved", "_last_file")]
+            state["_contents"] = Contents(*parts)
+            state["_contents"].priorities = state.get("_ring_priorities")
         vars(self).update(state, _lock=threading.Lock())
 
     def add_samples(

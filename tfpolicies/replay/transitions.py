@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tree
@@ -30,7 +30,8 @@ def from_ring(
     stops = [leaf(layout, name, size=1) for name in flags]
     latest = field(layout, names.next_observation) + stops
     columns = ring.columns
-    last, total, discount = starts, columns[paid].take(starts, 0), np.float64(gamma)
+    last, total = starts, columns[paid].take(starts, 0)
+    discount: Any = gamma
     dtype = total.dtype if total.dtype.kind == "f" else np.float32
     for step in range(1, n):
         later = ring.following(last)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 from scipy import special
 
-from tfpolicies import networks, values
+from tfpolicies import QPolicy, networks, values
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _MASKED = {"x": _VECTOR, "action_mask": spaces.MultiBinary(3)}
@@ -112,6 +112,20 @@ class CriticsTest(parameterized.TestCase):
                 critic([0, 0], action)
         found = tf.function(critic.__call__, jit_compile=True)(np.zeros((4, 2)), actions)
         self.assertEqual(np.isnan(found).tolist(), [False, True, True, True])
+
+    def test_a_dueling_policy_leaves_an_empty_mask_to_its_caller(self):
+        torso, space = networks.MLP(()), spaces.Discrete(3)
+        policy = QPolicy(values.DiscreteActionValues(_MASKED, space, torso, dueling=True))
+        rows = {"x": np.zeros((2, 2)), "action_mask": [[0, 1, 0], [0, 0, 0]]}
+
+        @tf.function(autograph=False)
+        def step():
+            given = policy.caller.unpack(policy.caller.read(rows))
+            return policy.pure_step(given.rows, None).action[0], given.checks.passed()
+
+        np.testing.assert_equal([each.numpy() for each in step()], [1, [True, False]])
+        with self.assertRaisesRegex(ValueError, "allows no action"):
+            policy.critic(rows)
 
     def test_dueling_values_are_centred_over_legal_actions(self):
         critic = values.DiscreteActionValues(
