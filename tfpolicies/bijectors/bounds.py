@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._math import special
-from tfpolicies.specs import Array, TensorLike
+from tfpolicies.specs import Array, Spec, TensorLike
 
 Branch = Callable[[], tf.Tensor]
 
@@ -160,6 +161,12 @@ class Bounds(tfp.bijectors.Bijector):
         for dimensions, branch in needed[1:]:
             result = tf.where(dimensions, branch(), result)
         return result
+
+
+@functools.lru_cache(maxsize=1024)
+def bounds_of(spec: Spec, dtype: tf.DType = tf.float32) -> Bounds:
+    """The bounds of a spec's flat values, `[..., spec.size]`."""
+    return Bounds(spec.low.ravel(), spec.high.ravel(), dtype)
 
 
 def constant_bound(bound: object, name: str) -> npt.NDArray[np.float64]:

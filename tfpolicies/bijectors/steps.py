@@ -10,10 +10,14 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies.bijectors import portable
+from tfpolicies._math import special
 from tfpolicies.bijectors.coupling_flow import CouplingFlow
 
 tfb = tfp.bijectors
+# Which dimensions have any width.
+Free = npt.NDArray[np.bool_]
+# An image and its log-determinant.
+Result = tuple[tf.Tensor, tf.Tensor]
 # Around a bijector that is no composite tensor, these classes make an instance of their base.
 _CHAINS = (tfb.Chain, tfb.Chain.__bases__[0])
 _BLOCKWISE = (tfb.Blockwise, tfb.Blockwise.__bases__[0])
@@ -47,9 +51,7 @@ def unchain(
     return [step for each in parts for step in unchain(each, keywords.get(each.name))]
 
 
-def run(
-    steps: Sequence[Step], x: tf.Tensor, free: npt.NDArray[np.bool_], inverse: bool = False
-) -> tuple[tf.Tensor, tf.Tensor]:
+def run(steps: Sequence[Step], x: tf.Tensor, free: Free, inverse: bool = False) -> Result:
     """The image of `x` `[..., D]`, and the log-determinant `[...]` over the `free` dimensions."""
     total = tf.zeros([], x.dtype)
     for step in reversed(steps) if inverse else steps:
@@ -62,7 +64,7 @@ def run(
     return x, total
 
 
-def require_fit(step: Step, free: npt.NDArray[np.bool_], dtype: tf.DType) -> None:
+def require_fit(step: Step, free: Free, dtype: tf.DType) -> None:
     """Refuses a step that does not take vectors of this size and dtype to others like them."""
     bijector, shape = step.bijector, tf.TensorShape(free.shape)
     subject = f"bijector: {type(bijector).__name__}"
@@ -121,13 +123,15 @@ def _width(elementwise: tfp.bijectors.Bijector) -> int | None:
     return shape[-1] if shape.rank else None
 
 
-def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Tensor]:
+def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> Result:
     bijector, keywords = step.bijector, step.keywords
     if isinstance(bijector, CouplingFlow):
         return bijector.inverse_and_log_det(x) if inverse else bijector.forward_and_log_det(x)
-    result = None if inverse else portable.forward(bijector, x)
-    if result is not None:
-        return result
+    # TFP's own code for these two has operations that LiteRT lacks. A step only runs forward.
+    if not inverse and type(bijector) is tfb.SinhArcsinh:
+        return _sinh_arcsinh(bijector, x)
+    if not inverse and type(bijector) is tfb.ScaleMatvecTriL and not bijector.adjoint:
+        return _lower_triangular(bijector, x)
     if type(bijector) is tfb.MaskedAutoregressiveFlow:
         bijector = bijector.copy(unroll_loop=True)  # A loop is slower, and has no fast Hessian.
     # TFP remembers results by tensor, even after weights have changed. It has not seen this one.
@@ -137,3 +141,20 @@ def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> tuple[tf.Tensor, tf.Ten
         return y, tf.cast(bijector.inverse_log_det_jacobian(x, rank, **keywords), x.dtype)
     y = bijector.forward(x, **keywords)
     return y, tf.cast(bijector.forward_log_det_jacobian(x, rank, **keywords), x.dtype)
+
+
+def _sinh_arcsinh(bijector: tfp.bijectors.SinhArcsinh, x: tf.Tensor) -> Result:
+    tailweight = tf.convert_to_tensor(bijector.tailweight)
+    multiplier = 2.0 / special.sinh(tailweight * float(np.arcsinh(2.0)))
+    before = special.asinh(x)
+    after = (before + bijector.skewness) * tailweight
+    # The slope has cosh(after) / cosh(before), and log(2 cosh(a)) = softplus(2a) - a.
+    top, bottom = (special.softplus(2.0 * each) - each for each in (after, before))
+    return special.sinh(after) * multiplier, top - bottom + tf.math.log(tailweight * multiplier)
+
+
+def _lower_triangular(bijector: tfp.bijectors.Bijector, x: tf.Tensor) -> Result:
+    matrix, size = tf.convert_to_tensor(bijector.parameters["scale_tril"], x.dtype), x.shape[-1]
+    diagonal = tf.reduce_sum(matrix * np.eye(size), axis=-1)
+    y = tf.reduce_sum(matrix * np.tri(size) * x[..., None, :], axis=-1)
+    return y, tf.reduce_sum(tf.math.log(tf.abs(diagonal)), axis=-1)

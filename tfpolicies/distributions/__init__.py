@@ -1,18 +1,16 @@
 """TensorFlow Probability distributions that sample and score in one pass."""
 
 from tfpolicies.distributions import adapter as _adapter  # noqa: F401  Registers the KLs to TFP.
-from tfpolicies.distributions.batching import concat, detach, reshape, split
 from tfpolicies.distributions.beta import Beta
+from tfpolicies.distributions.bounded import SquashedNormal
 from tfpolicies.distributions.categorical import Bernoulli, Categorical
-from tfpolicies.distributions.clamped import Clamped
 from tfpolicies.distributions.clipped_normal import ClippedNormal
 from tfpolicies.distributions.deterministic import Deterministic
-from tfpolicies.distributions.distribution import Distribution, Draw
-from tfpolicies.distributions.flow import Flow
+from tfpolicies.distributions.distribution import Distribution, Draw, concat, detach, reshape, split
 from tfpolicies.distributions.joint import Joint
 from tfpolicies.distributions.latent import WithLatent
-from tfpolicies.distributions.squashed_normal import SquashedNormal
-from tfpolicies.distributions.transformed import Transformed
+from tfpolicies.distributions.transformed import Flow, Transformed
+from tfpolicies.distributions.wrappers import Clamped
 
 __all__ = [
     "Bernoulli",

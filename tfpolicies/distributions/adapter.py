@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,23 +16,19 @@ import tree
 
 from tfpolicies._core import choices, tensors
 from tfpolicies._core.layout import Layout
-from tfpolicies.bijectors.bounds import Bounds
+from tfpolicies.bijectors.bounds import Bounds, bounds_of
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.bijectors.steps import Step, unchain
-from tfpolicies.distributions import support
-from tfpolicies.distributions.beta import Beta
-from tfpolicies.distributions.bounded import Bounded
+from tfpolicies.distributions.beta import Beta, LogitBeta
+from tfpolicies.distributions.bounded import Bounded, Normal, Pushforward, Source, SquashedNormal
 from tfpolicies.distributions.categorical import Bernoulli, Categorical
-from tfpolicies.distributions.correlated import CorrelatedNormal
-from tfpolicies.distributions.distribution import Distribution
-from tfpolicies.distributions.mapped import Mapped, Narrowed
-from tfpolicies.distributions.mixture import Mixture
-from tfpolicies.distributions.squashed_normal import SquashedNormal
+from tfpolicies.distributions.distribution import Distribution, batch_sizes
+from tfpolicies.distributions.sources import CorrelatedNormal, Mixture
 from tfpolicies.distributions.transformed import Transformed
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.specs import Array, Nest, Spec
 
 tfb, tfd = tfp.bijectors, tfp.distributions
-Foreign: TypeAlias = tfp.distributions.Distribution
+TfpDistribution: TypeAlias = tfp.distributions.Distribution
 Sizes = Sequence[tensors.Size]
 
 _DISCRETE = (tfd.Categorical, tfd.Bernoulli)
@@ -42,9 +39,26 @@ _FAMILIES = {each: each for each in (*_PLAIN, *_WRAPPERS)}
 _FAMILIES.update({each.__bases__[0]: each for each in _WRAPPERS})
 # A user's subclass that has none of these keeps its parent's density.
 _DENSITY = {"log_prob", "_log_prob", "prob", "_prob", "sample", "_sample_n"}
+# A shift and a scale that were meant to give the action's bounds miss them by about this share.
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "AddV2": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "RealDiv": np.divide,
+    "Neg": np.negative,
+}
 
 
-def is_foreign(value: object) -> bool:
+class _Support(NamedTuple):
+    """The map `Bounds(low, high)(factor * x)`; each field is flat, `[D]`."""
+
+    low: Array
+    high: Array
+    factor: Array
+
+
+def is_tfps(value: object) -> bool:
     """Whether it is a TFP distribution, and not one of ours."""
     return isinstance(value, tfd.Distribution) and not isinstance(value, Distribution)
 
@@ -58,7 +72,7 @@ def adapt(given: Nest, spec: Spec, subject: str, mask: tf.Tensor | None = None) 
         subject: What errors begin with.
         mask: The legal choices of a discrete leaf, bool `[N, *spec.shape, K]`.
     """
-    if not is_foreign(given):
+    if not is_tfps(given):
         return given
     try:
         adapted = _convert(given, spec, 1, mask)
@@ -72,9 +86,9 @@ def adapt(given: Nest, spec: Spec, subject: str, mask: tf.Tensor | None = None) 
 
 def adapt_parts(parts: Nest, action: Layout) -> Nest:
     """`adapt` for each leaf of an action."""
-    if not any(map(is_foreign, tree.flatten(parts))):
+    if not any(map(is_tfps, tree.flatten(parts))):
         return parts
-    if is_foreign(parts) and not isinstance(action.nest, Spec):
+    if is_tfps(parts) and not isinstance(action.nest, Spec):
         raise TypeError(
             f"forward: expected one distribution for each of {action.names}, in the action's "
             f"structure, got a {_name(parts)}."
@@ -83,7 +97,7 @@ def adapt_parts(parts: Nest, action: Layout) -> Nest:
 
 
 def _convert(
-    given: Foreign, spec: Spec, batch_rank: int, mask: tf.Tensor | None = None
+    given: TfpDistribution, spec: Spec, batch_rank: int, mask: tf.Tensor | None = None
 ) -> Distribution:
     """The axes after the first `batch_rank` are a value's elements; a scalar serves them all."""
     base, steps = _unwrap(given)
@@ -97,7 +111,7 @@ def _convert(
         )
     if (_family(base) in _DISCRETE) == spec.is_continuous:
         raise ValueError(f"its values are not of the kind that {spec} holds.")
-    batch = _batch_sizes(given)[:batch_rank]
+    batch = batch_sizes(given)[:batch_rank]
     if spec.is_continuous:
         return _continuous(base, steps, spec, batch, event)
     if steps:
@@ -105,7 +119,7 @@ def _convert(
     return _discrete(base, spec, batch, event, mask)
 
 
-def _unwrap(given: Foreign) -> tuple[Foreign, list[Step]]:
+def _unwrap(given: TfpDistribution) -> tuple[TfpDistribution, list[Step]]:
     """The innermost distribution, and the steps that its samples then go through."""
     family = _family(given)
     if family is tfd.Independent:
@@ -119,7 +133,7 @@ def _unwrap(given: Foreign) -> tuple[Foreign, list[Step]]:
         if _family(inner) in (*_DISCRETE, tfd.MixtureSameFamily):
             raise TypeError(f"a mixture's components can be normal or Beta, got {_name(inner)}.")
         # The bounds are the same for all components, so they can come after the mixing.
-        if support.split(steps, components.event_shape)[0]:
+        if _split(steps, components.event_shape)[0]:
             raise ValueError(
                 "a mixture's components can only be squashed into bounds. Put other bijectors in "
                 "a TransformedDistribution around the whole mixture."
@@ -130,7 +144,7 @@ def _unwrap(given: Foreign) -> tuple[Foreign, list[Step]]:
 
 
 def _discrete(
-    base: Foreign,
+    base: TfpDistribution,
     spec: Spec,
     batch: Sizes,
     event: Sequence[int],
@@ -151,9 +165,9 @@ def _discrete(
 
 
 def _continuous(
-    base: Foreign, steps: Sequence[Step], spec: Spec, batch: Sizes, event: Sequence[int]
+    base: TfpDistribution, steps: Sequence[Step], spec: Spec, batch: Sizes, event: Sequence[int]
 ) -> Distribution:
-    steps, ends = support.split(steps, event)
+    steps, ends = _split(steps, event)
     if steps and tuple(event) != (spec.size,):
         raise ValueError(
             f"{type(steps[0].bijector).__name__} must act on flat values [N, {spec.size}], got "
@@ -163,81 +177,170 @@ def _continuous(
     is_diagonal = _family(base) in (tfd.Normal, tfd.MultivariateNormalDiag)
     affine = list(itertools.takewhile(_is_affine, steps)) if is_diagonal else []
     parts = [tfb.Invert(s.bijector) if s.inverted else s.bijector for s in steps[len(affine) :]]
-    is_scaled = np.any(ends.factor != 1)
-    if parts:  # It refuses a step that bounds the values in a way that `support` does not know.
+    is_scaled, flow = np.any(ends.factor != 1), None
+    if parts:  # It refuses a step that bounds the values in a way that `_split` does not know.
         parts += [tfb.Scale(ends.factor.astype(np.float32))] if is_scaled else []
         free = Bounds(ends.low, ends.high).free
-        bijector = Snapshot.take(tfb.Chain(parts[::-1]), None, free, base.dtype)
-    own = support.within(ends, spec)
-    result = functools.reduce(_moved, affine, _density(base, own, [*batch, *event], batch))
-    if parts and isinstance(result, SquashedNormal):
-        result = Transformed(result.loc, result.scale, bijector, spec=own)
-    elif parts:
-        result = Mapped(result, bijector, np.ones_like(ends.factor), own)
-    elif is_scaled and isinstance(result, SquashedNormal):
-        result = result.copy(loc=result.loc * ends.factor, scale=result.scale * abs(ends.factor))
-    elif is_scaled:
-        result = Mapped(result, None, ends.factor, own)
-    return result if own == spec else Narrowed(result, spec)
+        flow = Snapshot.take(tfb.Chain(parts[::-1]), None, free, base.dtype)
+    own = _within(ends, spec)
+    source = _source(base, bounds_of(own, base.dtype).free, [*batch, *event], batch)
+    name = type(source).__name__.removeprefix("Logit")
+    if isinstance(source, Normal):
+        source = functools.reduce(_moved, affine, source)
+    if is_scaled and not parts and isinstance(source, Normal):
+        source = _moved(source, Step(tfb.Scale(tf.constant(ends.factor, base.dtype))))
+    elif is_scaled and not parts:
+        source = Pushforward(source, ends.factor, free=source.free)
+    # Where we have a public class for it, users get that one's attributes.
+    if own == spec and isinstance(source, Normal) and parts:
+        return Transformed(source.loc, source.scale, flow, spec=spec)
+    if own == spec and isinstance(source, Normal):
+        return SquashedNormal(source.loc, source.scale, spec=spec)
+    if own == spec and isinstance(source, LogitBeta) and not parts:
+        return Beta(source.alpha, source.beta, spec=spec)
+    return Bounded(source, spec, flow, support=own, name=name)
 
 
 def _is_affine(step: Step) -> bool:
     return not step.inverted and type(step.bijector) in (tfb.Shift, tfb.Scale)
 
 
-def _moved(normal: Bounded, step: Step) -> Bounded:
+def _moved(normal: Normal, step: Step) -> Normal:
     """A diagonal normal after a `Shift` or a `Scale`."""
     bijector = step.bijector
     if isinstance(bijector, tfb.Shift):
-        return normal.copy(loc=normal.loc + bijector.shift)
+        return Normal(normal.loc + bijector.shift, normal.scale, free=normal.free)
     factor = tf.exp(bijector.log_scale) if bijector.scale is None else bijector.scale
-    return normal.copy(loc=normal.loc * factor, scale=normal.scale * tf.abs(factor))
+    return Normal(normal.loc * factor, normal.scale * tf.abs(factor), free=normal.free)
 
 
-def _density(base: Foreign, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
+def _source(base: TfpDistribution, free: Array, shape: Sizes, batch: Sizes) -> Source:
     """Ours for a `base` whose samples broadcast to `shape`, with these elements as `batch`."""
     family = _family(base)
     if family is tfd.MixtureSameFamily:
-        return _mixture(base, spec, shape, batch)
+        return _mixture(base, free, shape, batch)
 
     def flat(parameter: tf.Tensor | None, default: float = 0.0) -> tf.Tensor:
         parameter = tf.convert_to_tensor(default if parameter is None else parameter, base.dtype)
-        return _shaped(parameter, shape, [*batch, spec.size])
+        return _shaped(parameter, shape, [*batch, free.size])
 
     if family is tfd.Beta:
-        return Beta(flat(base.concentration1), flat(base.concentration0), spec=spec)
+        return LogitBeta(flat(base.concentration1), flat(base.concentration0), free=free)
     if family is tfd.Normal:
-        return SquashedNormal(flat(base.loc), flat(base.scale), spec=spec)
+        return Normal(flat(base.loc), flat(base.scale), free=free)
     if family is tfd.MultivariateNormalDiag or base.scale_tril is None:
-        return SquashedNormal(flat(base.loc), tf.abs(flat(base.scale.diag_part())), spec=spec)
-    if base.event_shape != [spec.size]:
-        raise ValueError(f"expected one covariance of all {spec.size} numbers, got {base}.")
+        return Normal(flat(base.loc), tf.abs(flat(base.scale.diag_part())), free=free)
+    if base.event_shape != [free.size]:
+        raise ValueError(f"expected one covariance of all {free.size} numbers, got {base}.")
     tril = tf.convert_to_tensor(base.scale_tril)
-    tril = _shaped(tril, [*shape, spec.size], [*batch, spec.size, spec.size])
-    return CorrelatedNormal(flat(base.loc), tril, spec)
+    tril = _shaped(tril, [*shape, free.size], [*batch, free.size, free.size])
+    return CorrelatedNormal(flat(base.loc), tril, free=free)
 
 
-def _mixture(base: Foreign, spec: Spec, shape: Sizes, batch: Sizes) -> Bounded:
+def _mixture(base: TfpDistribution, free: Array, shape: Sizes, batch: Sizes) -> Source:
     selector, components = base.mixture_distribution, base.components_distribution
     if not isinstance(selector, Categorical) and _family(selector) is not tfd.Categorical:
         raise TypeError(f"a mixture's selector must be a Categorical, got {_name(selector)}.")
     event, count = list(base.event_shape), components.batch_shape[-1]
     outer, size = shape[: len(shape) - len(event)], math.prod(event)
-    grouped = [*batch, spec.size // size, count]
-    if size < spec.size and np.any(spec.low == spec.high):
-        raise ValueError(f"a mixture for each dimension needs low < high in all, got {spec}.")
-    # Only the density before the bounds is used, and which dimensions have any width.
-    part = spec if size == spec.size else Spec((size,), spec.dtype, 0, 1)
+    grouped = [*batch, free.size // size, count]
+    if size < free.size and not free.all():
+        raise ValueError("a mixture for each dimension needs low < high in all.")
     if not isinstance(selector, Categorical) and selector.logits is None:
         selector = Categorical(probs=selector.probs)  # Its log of zero has no NaN gradient.
     return Mixture(
         _shaped(selector.logits_parameter(), [*outer, count], grouped),
-        _density(_unwrap(components)[0], part, [*outer, count, *event], grouped),
-        spec,
+        _source(_unwrap(components)[0], free[:size], [*outer, count, *event], grouped),
+        free=free,
     )
 
 
-def _family(given: Foreign) -> type:
+def _split(steps: Sequence[Step], shape: Sequence[int]) -> tuple[Sequence[Step], _Support]:
+    """The steps before the first that squashes, and what the rest do to values of `shape`."""
+    steps = [step for step in steps if type(step.bijector) is not tfb.Identity]
+    at = next((index for index, step in enumerate(steps) if _squashes(step)), len(steps))
+    fields = _squash(steps[at].bijector) if steps[at:] else (-np.inf, np.inf, 1.0)
+    low, high, factor = (_constant(each, shape) for each in fields)
+    for step in steps[at + 1 :]:
+        bijector = step.bijector
+        if type(bijector) is tfb.Shift:
+            shift = _constant(bijector.shift, shape) * (-1 if step.inverted else 1)
+            low, high = low + shift, high + shift
+        elif type(bijector) is tfb.Scale and np.isfinite([low, high]).all():
+            if bijector.scale is None:
+                scale = np.exp(_constant(bijector.log_scale, shape))
+            else:
+                scale = _constant(bijector.scale, shape)
+            low, high = np.sort([low, high] * scale ** (-1 if step.inverted else 1), axis=0)
+            factor = np.where(scale < 0, -factor, factor)
+        else:
+            raise ValueError(
+                f"{type(bijector).__name__} acts on values that are already bounded, where only a "
+                "Shift can, or a Scale between two bounds. Put it before the squashing bijector."
+            )
+    return steps[:at], _Support(low, high, factor)
+
+
+def _squashes(step: Step) -> bool:
+    """Whether the step is one that `Bounds` can stand for."""
+    kinds = (tfb.Tanh, tfb.Sigmoid, tfb.Softplus, Bounds)
+    return type(step.bijector) in kinds and not step.inverted
+
+
+def _within(support: _Support, spec: Spec) -> Spec:
+    """`spec`, narrowed to the support, which must lie inside it up to rounding."""
+    wanted, found = bounds_of(spec), Bounds(*support[:2])
+    ends = np.abs(np.array([wanted.low, wanted.high], np.float64))
+    slack = _ROUNDING * np.where(np.isfinite(ends), ends, 0.0).max(axis=0)
+    if np.any(found.low < wanted.low - slack) or np.any(found.high > wanted.high + slack):
+        raise ValueError(
+            f"its values lie between {found.low} and {found.high}, which leaves the action's "
+            f"bounds, {wanted.low} and {wanted.high}. Return tfd.TransformedDistribution(normal, "
+            "bijectors.Bounds(spec.low, spec.high)), or distributions.Transformed(loc, scale, "
+            "spec=spec). A Beta takes tfb.Chain([tfb.Shift(low), tfb.Scale(high - low)])."
+        )
+    low = np.where(found.low <= wanted.low + slack, spec.low.reshape(-1), found.low)
+    high = np.where(found.high >= wanted.high - slack, spec.high.reshape(-1), found.high)
+    return Spec(spec.shape, spec.dtype, low.reshape(spec.shape), high.reshape(spec.shape))
+
+
+def _constant(value: object, shape: Sequence[int]) -> Array:
+    """A number that decides the bounds, for each element of a value of `shape`; flat."""
+    known = _evaluate(value)
+    if known is not None:
+        with contextlib.suppress(ValueError):
+            ones = [1] * (known.ndim - len(shape))
+            return np.broadcast_to(known, [*ones, *shape]).reshape(-1)
+    raise ValueError(
+        "the bijectors that set the bounds must take constants that broadcast to "
+        f"{tuple(shape)}, got {value}. For bounds that vary, use the policy's bounds_key."
+    )
+
+
+def _evaluate(value: Any) -> Array | None:
+    """The value, if it is known before the graph runs. TensorFlow itself folds no arithmetic."""
+    known = tf.get_static_value(value) if tf.is_tensor(value) else value
+    if known is None and tf.is_symbolic_tensor(value) and value.op.type in _ARITHMETIC:
+        inputs = [_evaluate(each) for each in value.op.inputs]
+        if all(each is not None for each in inputs):
+            known = _ARITHMETIC[value.op.type](*inputs)
+    return None if known is None else np.asarray(known, np.float64)
+
+
+def _squash(bijector: tfp.bijectors.Bijector) -> tuple[object, object, float]:
+    if isinstance(bijector, Bounds):
+        return bijector.low, bijector.high, 1.0
+    if isinstance(bijector, tfb.Tanh):
+        return -1.0, 1.0, 1.0
+    low = 0.0 if bijector.low is None else bijector.low
+    if isinstance(bijector, tfb.Sigmoid):  # sigmoid(x) = (1 + tanh(x / 2)) / 2
+        return low, 1.0 if bijector.high is None else bijector.high, 0.5
+    if bijector.hinge_softness is not None:
+        raise ValueError("Softplus can have no hinge_softness. Put a Scale before it.")
+    return low, np.inf, 1.0
+
+
+def _family(given: TfpDistribution) -> type:
     for kind in type(given).__mro__:
         if kind in _FAMILIES:
             return _FAMILIES[kind]
@@ -255,13 +358,8 @@ def _family(given: Foreign) -> type:
     )
 
 
-def _name(given: Foreign) -> str:
+def _name(given: TfpDistribution) -> str:
     return type(given).__name__.lstrip("_")
-
-
-def _batch_sizes(given: Foreign) -> list[tensors.Size]:
-    sizes = enumerate(given.batch_shape)
-    return [given.batch_shape_tensor()[axis] if size is None else size for axis, size in sizes]
 
 
 def _shaped(parameter: tf.Tensor, full: Sizes, wanted: Sizes) -> tf.Tensor:
@@ -277,22 +375,20 @@ def _shaped(parameter: tf.Tensor, full: Sizes, wanted: Sizes) -> tf.Tensor:
     return parameter
 
 
-def _like(given: Foreign, ours: Distribution) -> Distribution:
+def _like(given: TfpDistribution, ours: Distribution) -> Distribution:
     """`given` over the space of `ours`, whose values its last axes must hold."""
     if not isinstance(ours.spec, Spec):
         raise TypeError(f"No KL between a nest of values and a {_name(given)}: compare its parts.")
     shape, event = given.batch_shape.concatenate(given.event_shape), ours.spec.shape
     has_event = tuple(shape[shape.rank - len(event) :]) == event
-    adapted = _convert(given, ours.spec, max(shape.rank - len(event) * has_event, 0))
-    # A KL between different bounds is refused by name.
-    return adapted.base if isinstance(adapted, Narrowed) and type(ours) is not Narrowed else adapted
+    return _convert(given, ours.spec, max(shape.rank - len(event) * has_event, 0))
 
 
-def _kl_to(p: Distribution, q: Foreign, name: str | None = None) -> tf.Tensor:
+def _kl_to(p: Distribution, q: TfpDistribution, name: str | None = None) -> tf.Tensor:
     return p.kl_divergence(_like(q, p))
 
 
-def _kl_from(p: Foreign, q: Distribution, name: str | None = None) -> tf.Tensor:
+def _kl_from(p: TfpDistribution, q: Distribution, name: str | None = None) -> tf.Tensor:
     return _like(p, q).kl_divergence(q)
 
 

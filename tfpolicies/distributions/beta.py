@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from tfpolicies._core import tensors
 from tfpolicies._math import special
-from tfpolicies.distributions.bounded import Bounded, broadcast_like, require_positive
-from tfpolicies.distributions.distribution import Distribution, as_parameters, require_same_spec
+from tfpolicies.bijectors.bounds import Bounds
+from tfpolicies.distributions.bounded import Bounded, Sample, Source, make_source, require_positive
+from tfpolicies.distributions.distribution import Distribution, declare
 from tfpolicies.specs import Spec, TensorLike
 
 _ATTEMPTS = 3
@@ -36,6 +37,8 @@ class Beta(Bounded):
         name: The distribution's name.
     """
 
+    _parameter_properties = declare(alpha=1, beta=1, record=2)
+
     def __init__(
         self,
         alpha: TensorLike,
@@ -47,86 +50,83 @@ class Beta(Bounded):
         record: tf.Tensor | None = None,
         name: str | None = None,
     ) -> None:
-        self.alpha, self.beta = as_parameters(alpha, beta)
-        require_positive(self.alpha, "alpha")
-        require_positive(self.beta, "beta")
-        parameters = dict(
-            alpha=self.alpha,
-            beta=self.beta,
-            low=low,
-            high=high,
-            spec=spec,
-            record=record,
-            name=name,
-        )
-        super().__init__(broadcast_like(self.alpha, self.beta), parameters)
+        source, own = make_source(LogitBeta, alpha, beta, low, high, spec)
+        self.alpha, self.beta = source.alpha, source.beta
+        given = dict(alpha=self.alpha, beta=self.beta, low=low, high=high, spec=spec)
+        super().__init__(source, own, record=record, name=name, parameters=given)
         if not np.isfinite([self.bounds.low, self.bounds.high]).all():
             raise ValueError(f"expected finite bounds in every dimension, got {self.spec}.")
-        self.noise_size = 2 * _NOISE_PER_GAMMA * self.spec.size
-
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-        ranks = {"alpha": 1, "beta": 1, "record": 2}
-        return {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
 
     def standard(self) -> Distribution:
         ones = tf.ones_like(self.alpha + self.beta)
         return self.copy(alpha=ones, beta=ones, record=None)
 
-    @property
-    def _has_independent_elements(self) -> bool:
-        return True
 
-    def _draw_unbounded(self, noise: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+@dataclasses.dataclass(eq=False)
+class LogitBeta(Source):
+    """`logit(x) / 2` for `x ~ Beta(alpha, beta)`. Its formulas hold for finite bounds."""
+
+    alpha: tf.Tensor
+    beta: tf.Tensor
+    ranks: ClassVar = {"alpha": 1, "beta": 1}
+    is_smooth, has_independent_elements = False, True
+
+    def __post_init__(self) -> None:
+        require_positive(self.alpha, "alpha")
+        require_positive(self.beta, "beta")
+        self.noise_size = 2 * _NOISE_PER_GAMMA * self.free.shape[-1]
+
+    def draw(self, noise: tf.Tensor | None) -> Sample:
         if noise is None:
             up, down = (tf.math.log(tf.maximum(c - 1.0, 1e-6)) for c in (self.alpha, self.beta))
         else:
-            shape = [*tensors.shape(noise)[:-1], self.spec.size, 2 * _NOISE_PER_GAMMA]
+            shape = [*tensors.shape(noise)[:-1], self.free.shape[-1], 2 * _NOISE_PER_GAMMA]
             halves = tf.split(tf.reshape(noise, shape), 2, axis=-1)
             up, down = map(_log_gamma_sample, (self.alpha, self.beta), halves)
         point = 0.5 * (up - down)
         zero = tf.zeros_like(point)
-        return point, zero, self._score_unbounded(point, zero)
+        return point, zero, self.score(point, zero)
 
-    def _score_unbounded(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+    def score(self, anchor: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         fall = _fall_from_peak(self.alpha, self.beta, 2.0 * (anchor + offset))
-        return self._sum(special.LOG_2 - fall - _log_spread(self.alpha, self.beta))
+        return self.sum(special.LOG_2 - fall - _log_spread(self.alpha, self.beta))
 
-    def _entropy(self) -> tf.Tensor:
+    def entropy(self, bounds: Bounds, batch_rank: int) -> tf.Tensor:
         a, b, remainder = self.alpha, self.beta, special.digamma_remainder
         total = a + b
-        width = self.bounds.high.astype(np.float64) - self.bounds.low
-        return self._sum(
+        width = bounds.high.astype(np.float64) - bounds.low
+        return self.sum(
             _log_spread(a, b)
             + tf.math.log(a / total * (b / total))
             + (a - 1.0) * remainder(a)
             + (b - 1.0) * remainder(b)
             - (total - 2.0) * remainder(total)
-            + np.log(np.where(self.bounds.free, width, 1.0))
+            + np.log(np.where(bounds.free, width, 1.0))
         )
 
-    def _mean(self) -> tf.Tensor:
-        mean = self.bounds.forward(0.5 * tf.math.log(self.alpha / self.beta))
-        return self._as_statistic(mean)
+    def mean(self, bounds: Bounds, batch_rank: int) -> tf.Tensor:
+        return bounds.forward(0.5 * tf.math.log(self.alpha / self.beta))
 
-    def _variance(self) -> tf.Tensor:
+    def variance(self, bounds: Bounds, batch_rank: int) -> tf.Tensor:
         total = self.alpha + self.beta
-        width = self.bounds.high.astype(np.float64) - self.bounds.low
-        variance = (self.alpha / total) * (self.beta / total) / (total + 1.0) * np.square(width)
-        return self._as_statistic(variance)
+        width = bounds.high.astype(np.float64) - bounds.low
+        return (self.alpha / total) * (self.beta / total) / (total + 1.0) * np.square(width)
 
+    def standard(self, shape: list[tensors.Size]) -> Source:
+        ones = tf.ones(shape, self.dtype)
+        return LogitBeta(ones, ones, free=self.free)
 
-@tfp.distributions.RegisterKL(Beta, Beta)
-def _kl(p: Beta, q: Beta, name: str | None = None) -> tf.Tensor:
-    require_same_spec(p, q)
-    remainder = special.digamma_remainder
-    of_total = remainder(p.alpha + p.beta)
-    return p._sum(
-        _fall_from_peak(q.alpha, q.beta, tf.math.log(p.alpha / p.beta))
-        + (_log_spread(q.alpha, q.beta) - _log_spread(p.alpha, p.beta))
-        + (p.alpha - q.alpha) * (of_total - remainder(p.alpha))
-        + (p.beta - q.beta) * (of_total - remainder(p.beta))
-    )
+    def exact_kl(self, p: Source, q: Source) -> tf.Tensor | None:
+        if not (isinstance(p, LogitBeta) and isinstance(q, LogitBeta)):
+            return None
+        remainder = special.digamma_remainder
+        of_total = remainder(p.alpha + p.beta)
+        return p.sum(
+            _fall_from_peak(q.alpha, q.beta, tf.math.log(p.alpha / p.beta))
+            + (_log_spread(q.alpha, q.beta) - _log_spread(p.alpha, p.beta))
+            + (p.alpha - q.alpha) * (of_total - remainder(p.alpha))
+            + (p.beta - q.beta) * (of_total - remainder(p.beta))
+        )
 
 
 # The textbook formulas subtract log-gammas far larger than their result. These two split

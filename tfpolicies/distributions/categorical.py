@@ -15,9 +15,15 @@ from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     as_parameters,
+    declare,
     require_same_spec,
+    value_rank,
 )
 from tfpolicies.specs import Spec, TensorLike
+
+
+def _per_category(distribution: Distribution) -> int:
+    return len(distribution.spec.shape) + 1
 
 
 class Categorical(Distribution, compat.MixtureSelector):
@@ -34,6 +40,8 @@ class Categorical(Distribution, compat.MixtureSelector):
             and those beyond `spec.high` are illegal. Default: one int64 from 0 to `K - 1`.
         name: The distribution's name.
     """
+
+    _parameter_properties = declare(logits=_per_category, mask=_per_category)
 
     def __init__(
         self,
@@ -74,11 +82,6 @@ class Categorical(Distribution, compat.MixtureSelector):
         self.noise_size = 2 * self._exists.size
         if tf.executing_eagerly() and not tf.reduce_all(tf.reduce_any(self.legal(), axis=-1)):
             raise ValueError("mask: a row allows no action; each needs at least one.")
-
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-        per_category = tfp.util.ParameterProperties(event_ndims=lambda d: len(d.spec.shape) + 1)
-        return {"logits": per_category, "mask": per_category}
 
     def legal(self) -> tf.Tensor:
         """Which categories can be drawn, bool `[..., *spec.shape, K]`."""
@@ -171,6 +174,8 @@ class Bernoulli(Categorical):
         name: The distribution's name.
     """
 
+    _parameter_properties = declare(logits=value_rank, mask=_per_category)
+
     def __init__(
         self,
         logits: TensorLike,
@@ -185,18 +190,27 @@ class Bernoulli(Categorical):
             raise ValueError(f"spec: expected two values for each element, got {spec}.")
         self._set_up(logits, mask, spec, name)
 
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-        per_flag = tfp.util.ParameterProperties(event_ndims=lambda d: len(d.spec.shape))
-        return {**super()._parameter_properties(dtype), "logits": per_flag}
-
     def _choice_logits(self) -> tf.Tensor:
         return -special.softplus(tf.stack([self.logits, -self.logits], axis=-1))
 
 
+class Greedy(Categorical):
+    """All mass on one choice for each element. Its `mask` still says which others were legal."""
+
+    @classmethod
+    def of(cls, value: tf.Tensor, spec: Spec, legal: tf.Tensor | None) -> Greedy:
+        """For values `[..., *spec.shape]`."""
+        places = np.arange(choices.exists(spec).shape[-1], dtype=np.int64)
+        is_chosen = tf.equal(choices.indices(value, spec)[..., None], places)
+        return cls(tf.where(is_chosen, 0.0, -np.inf), mask=legal, spec=spec)
+
+    def standard(self) -> Categorical:
+        return Categorical(tf.zeros_like(self.logits), mask=self.mask, spec=self.spec)
+
+
 @tfp.distributions.RegisterKL(Categorical, Categorical)
 def _kl(p: Categorical, q: Categorical, name: str | None = None) -> tf.Tensor:
-    require_same_spec(p, q)
+    require_same_spec(p.spec, q.spec)
     (log_p, in_p), (log_q, in_q) = p._log_probs(), q._log_probs()
     zero, infinite = (tf.constant(each, log_p.dtype) for each in (0, np.inf))
     terms = tf.exp(log_p) * tf.cast(in_p, log_p.dtype) * (log_p - log_q)

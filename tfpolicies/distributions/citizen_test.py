@@ -35,6 +35,7 @@ class _Shifted(distributions.Distribution):
         return tf.reduce_sum(tfd.Normal(self.function(self.loc), 1.0).log_prob(value), axis=-1)
 
 
+@functools.cache
 def _times(factor):
     return lambda x: factor * x
 

@@ -9,8 +9,15 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._math import special
-from tfpolicies.distributions.distribution import Draw, require_same_spec
-from tfpolicies.distributions.transformed import NORMAL_PROPERTIES, BoundedNormal
+from tfpolicies.distributions.bounded import Bounded, Normal, make_source
+from tfpolicies.distributions.distribution import (
+    Distribution,
+    Draw,
+    declare,
+    flatten_event,
+    require_same_spec,
+    unflatten_event,
+)
 from tfpolicies.specs import Spec, TensorLike
 
 # Stands in for an infinite bound, in standard deviations.
@@ -24,7 +31,7 @@ class _Pieces(NamedTuple):
     moments: tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
-class ClippedNormal(BoundedNormal):
+class ClippedNormal(Bounded):
     """`clip(loc + scale * noise, low, high)`. Takes the arguments of `SquashedNormal`.
 
     A value on a bound scores the whole mass of the tail beyond it, so log-probs, entropy,
@@ -34,7 +41,8 @@ class ClippedNormal(BoundedNormal):
     """
 
     _has_mass_on_bounds = True
-    _parameter_properties = NORMAL_PROPERTIES
+    _parameter_properties = declare(loc=1, scale=1, record=2)
+    source: Normal
 
     def __init__(
         self,
@@ -47,17 +55,24 @@ class ClippedNormal(BoundedNormal):
         record: tf.Tensor | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(loc, scale, low=low, high=high, spec=spec, record=record, name=name)
+        normal, own = make_source(Normal, loc, scale, low, high, spec)
+        self.loc, self.scale = normal.loc, normal.scale
+        given = dict(loc=self.loc, scale=self.scale, low=low, high=high, spec=spec)
+        super().__init__(normal, own, record=record, name=name, parameters=given)
+
+    def standard(self) -> Distribution:
+        loc, scale = self.source.broadcast()
+        return self.copy(loc=tf.zeros_like(loc), scale=tf.ones_like(scale), record=None)
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         noise = tf.zeros_like(self.loc) if noise is None else tf.cast(noise, self.bounds.dtype)
-        anchor, offset, _ = self._draw_unbounded(noise)
+        anchor, offset, _ = self.source.draw(noise)
         value = self._to_bounds(anchor + offset)
         record = tf.stop_gradient(tf.stack([anchor + tf.zeros_like(offset), offset], axis=-2))
-        return Draw(self._unflatten_event(value), self._score_flat(value, noise), record)
+        return Draw(unflatten_event(value, self.spec), self._score_flat(value, noise), record)
 
     def score(self, value: tf.Tensor) -> tf.Tensor:
-        value = self._flatten_event(value)
+        value = flatten_event(tf.cast(value, self.bounds.dtype), self.spec)
         anchor, offset = self._recall(value, value)
         # A point beyond a bound is no record of a value that is a rounding step inside it.
         is_beyond = tf.not_equal(self._to_bounds(anchor + offset), anchor + offset)
@@ -65,7 +80,7 @@ class ClippedNormal(BoundedNormal):
             tf.where(is_beyond, value, anchor),
             tf.where(is_beyond, tf.zeros_like(offset), offset),
         )
-        noise = ((anchor - self.loc) + offset) / self.scale
+        noise = self.source.standardize(anchor, offset)
         return self._within_support(value, self._score_flat(value, noise))
 
     def _to_bounds(self, point: tf.Tensor) -> tf.Tensor:
@@ -75,7 +90,7 @@ class ClippedNormal(BoundedNormal):
         on_low, on_high = self._pieces().log_masses
         inside = special.normal_log_density(noise) - tf.math.log(self.scale)
         inside = tf.where(value >= self.bounds.high, on_high, inside)
-        return self._sum(tf.where(value <= self.bounds.low, on_low, inside))
+        return self.source.sum(tf.where(value <= self.bounds.low, on_low, inside))
 
     def _pieces(self) -> _Pieces:
         def standardize(bound: np.ndarray, infinite: float) -> tf.Tensor:
@@ -92,7 +107,7 @@ class ClippedNormal(BoundedNormal):
     def _entropy(self) -> tf.Tensor:
         log_masses, (mass, _, second) = self._pieces()
         inside = mass * (tf.math.log(self.scale) + special.HALF_LOG_2PI) + 0.5 * second
-        return self._sum(inside - sum(tf.exp(each) * each for each in log_masses))
+        return self.source.sum(inside - sum(tf.exp(each) * each for each in log_masses))
 
     def _mean(self) -> tf.Tensor:
         return self._as_statistic(self._to_bounds(self._to_bounds(self.loc) + self._moments()[0]))
@@ -117,7 +132,7 @@ class ClippedNormal(BoundedNormal):
 
 @tfp.distributions.RegisterKL(ClippedNormal, ClippedNormal)
 def _kl(p: ClippedNormal, q: ClippedNormal, name: str | None = None) -> tf.Tensor:
-    require_same_spec(p, q)
+    require_same_spec(p.spec, q.spec)
     log_masses, (mass, first, second) = p._pieces()
     tails = zip(log_masses, q._pieces().log_masses, strict=True)
     shift, ratio = (p.loc - q.loc) / q.scale, p.scale / q.scale
@@ -126,4 +141,4 @@ def _kl(p: ClippedNormal, q: ClippedNormal, name: str | None = None) -> tf.Tenso
         + first * shift * ratio
         + second * 0.5 * (tf.square(ratio) - 1.0)
     )
-    return p._sum(inside + sum(tf.exp(ours) * (ours - theirs) for ours, theirs in tails))
+    return p.source.sum(inside + sum(tf.exp(ours) * (ours - theirs) for ours, theirs in tails))

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import graphlib
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
+import tree
 
-from tfpolicies._core import choices, tensors
+from tfpolicies._core import choices, substitution, tensors
 from tfpolicies._core.dependencies import topological_order
+from tfpolicies._core.layout import Layout
 from tfpolicies._math.quadrature import stratified_noise
-from tfpolicies.distributions.conditional import Conditional
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
+    batch_sizes,
+    declare,
+    is_reparameterized,
+    needs_broadcast,
     require_same_spec,
+    reshape,
+    set_untracked,
 )
 from tfpolicies.distributions.joint import Joint, total
 from tfpolicies.specs import Array, Nest, Spec
@@ -26,6 +35,122 @@ from tfpolicies.specs import Array, Nest, Spec
 # Each row's children are evaluated for at most this many values of their parents.
 _MOST_POINTS = 1024
 _SAMPLES = 128
+# Named tensors that share their batch axes.
+Context = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factory:
+    """All of a `Conditional` that does not vary from call to call.
+
+    Attributes:
+        make: From a context `[N, ...]`, which of its rows to use `[M]` and the parents' values
+            `[M, ...]`, makes the distribution, with batch shape `[M]`.
+        parents: The spec of each parent, by its index among the action's leaves.
+        example: One of its results, which has the specs and the noise of them all.
+    """
+
+    make: substitution.Stateless
+    parents: Mapping[int, Spec]
+    example: Distribution
+
+
+class Conditional(Distribution):
+    """A part of a `Dependent`. `given_parents` makes it a distribution that can draw and score.
+
+    Like every distribution it is a snapshot: it reads the weights once, when it is made.
+
+    Args:
+        factory: How to make the distribution.
+        context: The tensors that the factory needs, `[*batch_shape, ...]`.
+        ranks: How many axes each has after the batch axes. Default: all but one.
+        weights: Values for the factory's weights. Default: their own.
+        record: See `with_record`.
+    """
+
+    _parameter_properties = declare(
+        context=lambda self: self.ranks,
+        weights=None,
+        record=lambda self: tree.map_structure(lambda spec: len(spec.shape), self.record_spec),
+    )
+
+    def __init__(
+        self,
+        factory: Factory,
+        context: Context,
+        ranks: Mapping[str, int] | None = None,
+        weights: Sequence[tf.Tensor] | None = None,
+        record: Nest = None,
+    ) -> None:
+        ranks = ranks or {name: leaf.shape.rank - 1 for name, leaf in context.items()}
+        weights = tuple(
+            map(tf.convert_to_tensor, factory.make.weights if weights is None else weights)
+        )
+        given = dict(factory=factory, context=context, ranks=ranks, weights=weights, record=record)
+        example = factory.example
+        set_untracked(self, **given, record_spec=example.record_spec, noise_size=example.noise_size)
+        super().__init__(example.spec, given, is_reparameterized(example))
+
+    @property
+    def base_noise(self) -> npt.NDArray[np.bool_]:
+        return self.factory.example.base_noise
+
+    def given_parents(self, values: Mapping[int, tf.Tensor]) -> Distribution:
+        """The distribution for these values of the parents, whose batch axes broadcast with ours.
+
+        Rows are named by their index, so that the context is not copied for each sample.
+        """
+        sizes, parents = batch_sizes(self), self.factory.parents
+        count = math.prod(sizes)
+        rows = tf.reshape(tf.range(count), tf.cast(sizes, tf.int32))
+        for index, spec in parents.items():
+            rank = values[index].shape.rank - len(spec.shape)
+            if needs_broadcast(rows.shape, values[index].shape[:rank]):
+                rows += tf.zeros(tf.cast(tensors.shape(values[index])[:rank], tf.int32), tf.int32)
+        batch = tensors.shape(rows)
+
+        def as_rows(value: tf.Tensor, spec: Spec) -> tf.Tensor:
+            if needs_broadcast(value.shape, rows.shape + spec.shape):
+                value = tf.broadcast_to(value, [*batch, *spec.shape])
+            return tensors.rebatch(value, len(batch), [math.prod(batch)])
+
+        flat = {index: as_rows(values[index], spec) for index, spec in parents.items()}
+        context = tensors.rebatch(self.context, len(sizes), [count])
+        made = self.factory.make(self.weights, context, tf.reshape(rows, [-1]), flat)
+        made = made if len(batch) == 1 else reshape(made, batch)
+        return made if self.record is None else made.with_record(self.record)
+
+    def with_record(self, record: Nest) -> Distribution:
+        layout = Layout(self.record_spec, "record")
+        return self.copy(record=layout.map(lambda _, leaf: tf.stop_gradient(leaf), record))
+
+    def standard(self) -> Distribution | None:
+        if self.factory.example.standard() is None:
+            return None
+        return self.copy(record=None).then(lambda made: made.standard())
+
+    def then(self, function: Callable[[Distribution], Distribution]) -> Conditional:
+        """The part that is `function(made)` wherever this one is `made`."""
+        old = self.factory.make
+        make = substitution.Stateless(lambda *given: function(old.function(*given)), old.weights)
+        return self.copy(
+            factory=Factory(make, self.factory.parents, function(self.factory.example))
+        )
+
+    def _needs_parents(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "This part of the action depends on others, so it has no distribution of its own. "
+            "Use the whole distribution's log_prob_parts, entropy_parts or given(action)."
+        )
+
+    draw = score = _entropy = _mean = _variance = _needs_parents
+
+    def _batch_shape(self) -> tf.TensorShape:
+        name, leaf = next(iter(self.context.items()))
+        return leaf.shape[: leaf.shape.rank - self.ranks[name]]
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        return tf.shape(next(iter(self.context.values())))[: self.batch_shape.rank]
 
 
 class Dependent(Joint):
@@ -72,17 +197,10 @@ class Dependent(Joint):
         values = dict(enumerate(self._layout.flatten(value)))
         return total(_given(leaf, values).score(values[i]) for i, leaf in enumerate(self._leaves))
 
-    def standard(self) -> Distribution | None:
-        standard = super().standard()
-        return None if standard is None else Dependent(standard.parts)
-
     def diagnostics(self) -> dict[str, tf.Tensor]:
         points = _Points.of(self)
         independent = Joint(self._layout.unflatten(points.parts))
         return {name: points.mean(each) for name, each in independent.diagnostics().items()}
-
-    def _with(self, parts: Nest) -> Joint:
-        return Dependent(parts, name=self.parameters.get("name"))
 
     def _entropy(self) -> tf.Tensor:
         points = _Points.of(self)
@@ -120,8 +238,8 @@ class _Points(NamedTuple):
     @classmethod
     def of(cls, joint: Joint, other: Joint | None = None) -> _Points:
         """The points for `joint`, which also cover the parents that `other` has."""
-        leaves, pair = joint._leaves, (joint, joint if other is None else other)
-        edges = [[*_parents(a), *_parents(b)] for a, b in zip(*(x._leaves for x in pair))]
+        leaves, pair = tree.flatten(joint.parts), (joint, joint if other is None else other)
+        edges = [[*_parents(a), *_parents(b)] for a, b in zip(leaves, tree.flatten(pair[1].parts))]
         try:
             order = topological_order(edges)
         except graphlib.CycleError:
@@ -141,7 +259,7 @@ class _Points(NamedTuple):
             elif index in noise:
                 shaped = noise[index].reshape(count, *ones, part.noise_size)
                 values[index], log_prob, record = part.draw(tf.constant(shaped, tf.float32))
-                if part.reparameterization_type != tfp.distributions.FULLY_REPARAMETERIZED:
+                if not is_reparameterized(part):
                     # A factor of 1 whose gradient is the score function's (Foerster et al., 2018).
                     values[index] = tf.stop_gradient(values[index])
                     log_prob = tf.cast(part.with_record(record).score(values[index]), tf.float32)
@@ -162,16 +280,16 @@ class _Points(NamedTuple):
 @tfp.distributions.RegisterKL(Dependent, Joint)
 @tfp.distributions.RegisterKL(Joint, Dependent)
 def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
-    require_same_spec(p, q)
+    require_same_spec(p.spec, q.spec)
     points = _Points.of(p, q)
     return total(
         points.mean(part.kl_divergence(_given(leaf, points.values)))
-        for part, leaf in zip(points.parts, q._leaves, strict=True)
+        for part, leaf in zip(points.parts, tree.flatten(q.parts), strict=True)
     )
 
 
 def _parents(part: Distribution) -> list[int]:
-    return list(part.recipe.parents) if isinstance(part, Conditional) else []
+    return list(part.factory.parents) if isinstance(part, Conditional) else []
 
 
 def _given(part: Distribution, values: Mapping[int, tf.Tensor]) -> Distribution:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies.distributions.bounded import flatten_event, tolerance, unflatten_event
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     as_parameters,
+    declare,
+    flatten_event,
     needs_broadcast,
     require_same_spec,
+    tolerance,
+    unflatten_event,
 )
 from tfpolicies.specs import Spec, TensorLike
 
@@ -30,6 +31,8 @@ class Deterministic(Distribution):
         name: The distribution's name.
     """
 
+    _parameter_properties = declare(loc=1)
+
     def __init__(
         self, loc: TensorLike, *, spec: Spec | None = None, name: str | None = None
     ) -> None:
@@ -39,10 +42,6 @@ class Deterministic(Distribution):
         if tuple(self.loc.shape[-1:]) != (spec.size,):
             raise ValueError(f"loc: expected shape (..., {spec.size}), got {self.loc.shape}.")
         super().__init__(spec, {"loc": self.loc, "spec": spec, "name": name}, continuous)
-
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-        return {"loc": tfp.util.ParameterProperties(event_ndims=1)}
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         value = tf.convert_to_tensor(self.loc)
@@ -78,5 +77,5 @@ class Deterministic(Distribution):
 
 @tfp.distributions.RegisterKL(Deterministic, Deterministic)
 def _kl(p: Deterministic, q: Deterministic, name: str | None = None) -> tf.Tensor:
-    require_same_spec(p, q)
+    require_same_spec(p.spec, q.spec)
     return tf.abs(q._score_flat(p.loc))

@@ -1,7 +1,8 @@
-"""What all of our distributions share."""
+"""The base of our distributions, and the one map over their tensors that re-batches them."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,19 +14,18 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import tensors
-from tfpolicies._core.graphs import Cache, no_autograph
+from tfpolicies._core import tensors, validity
+from tfpolicies._core.graphs import no_autograph
 from tfpolicies._core.layout import Layout
 from tfpolicies._math import seeds
 from tfpolicies._math.quadrature import stratified_noise
-from tfpolicies._system import compat
-from tfpolicies.distributions.type_spec import DistributionSpec
-from tfpolicies.specs import Nest, Seed, TensorLike
+from tfpolicies.distributions.type_spec import Traceable
+from tfpolicies.specs import Nest, Seed, Spec, TensorLike
 
 tfd = tfp.distributions
 # Takes the number of axes after the batch axes (None: there are no batch axes), and tensors.
 ParameterFunction = Callable[..., tf.Tensor]
-_MOMENT_SAMPLES = 1024
+MOMENT_SAMPLES = 1024
 _Index: TypeAlias = "TensorLike | slice | tuple[object, ...]"
 
 
@@ -44,7 +44,7 @@ class Draw(NamedTuple):
     record: Nest = ()
 
 
-class Distribution(tfp.distributions.Distribution, compat.Composite):
+class Distribution(tfp.distributions.Distribution, Traceable):
     """A `tfd.Distribution` whose samples are a pure function of standard normal noise.
 
     That is what makes one seed give one sample in every runtime. A subclass sets
@@ -68,7 +68,6 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
         self._layout = Layout(spec, "value")
         if parameters.get("name") is None:  # Copies must suit a subclass that takes no name.
             parameters = {key: value for key, value in parameters.items() if key != "name"}
-        self._visited = Cache()
         super().__init__(
             dtype=self._layout.map(lambda leaf: tf.as_dtype(leaf.dtype)),
             reparameterization_type=(
@@ -161,17 +160,17 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
         """A copy with `function(event_rank, tensor, *others' tensors)` for each tensor."""
-        require_same_kind(self, *others)
+        for other in others:
+            if type(other) is not type(self):
+                raise TypeError(f"Expected another {self.name}, got a {type(other).__name__}.")
+            require_same_spec(self.spec, other.spec)
         changed = {}
         for name, properties in self.parameter_properties().items():
-            values = [getattr(each, name) for each in (self, *others)]
+            values = [each._field(name) for each in (self, *others)]
             if len({each is None for each in values}) > 1:
                 raise ValueError(f"{name}: expected it in every {self.name} or in none, got some.")
             if values[0] is not None:
-                rank = properties.instance_event_ndims(self)
-                changed[name] = tree.map_structure(
-                    lambda *leaves, rank=rank: function(rank, *leaves), *values
-                )
+                changed[name] = map_field(function, properties.instance_event_ndims(self), *values)
         return self.copy(**changed)
 
     def copy(self, **changed: Any) -> Distribution:
@@ -180,19 +179,16 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
 
     def __getitem__(self, index: _Index) -> Distribution:
         """Indexes the batch axes with ints, slices, or one array of integers or booleans."""
-        batch = self._batch_sizes()
+        batch = batch_sizes(self)
         count = math.prod(batch)
         rows = _index(tf.reshape(tf.range(count), tf.cast(batch, tf.int32)), index)
         return map_rows(
             lambda leaf: tf.gather(tensors.rebatch(leaf, len(batch), [count]), rows), self
         )
 
-    def _counting(self, elements: tf.Tensor) -> Distribution:
-        """A copy whose log-prob, entropy and KL count only the `elements`, bool `[..., size]`.
-
-        That takes independent elements. Any other distribution returns itself, and counts all.
-        """
-        return self
+    def _field(self, name: str) -> Nest:
+        """The value of an argument that `_parameter_properties` declares."""
+        return getattr(self, name)
 
     def _noise(self, sample_shape: TensorLike, seed: Seed) -> tf.Tensor:
         known = tf.get_static_value(sample_shape)
@@ -200,7 +196,7 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
             samples = tf.unstack(tf.reshape(tf.cast(sample_shape, tf.int32), [-1]))
         else:
             samples = [int(size) for size in np.reshape(known, -1)]
-        batch = self._batch_sizes()
+        batch = batch_sizes(self)
         if seed is None:
             return seeds.fresh_normal([*samples, *batch, self.noise_size])
         row_seeds = seeds.row_seed_tensor(seed, tf.cast(batch, tf.int32), self.batch_shape)
@@ -209,11 +205,10 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
         noise = tf.reshape(noise, [math.prod(batch), count, self.noise_size])
         return tf.reshape(tf.transpose(noise, [1, 0, 2]), [*samples, *batch, self.noise_size])
 
-    def _batch_sizes(self) -> list[tensors.Size]:
-        return [
-            self.batch_shape_tensor()[axis] if size is None else size
-            for axis, size in enumerate(self.batch_shape)
-        ]
+    def _broadcast_parameters_with_batch_shape(self, batch_shape: TensorLike) -> Distribution:
+        """TFP's wrappers call this before they index us."""
+        batch = tf.broadcast_dynamic_shape(self.batch_shape_tensor(), batch_shape)
+        return broadcast(self, tf.unstack(batch))
 
     def _sample_and_log_prob(self, sample_shape: TensorLike, seed: Seed) -> tuple[Nest, tf.Tensor]:
         return self.sample_and_log_prob(sample_shape, seed)
@@ -236,15 +231,12 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
         return tree.map_structure(tf.sqrt, self._variance())
 
     def _estimate(self, statistic: Callable[..., tf.Tensor]) -> Nest:
-        noise = stratified_noise(_MOMENT_SAMPLES, self.noise_size, self.batch_shape.rank)
+        noise = stratified_noise(MOMENT_SAMPLES, self.noise_size, self.batch_shape.rank)
         noise = tf.constant(noise, tf.float32)
-        noise = tf.broadcast_to(noise, [_MOMENT_SAMPLES, *self._batch_sizes(), self.noise_size])
+        noise = tf.broadcast_to(noise, [MOMENT_SAMPLES, *batch_sizes(self), self.noise_size])
         return self._layout.map(
             lambda _, values: statistic(as_parameters(values)[0], axis=0), self.draw(noise).value
         )
-
-    def _make_type_spec(self) -> DistributionSpec:
-        return DistributionSpec.of(self)
 
     def _event_shape(self) -> Nest:
         return self._layout.map(lambda leaf: tf.TensorShape(leaf.shape))
@@ -253,11 +245,43 @@ class Distribution(tfp.distributions.Distribution, compat.Composite):
         return self._layout.map(lambda leaf: tf.constant(leaf.shape, tf.int32))
 
 
+def declare(**ranks: int | Callable[[Any], Nest] | None) -> Any:
+    """A class's `_parameter_properties`: the arguments that hold tensors, with their event ranks.
+
+    A rank counts the axes after the batch axes; `None` means that all rows share the tensor. It
+    may be a function of the distribution, which may return a rank for each leaf of a nest. An
+    argument may also hold distributions, or whatever else has `map_parameters`. Then its rank
+    says how many of their batch axes are no batch axes of ours.
+    """
+    properties = {key: tfp.util.ParameterProperties(event_ndims=ranks[key]) for key in ranks}
+    return classmethod(lambda cls, dtype, num_classes=None: dict(properties))
+
+
+def value_rank(distribution: Distribution) -> int:
+    """The event rank of an argument that has the shape of a value."""
+    return len(distribution.spec.shape)
+
+
+def map_field(function: ParameterFunction, rank: Nest, value: Nest, *others: Nest) -> Nest:
+    """`map_parameters` for one declared argument."""
+    if tree.is_nested(value):
+        ranks = rank if tree.is_nested(rank) else tree.map_structure(lambda _: rank, value)
+        one = functools.partial(map_field, function)
+        return tree.map_structure(one, ranks, value, *others, check_types=False)
+    if not hasattr(value, "map_parameters"):
+        return function(rank, value, *others)
+
+    def deeper(own: int | None, *leaves: tf.Tensor) -> tf.Tensor:
+        return function(None if own is None else own + rank, *leaves)
+
+    return value.map_parameters(deeper if rank else function, *others)
+
+
 def map_rows(
     function: Callable[..., tf.Tensor], first: Distribution, *others: Distribution
 ) -> Distribution:
     """Applies `function` to the parameters that have batch axes, broadcast to the batch."""
-    batches = [each._batch_sizes() for each in (first, *others)]
+    batches = [batch_sizes(each) for each in (first, *others)]
 
     def apply(event_rank: int | None, *leaves: tf.Tensor) -> tf.Tensor:
         if event_rank is None:
@@ -266,6 +290,77 @@ def map_rows(
         return function(*(_broadcast(*pair, event) for pair in zip(leaves, batches, strict=True)))
 
     return first.map_parameters(apply, *others)
+
+
+@no_autograph
+def detach(distribution: Distribution) -> Distribution:
+    """A snapshot that passes no gradient and that later training does not change."""
+    return distribution.map_parameters(lambda _, leaf: tf.stop_gradient(leaf))
+
+
+@no_autograph
+def reshape(distribution: Distribution, batch_shape: Sequence[tensors.Size]) -> Distribution:
+    """The same rows with another batch shape, in which one size may be -1."""
+    old, new = batch_sizes(distribution), list(batch_shape)
+    open_axes = [axis for axis, size in enumerate(new) if not tf.is_tensor(size) and size < 0]
+    if len(open_axes) == 1:
+        # Worked out here, since TensorFlow cannot do it for a parameter of zero width.
+        rest = math.prod(size for axis, size in enumerate(new) if axis not in open_axes)
+        new[open_axes[0]] = math.prod(old) // (rest if tf.is_tensor(rest) else max(rest, 1))
+    known = not any(tf.is_tensor(size) for size in (*old, *new))
+    if len(open_axes) > 1 or (known and math.prod(old) != math.prod(new)):
+        raise ValueError(
+            f"reshape: expected as many rows as in {distribution.batch_shape}, got {batch_shape}."
+        )
+    return map_rows(lambda leaf: tensors.rebatch(leaf, len(old), new), distribution)
+
+
+@no_autograph
+def split(
+    distribution: Distribution, sizes: int | Sequence[int], axis: int = 0
+) -> list[Distribution]:
+    """Cuts a batch axis into `sizes` equal parts, or into parts of the given sizes."""
+    axis = _batch_axis(distribution, axis)
+    rows = distribution.batch_shape[axis]
+    if isinstance(sizes, (int, np.integer)):
+        count = sizes = int(sizes)
+        fits = count > 0 and (rows is None or rows % count == 0)
+    else:
+        count = len(sizes)
+        fits = all(size >= 0 for size in sizes) and rows in (None, sum(sizes))
+    if not fits:
+        raise ValueError(f"split: expected parts that make up {rows} rows, got {sizes}.")
+    return [
+        map_rows(lambda leaf, part=part: tf.split(leaf, sizes, axis)[part], distribution)
+        for part in range(count)
+    ]
+
+
+@no_autograph
+def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution:
+    """Joins distributions of one kind along a batch axis.
+
+    A flow's coupling weights serve all of its rows, so flows must share them.
+    """
+    if not distributions:
+        raise ValueError("concat: expected at least one distribution.")
+    first, *others = distributions
+
+    def check_shared(event_rank: int | None, leaf: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
+        if event_rank is not None:  # It has batch axes, so it may differ.
+            return leaf
+        for each in rest:
+            same = tf.equal(leaf, each) if leaf.shape == each.shape else tf.constant(False)
+            validity.require(same, "concat: the distributions have different weights.")
+        return leaf
+
+    first.map_parameters(check_shared, *others)
+    axis = _batch_axis(first, axis)
+    wanted = tuple(None if at == axis else size for at, size in enumerate(first.batch_shape))
+    for other in others:
+        if not other.batch_shape.is_compatible_with(wanted):
+            raise ValueError(f"concat: expected batch shape {wanted}, got {other.batch_shape}.")
+    return map_rows(lambda *leaves: tf.concat(leaves, axis), first, *others)
 
 
 def broadcast(distribution: Distribution, batch: Sequence[tensors.Size]) -> Distribution:
@@ -277,10 +372,23 @@ def broadcast(distribution: Distribution, batch: Sequence[tensors.Size]) -> Dist
     )
 
 
+def batch_sizes(distribution: tfp.distributions.Distribution) -> list[tensors.Size]:
+    """The batch shape: ints where they are known, else scalar tensors."""
+    sizes = enumerate(distribution.batch_shape)
+    return [distribution.batch_shape_tensor()[at] if size is None else size for at, size in sizes]
+
+
 def needs_broadcast(shape: tf.TensorShape, full: tf.TensorShape) -> bool:
     """Whether `shape` lacks an axis of `full`, or has a 1 where `full` may have more."""
     pairs = zip(reversed(list(shape)), reversed(list(full)))
     return shape.rank < full.rank or any(size == 1 and wanted != 1 for size, wanted in pairs)
+
+
+def _batch_axis(distribution: Distribution, axis: int) -> int:
+    rank = distribution.batch_shape.rank
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is not in the batch shape {distribution.batch_shape}.")
+    return axis % rank
 
 
 def _broadcast(leaf: tf.Tensor, batch: Sequence[tensors.Size], event: Sequence[int]) -> tf.Tensor:
@@ -303,6 +411,11 @@ def _index(rows: tf.Tensor, index: _Index) -> TensorLike:
     return tf.gather(rows, tf.where(index < 0, index + tf.shape(rows, index.dtype)[0], index))
 
 
+def is_reparameterized(distribution: Distribution) -> bool:
+    """Whether gradients flow through its samples."""
+    return distribution.reparameterization_type == tfd.FULLY_REPARAMETERIZED
+
+
 def set_untracked(distribution: Distribution, **attributes: object) -> None:
     """Sets attributes as they are. `tf.Module` would wrap their lists, dicts and tuples."""
     for name, value in attributes.items():
@@ -323,18 +436,39 @@ def as_parameters(*values: Any) -> list[tf.Tensor]:
     ]
 
 
-def require_same_kind(first: Distribution, *others: Distribution) -> None:
-    """Refuses to join distributions whose parameters mean different things."""
-    for other in others:
-        if type(other) is not type(first):
-            raise TypeError(f"Expected another {first.name}, got a {type(other).__name__}.")
-        require_same_spec(first, other)
-
-
-def require_same_spec(first: Distribution, second: Distribution) -> None:
+def require_same_spec(first: Nest, second: Nest) -> None:
     """Refuses to compare or join distributions over different spaces."""
-    if first.spec != second.spec:
+    if first != second:
         raise ValueError(
             "Expected distributions with the same shape, dtype and bounds, "
-            f"got {first.spec} and {second.spec}."
+            f"got {first} and {second}."
         )
+
+
+def tolerance(spec: Spec, flat_value: tf.Tensor) -> tf.Tensor:
+    """How far rounding, in any runtime or dtype, may have moved each dimension."""
+    single = np.finfo(np.float32)
+    ends = np.stack([spec.low, spec.high]).reshape(2, spec.size).astype(np.float64)
+    finite = np.abs(ends) < single.max
+    ends = np.where(finite, ends, 1.0)
+    size = np.abs(ends).max(axis=0)
+    # An interval that is narrow beside its distance from zero must not vanish in the slack.
+    share = np.where(finite.all(axis=0), (ends[1] - ends[0]) / np.maximum(size, single.tiny), 1.0)
+    rounding = max(4 * float(single.eps), 2 * float(np.finfo(spec.dtype).eps))
+    relative = np.maximum(1e-5 * np.minimum(share, 1.0), rounding)
+    return tf.maximum(tf.minimum(tf.abs(flat_value), 1e30), size) * relative
+
+
+def flatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
+    """`[..., *spec.shape]` as `[..., spec.size]`."""
+    if len(spec.shape) == 1:
+        return value
+    batch = tensors.shape(value)[: value.shape.rank - len(spec.shape)]
+    return tf.reshape(value, [*batch, spec.size])
+
+
+def unflatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
+    """`[..., spec.size]` as `[..., *spec.shape]`."""
+    if len(spec.shape) == 1:
+        return value
+    return tf.reshape(value, tf.cast([*tensors.shape(value)[:-1], *spec.shape], tf.int32))

@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
 from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
 from tfpolicies._math.quadrature import stratified_noise
-from tfpolicies.bijectors.bounds import Bounds
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions.beta import Beta
-from tfpolicies.distributions.bounded import flatten_event
-from tfpolicies.distributions.categorical import Categorical
-from tfpolicies.distributions.clamped import Clamped
+from tfpolicies.distributions.categorical import Categorical, Greedy
 from tfpolicies.distributions.clipped_normal import ClippedNormal
-from tfpolicies.distributions.conditional import Conditional
+from tfpolicies.distributions.dependent import Conditional
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     ParameterFunction,
-    require_same_kind,
-    set_untracked,
+    batch_sizes,
+    declare,
+    flatten_event,
 )
-from tfpolicies.distributions.greedy import Greedy
 from tfpolicies.distributions.joint import Joint
-from tfpolicies.distributions.within_bounds import WithinBounds
+from tfpolicies.distributions.wrappers import Clamped, WithinBounds, Wrapper
 from tfpolicies.specs import Nest, Spec
 
 _SAMPLES = 256
 
 
-class Explored(Distribution):
+class Explored(Wrapper):
     """`(1 - epsilon) * base + epsilon * uniform`, with one toss for the whole value.
 
     The greedy action is the base's. Entropy and KL are exact for one choice, and else estimated.
@@ -47,19 +43,12 @@ class Explored(Distribution):
         epsilon: Above 0, and at most 1.
     """
 
+    _parameter_properties = declare(base=0, uniform=0)
+
     def __init__(self, base: Distribution, uniform: Distribution, epsilon: float) -> None:
-        self.base, self.uniform, self.epsilon = base, uniform, epsilon
+        self.uniform, self.epsilon = uniform, epsilon
+        super().__init__(base, dict(uniform=uniform, epsilon=epsilon), reparameterized=False)
         self.noise_size = base.noise_size + uniform.noise_size + 1
-        set_untracked(self, record_spec=base.record_spec)
-        super().__init__(base.spec, dict(base=base, uniform=uniform, epsilon=epsilon), False)
-
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: None = None) -> dict[str, object]:
-        return {}
-
-    @property
-    def base_noise(self) -> npt.NDArray[np.bool_]:
-        return np.pad(self.base.base_noise, (0, self.uniform.noise_size + 1))
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         size = self.base.noise_size
@@ -91,9 +80,6 @@ class Explored(Distribution):
         larger = tf.stop_gradient(tf.maximum(tf.maximum(own, random), own.dtype.min))
         return larger + tf.math.log(tf.exp(own - larger) + tf.exp(random - larger))
 
-    def with_record(self, record: Nest) -> Distribution:
-        return self.copy(base=self.base.with_record(record))
-
     def given(self, value: Nest) -> Distribution:
         return self.copy(base=self.base.given(value), uniform=self.uniform.given(value))
 
@@ -108,13 +94,10 @@ class Explored(Distribution):
         return [self._marginal(base, uniform) for base, uniform in pairs]
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
-        require_same_kind(self, *others)
+        mapped = super().map_parameters(function, *others)
         if different := {each.epsilon for each in others} - {self.epsilon}:
             raise ValueError(f"epsilon: expected {self.epsilon} in all, got {min(different)}.")
-        return self.copy(
-            base=self.base.map_parameters(function, *(each.base for each in others)),
-            uniform=self.uniform.map_parameters(function, *(each.uniform for each in others)),
-        )
+        return mapped
 
     @property
     def is_its_leaf(self) -> bool:
@@ -147,17 +130,11 @@ class Explored(Distribution):
         The toss passes no gradient, so the weights carry the score function's.
         """
         noise = stratified_noise(_SAMPLES, self.noise_size, self.batch_shape.rank)
-        shape = [_SAMPLES, *self._batch_sizes(), self.noise_size]
+        shape = [_SAMPLES, *batch_sizes(self), self.noise_size]
         draw = self.draw(tf.broadcast_to(tf.constant(noise, tf.float32), shape))
         draw = tree.map_structure(tf.stop_gradient, draw)
         log_probs = self.with_record(draw.record).score(draw.value)
         return tf.nn.softmax(log_probs - tf.stop_gradient(log_probs), axis=0), draw, log_probs
-
-    def _batch_shape(self) -> tf.TensorShape:
-        return self.base.batch_shape
-
-    def _batch_shape_tensor(self) -> tf.Tensor:
-        return self.base.batch_shape_tensor()
 
 
 @tfp.distributions.RegisterKL(Explored, Explored)
@@ -175,13 +152,11 @@ def map_leaves(
 ) -> Distribution:
     """Replaces each array's distribution that has any numbers, also those that wait for parents."""
     if isinstance(distribution, Joint):
-        return distribution._with(distribution._map(lambda part: map_leaves(function, part)))
-    if isinstance(distribution, Conditional):
-        old = distribution.recipe
-        make = lambda *arguments: function(old.make(*arguments))
         return distribution.copy(
-            recipe=dataclasses.replace(old, make=make, example=function(old.example))
+            parts=tree.map_structure(lambda part: map_leaves(function, part), distribution.parts)
         )
+    if isinstance(distribution, Conditional):
+        return distribution.then(function)
     return function(distribution) if distribution.spec.size else distribution
 
 
@@ -194,8 +169,8 @@ def uniform_like(leaf: Distribution) -> Distribution:
         return leaf.copy(base=uniform_like(leaf.base), unit=None)
     if isinstance(leaf, Clamped) or not leaf.spec.is_continuous:
         raise ValueError(f"epsilon: a {leaf.name} does not say which actions are legal.")
-    bounds = Bounds(leaf.spec.low, leaf.spec.high)
+    bounds = bounds_of(leaf.spec)
     if not np.isfinite([bounds.low, bounds.high]).all():
         raise ValueError(f"epsilon: there is no uniform distribution over {leaf.spec}.")
-    ones = tf.ones([*leaf._batch_sizes(), leaf.spec.size])
+    ones = tf.ones([*batch_sizes(leaf), leaf.spec.size])
     return Beta(ones, np.float32(1), spec=leaf.spec)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -16,10 +15,11 @@ import tree
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
-    ParameterFunction,
+    batch_sizes,
     broadcast,
+    declare,
+    is_reparameterized,
     needs_broadcast,
-    require_same_kind,
     require_same_spec,
     set_untracked,
 )
@@ -34,6 +34,7 @@ class Joint(Distribution):
         name: The distribution's name.
     """
 
+    _parameter_properties = declare(parts=0)
     _leaves: list[Distribution]
 
     def __init__(self, parts: Nest, *, name: str | None = None) -> None:
@@ -43,19 +44,13 @@ class Joint(Distribution):
             for leaf in leaves
         ):
             raise TypeError(f"parts: expected a nest of tfpolicies distributions, got {parts}.")
-        reparameterized = all(
-            leaf.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
-            for leaf in leaves
-        )
         specs = tree.map_structure(lambda leaf: leaf.spec, parts)
         set_untracked(self, _leaves=leaves)
-        super().__init__(specs, {"parts": parts, "name": name}, reparameterized)
+        super().__init__(
+            specs, {"parts": parts, "name": name}, all(map(is_reparameterized, leaves))
+        )
         self.noise_size = sum(leaf.noise_size for leaf in leaves)
         set_untracked(self, record_spec=self._map(lambda leaf: leaf.record_spec))
-
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-        return {"parts": tfp.util.BatchedComponentProperties()}
 
     @property
     def parts(self) -> Nest:
@@ -93,11 +88,11 @@ class Joint(Distribution):
 
     def with_record(self, record: Nest) -> Distribution:
         records = self._layout.flatten(record)
-        return self._with(self._map(lambda leaf, part: leaf.with_record(part), records))
+        return self.copy(parts=self._map(lambda leaf, part: leaf.with_record(part), records))
 
     def standard(self) -> Distribution | None:
         standards = [leaf.standard() for leaf in self._leaves]
-        return None if None in standards else Joint(self._layout.unflatten(standards))
+        return None if None in standards else self.copy(parts=self._layout.unflatten(standards))
 
     def diagnostics(self) -> dict[str, tf.Tensor]:
         per_leaf = {
@@ -107,21 +102,11 @@ class Joint(Distribution):
         }
         return {**super().diagnostics(), **per_leaf}
 
-    def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
-        require_same_kind(self, *others)
-        rest = [other._leaves for other in others]
-        parts = self._map(lambda leaf, *more: leaf.map_parameters(function, *more), *rest)
-        return self._with(parts)
-
-    def _with(self, parts: Nest) -> Joint:
-        return Joint(parts, name=self.parameters.get("name"))
-
     def _aligned(self) -> list[Distribution]:
         """The parts, each with the whole batch shape."""
+        full = self.batch_shape
         return [
-            broadcast(leaf, self._batch_sizes())
-            if needs_broadcast(leaf.batch_shape, self.batch_shape)
-            else leaf
+            broadcast(leaf, batch_sizes(self)) if needs_broadcast(leaf.batch_shape, full) else leaf
             for leaf in self._leaves
         ]
 
@@ -148,7 +133,7 @@ class Joint(Distribution):
 
 @tfp.distributions.RegisterKL(Joint, Joint)
 def _kl(p: Joint, q: Joint, name: str | None = None) -> tf.Tensor:
-    require_same_spec(p, q)
+    require_same_spec(p.spec, q.spec)
     return total(a.kl_divergence(b) for a, b in zip(p._leaves, q._leaves, strict=True))
 
 

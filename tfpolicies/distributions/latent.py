@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
+import tree
 
 from tfpolicies.distributions.distribution import (
     Distribution,
     Draw,
     ParameterFunction,
-    require_same_kind,
+    declare,
     set_untracked,
 )
+from tfpolicies.distributions.wrappers import Wrapper
 from tfpolicies.specs import Nest
 
 NEEDS_INFO = (
@@ -24,7 +22,11 @@ NEEDS_INFO = (
 )
 
 
-class WithLatent(Distribution):
+def _latent_ranks(distribution: WithLatent) -> Nest:
+    return tree.map_structure(lambda spec: len(spec.shape), distribution.posterior.spec)
+
+
+class WithLatent(Wrapper):
     """Actions given a fixed latent, scored jointly with it on the steps that drew it.
 
     `log_prob(a) = action.log_prob(a) + drawn * posterior.log_prob(latent)`. Entropy and KL
@@ -41,6 +43,8 @@ class WithLatent(Distribution):
         name: The distribution's name.
     """
 
+    _parameter_properties = declare(latent=_latent_ranks, drawn=0, prior=0, action=0, posterior=0)
+    _base_argument = "action"
     latent: Nest
 
     def __init__(
@@ -55,22 +59,10 @@ class WithLatent(Distribution):
         name: str | None = None,
     ) -> None:
         self.action, self.posterior, self.prior, self.drawn = action, posterior, prior, drawn
-        self.noise_size, self.is_guess = action.noise_size, is_guess
-        set_untracked(self, latent=latent, record_spec=action.record_spec)
-        parameters = dict(
-            action=action, posterior=posterior, prior=prior, latent=latent, drawn=drawn,
-            is_guess=is_guess, name=name,
-        )  # fmt: skip
-        reparameterized = action.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
-        super().__init__(action.spec, parameters, reparameterized)
-
-    @classmethod
-    def _parameter_properties(cls, dtype: tf.DType, num_classes: object = None) -> dict[str, Any]:
-        return {"drawn": tfp.util.ParameterProperties()}
-
-    @property
-    def base_noise(self) -> npt.NDArray[np.bool_]:
-        return self.action.base_noise
+        self.is_guess = is_guess
+        set_untracked(self, latent=latent)
+        given = dict(posterior=posterior, prior=prior, latent=latent, drawn=drawn)
+        super().__init__(action, dict(given, is_guess=is_guess, name=name))
 
     def leaves(self) -> list[Distribution]:
         return self.action.leaves()
@@ -104,31 +96,13 @@ class WithLatent(Distribution):
     def score(self, value: Nest) -> tf.Tensor:
         return self.action.score(value) + self.latent_log_prob()
 
-    def with_record(self, record: Nest) -> Distribution:
-        return self.copy(action=self.action.with_record(record))
-
     def diagnostics(self) -> dict[str, tf.Tensor]:
         latent = {f"latent/{name}": value for name, value in self.posterior.diagnostics().items()}
         return {**self.action.diagnostics(), **latent, "latent/kl": self.prior_kl()}
 
     def map_parameters(self, function: ParameterFunction, *others: Distribution) -> Distribution:
-        require_same_kind(self, *others)
-
-        def part(name: str) -> Distribution:
-            first, *rest = (getattr(each, name) for each in (self, *others))
-            return first.map_parameters(function, *rest)
-
-        latent = self.posterior._layout.map(
-            lambda spec, *leaves: function(len(spec.shape), *leaves),
-            *(each.latent for each in (self, *others)),
-        )
-        drawn = function(0, *(each.drawn for each in (self, *others)))
-        prior = None if self.prior is None else part("prior")
-        return WithLatent(
-            part("action"), part("posterior"), prior, latent, drawn,
-            is_guess=any(each.is_guess for each in (self, *others)),
-            name=self.parameters.get("name"),
-        )  # fmt: skip
+        mapped = super().map_parameters(function, *others)
+        return mapped.copy(is_guess=True) if any(each.is_guess for each in others) else mapped
 
     def _entropy(self) -> tf.Tensor:
         return self.action.entropy() + self._if_drawn(self.posterior.entropy())

@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._system import compat
-from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.specs import Spec
 
-if TYPE_CHECKING:
-    from tfpolicies.distributions.distribution import Distribution
+# One of ours: it is `Traceable`, and has `map_parameters`.
+Distribution: TypeAlias = tfp.distributions.Distribution
 
-_MADE_FROM_PARAMETERS = (tfp.distributions.Distribution, tfp.bijectors.Bijector)
-_FUNCTIONS = (functools.partial, types.MethodType, types.FunctionType)
 _LIVE = (tf.Variable, tfp.util.DeferredTensor)
 # Attributes in which TensorFlow and TFP note where and how an object has been used.
 _BOOKKEEPING = ("_self_", "_name", "_constructor_name_scope", "_parameters_sanitized")
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, tf.DType, Spec)
 
 
+class Traceable(compat.Composite):
+    """Lets a `tf.function` take and return a distribution."""
+
+    _tensors: tuple[tf.Tensor, ...] | None = None
+
+    def _make_type_spec(self) -> DistributionSpec:
+        return DistributionSpec(Template(self), [*map(tf.type_spec_from_value, _components(self))])
+
+
 class Template:
     """All of a distribution but the tensors that its `map_parameters` visits.
 
     Two are equal, and so share a trace, if the rest of their `parameters` are: numbers and
-    arrays by value, functions by their code and closure, and other objects by identity.
+    arrays by value, TFP's own objects by their parameters, and the rest by identity.
     """
 
     def __init__(self, distribution: Distribution) -> None:
@@ -38,8 +44,7 @@ class Template:
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        visited = list_tensors(self.distribution)
-        return _key(self.distribution, {id(each): "tensor" for each in visited})
+        return _key(self.distribution, set(map(id, list_tensors(self.distribution))))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Template) and self._key == other._key)
@@ -61,11 +66,6 @@ class DistributionSpec(compat.TypeSpec):
     def __init__(self, template: Template, parts: Sequence[tf.TypeSpec]) -> None:
         self._template, self._parts = template, tuple(parts)
 
-    @classmethod
-    def of(cls, distribution: Distribution) -> DistributionSpec:
-        """The spec of this distribution, with its tensors' present shapes."""
-        return cls(Template(distribution), [*map(tf.type_spec_from_value, _tensors(distribution))])
-
     @property
     def value_type(self) -> type:
         return type(self._template.distribution)
@@ -77,7 +77,7 @@ class DistributionSpec(compat.TypeSpec):
         return self._parts
 
     def take_apart(self, value: Distribution) -> tuple[tf.Tensor, ...]:
-        return _tensors(value)
+        return _components(value)
 
     def build(self, parts: Sequence[tf.Tensor]) -> Distribution:
         rest = iter(parts)
@@ -90,14 +90,13 @@ class DistributionSpec(compat.TypeSpec):
         return hash(self.arguments())
 
 
-def list_tensors(distribution: Distribution) -> list[tf.Tensor]:
+def list_tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
     """The tensors, listed once: after its graph has closed, a distribution cannot be copied.
 
     Raises:
         TypeError: Its constructor cannot make it again from them.
     """
-
-    def list_and_check() -> list[tf.Tensor]:
+    if distribution._tensors is None:
         problem = (
             f"{type(distribution).__name__} cannot be rebuilt from its `parameters`, as tracing, "
             "indexing and scoring need. Its constructor must take them back unchanged, and list "
@@ -111,15 +110,14 @@ def list_tensors(distribution: Distribution) -> list[tf.Tensor]:
         same_tensors = list(map(id, found)) == list(map(id, again))
         if not same_tensors or _settings(distribution) != _settings(rebuilt):
             raise TypeError(problem)
-        return found
-
-    return distribution._visited.get("tensors", list_and_check)
+        object.__setattr__(distribution, "_tensors", tuple(found))  # tf.Module would wrap it.
+    return distribution._tensors
 
 
 def _settings(distribution: Distribution) -> dict[str, Hashable]:
     """Its plain attributes. A copy loses those that a subclass keeps out of `parameters`."""
     return {
-        name: id(value) if tf.is_tensor(value) else _key(value, {})
+        name: id(value) if tf.is_tensor(value) else _key(value)
         for name, value in vars(distribution).items()
         if not name.startswith(_BOOKKEEPING)
         and (isinstance(value, (*_PLAIN, np.ndarray)) or tf.is_tensor(value))
@@ -137,46 +135,30 @@ def _list(distribution: Distribution) -> tuple[list[tf.Tensor], Distribution]:
     return found, distribution.map_parameters(collect)
 
 
-def _tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
+def _components(distribution: Distribution) -> tuple[tf.Tensor, ...]:
     """Variables stay variables, so that a `tf.Module` that holds the distribution lists them."""
-    visited = list_tensors(distribution)
-    return tuple(
-        each if isinstance(each, _LIVE) else tf.convert_to_tensor(each) for each in visited
-    )
+    found = list_tensors(distribution)
+    return tuple(each if isinstance(each, _LIVE) else tf.convert_to_tensor(each) for each in found)
 
 
-def _key(value: object, known: Mapping[int, Hashable]) -> Hashable:
-    """What must be equal for two values to give the same graph. `known` has keys by `id`."""
+def _key(value: Any, replaced: Collection[int] = ()) -> Hashable:
+    """What must be equal for two values to give the same graph, but for the `replaced` ids."""
     if isinstance(value, _PLAIN):
-        return cast(Hashable, (type(value), value))
-    if id(value) in known:
-        return known[id(value)]
+        return (type(value), value)
+    if id(value) in replaced:
+        return "tensor"
     if isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and hasattr(value, "numpy")):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
-    parts = _parts(value)
-    if parts is None:
-        return id(value)  # The template keeps it alive.
-    if isinstance(value, _FUNCTIONS):  # What it holds is never replaced, visited or not.
-        known = {at: key for at, key in known.items() if key == "cycle"}
-    known = {**known, id(value): "cycle"}
-    return type(value), *(_key(each, known) for each in parts)
-
-
-def _parts(value: object) -> Sequence[object] | None:
     if isinstance(value, (list, tuple)):
-        return value
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, Snapshot):
-        return [(part.run, part.kind) for part in value.parts]
-    if isinstance(value, _MADE_FROM_PARAMETERS):
-        return list((value.parameters or {}).items()) or None
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells
-    return None
+        return tuple(_key(each, replaced) for each in value)
+    if isinstance(value, Mapping):  # What `locals()` gave may hold itself.
+        return _key([item for item in value.items() if item[1] is not value], replaced)
+    if hasattr(value, "map_parameters"):
+        return type(value), _key(value.parameters, replaced)
+    is_tfps = type(value).__module__.startswith("tensorflow_probability.")
+    if is_tfps and isinstance(value, (Distribution, tfp.bijectors.Bijector)) and value.parameters:
+        return type(value), _key(value.parameters)
+    # A bound method is a new object each time. The template keeps what has these ids alive.
+    parts = (value.__func__, value.__self__) if isinstance(value, types.MethodType) else (value,)
+    return tuple(map(id, parts))

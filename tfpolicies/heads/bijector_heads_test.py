@@ -11,7 +11,6 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks, testing
-from tfpolicies._core import graphs
 from tfpolicies._system import migrations
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.specs import Spec
@@ -111,7 +110,6 @@ class ContractTest(absltest.TestCase):
     def test_the_whole_contract(self):
         testing.check_policy(_policy())
 
-    @graphs.without_new_traces()
     def test_a_step_scores_again_exactly_and_reaches_every_weight(self):
         policy, observations = _policy(), np.float32([[0.5, -1, 0], [1, 0.2, -0.7]])
         step = tf.nest.map_structure(np.asarray, policy.act(observations, seed=0))
@@ -218,14 +216,14 @@ class RefusalTest(absltest.TestCase):
     def refuse(self, base, extra, message):
         head = type("Bad", (base,), {"extra": extra})()
         with self.assertRaisesRegex(ValueError, message):
-            ActorPolicy(_OBSERVATION, _ACTION, networks.MLP((4,)), head)
+            ActorPolicy(_OBSERVATION, _ACTION, networks.MLP((4,)), head).act(np.zeros(3))
 
     def test_a_closure_over_the_features(self):
         def broadcasting(head, features, rest):
             made = functools.partial(head.made, conditional_input=features)
             return {"bijector": tfb.MaskedAutoregressiveFlow(made)}
 
-        self.refuse(Autoregressive, broadcasting, "action.*context=features")
+        self.refuse(Autoregressive, broadcasting, "context=features")
         self.refuse(Coupled, lambda head, f, _: {"bijector": head.flow(f)}, "context=features")
 
     def test_a_network_that_the_head_does_not_hold(self):

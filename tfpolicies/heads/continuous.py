@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfpolicies import bijectors, distributions
+from tfpolicies import distributions
 from tfpolicies._core.layers import register
 from tfpolicies._math import special
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.heads.head import Head, require_continuous
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.specs import Spec
@@ -80,7 +81,7 @@ class Gaussian(ShiftAndScale):
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         super().set_up(spec, feature_size)
-        self._clips = not self.squash and bijectors.Bounds(spec.low, spec.high).is_bounded
+        self._clips = not self.squash and bounds_of(spec).is_bounded
 
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None
@@ -128,5 +129,5 @@ class Deterministic(Head):
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None
     ) -> distributions.Distribution:
-        bounds = bijectors.Bounds(self.spec.low.reshape(-1), self.spec.high.reshape(-1))
-        return distributions.Deterministic(bounds.forward(self.dense(features)), spec=self.spec)
+        value = bounds_of(self.spec).forward(self.dense(features))
+        return distributions.Deterministic(value, spec=self.spec)

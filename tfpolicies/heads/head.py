@@ -9,11 +9,18 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import attributes, choices, graphs
-from tfpolicies._core.layers import Layer, clone, copy_frozen_weights, pass_on_freezing
+from tfpolicies._core import attributes, choices, foreign, graphs
+from tfpolicies._core.layers import (
+    Layer,
+    clone,
+    copy_frozen_weights,
+    pass_on_freezing,
+    tf_variables,
+)
+from tfpolicies._system import migrations
 from tfpolicies.distributions import Distribution, Draw
-from tfpolicies.distributions.adapter import adapt, is_foreign
-from tfpolicies.heads.bijector_checks import check_bijectors, refuse_unreached_weights
+from tfpolicies.distributions.adapter import adapt, is_tfps
+from tfpolicies.distributions.bounded import Bounded
 from tfpolicies.specs import Spec
 
 
@@ -88,12 +95,10 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
         )
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
-        check_bijectors(head, example, lambda rows: distribute(head, rows), feature_size, name)
-        if is_foreign(given) or example.parameters.get("bijector") is not None:
-            refuse_unreached_weights(
-                head, lambda: distribute(head, tf.ones([1, feature_size])), name
-            )
-        if is_foreign(given):  # Only a trace shows which of its tensors depend on the features.
+        _refuse_unheld_variables(head, example, name)
+        if is_tfps(given) or getattr(example, "flow", None) is not None:
+            _refuse_unreached_weights(head, feature_size, name)
+        if is_tfps(given):  # Only a trace shows which of its tensors depend on the features.
             rows = tf.TensorSpec([None, feature_size])
             graphs.trace(lambda features: distribute(head, features).draw(None).value, [rows])
     if head is not original:
@@ -117,6 +122,41 @@ def require_masking(head: Head, feature_size: int, name: str) -> None:
             f"{name}: the observation has a mask for it, which {type(head).__name__}.distribution "
             "ignores. Apply its `mask` argument, or give the policy no mask for this action."
         )
+
+
+def bijector_variables(distribution: Distribution) -> list[tf.Variable]:
+    """The variables that the networks in a user's bijector read."""
+    if isinstance(distribution, Bounded) and distribution.flow is not None:
+        return [variable for part in distribution.flow.parts for variable in part.variables]
+    inner = [each for each in distribution.parameters.values() if isinstance(each, Distribution)]
+    return [variable for each in inner for variable in bijector_variables(each)]
+
+
+def _refuse_unheld_variables(head: Head, example: Distribution, name: str) -> None:
+    held = [*tf_variables(head.variables), *(each for each, _ in foreign.unlisted_variables(head))]
+    for variable in bijector_variables(example):
+        if not any(variable is each for each in held):
+            raise ValueError(
+                f"{name}: the bijector reads the variable {variable.name}, which "
+                f"{type(head).__name__} does not hold, so it would be neither trained nor saved. "
+                "Make each network in set_up, and keep it as an attribute of the head."
+            )
+
+
+def _refuse_unreached_weights(head: Head, feature_size: int, name: str) -> None:
+    """TFP reads a Keras weight once, when an object is made, so one made in `set_up` is stale."""
+    weights = head.trainable_weights
+    with tf.GradientTape() as tape:
+        distribution = distribute(head, tf.ones([1, feature_size]))
+        log_prob = distribution.score(tf.stop_gradient(distribution.draw(None).value))
+    for weight, gradient in zip(weights, tape.gradient(log_prob, weights) if weights else ()):
+        if gradient is None:
+            message = (
+                f"{name}: the log-prob does not depend on {weight.path}, so it would not train. "
+                "Make TFP's distributions and bijectors from Keras weights in `distribution`, "
+                "not in `set_up`; or freeze the weight, if that is meant."
+            )
+            migrations.refuse_if_new(ValueError(message))
 
 
 def _check_draw(example: Distribution, name: str) -> None:

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 from tfpolicies import ActorPolicy, distributions, heads, networks
-from tfpolicies._core import graphs
 from tools import suite
 
 _UNIT = spaces.Box(-1, 1, (1,))
@@ -38,13 +37,7 @@ def _direct(size, inputs="logits", masked=True, **options):
     return ActorPolicy(observation, spaces.Discrete(size), networks.MLP(()), head)
 
 
-class _EagerTestCase(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(graphs.without_new_traces())  # A trace is slower than one call.
-
-
-class GaussianTest(_EagerTestCase):
+class GaussianTest(parameterized.TestCase):
     @parameterized.parameters((12, 1.0), (1000, 1.0), (-1000, 1e-6), (0.5, 1e-6))
     def test_saturation_against_fifty_digits(self, loc, scale):
         head = heads.Gaussian(scale="fixed", init_scale=scale, min_scale=1e-7)
@@ -102,7 +95,7 @@ class GaussianTest(_EagerTestCase):
         assert_allclose(policy.actions(_ONE, deterministic=True), wanted, 1e-5)
 
 
-class OtherContinuousTest(_EagerTestCase):
+class OtherContinuousTest(parameterized.TestCase):
     def test_beta(self):
         policy = _policy(spaces.Box(-2, 2, (1,)), heads.Beta(), [np.log(np.e - 1)] * 2)
         scores = policy.log_probs(np.zeros((2, 1)), [[0], [2]])

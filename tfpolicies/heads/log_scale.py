@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpolicies import bijectors, distributions
+from tfpolicies import distributions
 from tfpolicies._core.layers import register
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.heads.head import Head, require_continuous
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.specs import Spec
@@ -58,7 +59,7 @@ class FeatureNoiseGaussian(Head):
         require_continuous(spec)
         self.dense = output_layer(spec.size, feature_size)
         self.log_scale = self.add_weight((feature_size, spec.size), "zeros", name="log_scale")
-        self._clips = not self.squash and bijectors.Bounds(spec.low, spec.high).is_bounded
+        self._clips = not self.squash and bounds_of(spec).is_bounded
 
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None

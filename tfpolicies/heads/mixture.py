@@ -10,7 +10,8 @@ from tfpolicies import distributions
 from tfpolicies._core.layers import register
 from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies._system import checks
-from tfpolicies.distributions import mixture
+from tfpolicies.bijectors.bounds import bounds_of
+from tfpolicies.distributions import bounded, sources
 from tfpolicies.heads.continuous import ScaleSource, ShiftAndScale, positive
 from tfpolicies.heads.head import require_continuous
 from tfpolicies.networks.feedforward import output_layer
@@ -70,5 +71,6 @@ class Mixture(ShiftAndScale):
             scale = positive(raw, self.init_scale, self.min_scale)
         if temperature is not None:
             logits, scale = logits / temperature[..., None], scale * temperature[..., None, None]
-        components = distributions.SquashedNormal(loc, scale, spec=self.spec)
-        return mixture.Mixture(logits, components, self.spec)
+        free = bounds_of(self.spec).free
+        mixture = sources.Mixture(logits, bounded.Normal(loc, scale, free=free), free=free)
+        return bounded.Bounded(mixture, self.spec, name="Mixture")

@@ -8,8 +8,8 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 import tfpolicies
-from tfpolicies import bijectors, distributions, heads, learners, networks
-from tfpolicies.distributions import mixture
+from tfpolicies import bijectors, heads, learners, networks
+from tfpolicies.distributions import bounded, sources
 from tfpolicies.heads.head import attach
 from tfpolicies.specs import Spec
 from tfpolicies.testing import contract_live
@@ -21,10 +21,9 @@ _LINE = Spec((1,), np.float64, -2, 2)
 
 def _ours(parameters):
     logits, loc, log_scale = tf.unstack(parameters[:, None, None])
-    components = distributions.SquashedNormal(
-        loc[..., None], tf.exp(log_scale)[..., None], spec=_LINE
-    )
-    return mixture.Mixture(logits, components, _LINE)
+    free = np.ones(1, bool)
+    components = bounded.Normal(loc[..., None], tf.exp(log_scale)[..., None], free=free)
+    return bounded.Bounded(sources.Mixture(logits, components, free=free), _LINE)
 
 
 def _on_grid(parameters):
@@ -43,7 +42,7 @@ class MixtureTest(parameterized.TestCase):
         random = np.random.default_rng(0)
         head.set_weights([random.normal(0, 0.3, each.shape) for each in head.weights])
         features = np.float32(random.normal(size=(5, 2)))
-        plain = head.distribution(features, None, None)
+        plain = head.distribution(features, None, None).source
         warm = head.distribution(features, tf.fill([5, 1], 1.5), None)
         normals = plain.components
         scales = 1.5 * (normals.scale + 0 * normals.loc)

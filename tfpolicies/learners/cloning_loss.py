@@ -8,12 +8,12 @@ import tensorflow as tf
 from tfpolicies import distributions
 from tfpolicies._core.layout import Layout
 from tfpolicies._math.quadrature import stratified_noise
-from tfpolicies.bijectors import Bounds
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.bounded import flatten_event, unflatten_event
+from tfpolicies.distributions.distribution import flatten_event, unflatten_event
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.distributions.joint import total
-from tfpolicies.distributions.within_bounds import WithinBounds
+from tfpolicies.distributions.wrappers import WithinBounds
 from tfpolicies.specs import Nest
 
 # No action is redrawn nearer to its bound than this share of the margin.
@@ -86,7 +86,7 @@ def _is_point(leaf: Distribution) -> bool:
 def _leaf_loss(leaf: Distribution, value: tf.Tensor) -> tf.Tensor:
     if not _is_point(leaf):
         return -leaf.score(value)
-    half_width = Bounds(leaf.spec.low.ravel(), leaf.spec.high.ravel()).half_width
+    half_width = bounds_of(leaf.spec).half_width
     error = flatten_event(leaf.draw(None).value - value, leaf.spec) / half_width
     return tf.reduce_sum(tf.square(error), axis=-1) / 2
 
@@ -105,7 +105,7 @@ def _off_the_bounds(
     if isinstance(leaf, WithinBounds):
         low, high, width = leaf.low, leaf.high, margin * leaf.high - margin * leaf.low
     else:
-        bounds = Bounds(spec.low.ravel(), spec.high.ravel())
+        bounds = bounds_of(spec)
         # A lone bound's margin is that of a range of 2.
         low, high, width = bounds.low, bounds.high, 2 * margin * bounds.half_width * bounds.free
     flat, depth = flatten_event(value, spec), width * (_LEAST_DEPTH + (1 - _LEAST_DEPTH) * depths)

@@ -3,10 +3,13 @@
 They run eagerly and inside `tf.function`, where their loops are graph loops.
 """
 
-from tfpolicies.optimize.backtracking import StepResult, line_search
-from tfpolicies.optimize.fisher import fisher_vector_product
-from tfpolicies.optimize.krylov import conjugate_gradient
-from tfpolicies.optimize.natural import natural_step
+from tfpolicies.optimize.natural import (
+    StepResult,
+    conjugate_gradient,
+    fisher_vector_product,
+    line_search,
+    natural_step,
+)
 
 __all__ = [
     "StepResult",

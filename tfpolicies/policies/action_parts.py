@@ -8,13 +8,15 @@ from collections.abc import Mapping
 import keras
 import tensorflow as tf
 
-from tfpolicies import bijectors, distributions
-from tfpolicies._core import choices, foreign, training
+from tfpolicies import distributions
+from tfpolicies._core import choices, foreign, substitution, training
 from tfpolicies._core.dependencies import Dependencies, Table
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.conditional import Conditional, Context, Recipe
-from tfpolicies.distributions.within_bounds import WithinBounds, unit_spec
-from tfpolicies.heads.head import Head, attach, distribute, require_masking
+from tfpolicies.distributions.adapter import adapt
+from tfpolicies.distributions.dependent import Conditional, Context, Factory
+from tfpolicies.distributions.wrappers import WithinBounds, unit_spec
+from tfpolicies.heads.head import Head, attach, bijector_variables, distribute, require_masking
 from tfpolicies.networks.feedforward import MLP
 from tfpolicies.policies.head_inputs import Inputs, chosen
 from tfpolicies.specs import Spec
@@ -33,8 +35,8 @@ class ActionPart:
         head: The leaf's head.
         mixer: If the leaf has parents, the network that joins their values to the features, since
             a head's linear layer could only add their effects.
-        recipe: If the leaf has parents, or a table, how to make its distribution later.
-        adds_losses: Whether a head with a recipe has an activity regulariser or calls `add_loss`.
+        factory: If the leaf has parents, or a table, how to make its distribution later.
+        adds_losses: Whether a head with a factory has an activity regulariser or calls `add_loss`.
     """
 
     index: int
@@ -42,7 +44,7 @@ class ActionPart:
     table_parents: dict[str, tuple[int, ...]]
     head: Head
     mixer: keras.Layer | None = None
-    recipe: Recipe | None = None
+    factory: Factory | None = None
     adds_losses: bool = False
 
     @classmethod
@@ -73,7 +75,10 @@ class ActionPart:
         if parents:
             weights = [*part.head.weights, *(mixer.weights if mixer else ())]
             weights += [variable for variable, _ in foreign.unlisted_variables(part.head)]
-            part.recipe = Recipe(part._make, parents, weights, part._make(context, rows, values))
+            made = part._make(context, rows, values)
+            # A bijector reads even a Keras weight as the `tf.Variable` inside it.
+            make = substitution.Stateless(part._make, [*weights, *bijector_variables(made)])
+            part.factory = Factory(make, parents, made)
             with keras.StatelessScope(collect_losses=True) as scope:
                 part._make(context, rows, values)
             part.adds_losses = bool(scope.losses)
@@ -82,7 +87,7 @@ class ActionPart:
     def distribution(self, inputs: Inputs) -> Distribution:
         """The leaf's distribution for `N` rows; a `Conditional` if it has parents."""
         context = {name: table.entries for name, table in inputs.items()}
-        if self.recipe is None:
+        if self.factory is None:
             return self._distribute(context, {})
         if self.adds_losses and self.head.trainable and training.in_pass():
             raise ValueError(
@@ -90,7 +95,7 @@ class ActionPart:
                 "of its parents, so its activity regularisers and add_loss calls cannot be "
                 "applied. Put them in the torso, or use a weight regulariser."
             )
-        return Conditional(self.recipe, context)
+        return Conditional(self.factory, context)
 
     def _make(
         self, context: Context, rows: tf.Tensor, values: Mapping[int, tf.Tensor]
@@ -108,8 +113,10 @@ class ActionPart:
         }
 
     def _distribute(self, inputs: Context, values: Mapping[int, tf.Tensor]) -> Distribution:
-        features = self._features(inputs, values)
-        made = distribute(self.head, features, inputs.get("temperature"), inputs.get("mask"))
+        features, mask = self._features(inputs, values), inputs.get("mask")
+        made = self.head.distribution(features, inputs.get("temperature"), mask)
+        if not isinstance(made, Distribution):
+            made = adapt(made, self.head.spec, type(self.head).__name__, mask)
         if "bounds" not in inputs:
             return made
         spec = self.dependencies.action.specs[self.index]
@@ -146,7 +153,7 @@ def _encode(value: tf.Tensor, spec: Spec) -> tf.Tensor:
     if not spec.is_continuous:
         return choices.one_hot(value, spec)
     value = tf.reshape(tf.cast(value, tf.float32), [-1, spec.size])
-    space = bijectors.Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
+    space = bounds_of(spec)
     return _squeeze((value - space.middle) / space.half_width)
 
 

@@ -11,11 +11,10 @@ import tree
 from tfpolicies import distributions
 from tfpolicies._core.layers import register
 from tfpolicies._core.rows import Rows
-from tfpolicies.bijectors import Bounds
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.categorical import Greedy
 from tfpolicies.distributions.explored import Explored, map_leaves, uniform_like
-from tfpolicies.distributions.greedy import Greedy
-from tfpolicies.policies import probing
 from tfpolicies.policies.policy import Policy, record_info, require_policy
 from tfpolicies.policies.wrapper import PolicyWrapper
 from tfpolicies.specs import Nest
@@ -64,8 +63,8 @@ class ExploringPolicy(PolicyWrapper):
         super().__init__(policy, **kwargs)
         self.epsilon, self.temperature = float(epsilon), float(temperature)
         self.noise_scale = float(noise_scale)
-        self._require_fit(probing.example_distribution(policy).leaves())
-        example = probing.example_distribution(self)
+        self._require_fit(policy.traits().example.leaves())
+        example, _ = self.pure_distribution(policy.traits().example_rows)
         self.set_specs(
             policy.observation_spec, policy.action_spec, policy.state_spec,
             info_space=record_info(example.record_spec), base_noise=example.base_noise,
@@ -103,7 +102,7 @@ class ExploringPolicy(PolicyWrapper):
         """A leaf as it is before epsilon: greedy, or with noise, or as it was."""
         spec = leaf.spec
         if _is_point(leaf) and spec.is_continuous and self.noise_scale:
-            half_width = Bounds(spec.low.ravel(), spec.high.ravel()).half_width
+            half_width = bounds_of(spec).half_width
             return distributions.ClippedNormal(leaf.loc, self.noise_scale * half_width, spec=spec)
         if _is_point(leaf) and not spec.is_continuous:
             return Greedy.of(leaf.draw(None).value, spec, None)

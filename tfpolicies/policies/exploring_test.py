@@ -10,7 +10,6 @@ from scipy import stats
 
 import tfpolicies
 from tfpolicies import ActorPolicy, ExploringPolicy, heads, learners, networks, testing
-from tfpolicies._core import graphs
 from tools import suite
 
 _X = spaces.Box(-1, 1, (2,))
@@ -38,10 +37,6 @@ def _steps(policy, row):
 
 
 class ExploringTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(graphs.without_new_traces())
-
     def test_its_settings_cannot_change_behind_its_traces(self):
         policy = ExploringPolicy(_shaken(_MASKED, _CHOICE), epsilon=0.5)
         with self.assertRaisesRegex(AttributeError, "epsilon is fixed.*new ExploringPolicy"):

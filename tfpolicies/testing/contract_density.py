@@ -9,10 +9,9 @@ import numpy as np
 from tfpolicies import distributions
 from tfpolicies._core import choices
 from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.bounded import Bounded, Source
 from tfpolicies.distributions.explored import Explored
-from tfpolicies.distributions.mapped import Narrowed
-from tfpolicies.distributions.weighted import Weighted
-from tfpolicies.distributions.within_bounds import WithinBounds
+from tfpolicies.distributions.wrappers import WithinBounds
 from tfpolicies.specs import Spec
 from tfpolicies.testing.contract_episode import Episode, expect
 from tfpolicies.testing.contract_live import eagerly
@@ -76,10 +75,11 @@ def _check_leaf(distribution: Distribution, name: str) -> None:
 
 def _estimates_entropy(distribution: Distribution) -> bool:
     """Whether it is a flow or a mixture, whose entropy is itself an estimate."""
-    if isinstance(distribution, (Narrowed, WithinBounds)):
+    if isinstance(distribution, WithinBounds):
         return _estimates_entropy(distribution.base)
-    has_bijector = distribution.parameters.get("bijector") is not None
-    return has_bijector or isinstance(distribution, (distributions.Flow, Explored, Weighted))
+    if isinstance(distribution, Bounded):
+        return distribution.flow is not None or type(distribution.source).entropy is Source.entropy
+    return isinstance(distribution, Explored)
 
 
 def _expect_mean(values: np.ndarray, wanted: float, subject: str, slack: float = 0.005) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpolicies._core import errors
+from tfpolicies._core import validity
 from tfpolicies._core.graphs import no_autograph
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.distribution import map_rows, set_untracked
@@ -98,7 +98,7 @@ class StorableDistribution(LeafDistribution):
         same = tf.equal(tf.cast(value, self.dtype), action)
         same = tf.reduce_all(same, axis=list(range(-self.event_shape.rank, 0)))
         drift = tf.abs(self.inner.log_prob(action) - log_prob)
-        errors.require(
+        validity.require(
             same | tf.reduce_all(drift <= _UNCHANGED * (1.0 + tf.abs(log_prob))),
             "The old log-prob of a flow's action is lost: the action was drawn with a seed or "
             "altered, and the weights have changed since. Collect with agent.collect_policy "
