@@ -8,7 +8,6 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tfpolicies import ActorPolicy, UniformPolicy, heads, networks
-from tfpolicies._core import models
 from tools import suite
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
@@ -24,8 +23,8 @@ def _policy(observation_space, **options):
 
 
 def _features(policy, observations):
-    leaves, _ = models.arguments(policy).working["observation"].arrays(observations)
-    rows = models.arguments(policy).working["observation"].unflatten(map(tf.constant, leaves))
+    leaves, _ = policy.caller.working["observation"].arrays(observations)
+    rows = policy.caller.working["observation"].unflatten(map(tf.constant, leaves))
     return policy._trunk.encoder.encode(rows)[0].numpy()
 
 
