@@ -23,21 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfpolicies.runtimes import versions
+    from tfpolicies.runtimes.saved_model import versions
 
     with command.user_input():
         versions.require_model_name(options.model_name)
         path = versions.find(options.directory)
         interface = versions.read_manifest(path)
 
-        from tfpolicies.runtimes import checking, metadata, session
+        from tfpolicies.runtimes.saved_model import checking, session
 
         model = session.SessionModel(path)
-        checking.check(model, interface, path)
+        checking.check(model, interface)
     versions.warn_if_pattern(path.absolute())
     print(f"{path} passes:\n{_PASSED}")
 
-    found = metadata.signatures(model.meta_graph.signature_def)
+    found = model.signatures
     for name in interface.signatures:
         print(f"\nSignature {name}")
         width = max(map(len, (*found[name].inputs, *found[name].outputs)))

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfpolicies.runtimes import checksums, versions
+    from tfpolicies.runtimes.saved_model import versions
 
     directory = options.directory
     server = serve_process.Server(
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
         versions.require_model_name(options.model_name)
         path = versions.find(directory)
         interface = versions.read_manifest(path)
-        checksums.verify(path)
+        versions.require_unchanged(path)
         base, pin = versions.base_and_pin(directory)
     version = "" if pin is None else os.path.basename(os.path.abspath(path))  # It may be "007".
     if options.stand_in:
@@ -102,7 +102,7 @@ def run(options: argparse.Namespace) -> None:
 @contextlib.contextmanager
 def _scratch_and_base(base: pathlib.Path) -> Iterator[tuple[pathlib.Path, pathlib.Path]]:
     """A temporary directory, and a path to `base` from which a server can load weights."""
-    from tfpolicies.runtimes import versions
+    from tfpolicies.runtimes.saved_model import versions
 
     with tempfile.TemporaryDirectory() as name:
         scratch = pathlib.Path(name)

@@ -29,9 +29,7 @@ def serve_command(directory: PathLike, *flags: str) -> str:
 
 def curl_command(url: str, model_name: str, interface: Interface) -> str:
     """The command that asks a server for the greedy action in a made-up observation."""
-    from tfpolicies.runtimes import probes
-
-    inputs = probes.select(probes.inputs(interface, 1), interface, "serving_default")
+    inputs = interface.inputs_of("serving_default", interface.example(1))
     body = {"instances": [{name: array[0].tolist() for name, array in inputs.items()}]}
     route = f"{url}/v1/models/{urllib.parse.quote(model_name, safe='')}:predict"
     return shlex.join(["curl", route, "-d", json.dumps(body)])

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import graphs, models, tensors
-from tfpolicies._core.arguments import Call, as_batch_shape
+from tfpolicies._core import graphs, portable, substitution, tensors
+from tfpolicies._core.calls import Call, as_batch_shape
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._core.layout import Builder, Layout, builder
 from tfpolicies._system import checks, compat, forks
 from tfpolicies._system.notices import warn_once
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.runtimes import lowering
-from tfpolicies.runtimes.program import Leaves, Program
+from tfpolicies.runtimes.signatures import Tensors, step_weights, trace
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
+Leaves: TypeAlias = Sequence[np.ndarray]
+# One kind of call: from its leaves, the noise and the weights, end to end, to the step's leaves.
+FlatStep: TypeAlias = Callable[[Sequence[Any]], list[tf.Tensor]]
+Runner: TypeAlias = "_LiteRtRunner | _GraphRunner"
+
 _logger = logging.getLogger(__name__)
+_NESTS = ("action", "state", "info")
 
 
 class CompiledPolicy:
@@ -56,22 +62,21 @@ class CompiledPolicy:
         self.policy, self.batch_size = policy, checks.integer(batch_size, "batch_size")
         self.observation_spec, self.action_spec = policy.observation_spec, policy.action_spec
         self.state_spec, self.info_spec = policy.state_spec, policy.info_spec
-        self._arguments = models.arguments(policy)
-        self._spaces = self._arguments.spaces
-        self._builders = [_builder(self._spaces[name]) for name in ("action", "state", "info")]
+        self._caller, self._spaces = policy.caller, policy.caller.spaces
+        self._builders = [_builder(self._spaces[name]) for name in _NESTS]
         self._random, self._lock = random, forks.Lock()
         self._all_floats = all(spec.is_continuous for spec in self._spaces["action"].specs)
-        self._programs: dict[Hashable, Program] = {}
-        self._checked: dict[Hashable, Program] = {}
+        self._runners: dict[Hashable, Runner] = {}
+        self._checked: dict[Hashable, Runner] = {}
 
-        self._variables = tf_variables(lowering.step_weights(policy))
+        self._variables = tf_variables(step_weights(policy))
         self._reader = graphs.trace(self._weights_in_graph, [])
         self._weights = self._read_weights()
         self._unfed: set[int] = set()
         self.uses_litert = True
         if not self._refreshed:
             example = self._spaces["observation"].zeros([self.batch_size])
-            self._program(self._arguments.read(example), greedy=False)
+            self._runner(self._caller.read(example), greedy=False)
 
     def act(
         self,
@@ -95,14 +100,14 @@ class CompiledPolicy:
             if kind in self._checked:
                 outputs = iter(self._checked[kind]([observations], random))
             else:
-                call, greedy = self._arguments.read_act(
+                call, greedy = self._caller.read_act(
                     observations, state, first, seed, temperature, deterministic
                 )
                 if math.prod(call.batch_shape) == self.batch_size:
-                    program = self._program(call, greedy)
-                    outputs = iter(program(call.flat, random))
+                    runner = self._runner(call, greedy)
+                    outputs = iter(runner(call.flat, random))
                     if kind is not None and call.flat[0] is observations:
-                        self._checked[kind] = program
+                        self._checked[kind] = runner
                 else:
                     outputs = iter(self._in_chunks(call, greedy, random))
         action, state, info = self._builders
@@ -136,9 +141,9 @@ class CompiledPolicy:
             is_stale = any(not np.array_equal(self._weights[i], weights[i]) for i in self._unfed)
             self._weights = weights
             if is_stale or not self._refreshed:
-                self._programs, self._checked, self._refreshed = {}, {}, True
-            for program in self._programs.values():
-                program.feed(self._weights)
+                self._runners, self._checked, self._refreshed = {}, {}, True
+            for runner in self._runners.values():
+                runner.feed(self._weights)
 
     def _weights_in_graph(self) -> list[tf.Tensor]:
         return [_swap(tf.convert_to_tensor(each)) for each in self._variables]
@@ -146,47 +151,41 @@ class CompiledPolicy:
     def _read_weights(self) -> list[np.ndarray]:
         return [each.numpy() for each in graphs.run(self._reader, []) or ()]
 
-    def _program(self, call: Call, greedy: bool) -> Program:
+    def _runner(self, call: Call, greedy: bool) -> Runner:
         key = (greedy, call.batch_shape, *call.leaves)
-        program = self._programs.get(key)
-        if program is None:
-            draws = not greedy and "seed" not in call.leaves
-            noise = np.zeros((self.batch_size, self.policy.noise_size if draws else 0), np.float32)
-            program = Program(self._function(call, greedy), call.flat, noise, self._weights)
-            self._choose_runtime(program)
-            self._programs[key] = program
-        return program
+        if key not in self._runners:
+            self._runners[key] = self._convert(call, greedy)
+        return self._runners[key]
 
-    def _choose_runtime(self, program: Program) -> None:
-        """Lowers the program to LiteRT, or else says why not and gives it a TensorFlow graph."""
+    def _convert(self, example: Call, greedy: bool) -> Runner:
+        """To LiteRT; or else it says why not, and traces a TensorFlow graph."""
+        policy, leaves = self.policy, list(map(np.asarray, example.flat))
+        draws = not greedy and "seed" not in example.leaves
+        noise = np.zeros((self.batch_size, policy.noise_size if draws else 0), np.float32)
+
+        def flat_step(inputs: Sequence[Any]) -> list[tf.Tensor]:
+            drawn, *weights = inputs[len(leaves) :]
+            swapped = substitution.with_weights(step_weights(policy), list(map(_swap, weights)))
+            with swapped, portable.operations(policy):
+                given = policy.caller.unpack(example.with_flat(list(inputs[: len(leaves)])))
+                if not noise.size:
+                    drawn = None if greedy else given.noise(policy.noise_size)
+                step = given.unflatten(given.step(policy.pure_step, drawn))
+            if not self.uses_litert:
+                given.checks.require()
+            self._note_unfed_weights()
+            action, state, info = (self._spaces[x].flatten(getattr(step, x)) for x in _NESTS)
+            return [*action, step.log_prob, *state, *info]
+
         if self.uses_litert:
             try:
-                program.lower(constant_weights=not self._refreshed)
-                return
+                return _LiteRtRunner(flat_step, leaves, noise, self._weights, self._refreshed)
             except lowering.ConversionError as error:
                 _logger.warning("CompiledPolicy falls back to tf.function. %s", error)
             except compat.LiteRtMissing as error:
                 warn_once(f"Policies act through tf.function, which is slower. {error}")
         self.uses_litert = False
-        program.trace()
-
-    def _function(self, example: Call, greedy: bool) -> Callable[..., list[tf.Tensor]]:
-        def function(
-            leaves: list[tf.Tensor], noise: tf.Tensor, weights: list[tf.Tensor]
-        ) -> list[tf.Tensor]:
-            weights = [_swap(each) for each in weights]
-            noise = noise if noise.shape[1] else None
-            step = lowering.step_with_weights(
-                self.policy, weights, example.with_flat(list(leaves)), greedy, noise
-            )
-            self._note_unfed_weights()
-            action, state, info = (
-                self._spaces[name].flatten(getattr(step, name))
-                for name in ("action", "state", "info")
-            )
-            return [*action, step.log_prob, *state, *info]
-
-        return function
+        return _GraphRunner(flat_step, leaves, noise, self._weights)
 
     def _note_unfed_weights(self) -> None:
         """Finds the weights that the graph being traced reads from their variables, not as fed.
@@ -194,7 +193,7 @@ class CompiledPolicy:
         A layer's own `tf.function` does that. It is harmless in a frozen, pretrained part.
         """
         captured = set(map(id, tf.compat.v1.get_default_graph().external_captures))
-        for index, weight in enumerate(lowering.step_weights(self.policy)):
+        for index, weight in enumerate(step_weights(self.policy)):
             if id(self._variables[index].handle) in captured:
                 if weight.trainable:
                     raise ValueError(
@@ -215,7 +214,7 @@ class CompiledPolicy:
         for start in range(0, size, self.batch_size):
             rows = np.minimum(np.arange(start, start + self.batch_size), size - 1)
             chunk = call._replace(batch_shape=rows.shape).with_flat([leaf[rows] for leaf in leaves])
-            results.append(self._program(chunk, greedy)(chunk.flat, random))
+            results.append(self._runner(chunk, greedy)(chunk.flat, random))
         joined = [np.concatenate(parts)[:size] for parts in zip(*results, strict=True)]
         # The empty index turns an array with no axes into a scalar, as LiteRT's own results are.
         return [each.reshape(call.batch_shape + each.shape[1:])[()] for each in joined]
@@ -242,6 +241,87 @@ class TrainingActor(CompiledPolicy):
             weights.append(vector[start : start + old.size].reshape(old.shape))
             start += old.size
         self._take(weights)
+
+
+class _LiteRtRunner:
+    """Runs one kind of call at fixed shapes. LiteRT takes no empty tensors, so those are constants.
+
+    It is not thread-safe.
+    """
+
+    def __init__(
+        self,
+        step: FlatStep,
+        leaves: Leaves,
+        noise: np.ndarray,
+        weights: Leaves,
+        feeds_weights: bool,
+    ) -> None:
+        arrays, count = [*leaves, noise, *weights], len(leaves) + 1
+        names = [f"x{index}" for index in range(len(arrays))]
+        fed = zip(names, arrays if feeds_weights else arrays[:count])
+        self._noise = noise
+        self._empty: dict[int, np.ndarray] = {}
+
+        def function(inputs: Tensors) -> Tensors:
+            outputs = step(list(map(inputs.get, names, arrays)))
+            for index, output in enumerate(outputs):
+                if output.shape.num_elements() == 0:
+                    self._empty[index] = np.zeros(output.shape, output.dtype.as_numpy_dtype)
+            return {f"y{i:05}": output for i, output in enumerate(outputs) if i not in self._empty}
+
+        specs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in fed if x.size}
+        model = lowering.convert([trace("step", function, specs, for_converter=True)])
+        self._interpreter = lowering.interpreter_for(model)
+        signature = self._interpreter.get_signature_runner()
+        inputs, outputs = signature.get_input_details(), signature.get_output_details()
+        slots = [inputs[name]["index"] if name in inputs else None for name in names]
+        self._input_slots, self._weight_slots = slots[:count], slots[count:]
+        self._output_slots = [outputs[name]["index"] for name in sorted(outputs)]
+        self.feed(weights)
+
+    def feed(self, weights: Leaves) -> None:
+        """Acts with these weights from now on."""
+        for slot, weight in zip(self._weight_slots, weights, strict=True):
+            if slot is not None:
+                self._interpreter.set_tensor(slot, weight)
+
+    def __call__(self, leaves: list[Any], random: np.random.Generator) -> Leaves:
+        """The step's leaves; any noise that it takes is drawn from `random`."""
+        random.standard_normal(dtype=np.float32, out=self._noise)
+        interpreter = self._interpreter
+        leaves.append(self._noise)
+        for slot, array in zip(self._input_slots, leaves, strict=True):
+            if slot is not None:
+                interpreter.set_tensor(slot, array)
+        try:
+            interpreter.invoke()
+        except RuntimeError as error:  # Its text repeats all earlier failures, so one line will do.
+            cause = str(error).strip().splitlines()[0].partition("Node number")[0]
+            raise ValueError(
+                f"observation: a layer of the policy cannot take it: {cause}"
+            ) from None
+        outputs = list(map(interpreter.get_tensor, self._output_slots))
+        for index, array in self._empty.items():
+            outputs.insert(index, array)
+        return outputs
+
+
+class _GraphRunner:
+    """The same in TensorFlow."""
+
+    def __init__(self, step: FlatStep, leaves: Leaves, noise: np.ndarray, weights: Leaves) -> None:
+        specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*leaves, noise, *weights)]
+        self._graph = graphs.trace(lambda *inputs: step(inputs), specs)
+        self._noise, self._weights = noise, weights
+
+    def feed(self, weights: Leaves) -> None:
+        self._weights = weights
+
+    def __call__(self, leaves: list[Any], random: np.random.Generator) -> Leaves:
+        random.standard_normal(dtype=np.float32, out=self._noise)
+        outputs = graphs.run(self._graph, [*leaves, self._noise, *self._weights])
+        return [each.numpy() for each in outputs]
 
 
 def _swap(weight: tf.Tensor) -> tf.Tensor:

@@ -16,7 +16,7 @@ from tfpolicies._core import examples, stacks
 from tfpolicies._core.layout import Layout
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import NormalizerOptions
-from tfpolicies.runtimes import session, versions
+from tfpolicies.runtimes.saved_model import session, versions
 from tfpolicies.specs import Spec
 
 _ACTION = Spec((2,), low=-1, high=1)

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import tensors
+from tfpolicies._core.graphs import Concrete
 from tfpolicies._system import extras, files
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes import checking, lowering, onnx_gaps
-from tfpolicies.runtimes.frozen import FrozenStep
-from tfpolicies.runtimes.interface import GREEDY, Arrays
-from tfpolicies.runtimes.marking import Tensors
+from tfpolicies.runtimes import onnx_gaps
+from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays, Row, Runtime
+from tfpolicies.runtimes.signatures import NamedStep, Tensors
+from tfpolicies.runtimes.verify import BATCH_SIZE, verify
 
-NEXT = "next_"  # An ONNX graph has one tensor of each name, so the state that it returns has this.
+_NEXT = "next_"  # A graph has one tensor of each name, so the state that it returns has this.
 _OPSET = 17
 _BATCH = "batch"
 
@@ -43,87 +44,68 @@ def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -
         ValueError: The policy uses an operation that does not convert, or a weight is NaN.
         ImportError: The `onnx` extra is not installed.
     """
-    step = FrozenStep(policy)
-    require_extra()
+    step, signature = NamedStep(policy, for_server=False), SAMPLE if sample else GREEDY
+    extras.require("onnx", "ONNX", "onnxruntime", "tf2onnx")
     if sample and not policy.noise_size:
         raise ValueError(f"sample: this {type(policy).__name__} draws nothing, so takes no noise.")
-    example = step.example(GREEDY, checking.BATCH_SIZE)
-    if sample:
-        shape = checking.BATCH_SIZE, policy.noise_size
-        example["noise"] = np.random.default_rng(0).standard_normal(shape, np.float32)
+    greedy, sampling = (step.interface.signatures[name] for name in (GREEDY, SAMPLE))
+    greedy.outputs["log_prob"] = sampling.outputs["log_prob"]
+    del sampling.inputs["seed"]  # The seed's hash does not convert.
+    sampling.inputs["noise"] = Row((policy.noise_size,), np.dtype(np.float32))
 
-    shows_bad_rows = all(row.dtype.kind in "fi" for row in step.interface.action.rows.values())
-
-    def run(named: Tensors) -> Tensors:
-        outputs = step(named)
-        is_bad = tf.math.is_nan(log_prob := outputs.pop("log_prob"))
-        if sample:
-            is_bad |= ~tf.reduce_all(tf.math.is_finite(named["noise"]), 1)
-        if sample or not shows_bad_rows:
-            outputs["log_prob"] = tensors.select(
-                is_bad, tf.constant(np.nan, log_prob.dtype), log_prob
-            )
-        for name, row in step.interface.action.rows.items():
-            if row.dtype.kind in "fi":
-                mark = np.nan if row.dtype.kind == "f" else np.iinfo(row.dtype).min
-                outputs[name] = tensors.select(is_bad, tf.constant(mark, row.dtype), outputs[name])
-        return {NEXT + name if name in example else name: x for name, x in outputs.items()}
-
-    model = _convert(run, example)
-    session = start_session(model)
-    for rows in (slice(None), slice(1, 2)):  # The second call goes on from the first one's state.
-        inputs = {name: array[rows] for name, array in example.items()}
-        expected = {name: np.asarray(value) for name, value in run(inputs).items()}
-        got = call(session, inputs)
-        checking.require_close(got, expected, "The ONNX graph differs from the policy")
-        example |= {name: got[NEXT + name] for name in step.interface.state.rows}
-        if step.interface.has_state:
-            example["first"] = ~example["first"]
+    function = step.trace(signature, None, lambda inputs: _marked(step, signature, inputs))
+    model = _convert(function, list(step.interface.signatures[signature].inputs))
+    run, random = runtime(model), np.random.default_rng(0)
+    for size in (BATCH_SIZE, 1):
+        noise = random.standard_normal((size, policy.noise_size), np.float32)
+        verify(step, run, [signature], step.interface.example(size) | {"noise": noise}, "ONNX")
     with files.atomic_path(path) as scratch:
         scratch.write_bytes(model)
 
 
-def require_extra() -> None:
-    """Raises `ImportError`, with the line that installs it, if the extra is missing."""
-    extras.require("onnx", "ONNX", "onnxruntime", "tf2onnx")
-
-
-def start_session(model: bytes) -> Any:
-    """Loads a graph into onnxruntime."""
+def runtime(model: bytes) -> Runtime:
+    """Loads a graph into onnxruntime. It has one signature, and its state gets its own names."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     with _blamed("onnxruntime cannot load the policy's graph"):
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    names = [each.name.removeprefix(_NEXT) for each in session.get_outputs()]
+
+    def run(_: str, arrays: Arrays) -> Arrays:
+        with _blamed("The ONNX graph fails on valid input"):
+            values = session.run(None, {x.name: arrays[x.name] for x in session.get_inputs()})
+        return dict(zip(names, values, strict=True))
+
+    return run
 
 
-def call(session: Any, inputs: Arrays) -> Arrays:
-    """The outputs by name."""
-    with _blamed("The ONNX graph fails on valid input"):
-        outputs = session.run(None, inputs)
-    return {each.name: value for each, value in zip(session.get_outputs(), outputs, strict=True)}
+def _marked(step: NamedStep, signature: str, inputs: Tensors) -> Tensors:
+    """The graph's outputs, in which a bad row shows in each action that can show it."""
+    outputs, actions = step(signature, inputs), step.interface.action.rows
+    is_bad = tf.math.is_nan(log_prob := outputs.pop("log_prob"))
+    if signature == SAMPLE:
+        is_bad |= ~tf.reduce_all(tf.math.is_finite(inputs["noise"]), 1)
+    if signature == SAMPLE or any(row.dtype.kind not in "fi" for row in actions.values()):
+        outputs["log_prob"] = tensors.select(is_bad, tf.constant(np.nan, log_prob.dtype), log_prob)
+    for name, row in actions.items():
+        if row.dtype.kind in "fi":
+            mark = np.nan if row.dtype.kind == "f" else np.iinfo(row.dtype).min
+            outputs[name] = tensors.select(is_bad, tf.constant(mark, row.dtype), outputs[name])
+    return {_NEXT + name if name in inputs else name: x for name, x in outputs.items()}
 
 
-def _convert(run: Callable[[Tensors], Tensors], example: Arrays) -> bytes:
+def _convert(function: Concrete, input_names: list[str]) -> bytes:
     import onnx
     import tf2onnx
 
-    shapes: dict[str, tf.TensorShape] = {}
-
-    def flat(*leaves: tf.Tensor) -> list[tf.Tensor]:
-        outputs = run(dict(zip(example, leaves, strict=True)))
-        shapes.update({name: value.shape for name, value in outputs.items()})
-        return [tf.identity(value) for value in outputs.values()]
-
-    specs = [
-        tf.TensorSpec((None, *array.shape[1:]), array.dtype, f"input_{index}")
-        for index, array in enumerate(example.values())
-    ]
-    function = lowering.trace(GREEDY, flat, specs)
     # Further inputs are tensors that a layer holds, which must become constants.
-    inputs = [each.name for each in function.inputs[: len(specs)]]
-    ends = {"input_names": inputs, "output_names": [each.name for each in function.outputs]}
+    inputs, outputs = dict(zip(input_names, function.inputs)), function.graph.structured_outputs
+    ends = {
+        "input_names": [each.name for each in inputs.values()],
+        "output_names": [each.name for each in outputs.values()],
+    }
     with _blamed("The policy does not convert to ONNX"), _without_logs():
         frozen = tf2onnx.tf_loader.from_function(function, **ends)
         model, _ = tf2onnx.convert.from_graph_def(
@@ -137,15 +119,13 @@ def _convert(run: Callable[[Tensors], Tensors], example: Arrays) -> bytes:
     used = {node.domain for node in graph.node}
     for unused in [each for each in model.opset_import if each.domain not in used]:
         model.opset_import.remove(unused)
-    names = dict(zip((each.name for each in graph.output), shapes, strict=True))
-    names |= dict(zip(inputs, example, strict=True))
-    _rename(graph, names)
+    names = dict(zip((each.name for each in graph.output), outputs, strict=True))
+    _rename(graph, names | {each.name: name for name, each in inputs.items()})
     for value in (*graph.input, *graph.output):
-        shape = example[value.name].shape if value.name in example else shapes[value.name]
         axes = value.type.tensor_type.shape.dim
         del axes[:]
         axes.add().dim_param = _BATCH
-        for size in shape[1:]:
+        for size in (inputs | outputs)[value.name].shape[1:]:
             axes.add().dim_value = size
     return model.SerializeToString()
 

@@ -1,119 +1,246 @@
-"""Traces a policy into the functions of an export."""
+"""A policy's step from named tensors to named tensors, which every kind of export holds."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import keras
 import numpy as np
 import tensorflow as tf
 import tree
+from absl import logging
 
-from tfpolicies._core import errors, graphs, substitution
-from tfpolicies._core.layers import tf_variables
+from tfpolicies._core import graphs, portable, substitution, tensors
+from tfpolicies._core.calls import Unpacked
+from tfpolicies._core.choices import counts
+from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.distributions import Categorical, Distribution
 from tfpolicies.distributions.conditional import Conditional
 from tfpolicies.distributions.dependent import Dependent
 from tfpolicies.distributions.explored import Explored
-from tfpolicies.networks.normalizer import Normalizer
-from tfpolicies.policies import probing
-from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes import marking
+from tfpolicies.networks.normalizer import Normalizer, is_bookkeeping
+from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.runtimes.interface import (
-    GREEDY,
     LOG_PROB,
+    PARTS,
     PROBABILITIES,
     RESCORE,
     SAMPLE,
+    VALID,
+    DtypeOf,
     Interface,
+    Mask,
     Part,
-    Row,
+    Rules,
     chances_of,
+    served_dtype,
 )
-from tfpolicies.runtimes.marking import Tensors
 from tfpolicies.specs import Nest, Path, Spec
 
-Body = Callable[[Tensors], Tensors]
+Tensors: TypeAlias = dict[str, tf.Tensor]
+Function: TypeAlias = Callable[[Tensors], Tensors]
 
-_LARGEST_CONSTANT = 1024  # Each signature holds a copy.
+_LARGEST_CONSTANT = 1024  # Each signature of a SavedModel holds a copy.
 
 
-def trace(policy: Policy, interface: Interface) -> dict[str, graphs.Concrete]:
-    """A graph for each signature. Each calls `act` or `log_probs`, and so the pure methods."""
+class NamedStep:
+    """Computes each signature of an export from the policy's pure methods.
 
-    def given(inputs: Tensors) -> tuple[Nest, dict[str, Any]]:
-        memory = {}
-        if interface.has_state:
-            memory = {"state": _nest(interface.state, inputs), "first": inputs["first"]}
-        return _nest(interface.observation, inputs), memory
+    Args:
+        policy: The policy.
+        for_server: Whether it is for a SavedModel, which has the spaces' dtypes, keeps its weights
+            in variables and refuses a bad row. A converter gets working dtypes and constant
+            weights, and a bad row gets NaN in its action and its log-prob.
+        marks_bad_rows: Whether to return `valid` in place of refusing.
+    """
 
-    def greedy(inputs: Tensors) -> Tensors:
-        observations, memory = given(inputs)
-        step = policy.act(observations, **memory, deterministic=True)
-        return {**_tensors(interface.action, step.action), **_tensors(interface.state, step.state)}
+    def __init__(self, policy: Policy, for_server: bool, marks_bad_rows: bool = False) -> None:
+        dtype_of = served_dtype if for_server else tensors.working_dtype
+        self.policy, self.interface = policy, describe(policy, marks_bad_rows, dtype_of)
+        self._for_server = for_server
+        for weight in policy.weights:
+            refuse_nan(weight, weight.path)
 
-    def sample(inputs: Tensors) -> Tensors:
-        observations, memory = given(inputs)
-        step = policy.act(observations, **memory, seed=inputs["seed"])
-        return {
-            **_tensors(interface.action, step.action),
-            "log_prob": _score(step.log_prob),
-            **_tensors(interface.state, step.state),
-            **_tensors(interface.info, step.info),
+    def __call__(self, signature: str, inputs: Mapping[str, Any]) -> Tensors:
+        """A signature's outputs, from the live weights."""
+        given = self._unpack(inputs)
+        with portable.operations(self.policy):
+            if signature == PROBABILITIES:
+                outputs = self._probabilities(given)
+            elif signature in (LOG_PROB, RESCORE):
+                outputs = self._score(given, inputs, has_info=signature == RESCORE)
+            else:
+                outputs = self._step(given, self._noise(given, inputs, signature == SAMPLE))
+        if self.interface.marks_bad_rows:
+            outputs = self._marked(outputs, given, inputs)
+        elif self._for_server:
+            given.checks.require()
+        return {name: outputs[name] for name in self.interface.signatures[signature].outputs}
+
+    def trace(
+        self, signature: str, batch_size: int | None, function: Function | None = None
+    ) -> graphs.Concrete:
+        """The graph to write: the signature's own, or that of a `function` which calls it."""
+        constants = _statistics(self.policy) if self._for_server else step_weights(self.policy)
+        values = [weight.numpy() for weight in constants]
+
+        def with_constants(inputs: Tensors) -> Tensors:
+            with substitution.with_weights(constants, values):
+                return (function or functools.partial(self, signature))(inputs)
+
+        rows = self.interface.signatures[signature].inputs
+        specs = {name: tf.TensorSpec((batch_size, *x.shape), x.dtype) for name, x in rows.items()}
+        return trace(signature, with_constants, specs, for_converter=not self._for_server)
+
+    def find_rules(self) -> Rules:
+        """The rules that the policy holds its observations to, for clients that have no graph.
+
+        A mask counts only if an empty one is refused, since a wrapper may repair it.
+        """
+        interface, specs = self.interface, self.interface.observation.tensor_specs
+
+        def refuses_empty(mask: Mask) -> bool:
+            inputs = interface.example(1)
+            given = self._unpack(inputs | {x: np.zeros_like(inputs[x]) for x in mask.tensors})
+            try:
+                self.policy.pure_step(given.rows, None)
+                given.checks.require()
+            except (ValueError, tf.errors.InvalidArgumentError):
+                return True
+            return False
+
+        values = [name for name in Rules.usual(specs).values if _can_be_bad(specs[name])]
+        masks = list(filter(refuses_empty, _possible_masks(self.policy, interface)))
+        return Rules(values, masks, interface.rules.bounds)
+
+    def _unpack(self, inputs: Mapping[str, Any]) -> Unpacked:
+        interface, caller = self.interface, self.policy.caller
+
+        def fill(spec: Spec, leaf: tf.Tensor | None) -> tf.Tensor:
+            if leaf is not None:
+                return leaf
+            size = tensors.shape(next(iter(inputs.values())))[0]
+            return tf.zeros([size, *spec.shape], tensors.working_dtype(spec))
+
+        nests = {
+            part.name: part.gather(inputs, fill)
+            for part in (interface.action, interface.state, interface.info)
+            if not inputs.keys().isdisjoint(part.rows)
         }
+        options = {name: inputs.get(name) for name in ("first", "seed")}
+        call = caller.read(interface.observation.gather(inputs, fill), **nests, **options)
+        return caller.unpack(call, mend=interface.marks_bad_rows)
 
-    def log_prob(inputs: Tensors) -> Tensors:
-        observations, memory = given(inputs)
-        scores = policy.log_probs(observations, _nest(interface.action, inputs), **memory)
+    def _noise(self, given: Unpacked, inputs: Mapping[str, Any], draws: bool) -> tf.Tensor | None:
+        if "noise" in inputs:
+            return tf.convert_to_tensor(inputs["noise"])
+        return given.noise(self.policy.noise_size) if draws else None
+
+    def _step(self, given: Unpacked, noise: tf.Tensor | None) -> Tensors:
+        step, outputs = given.step(self.policy.pure_step, noise), {}
+        for part in (self.interface.action, self.interface.state, self.interface.info):
+            outputs |= self._named(part, getattr(step, part.name))
+        return {**outputs, "log_prob": _as_log_prob(step.log_prob)}
+
+    def _score(self, given: Unpacked, inputs: Mapping[str, Any], has_info: bool) -> Tensors:
         # Scoring draws nothing, so the state moves on as it does in a greedy step.
-        after = greedy(inputs) if interface.has_state else {}
-        return {"log_prob": _score(scores), **{name: after[name] for name in interface.state.rows}}
-
-    def greedy_log_prob(inputs: Tensors) -> Tensors:
-        """With no info, only the greedy action's latent is known. Clients score that step so."""
-        observations, memory = given(inputs)
-        step = policy.act(observations, **memory, deterministic=True)
-        for name, wanted in _tensors(interface.action, step.action).items():
-            errors.require_rows(
-                _is_near(inputs[name], wanted),
+        needs_greedy = not has_info and (self.interface.has_state or self.policy.needs_info)
+        greedy = self._step(given, None) if needs_greedy else {}
+        if has_info or not self.policy.needs_info:
+            scores = self.policy.pure_distribution(given.rows)[0].score(given.arguments["action"])
+            return {**greedy, "log_prob": _as_log_prob(given.mark_invalid(scores))}
+        # With no info, only the greedy action's latent is known. Clients score that step so.
+        for name in self.interface.action.rows:
+            given.checks.add(
+                _is_near(tf.convert_to_tensor(inputs[name]), greedy[name]),
                 f"{name}: only a greedy action has a log-prob without the latent that it was drawn "
                 "under. Pass the info of its step, which the signature rescore takes.",
             )
-        return {"log_prob": _score(step.log_prob), **_tensors(interface.state, step.state)}
+        return greedy
 
-    def rescore(inputs: Tensors) -> Tensors:
-        observations, memory = given(inputs)
-        action, info = _nest(interface.action, inputs), _nest(interface.info, inputs)
-        scores = policy.log_probs(observations, action, **memory, info=info)
-        return {"log_prob": _score(scores)}
+    def _probabilities(self, given: Unpacked) -> Tensors:
+        distribution, _ = self.policy.pure_distribution(given.rows)
+        leaves = self.interface.action.by_name(distribution.leaves())
+        return {chances_of(x): leaves[x].probs_parameter() for x in self.interface.choices or ()}
 
-    def probabilities(inputs: Tensors) -> Tensors:
-        observations, memory = given(inputs)
-        leaves = interface.action.by_name(policy.distribution(observations, **memory).leaves())
-        rows = interface.signatures[PROBABILITIES].outputs
-        found = {
-            chances_of(name): leaves[name].probs_parameter() for name in interface.choices or ()
-        }
-        return {name: tf.ensure_shape(x, (None, *rows[name].shape)) for name, x in found.items()}
+    def _named(self, part: Part, nest: Nest) -> Tensors:
+        nest = part.map(tensors.to_space, nest) if self._for_server else nest
+        return {name: tf.cast(x, part.rows[name].dtype) for name, x in part.named(nest).items()}
 
-    bodies: dict[str, Body] = {GREEDY: greedy, SAMPLE: sample}
-    bodies[LOG_PROB] = greedy_log_prob if policy.needs_info else log_prob
-    bodies |= {RESCORE: rescore, PROBABILITIES: probabilities}
-    bodies = {name: body for name, body in bodies.items() if name in interface.signatures}
-    if interface.marks_bad_rows:
-        bodies = {name: marking.marked(body, interface) for name, body in bodies.items()}
-    fixed = constants(policy)
-    return {
-        name: _concrete(body, interface.signatures[name].inputs, fixed)
-        for name, body in bodies.items()
-    }
+    def _marked(self, outputs: Tensors, given: Unpacked, inputs: Mapping[str, Any]) -> Tensors:
+        """With the output `valid`. Where that is false, floats are NaN and the state stays."""
+        valid = given.checks.passed()
+        valid = tf.ones(given.batch_shape, tf.bool) if valid is None else valid
+        for name, output in outputs.items():
+            if name in self.interface.state.rows:
+                before = tensors.reset(inputs["first"], tf.convert_to_tensor(inputs[name]))
+                outputs[name] = tensors.select(valid, output, before)
+            elif output.dtype.is_floating:
+                outputs[name] = tensors.select(valid, output, tf.constant(np.nan, output.dtype))
+        return {**outputs, VALID: valid}
+
+
+def describe(
+    policy: Policy, marks_bad_rows: bool = False, dtype_of: DtypeOf = served_dtype
+) -> Interface:
+    """The policy's interface, with the first three signatures and the rules for its bounds."""
+    require_policy(policy, "policy")
+    observation, action, state, info = (getattr(policy, f"{part}_spec") for part in PARTS)
+    interface = Interface(observation, action, state, info, marks_bad_rows, dtype_of)
+    part, bounded = interface.observation, policy.caller.bounded
+    for name, path in part.by_name(part.paths).items():
+        if path in bounded:
+            interface.rules.bounds[name] = bounded[path]
+    return interface
+
+
+def trace(
+    name: str, function: Function, specs: Mapping[str, tf.TensorSpec], for_converter: bool
+) -> graphs.Concrete:
+    """The graph of a function of named tensors. A converter gets special functions spelled out."""
+
+    def signature(*leaves: tf.Tensor) -> Tensors:
+        with special.tracing_for_litert() if for_converter else contextlib.nullcontext():
+            return function(dict(zip(specs, leaves, strict=True)))
+
+    signature.__name__ = name  # LiteRT's converter names each signature after its function.
+    with without_name_warnings():
+        return graphs.trace(signature, [tf.TensorSpec.from_spec(specs[x], x) for x in specs])
+
+
+@contextlib.contextmanager
+def without_name_warnings() -> Iterator[None]:
+    """TensorFlow warns that it renames inputs such as `observation/goal`. Signatures keep them."""
+    logger = logging.get_absl_logger()
+    is_news = lambda record: "not a valid tf.function parameter name" not in str(record.msg)
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def step_weights(policy: Policy) -> list[keras.Variable]:
+    """The weights that a step can read."""
+    return [weight for weight in policy.weights if not is_bookkeeping(weight)]
+
+
+def refuse_nan(variable: keras.Variable | tf.Variable, name: str) -> None:
+    """Raises `ValueError` if it holds NaN, which a few example rows might not show."""
+    if np.isnan(variable.numpy()).any():
+        raise ValueError(f"The policy's weight {name} holds NaN; it has diverged.")
 
 
 def choices(policy: Policy, interface: Interface) -> list[str]:
     """The action tensors whose probabilities follow from the observation and the state alone."""
     part = interface.action
-    if "latent" in policy.info_spec or all(spec.is_continuous for spec in part.specs):
+    if all(spec.is_continuous for spec in part.specs) or policy.traits().has_latent:
         return []
-    example, paths = probing.example_distribution(policy), part.by_name(part.paths)
+    example, paths = policy.traits().example, part.by_name(part.paths)
     dependent = {*policy.parent_paths, *_conditional_paths(example)}
     return [
         name
@@ -132,69 +259,14 @@ def _conditional_paths(distribution: Distribution) -> list[Path]:
     return [path for path, part in parts if isinstance(part, Conditional)]
 
 
-def constants(policy: Policy) -> list[tf.Variable]:
-    """The variables whose values go into the graphs: the statistics of small leaves.
+def _statistics(policy: Policy) -> list[keras.Variable]:
+    """Those of small leaves, which go into a SavedModel's graphs as constants.
 
     Each leaf has several, and a variable takes far longer than a constant to trace, save and load.
     """
     layers = compat.all_layers(policy)
     small = [x for x in layers if isinstance(x, Normalizer) and x.size <= _LARGEST_CONSTANT]
-    return tf_variables([weight for each in small for weight in each.weights])
-
-
-def _concrete(body: Body, rows: dict[str, Row], fixed: list[tf.Variable]) -> graphs.Concrete:
-    values = [variable.numpy() for variable in fixed]
-
-    def signature(*tensors: tf.Tensor) -> Tensors:
-        with substitution.reading(fixed, values):
-            return body(_checked(dict(zip(rows, tensors))))
-
-    return graphs.trace(
-        signature,
-        [tf.TensorSpec((None, *row.shape), row.dtype, name) for name, row in rows.items()],
-    )
-
-
-def _checked(inputs: Tensors) -> Tensors:
-    """A server feeds whatever shape it is sent, and a wrong one could broadcast unnoticed."""
-    shaped = {name: tf.ensure_shape(tensor, tensor.shape) for name, tensor in inputs.items()}
-    leader, *others = shaped
-    if not others:
-        return shaped
-    # All shapes end to end, from one operation for each dtype and not for each input.
-    found: Tensors = {}
-    for dtype in dict.fromkeys(tensor.dtype for tensor in shaped.values()):
-        alike = {name: tensor for name, tensor in shaped.items() if tensor.dtype == dtype}
-        found.update(zip(alike, tf.shape_n(list(alike.values()))))
-    shapes = tf.concat([found[name] for name in shaped], 0)
-    starts = np.cumsum([tensor.shape.rank for tensor in shaped.values()])[:-1]
-    sizes = tf.gather(shapes, starts)
-    are_equal = tf.equal(sizes, shapes[0])
-    checks = [
-        tf.raw_ops.Assert(
-            condition=is_equal, data=[f"{name}: expected as many rows as {leader}, got", size]
-        )
-        for name, size, is_equal in zip(others, tf.unstack(sizes), tf.unstack(are_equal))
-    ]
-    with tf.control_dependencies([tf.group(checks)]):
-        return dict(zip(shaped, tf.identity_n(list(shaped.values()))))
-
-
-def _nest(part: Part, inputs: Tensors) -> Nest:
-    def leaf(spec: Spec, tensor: tf.Tensor | None) -> tf.Tensor:
-        if tensor is not None:
-            return tensor
-        batch_size = tf.shape(next(iter(inputs.values())))[0]
-        return tf.zeros([batch_size, *spec.shape], spec.dtype)
-
-    return part.gather(inputs, leaf)
-
-
-def _tensors(part: Part, value: Nest) -> Tensors:
-    return {
-        name: tf.ensure_shape(tf.cast(leaf, row.dtype), (None, *row.shape))
-        for (name, leaf), row in zip(part.by_name(part.flatten(value)).items(), part.rows.values())
-    }
+    return [weight for each in small for weight in each.weights if not is_bookkeeping(weight)]
 
 
 def _is_near(rows: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
@@ -206,6 +278,41 @@ def _is_near(rows: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
     return tf.reduce_all(same, list(range(1, same.shape.rank)))
 
 
-def _score(log_prob: tf.Tensor) -> tf.Tensor:
-    dtype = tf.float64 if log_prob.dtype == tf.float64 else tf.float32
-    return tf.ensure_shape(tf.cast(log_prob, dtype), (None,))
+def _as_log_prob(scores: tf.Tensor) -> tf.Tensor:
+    return scores if scores.dtype == tf.float64 else tf.cast(scores, tf.float32)
+
+
+def _can_be_bad(spec: Spec) -> bool:
+    """Whether its dtype can hold a value that the spec rules out."""
+    if spec.is_continuous:
+        return True
+    limits = np.iinfo(spec.dtype)
+    return bool(spec.high.min() < limits.max or spec.low.max() > limits.min)
+
+
+def _possible_masks(policy: Policy, interface: Interface) -> Iterator[Mask]:
+    part = interface.observation
+    actions = dict(zip(interface.action.paths, interface.action.specs))
+    restricted = policy.mask_paths
+    by_action: dict[Path, list[str]] = {}
+    for name, path in part.by_name(part.paths).items():
+        target = restricted.get(path)
+        if target is not None and target in actions:
+            by_action.setdefault(target, []).append(name)
+        elif path in restricted:  # It masks something else, such as a latent.
+            spec = part.tensor_specs[name]
+            width = spec.shape[-1] if spec.shape else 1
+            starts = np.arange(0, spec.size, width)
+            yield Mask([name], starts.tolist(), (starts + width).tolist())
+    for path, names in by_action.items():
+        if actions[path].is_continuous:
+            continue
+        sizes = counts(actions[path]).reshape(-1)
+        size = sum(part.tensor_specs[name].size for name in names)
+        if size == sizes.sum():
+            starts = sizes.cumsum() - sizes
+        elif size == sizes.size * sizes.max():  # Padded to a rectangle.
+            starts = np.arange(sizes.size) * sizes.max()
+        else:  # One flag for each element, which can always be left unset.
+            continue
+        yield Mask(names, starts.tolist(), (starts + sizes).tolist())

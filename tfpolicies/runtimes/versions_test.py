@@ -9,7 +9,7 @@ from unittest import mock
 
 from absl.testing import absltest, parameterized
 
-from tfpolicies.runtimes import versions
+from tfpolicies.runtimes.saved_model import versions
 
 
 def _write(path, text="whole"):

@@ -15,7 +15,7 @@ from tensorflow_serving.apis import (
 
 from tfpolicies._system import forks
 from tfpolicies.runtimes.interface import Arrays
-from tfpolicies.runtimes.metadata import SignatureDefs
+from tfpolicies.runtimes.saved_model.metadata import SignatureDefs
 from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply
 
 _ERRORS = {
@@ -72,12 +72,11 @@ class GrpcTransport:
         return None
 
     def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
-        request = predict_pb2.PredictRequest(model_spec=self._model)
+        tensors = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
+        request = predict_pb2.PredictRequest(model_spec=self._model, inputs=tensors)
         request.model_spec.signature_name = signature
         if version is not None:
             request.model_spec.version.value = version
-        for name, array in inputs.items():
-            request.inputs[name].CopyFrom(tf.make_tensor_proto(array))
         reply = self._call(self._stub.Predict, request, timeout)
         if reply.model_spec.HasField("version"):
             version = reply.model_spec.version.value

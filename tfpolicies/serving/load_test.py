@@ -20,8 +20,8 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 import tfpolicies
 from tfpolicies import networks, serving, testing
-from tfpolicies.runtimes import checking, session, versions
-from tfpolicies.testing import stand_in_batching, stand_in_core
+from tfpolicies.runtimes.saved_model import checking, session, versions
+from tfpolicies.testing.stand_in import model
 from tools import suite
 
 _PROTOCOLS = ("rest_url", "grpc_url")
@@ -134,7 +134,7 @@ class LoadTest(parameterized.TestCase):
         entered, leave = threading.Event(), threading.Event()
         self.addCleanup(leave.set)
         hold = lambda *_: entered.set() or leave.wait(60) and {}
-        self.enter_context(mock.patch.object(stand_in_core.Servable, "predict", hold))
+        self.enter_context(mock.patch.object(model.Servable, "predict", hold))
         first = predict.future(request, 60)
         entered.wait(60)
         self.assertEqual(predict.future(request, 60).code(), grpc.StatusCode.RESOURCE_EXHAUSTED)
@@ -167,13 +167,13 @@ class LoadTest(parameterized.TestCase):
         base = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         shutil.copytree(self.base / "1", base / "1")
         remote = self.connect(getattr(self.serve(base, all_versions=all_versions), protocol))
-        predict = stand_in_core.Servable.predict
+        predict = model.Servable.predict
 
         def publish_meanwhile(*arguments):
             shutil.copytree(self.base / "2", base / "2", dirs_exist_ok=True)
             return predict(*arguments)
 
-        with mock.patch.object(stand_in_core.Servable, "predict", publish_meanwhile):
+        with mock.patch.object(model.Servable, "predict", publish_meanwhile):
             step = remote.act(_GOOD, deterministic=True)
         self.assertNotEqual(*(each.action.numpy().tolist() for each in self.steps))
         for got, wanted in (
@@ -196,10 +196,10 @@ class LoadTest(parameterized.TestCase):
         marked = tfpolicies.export(
             self.policy, self.enter_context(tempfile.TemporaryDirectory()), mark_bad_rows=True
         )
-        both, merge = threading.Barrier(2, timeout=60), stand_in_batching.Batcher.run
+        both, merge = threading.Barrier(2, timeout=60), model.Batcher.run
         together = lambda *arguments: (both.wait(), merge(*arguments))[1]
-        self.enter_context(mock.patch.object(stand_in_batching.Batcher, "run", together))
-        self.enter_context(mock.patch.object(stand_in_batching, "_WAIT_SECONDS", 1))
+        self.enter_context(mock.patch.object(model.Batcher, "run", together))
+        self.enter_context(mock.patch.object(model, "_WAIT_SECONDS", 1))
         for directory, status in ((self.base, 400), (marked, 200)):
             servers = [self.serve(directory, batching=True)] * 2
             with concurrent.futures.ThreadPoolExecutor(2) as threads:
@@ -212,7 +212,7 @@ class LoadTest(parameterized.TestCase):
     @parameterized.parameters(*_PROTOCOLS)
     def test_a_bad_row_is_never_sent(self, protocol):
         remote = self.connect(getattr(self.serve(), protocol))
-        predict = self.enter_context(mock.patch.object(stand_in_core.Servable, "predict"))
+        predict = self.enter_context(mock.patch.object(model.Servable, "predict"))
         for key, value in (
             ("x", [0, np.nan, 0]),
             ("x", [0, 0, -np.inf]),
@@ -242,7 +242,7 @@ class LoadTest(parameterized.TestCase):
         kept = ("format_version", "observation", "action", "state", "info")  # As in release 0.1.
         (version / versions.MANIFEST).write_text(json.dumps({key: manifest[key] for key in kept}))
         interface = versions.read_manifest(version)
-        checking.check(session.SessionModel(version), interface, version)
+        checking.check(session.SessionModel(version), interface)
         self.assertEqual(
             interface.rules,
             (["observation/action_mask", "observation/room", "observation/x"], [], {}),

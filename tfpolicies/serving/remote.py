@@ -17,23 +17,17 @@ import numpy as np
 
 from tfpolicies._system import checks
 from tfpolicies._system.files import PathLike
-from tfpolicies.runtimes import client, metadata, session, versions
 from tfpolicies.runtimes.interface import Arrays
-from tfpolicies.serving import endpoints
+from tfpolicies.runtimes.saved_model import client, metadata, session, versions
+from tfpolicies.serving import transport
 from tfpolicies.serving.grpc_transport import GrpcTransport
 from tfpolicies.serving.rest_transport import RestTransport
 from tfpolicies.serving.throttle import Throttle
-from tfpolicies.serving.transport import Endpoint, NotFound, Reply, Transport
+from tfpolicies.serving.transport import Endpoint, NotFound, Reply
 from tfpolicies.specs import Nest
 from tfpolicies.step import Step
 
 _T = TypeVar("_T")
-_TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {
-    "http": RestTransport,
-    "https": RestTransport,
-    "grpc": GrpcTransport,
-    "grpcs": GrpcTransport,
-}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _JITTER = random.SystemRandom()  # Leaves the user's seeded generator alone.
 _PINNING_ATTEMPTS = 5
@@ -79,33 +73,27 @@ class RemotePolicy(client.Client):
         token: str | None = None,
         ca_file: PathLike | None = None,
     ) -> None:
-        address = endpoints.address(url)
+        address = transport.checked_url(url)
         versions.require_model_name(model_name)
         version = None if version is None else checks.integer(version, "version", least=0)
-        retries = checks.integer(retries, "retries", least=0)
+        self._retries = checks.integer(retries, "retries", least=0)
         if not isinstance(timeout, (int, float, numbers.Real)):
             raise TypeError(f"timeout: expected a number of seconds, got {timeout!r}.")
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout: expected a positive, finite number, got {timeout}.")
-        self._timeout = float(timeout)
-        self._retries = retries
+        self._timeout, self._version = float(timeout), version
         self._source = f"Model {model_name!r} at {url}"
-        self._version = version
-        self._closed = False
         self._process, self._throttle = os.getpid(), Throttle()
         self._most_rows = sys.maxsize  # Until the server names a limit.
-        endpoint = Endpoint(
-            address,
-            model_name,
-            version,
-            endpoints.headers(headers, token),
-            endpoints.ca_file(ca_file, address),
-        )
-        self._transport = _TRANSPORTS[address.scheme](endpoint)
+        headers = transport.checked_headers(headers, token)
+        trusted = transport.checked_ca_file(ca_file, address)
+        endpoint = Endpoint(address, model_name, version, headers, trusted)
+        connect = GrpcTransport if address.scheme.startswith("grpc") else RestTransport
+        self._transport: transport.Transport = connect(endpoint)
         try:
             signature_defs = self._with_retries(self._transport.signature_defs)
             self._served = metadata.read(signature_defs, self._source)
-            super().__init__(self._served, signature_defs)
+            super().__init__(self._served, metadata.signatures(signature_defs))
         except BaseException:
             self.close()
             raise
@@ -127,18 +115,16 @@ class RemotePolicy(client.Client):
 
     def close(self) -> None:
         """Drops the connections to the server."""
-        self._closed = True
+        super().close()
         if self._process == os.getpid():  # Otherwise they are the parent's.
             self._transport.close()
 
     def _run(self, signatures: Sequence[str], inputs: Arrays) -> Arrays:
-        if self._closed:
-            raise ValueError("The policy is closed.")
         if self._process != os.getpid():
             self._transport.after_fork()
             self._process, self._throttle = os.getpid(), Throttle()
         try:  # Before it is sent, because a bad row would fail other clients' rows too.
-            self._served.require_valid(inputs)
+            self._served.rules.require(inputs, self._served.observation)
         except ValueError as error:
             raise ValueError(f"{self._source}: {error}") from None
         size = len(next(iter(inputs.values())))
@@ -167,16 +153,16 @@ class RemotePolicy(client.Client):
             outputs, version = self._predict(signature, inputs, version)
             return outputs
 
-        def joined(call: Callable[[str, Arrays], Arrays]) -> Arrays:
-            results = [client.in_turn(call, self._served, signatures, part) for part in parts]
+        def joined() -> Arrays:
+            results = [client.in_turn(pinned, self._served, signatures, part) for part in parts]
             return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
 
         if version is not None:
-            return joined(pinned)
+            return joined()
         for _ in range(_PINNING_ATTEMPTS):
             version = self._with_retries(self._transport.version_to_pin)
             try:
-                return joined(pinned)
+                return joined()
             except (NotFound, PermissionError):
                 gone.add(version)
         if len(gone) > 1:

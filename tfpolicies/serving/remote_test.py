@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 import tfpolicies
 from tfpolicies import networks, serving
-from tfpolicies.runtimes import metadata
+from tfpolicies.runtimes.saved_model import metadata
 from tfpolicies.serving import rest_transport
 from tfpolicies.specs import Spec
 from tfpolicies.testing.stand_in import StandInServer

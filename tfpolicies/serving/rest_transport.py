@@ -11,8 +11,8 @@ from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2
 
 from tfpolicies._system import forks
-from tfpolicies.runtimes import metadata
 from tfpolicies.runtimes.interface import Arrays, Signature
+from tfpolicies.runtimes.saved_model import metadata
 from tfpolicies.serving.transport import Busy, Endpoint, NotFound, Reply
 
 # 502 is how a proxy says that the server behind it is down.
@@ -26,8 +26,6 @@ _ERRORS = {
     503: ConnectionError,
     504: TimeoutError,
 }
-
-
 # More concurrent calls than this still work, but open a connection each.
 _IDLE_CONNECTIONS = 64
 

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
 from tfpolicies._system.files import PathLike
-from tfpolicies.runtimes import versions
+from tfpolicies.runtimes.saved_model import versions
 
 
 def model_config(models: Mapping[str, PathLike], *, all_versions: bool = False) -> str:

@@ -1,23 +1,24 @@
-"""The recorded episode that the contract's checks compare against."""
+"""The recorded episode that the contract's checks compare against, and how they compare."""
 
 from __future__ import annotations
 
 import functools
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import examples
+from tfpolicies._core import choices, examples, masks
+from tfpolicies._core.dependencies import Dependencies
 from tfpolicies._core.layout import Layout
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes import probes, refusals
 from tfpolicies.runtimes.compiled import CompiledPolicy
-from tfpolicies.runtimes.interface import PARTS, Arrays, Interface
-from tfpolicies.specs import Nest, TensorLike
+from tfpolicies.runtimes.interface import Arrays
+from tfpolicies.runtimes.signatures import describe
+from tfpolicies.specs import Array, Nest, TensorLike
 from tfpolicies.step import Step
 
 ROWS = 3
@@ -48,11 +49,9 @@ class Episode:
         directory: pathlib.Path,
     ) -> None:
         self.policy, self.custom_objects, self.directory = policy, custom_objects, directory
-        self.interface = Interface(*(getattr(policy, f"{part}_spec") for part in PARTS))
-        self.interface.rules.bounds.update(refusals.find_bounds(policy, self.interface))
-        self._pool = (
-            None if observations is None else _rows(self.interface.observation, observations)
-        )
+        self.interface = describe(policy)
+        layout = self.interface.observation
+        self._pool = None if observations is None else _rows(layout, observations)
         random = np.random.default_rng(0)
         self.moments = [
             Moment(
@@ -71,7 +70,7 @@ class Episode:
         random, layout = np.random.default_rng(seed), self.interface.observation
         if self._pool is None:
             made_up = examples.example(layout, batch_shape, random, with_zeros=True)
-            return probes.with_valid_bounds(self.interface, made_up)
+            return self.interface.with_valid_bounds(made_up)
         rows = random.integers(len(self._pool[0]), size=batch_shape)
         return layout.unflatten(leaf[rows] for leaf in self._pool)
 
@@ -97,9 +96,8 @@ class Episode:
     def named(self, step: Step) -> Arrays:
         """A step's arrays, under the names that an export gives them."""
         arrays = {"log_prob": step.log_prob}
-        for name in ("action", "state", "info"):
-            part = getattr(self.interface, name)
-            arrays.update(part.by_name(part.flatten(getattr(step, name))))
+        for part in (self.interface.action, self.interface.state, self.interface.info):
+            arrays |= part.named(getattr(step, part.name))
         return to_numpy(arrays)
 
 
@@ -142,6 +140,41 @@ def expect_same_step(got: Arrays, wanted: Arrays, subject: str) -> None:
     for name, array in got.items():
         tolerance = 1e-5 if name.partition("/")[0] == "action" else 1e-4
         expect_close(array, wanted[name], tolerance, f"{subject}, {name}")
+
+
+def expect_legal(
+    episode: Episode, observations: Nest, actions: Nest, index: int, subject: str
+) -> None:
+    """Fails unless the leaf at `index` is legal in every row, given what its parents chose."""
+    policy, observation = episode.policy, episode.interface.observation
+    action = episode.interface.action
+    path, spec = action.paths[index], action.specs[index]
+    subject = f"{subject}, {action.names[index]}"
+    observed, values = observation.flatten(observations), action.flatten(actions)
+    dependencies = Dependencies(action, policy.parent_paths)
+    expect(spec.contains(values[index]), f"{subject} is outside {spec}.")
+
+    def places(leaf: int) -> Array:
+        return np.asarray(choices.indices(values[leaf], action.specs[leaf]))
+
+    def entry(table: Array, parents: Sequence[int]) -> Array:
+        return table[(np.arange(len(table)), *(places(parent).ravel() for parent in parents))]
+
+    restricted, bounded = policy.mask_paths, policy.bounds_paths
+    if found := [i for i, at in enumerate(observation.paths) if restricted.get(at) == path]:
+        parents, read = masks.table_reader(observation, found, dependencies, index, subject)
+        table = np.reshape(
+            read(observed), (-1, *dependencies.sizes(parents), *choices.exists(spec).shape)
+        )
+        legal = np.take_along_axis(entry(table, parents), places(index)[..., None], axis=-1)
+        expect(legal, f"{subject} is one that the mask forbids.")
+    for table, at in zip(observed, observation.paths, strict=True):
+        if bounded.get(at) == path:
+            is_table = table.ndim > 2 + len(spec.shape)
+            pairs = entry(table, dependencies.table_parents(index) if is_table else ())
+            low, high = np.moveaxis(pairs, 1, 0).astype(np.float32)
+            value = values[index].astype(np.float32)
+            expect((low <= value) & (value <= high), f"{subject} is outside its row's bounds.")
 
 
 def _rows(layout: Layout, observations: Nest) -> list[np.ndarray]:

@@ -11,7 +11,6 @@ import tensorflow as tf
 import tree
 
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes import probes
 from tfpolicies.specs import Nest, Spec, TensorLike
 from tfpolicies.step import Step
 from tfpolicies.testing.contract_episode import (
@@ -20,10 +19,10 @@ from tfpolicies.testing.contract_episode import (
     act,
     expect,
     expect_close,
+    expect_legal,
     expect_same_step,
     to_numpy,
 )
-from tfpolicies.testing.contract_legality import expect_legal
 
 
 @contextlib.contextmanager
@@ -148,7 +147,7 @@ def check_saturation(episode: Episode) -> None:
         return np.sign(leaf) * spec.dtype.type(min(1e30, float(np.finfo(spec.dtype).max)))
 
     huge = episode.interface.observation.map(enlarge, ordinary)
-    huge = probes.with_valid_bounds(episode.interface, huge)
+    huge = episode.interface.with_valid_bounds(huge)
     with eagerly():
         step = to_numpy(episode.policy.act(huge, seed=0))
         _expect_valid(episode, huge, step, "With huge observations")
