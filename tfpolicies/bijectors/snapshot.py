@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -126,10 +125,11 @@ def _part(step: Step, free: Free, dtype: tf.DType) -> Part:
     if all(tf.executing_eagerly() and np.isfinite(each).all() for each in declared.values()):
         with tf.init_scope():
             steps.require_onto(step._replace(bijector=bijector.copy()), free.size, dtype)
-    rebuild: Callable[..., Any] = functools.partial(type(bijector), **bijector.parameters)
+    kind: Callable[..., Any] = type(bijector)
+    constants = {name: each for name, each in bijector.parameters.items() if name not in declared}
 
     def run(values: Sequence[tf.Tensor], x: tf.Tensor, inverse: bool) -> Result:
-        again = rebuild(**dict(zip(declared, values, strict=True)))
+        again = kind(**constants, **dict(zip(declared, values, strict=True)))
         return steps.run([Step(again, step.inverted)], x, free, inverse)
 
     ranks = []

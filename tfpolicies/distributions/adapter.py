@@ -182,23 +182,21 @@ def _continuous(
         parts += [tfb.Scale(ends.factor.astype(np.float32))] if is_scaled else []
         free = Bounds(ends.low, ends.high).free
         flow = Snapshot.take(tfb.Chain(parts[::-1]), None, free, base.dtype)
-    own = _within(ends, spec)
-    source = _source(base, bounds_of(own, base.dtype).free, [*batch, *event], batch)
-    name = type(source).__name__.removeprefix("Logit")
+    support = _within(ends, spec)
+    source = _source(base, bounds_of(support, base.dtype).free, [*batch, *event], batch)
     if isinstance(source, Normal):
+        if is_scaled and not parts:
+            affine.append(Step(tfb.Scale(tf.constant(ends.factor, base.dtype))))
         source = functools.reduce(_moved, affine, source)
-    if is_scaled and not parts and isinstance(source, Normal):
-        source = _moved(source, Step(tfb.Scale(tf.constant(ends.factor, base.dtype))))
     elif is_scaled and not parts:
         source = Pushforward(source, ends.factor, free=source.free)
     # Where we have a public class for it, users get that one's attributes.
-    if own == spec and isinstance(source, Normal) and parts:
-        return Transformed(source.loc, source.scale, flow, spec=spec)
-    if own == spec and isinstance(source, Normal):
-        return SquashedNormal(source.loc, source.scale, spec=spec)
-    if own == spec and isinstance(source, LogitBeta) and not parts:
+    if support == spec and isinstance(source, Normal):
+        kind = functools.partial(Transformed, bijector=flow) if parts else SquashedNormal
+        return kind(source.loc, source.scale, spec=spec)
+    if support == spec and isinstance(source, LogitBeta) and not parts:
         return Beta(source.alpha, source.beta, spec=spec)
-    return Bounded(source, spec, flow, support=own, name=name)
+    return Bounded(source, spec, flow, support=support, name=_name(base))
 
 
 def _is_affine(step: Step) -> bool:

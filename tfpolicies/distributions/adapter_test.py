@@ -161,6 +161,16 @@ class AdapterTest(parameterized.TestCase):
             traced = tf.function(lambda d: d.diagnostics())(ours)
             np.testing.assert_allclose(traced["entropy"], ours.entropy(), atol=1e-5)
 
+    def test_a_narrower_betas_prior_is_uniform_over_its_own_support(self):
+        prior = adapt(_beta(2), _UNIT, "action").standard()
+        np.testing.assert_allclose(prior.log_prob([0.2, 0.9]), 0, atol=1e-5)
+        np.testing.assert_array_equal(prior.log_prob([-0.5, 0.9]), -np.inf)
+
+    def test_tfps_wrappers_can_index_it(self):
+        ours = adapt(*_CASES["mixture"](), "action")
+        row = tfd.Independent(ours, 0)[1]
+        np.testing.assert_allclose(row.log_prob([0.1, 0.2]), ours.log_prob([0.1, 0.2])[1], 1e-5)
+
     def test_the_mask_is_applied_and_choices_start_at_the_offset(self):
         spec, mask = Spec((), np.int64, 5, 7, "discrete"), tf.constant([[False, True, True]])
         ours = adapt(tfd.Categorical([[9.0, 1.0, 0.0]]), spec, "action", mask)

@@ -151,6 +151,21 @@ class OracleTest(parameterized.TestCase):
         _close(flow.bijector.forward(noise), flow.draw(noise).value)
         self.assertIsInstance(flow, Transformed)
 
+    def test_a_squashed_normal_is_the_case_with_no_bijector(self):
+        normal, noise = SquashedNormal(_normal(0, 4, 3), 0.7, _LOW, _HIGH), _normal(2, 4, 3)
+        _close(normal.bijector.forward(noise), normal.draw(noise).value)
+        self.assertIsInstance(normal, Transformed)
+
+    def test_a_trace_is_shared_only_between_equal_bijectors(self):
+        mode = tf.function(lambda each: each.mode(), autograph=False)
+        inline = lambda shift: tfb.Inline(
+            lambda x: x + shift, lambda y: y - shift, tf.zeros_like, forward_min_event_ndims=0
+        )
+        cases = [(tfb.Shift, 1.0, 1), (tfb.Shift, 2.0, 1), (inline, 1.0, 2), (inline, 2.0, 3)]
+        for kind, shift, traces in cases:
+            _close(mode(Transformed([0.0], 1.0, kind(shift))), np.tanh([shift]))
+            self.assertEqual(mode.experimental_get_tracing_count(), traces)
+
 
 class RefusalTest(parameterized.TestCase):
     @parameterized.parameters(

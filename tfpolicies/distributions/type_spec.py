@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from tfpolicies.specs import Spec
 # One of ours: it is `Traceable`, and has `map_parameters`.
 Distribution: TypeAlias = tfp.distributions.Distribution
 
+_MADE_FROM_PARAMETERS = (tfp.distributions.Distribution, tfp.bijectors.Bijector)
 _LIVE = (tf.Variable, tfp.util.DeferredTensor)
 # Attributes in which TensorFlow and TFP note where and how an object has been used.
 _BOOKKEEPING = ("_self_", "_name", "_constructor_name_scope", "_parameters_sanitized")
@@ -43,7 +44,7 @@ class Template:
         self.distribution = distribution
 
     @functools.cached_property
-    def _key(self) -> Hashable:
+    def _key(self) -> object:
         return _key(self.distribution, set(map(id, list_tensors(self.distribution))))
 
     def __eq__(self, other: object) -> bool:
@@ -114,7 +115,7 @@ def list_tensors(distribution: Distribution) -> tuple[tf.Tensor, ...]:
     return distribution._tensors
 
 
-def _settings(distribution: Distribution) -> dict[str, Hashable]:
+def _settings(distribution: Distribution) -> dict[str, object]:
     """Its plain attributes. A copy loses those that a subclass keeps out of `parameters`."""
     return {
         name: id(value) if tf.is_tensor(value) else _key(value)
@@ -141,10 +142,10 @@ def _components(distribution: Distribution) -> tuple[tf.Tensor, ...]:
     return tuple(each if isinstance(each, _LIVE) else tf.convert_to_tensor(each) for each in found)
 
 
-def _key(value: Any, replaced: Collection[int] = ()) -> Hashable:
+def _key(value: Any, replaced: Collection[int] = ()) -> object:
     """What must be equal for two values to give the same graph, but for the `replaced` ids."""
     if isinstance(value, _PLAIN):
-        return (type(value), value)
+        return type(value), value
     if id(value) in replaced:
         return "tensor"
     if isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and hasattr(value, "numpy")):
@@ -157,7 +158,7 @@ def _key(value: Any, replaced: Collection[int] = ()) -> Hashable:
     if hasattr(value, "map_parameters"):
         return type(value), _key(value.parameters, replaced)
     is_tfps = type(value).__module__.startswith("tensorflow_probability.")
-    if is_tfps and isinstance(value, (Distribution, tfp.bijectors.Bijector)) and value.parameters:
+    if is_tfps and isinstance(value, _MADE_FROM_PARAMETERS) and value.parameters:
         return type(value), _key(value.parameters)
     # A bound method is a new object each time. The template keeps what has these ids alive.
     parts = (value.__func__, value.__self__) if isinstance(value, types.MethodType) else (value,)

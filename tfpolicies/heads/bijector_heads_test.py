@@ -205,6 +205,18 @@ class HeldObjectsTest(absltest.TestCase):
         tfpolicies.save(policy, path := self.create_tempdir().full_path + "/policy.keras")
         np.testing.assert_allclose(tfpolicies.load(path).log_probs(np.ones(3), [0.5, 1.0]), wanted)
 
+    def test_a_dependent_parts_bijector_is_held_still(self):
+        action = {"first": Spec((), np.int64, 0, 1, "discrete"), "then": _ACTION}
+        chosen = {"first": heads.Categorical(), "then": Coupled()}
+        policy = ActorPolicy(
+            _OBSERVATION, action, networks.MLP((4,)), chosen, depends_on={"then": ["first"]}
+        )
+        held, value = policy.distribution(np.ones(3)), {"first": 1, "then": [0.5, 1.0]}
+        before = held.log_prob(value)
+        for weight in policy.trainable_weights:
+            weight.assign_add(np.full(weight.shape, 0.3))
+        self.assertEqual(held.log_prob(value), before)
+
     def test_a_weight_that_tfp_has_read_once_is_refused_unless_it_was_stored(self):
         make = lambda: ActorPolicy(_OBSERVATION, Spec((2,)), networks.MLP((4,)), _Stale())
         self.assertRaisesRegex(ValueError, "does not depend on .*stale_scale", make)

@@ -61,11 +61,11 @@ class StorableDistribution(LeafDistribution):
 
     _stored: dict[str, tf.Tensor]
 
-    def __init__(self, recipe: Recipe, live: Distribution | None = None, **stored: Any) -> None:
-        super().__init__(recipe.build(stored) if live is None else live, recipe.dtype)
-        self._recipe = recipe
+    def __init__(self, family: Recipe, live: Distribution | None = None, **stored: Any) -> None:
+        super().__init__(family.build(stored) if live is None else live, family.dtype)
+        self._family = family
         set_untracked(self, _stored=stored)
-        self._weights_may_differ = live is None and recipe.has_weights
+        self._weights_may_differ = live is None and family.has_weights
         self._promised: tf.Tensor | None = None
 
     @property
@@ -73,12 +73,12 @@ class StorableDistribution(LeafDistribution):
     def parameters(self) -> dict[str, Any]:
         # Made on demand, so that the agents that store nothing pay nothing.
         if not self._stored:
-            self._stored.update(self._recipe.take_apart(self.inner))
-            if self._recipe.has_weights:
+            self._stored.update(self._family.take_apart(self.inner))
+            if self._family.has_weights:
                 self._promised = action = self.sample()
                 # Scored as training will score it, so that the ratio is 1 on a bound too.
                 self._stored.update(action=action, log_prob=self.inner.log_prob(action))
-        return {"recipe": self._recipe, **self._stored}
+        return {"family": self._family, **self._stored}
 
     @no_autograph
     def sample(
