@@ -12,7 +12,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies._core import graphs, tensors, training, validity
-from tfpolicies._core.layout import Builder, Layout, Shape, builder, compatible
+from tfpolicies._core.layout import Layout, Shape, compatible
 from tfpolicies._core.rows import Rows, valid_row
 from tfpolicies._core.tensors import Leaf, Size
 from tfpolicies._core.timeline import Timeline
@@ -23,6 +23,7 @@ from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Seed, Space, Spec
 from tfpolicies.step import Step
 
 _T = TypeVar("_T")
+_FEW_ROWS = 64
 _POSITIVE = "{}: expected positive, finite numbers; for 0, pass deterministic=True."
 
 
@@ -134,7 +135,7 @@ class Caller:
         bounds_paths: Mapping[Path, Path] | None = None,
     ) -> None:
         self._model = model
-        self._graphs: dict[Hashable, Callable[[Call], Any]] = {}
+        self._graphs: dict[Hashable, graphs.Graph] = {}
         nests = {"observation": observation, "action": action, "state": state, "info": info}
         self.spaces = {name: Layout(nest, name) for name, nest in nests.items()}
         if not self.spaces["observation"].specs:
@@ -207,8 +208,11 @@ class Caller:
         elif tf.executing_eagerly() and not tf.config.functions_run_eagerly():
             key = (key, len(call.batch_shape), *call.leaves)
             if key not in self._graphs:
-                self._graphs[key] = self._trace(function, call)
-            return self._graphs[key](call)
+                self._graphs[key] = graphs.Graph(
+                    lambda *flat: self._run_inline(function, call.with_flat(list(flat))),
+                    call.signature(),
+                )
+            return self._graphs[key](call.flat, math.prod(call.batch_shape) <= _FEW_ROWS)
         require_eager_execution()
         return self._run_inline(function, call)
 
@@ -244,20 +248,6 @@ class Caller:
         result = function(given)
         given.checks.require()
         return result
-
-    def _trace(self, function: Callable[[Unpacked], _T], example: Call) -> Callable[[Call], _T]:
-        """A graph for all batch sizes. Its result may hold distributions, in dicts and tuples."""
-        build: Builder = next
-
-        def flat_function(*leaves: tf.Tensor) -> list[tf.Tensor]:
-            nonlocal build
-            outputs: list[tf.Tensor] = []
-            result = self._run_inline(function, example.with_flat(list(leaves)))
-            build = builder(result, lambda leaf: _take_apart(leaf, outputs))
-            return outputs
-
-        graph = graphs.trace(flat_function, example.signature())
-        return lambda call: build(iter(graphs.run(graph, call.flat)))
 
     def _timeline(self, given: dict[str, Nest], shape: list[Size]) -> Timeline:
         """Padding may hold anything, so this also puts a valid row in its place in `given`."""
@@ -339,17 +329,3 @@ def _row_seeds(seed: Seed, call: Call) -> Leaf:
     if tf.executing_eagerly():
         return seeds.row_seeds(seed, call.batch_shape)
     return seeds.row_seed_tensor(seed, tf.cast(call.batch_sizes, tf.int32), call.batch_shape)
-
-
-def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
-    """Appends a tensor, or a distribution's tensors; returns how to put others in their place."""
-    if not hasattr(value, "map_parameters"):
-        outputs.append(value)
-        return next
-
-    def collect(_: int | None, parameter: tf.Tensor) -> tf.Tensor:
-        outputs.append(tf.convert_to_tensor(parameter))
-        return parameter
-
-    value.map_parameters(collect)
-    return lambda new: value.map_parameters(lambda *_: next(new))

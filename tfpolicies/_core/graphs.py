@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tfpolicies._core import validity
+from tfpolicies._core.layout import Builder, builder
 from tfpolicies._system import compat, forks
 from tfpolicies.specs import Nest, TensorLike
 
@@ -23,6 +24,57 @@ def trace(
     forks.use_tensorflow()
     traced = tf.function(function, autograph=False, jit_compile=jit_compile or None)
     return traced.get_concrete_function(*inputs)
+
+
+class Graph:
+    """A traced function, whose calls take arrays or tensors that are known to fit its inputs.
+
+    Args:
+        function: From tensors to tensors and distributions, in dicts, tuples and lists.
+        inputs: The specs of its arguments.
+        jit_compile: Whether XLA compiles it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Nest],
+        inputs: Sequence[tf.TensorSpec],
+        jit_compile: bool = False,
+    ) -> None:
+        def flat_function(*leaves: tf.Tensor) -> list[tf.Tensor]:
+            outputs: list[tf.Tensor] = []
+            self._build = builder(function(*leaves), lambda leaf: _take_apart(leaf, outputs))
+            return outputs
+
+        concrete = trace(flat_function, inputs, jit_compile)
+        self._call = compat.DirectCall(concrete)
+        has_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._can_inline = not has_gpu and not concrete.graph.as_graph_def().library.function
+
+    def __call__(self, leaves: Sequence[TensorLike], is_small: bool = False) -> Nest:
+        """Small work stays in this thread, since handing it to another would take longer."""
+        forks.use_tensorflow()
+        inputs = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in leaves]
+        try:
+            return self._build(iter(self._call(inputs, is_small and self._can_inline)))
+        except tf.errors.InvalidArgumentError as error:
+            raise validity.as_value_error(error) from None
+
+
+def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
+    """Appends a tensor, or a distribution's tensors; returns how to put others in their place."""
+    if value is None:
+        return lambda _: None
+    if not hasattr(value, "map_parameters"):
+        outputs.append(tf.convert_to_tensor(value))
+        return next
+
+    def collect(_: int | None, parameter: tf.Tensor) -> tf.Tensor:
+        outputs.append(tf.convert_to_tensor(parameter))
+        return parameter
+
+    value.map_parameters(collect)
+    return lambda new: value.map_parameters(lambda *_: next(new))
 
 
 def run(concrete: Concrete, leaves: Sequence[TensorLike]) -> Nest:
@@ -46,10 +98,6 @@ class Cache:
         if key not in self._items:
             self._items[key] = make()
         return self._items[key]
-
-    def has(self, key: Hashable) -> bool:
-        """Whether the item for `key` has been made."""
-        return key in self._items
 
 
 @contextlib.contextmanager

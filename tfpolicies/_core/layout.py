@@ -108,17 +108,18 @@ def builder(template: Nest, for_leaf: Callable[[Nest], Builder] = lambda _: next
     a whole step of a compiled policy.
 
     Args:
-        template: Dicts, whose leaves come in their own order, and tuples.
+        template: Dicts, whose leaves come in their own order, tuples and lists.
         for_leaf: Given a leaf of the template, returns the builder for that place.
     """
-    if not isinstance(template, (dict, tuple)):
+    if not isinstance(template, (dict, tuple, list)):
         return for_leaf(template)
     if isinstance(template, dict):
         named = {key: builder(part, for_leaf) for key, part in template.items()}
         if all(part is next for part in named.values()):
             return lambda leaves: dict(zip(named, leaves))
         return lambda leaves: {key: build(leaves) for key, build in named.items()}
-    parts, make = [builder(part, for_leaf) for part in template], getattr(template, "_make", tuple)
+    parts = [builder(part, for_leaf) for part in template]
+    make = getattr(template, "_make", list if isinstance(template, list) else tuple)
     return lambda leaves: make([build(leaves) for build in parts])
 
 

@@ -37,7 +37,7 @@ class Model(attributes.FixedOnceMade, layers.Layer):
     ) -> None:
         """Gives the model its `caller`, and marks it as built. Its weights must exist by now."""
         # Not by assignment, for which TensorFlow would first read the property.
-        vars(self)["caller"] = Caller(self, observation, action, state, info, bounds_paths)
+        self.__dict__["caller"] = Caller(self, observation, action, state, info, bounds_paths)
         self.list_weights()
         layers.pass_on_freezing(self)
         self.built = True

@@ -18,6 +18,7 @@ from keras.src.saving import serialization_lib
 from tensorflow.core.function.trace_type import custom_nest_trace_type, trace_type_builder
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager import execute, record
 from tensorflow.python.framework import config
 
 
@@ -31,6 +32,32 @@ def call_concrete(function: tf.types.experimental.ConcreteFunction, inputs: list
     The public call spends longer on checking the signature than a small policy takes to run.
     """
     return function._call_flat(inputs, function.captured_inputs)
+
+
+class DirectCall:
+    """Runs a concrete function on eager tensors that are known to fit it, and gives a flat list.
+
+    The public call spends longer on checking the signature than a small policy takes to run.
+    """
+
+    def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
+        self._function, self._context = function, eager_context.context()
+        self._name, self._outputs = function._inference_function.name, len(function.outputs)
+        # Under tf.distribute, each call decides which of a variable's copies it reads.
+        is_fixed = not function.graph.deferred_external_captures
+        self._captured = function.captured_inputs if is_fixed else None
+        options = "config_proto", self._context.function_call_options.config_proto_serialized
+        self._pooled = (*options, "executor_type", "")
+        self._inline = (*options, "executor_type", "SINGLE_THREADED_EXECUTOR")
+
+    def __call__(self, inputs: list[tf.Tensor], inline: bool = False) -> list[tf.Tensor]:
+        """With `inline`, one operation runs after another in this thread; loops cannot."""
+        if self._captured is None or record.could_possibly_record():
+            result = self._function._call_flat(inputs, self._function.captured_inputs)
+            return [x for x in tf.nest.flatten(result, expand_composites=True) if x is not None]
+        options = self._inline if inline else self._pooled
+        given = inputs + self._captured
+        return execute.quick_execute(self._name, self._outputs, given, options, self._context)
 
 
 def session_callable(

@@ -39,6 +39,18 @@ class CompatTest(parameterized.TestCase):
             result = compat.call_concrete(graph, [tf.constant(2.0)])
         self.assertEqual((result, tape.gradient(result, weight)), (6, 2))
 
+    @parameterized.parameters(False, True)
+    def test_a_direct_call_reads_the_variables_and_records_gradients(self, inline):
+        weight = tf.Variable(3.0)
+        graph = tf.function(lambda x: [weight * x, x]).get_concrete_function(tf.TensorSpec([]))
+        call = compat.DirectCall(graph)
+        self.assertEqual(call([tf.constant(2.0)], inline), [6, 2])
+        weight.assign(4.0)
+        self.assertEqual(call([tf.constant(2.0)], inline), [8, 2])
+        with tf.GradientTape() as tape:
+            result, _ = call([tf.constant(2.0)], inline)
+        self.assertEqual((result, tape.gradient(result, weight)), (8, 2))
+
     def test_a_session_is_called(self):
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             x = tf.compat.v1.placeholder(tf.float32)
