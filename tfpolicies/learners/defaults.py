@@ -51,7 +51,7 @@ _SAC_FOR_GOALS: Defaults = {
 _SAC_FOR_A_GIVEN_POOL: Defaults = {"n_step": 1, "recency": 0.0}
 
 
-class Traits(NamedTuple):
+class Situation(NamedTuple):
     """What the defaults depend on.
 
     Attributes:
@@ -71,7 +71,7 @@ class Traits(NamedTuple):
     has_q_values: bool = False
 
     @classmethod
-    def of(cls, policy: Policy, num_envs: int) -> Traits:
+    def of(cls, policy: Policy, num_envs: int) -> Situation:
         actions = [spec for spec in tree.flatten(policy.action_spec) if spec.size]
         return cls(
             num_envs,
@@ -119,55 +119,55 @@ def shared(rollout: int, num_envs: int, shortest: int = _SHORTEST_ROLLOUT) -> in
     return max(rollout // num_envs, shortest)
 
 
-def on_policy(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+def on_policy(situation: Situation, given: Mapping[str, Any]) -> Defaults:
     """For TRPO, and the start of PPO's."""
-    steps = shared(_PICTURE_ROLLOUT if traits.has_pictures else _ROLLOUT, traits.num_envs)
-    rows = given.get("rollout_steps", steps) * traits.num_envs
+    steps = shared(_PICTURE_ROLLOUT if situation.has_pictures else _ROLLOUT, situation.num_envs)
+    rows = given.get("rollout_steps", steps) * situation.num_envs
     return {"rollout_steps": steps, "batch_size": max(_BATCH, rows // _MOST_BATCHES)}
 
 
-def ppo(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+def ppo(situation: Situation, given: Mapping[str, Any]) -> Defaults:
     """For PPO, beside the settings that the user has `given`."""
-    defaults = on_policy(traits, given)
-    defaults |= {"entropy_cost": 0.01} if traits.has_choices else {}
-    defaults |= _PPO_FOR_PICTURES if traits.has_pictures else {}
+    defaults = on_policy(situation, given)
+    defaults |= {"entropy_cost": 0.01} if situation.has_choices else {}
+    defaults |= _PPO_FOR_PICTURES if situation.has_pictures else {}
     # A Q-network's logits lie so close that a tiny KL can change all its greedy choices.
-    is_watched = traits.is_trained and traits.has_q_values and "target_kl" not in given
+    is_watched = situation.is_trained and situation.has_q_values and "target_kl" not in given
     defaults["most_changed_choices"] = _MOST_CHANGED_CHOICES if is_watched else 0
-    return defaults | (_PPO_FOR_TRAINED if traits.is_trained else {})
+    return defaults | (_PPO_FOR_TRAINED if situation.is_trained else {})
 
 
-def sac(traits: Traits, given: Mapping[str, Any], has_own_pool: bool) -> Defaults:
+def sac(situation: Situation, given: Mapping[str, Any], has_own_pool: bool) -> Defaults:
     """For SAC, beside the settings that the user has `given`."""
-    defaults = _rounds(traits, given) | _start(traits, given)
-    if traits.dimensions > _MOST_FEW_DIMENSIONS:
-        defaults |= {**_SAC_FOR_MANY_DIMENSIONS, "target_entropy": -float(traits.dimensions)}
-    elif traits.dimensions:
-        defaults["target_entropy"] = -traits.dimensions / 2
-    defaults |= _SAC_FOR_CHOICES if traits.has_choices else {}
+    defaults = _rounds(situation, given) | _start(situation, given)
+    if situation.dimensions > _MOST_FEW_DIMENSIONS:
+        defaults |= {**_SAC_FOR_MANY_DIMENSIONS, "target_entropy": -float(situation.dimensions)}
+    elif situation.dimensions:
+        defaults["target_entropy"] = -situation.dimensions / 2
+    defaults |= _SAC_FOR_CHOICES if situation.has_choices else {}
     defaults |= _SAC_FOR_GOALS if given.get("hindsight") else {}
     defaults |= _SAC_FOR_A_GIVEN_POOL if has_own_pool else {}
     if given.get("priority_exponent"):  # Both choose the rows.
         defaults["recency"] = 0.0
     # The dynamics' loss is weighed against values of about 1, and needs a critic of actions.
-    if not (traits.dimensions and {**defaults, **given}.get("normalize_rewards", True)):
+    if not (situation.dimensions and {**defaults, **given}.get("normalize_rewards", True)):
         defaults["dynamics_cost"] = 0.0
     return defaults
 
 
-def _rounds(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+def _rounds(situation: Situation, given: Mapping[str, Any]) -> Defaults:
     """An update for each step, in rounds that are long enough for XLA to pay."""
-    if not traits.num_envs or "updates" in given:
+    if not situation.num_envs or "updates" in given:
         return {"rollout_steps": 1, "updates": 1}
-    steps = given.get("rollout_steps", shared(_SAC_ROUND, traits.num_envs, shortest=1))
-    rows = steps * traits.num_envs
+    steps = given.get("rollout_steps", shared(_SAC_ROUND, situation.num_envs, shortest=1))
+    rows = steps * situation.num_envs
     # An even number holds whole cycles of the actor's delay.
     return {"rollout_steps": steps, "updates": rows + rows % 2 if rows > 1 else 1}
 
 
-def _start(traits: Traits, given: Mapping[str, Any]) -> Defaults:
+def _start(situation: Situation, given: Mapping[str, Any]) -> Defaults:
     """When the critics and the actor start to learn."""
-    if traits.is_trained:  # Fresh critics would ruin it, so they first learn its values.
+    if situation.is_trained:  # Fresh critics would ruin it, so they first learn its values.
         warmup = given.get("learning_starts", 0) + _CRITIC_WARMUP
         return {"learning_starts": 0, "critic_warmup": warmup}
     if given.get("critic_warmup"):

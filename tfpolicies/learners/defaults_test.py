@@ -16,7 +16,7 @@ from tfpolicies import heads, learners, networks, testing
 from tfpolicies.learners import defaults, factory, presets, scaling
 from tools import suite
 
-FRESH = defaults.Traits(1, dimensions=2, has_choices=False, has_pictures=False, is_trained=False)
+FRESH = defaults.Situation(1, dimensions=2, has_choices=False, has_pictures=False, is_trained=False)
 TINY = dict(rollout_steps=16, epochs=1, xla=False)
 
 
@@ -76,8 +76,8 @@ class RulesTest(parameterized.TestCase):
 
     @parameterized.parameters((True, {}, 0.01), (False, {}, 0), (True, {"target_kl": 1.0}, 0))
     def test_only_a_trained_q_policy_s_choices_are_held(self, has_q_values, given, share):
-        traits = FRESH._replace(has_choices=True, is_trained=True, has_q_values=has_q_values)
-        self.assertEqual(defaults.ppo(traits, given)["most_changed_choices"], share)
+        situation = FRESH._replace(has_choices=True, is_trained=True, has_q_values=has_q_values)
+        self.assertEqual(defaults.ppo(situation, given)["most_changed_choices"], share)
 
     def test_a_given_setting_and_a_subclass_s_default_win(self):
         @dataclasses.dataclass(frozen=True)

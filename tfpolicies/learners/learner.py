@@ -320,8 +320,8 @@ class Learner:
     def _set_up(self) -> None:
         """Makes the parts that depend on the settings, in a learner that fits its defaults."""
 
-    def _traits(self) -> defaults.Traits:
-        return defaults.Traits.of(self.policy, self.collector.num_envs if self.collector else 0)
+    def _situation(self) -> defaults.Situation:
+        return defaults.Situation.of(self.policy, self.collector.num_envs if self.collector else 0)
 
     def _fit_defaults(self, ours: type[Settings], fitted: defaults.Defaults) -> None:
         """Sets a new learner up. A default that a subclass of `ours` changed counts as given."""

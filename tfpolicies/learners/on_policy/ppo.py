@@ -84,7 +84,7 @@ class PPO(OnPolicyLearner):
         super().__init__(
             policy, env, seed, critic, collector=collector, optimizer=optimizer, **settings
         )
-        fitted = defaults.ppo(self._traits(), self._given)
+        fitted = defaults.ppo(self._situation(), self._given)
         if self._replicas.distributed:  # Each sees only its own choices, and all must cut alike.
             fitted["most_changed_choices"] = 0
         self._fit_defaults(PPOSettings, fitted)

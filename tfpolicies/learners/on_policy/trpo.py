@@ -84,7 +84,7 @@ class TRPO(OnPolicyLearner):
                 "critic: training weights that it shares would leave the trust region."
             )
         self._optimizer = self.make_optimizer(self.critic.trainable_variables, epsilon=1e-5)
-        self._fit_defaults(TRPOSettings, defaults.on_policy(self._traits(), self._given))
+        self._fit_defaults(TRPOSettings, defaults.on_policy(self._situation(), self._given))
 
     def _set_up(self) -> None:
         super()._set_up()

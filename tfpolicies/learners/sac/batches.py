@@ -111,8 +111,8 @@ class CriticInState(NamedTuple):
         return self.critic(*inputs, self.state or None)
 
 
-class Steps:
-    """Transitions that stand alone.
+class Transitions:
+    """Steps that stand alone.
 
     Attributes:
         rows: The tensors `[N, ...]` that `Sampler.draw` lists.
@@ -144,7 +144,7 @@ class Steps:
         return self.rows["reward"] + self.rows["discount"] * next_values
 
 
-class Sequences(Steps):
+class Sequences(Transitions):
     """Sequences `[B, burn_in + T]`, whose last `T` steps are the rows.
 
     Memories start from zeros and run over the burn-in, into which no gradient flows (Kapturowski

@@ -23,7 +23,7 @@ from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
 from tfpolicies.learners.parts import Groups
 from tfpolicies.learners.sac import goals, soft_values
-from tfpolicies.learners.sac.batches import CriticInState, Sampler, Sequences, Steps
+from tfpolicies.learners.sac.batches import CriticInState, Sampler, Sequences, Transitions
 from tfpolicies.learners.sac.dynamics import DynamicsHeads
 from tfpolicies.learners.sac.reference import ReferencePolicy
 from tfpolicies.learners.sac.settings import SACSettings
@@ -132,7 +132,7 @@ class SAC(Learner):
         self._set_up_pool(pool)
         self._given_parts = _Given(critic, optimizer)
         found: defaults.Defaults = {"hindsight": "future"} if has_goals else {}
-        fitted = defaults.sac(self._traits(), found | self._given, has_own_pool=pool is not None)
+        fitted = defaults.sac(self._situation(), found | self._given, has_own_pool=pool is not None)
         if isinstance(optimizer, keras.Optimizer):
             fitted["weight_decay"] = 0.0
         if critic is not None and type(critic) is not values.ActionValue:
@@ -165,7 +165,7 @@ class SAC(Learner):
             self._sample_and_update(warming_up, kl_weight)
         return dict(self._metrics)
 
-    def _target(self, batch: Steps, temperature: tf.Tensor) -> tf.Tensor:
+    def _target(self, batch: Transitions, temperature: tf.Tensor) -> tf.Tensor:
         """`reward + discount * (target Q + temperature * entropy)`, at the next observation."""
         following = self._actions.value(
             batch.next_distribution(self.policy), batch.after(self.target_critics),
@@ -174,7 +174,7 @@ class SAC(Learner):
         return batch.returns(following.total(temperature))
 
     def _critic_loss(
-        self, batch: Steps, critics: Sequence[CriticInState], target: tf.Tensor
+        self, batch: Transitions, critics: Sequence[CriticInState], target: tf.Tensor
     ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
         """The mean of `(Q - target)^2`, and more; its metrics; and each row's absolute error."""
         rows, dynamics_error = batch.rows, 0.0
@@ -196,7 +196,7 @@ class SAC(Learner):
 
     def _actor_loss(
         self,
-        batch: Steps,
+        batch: Transitions,
         critics: Sequence[CriticInState],
         temperature: tf.Tensor,
         kl_weight: tf.Tensor | None,
@@ -232,7 +232,7 @@ class SAC(Learner):
         return loss, {"actor_loss": -soft_value, **entropy}, excess
 
     def _train_step(
-        self, batch: Steps, is_actors_turn: bool, warming_up: bool, kl_weight: tf.Tensor
+        self, batch: Transitions, is_actors_turn: bool, warming_up: bool, kl_weight: tf.Tensor
     ) -> tuple[_Tensors, tf.Tensor]:
         """One update. Returns the metrics, and the critics' error on each row."""
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
@@ -261,7 +261,7 @@ class SAC(Learner):
         metrics = replicas.total(metrics | actor_metrics)
         return metrics | _by_kind("temperature", temperature), row_errors
 
-    def _mean(self, batch: Steps, per_row: tf.Tensor) -> tf.Tensor:
+    def _mean(self, batch: Transitions, per_row: tf.Tensor) -> tf.Tensor:
         """This replica's part of the mean over all workers' rows, without padding."""
         per_row = per_row * batch.rows["share"] if "share" in batch.rows else per_row
         return tf.reduce_sum(per_row, axis=-1) / (self.settings.batch_size * self._replicas.workers)
@@ -299,7 +299,7 @@ class SAC(Learner):
             metrics: _Tensors = {}
             for position, is_actors_turn in enumerate(turns):
                 part = self._replicas.local_part(batches[index][position]).to_dict()
-                batch = Sequences(part, self.settings) if self._has_memory else Steps(part)
+                batch = Sequences(part, self.settings) if self._has_memory else Transitions(part)
                 own, new = self._train_step(batch, is_actors_turn, warming_up, kl_weight)
                 metrics |= own
                 if errors:  # A queue, which the last update fills.
@@ -366,7 +366,7 @@ class SAC(Learner):
     def get_state(self) -> dict[str, Any]:
         """The count of updates, the rewards' scale and a warm start's first policy. Extend it."""
         reference = self._reference
-        own = {
+        own = {  # The format calls the reference policy the anchor.
             "updates": self._updates,
             "metrics": self._metrics,
             "reward_scale": self._reward_scale.get_state(),
@@ -483,7 +483,7 @@ class SAC(Learner):
             raise ValueError("priority_exponent: it needs recency=0, since both choose the rows.")
         if self.collector and 0 < settings.critic_warmup <= settings.learning_starts:
             raise ValueError("critic_warmup: it must go on past learning_starts, to have updates.")
-        if settings.log_barrier and not self._traits().has_choices:
+        if settings.log_barrier and not self._situation().has_choices:
             raise ValueError("log_barrier: it is for discrete actions, and these are continuous.")
 
 

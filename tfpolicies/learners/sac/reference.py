@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfpolicies._core import substitution, training
 from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
-from tfpolicies.learners.sac.batches import Steps
+from tfpolicies.learners.sac.batches import Transitions
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.lowering import step_weights
 from tfpolicies.specs import Array
@@ -42,7 +42,7 @@ class ReferencePolicy:
     def get(self) -> list[Array]:
         return [each.numpy() for each in self._copies]
 
-    def divergence(self, batch: Steps) -> tf.Tensor:
+    def divergence(self, batch: Transitions) -> tf.Tensor:
         """In a graph: the KL from the policy to the copy, for each row.
 
         Where that is not to be had, it is minus the log-prob of the replayed action: for a

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
-from tfpolicies.learners.sac.batches import Steps
+from tfpolicies.learners.sac.batches import Transitions
 from tfpolicies.learners.sac.reference import ReferencePolicy
 from tools import suite
 
@@ -99,7 +99,7 @@ class WarmupTest(parameterized.TestCase):
         policy.update_normalizer(rows)
         for weight in policy.trainable_variables:
             weight.assign_add(random.normal(0, 0.3, weight.shape).astype(np.float32))
-        batch = Steps(
+        batch = Transitions(
             dict(observation=rows, action=rows, next_observation=rows, discount=tf.ones(4))
         )
         found = tf.function(lambda: reference.divergence(batch), autograph=False)()
