@@ -3,6 +3,7 @@
 from unittest import mock
 
 import gymnasium
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
@@ -57,6 +58,18 @@ class GpuTest(parameterized.TestCase):
         with mock.patch.object(replicas.graphs, "trace", spy):
             kind(policy, env, rollout_steps=8, batch_size=4, epochs=1).iterate()
         self.assertEqual(compiled, {has_gpu})
+
+    def test_trpo_takes_its_second_derivatives_without_cudnn(self):
+        env = gymnasium.make("CartPole-v1")
+        torso = keras.Sequential([keras.layers.Reshape((2, 2)), keras.layers.LSTM(2)])
+        policy = tfpolicies.ActorPolicy(env.observation_space, env.action_space, torso)
+        learner = learners.TRPO(policy, env, rollout_steps=8, xla=False)
+        batch, _ = learner._prepare(learner.collect(8), ())
+        devices = tf.config.list_logical_devices
+        with_gpu = lambda kind=None: ["a GPU"] if kind == "GPU" else devices(kind)
+        with mock.patch.object(tf.config, "list_logical_devices", with_gpu):
+            step = tf.function(lambda: learner._natural_step(batch), autograph=False)
+            self.assertNotIn("Cudnn", str(step.get_concrete_function().graph.as_graph_def()))
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ class Learner:
         self.random = np.random.default_rng([seed, self._replicas.worker, 0])
         if env is not None:
             self.collector = Collector(policy, env, [seed, self._replicas.worker, 1])
-        task = self.collector and env_name(self.collector.env)
+        task = env_name(self.collector.env) if self.collector else None
         self._loop_state = LoopState(self._replicas.gather, not self._replicas.worker, task)
         self._set_rate()
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import tensorflow as tf
 
 from tfpolicies import distributions, optimize, values
-from tfpolicies._core import training
+from tfpolicies._core import portable, training
 from tfpolicies._system.validation import such_that
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import defaults, replicas, requirements
@@ -101,7 +101,11 @@ class TRPO(OnPolicyLearner):
         return {**self._improve(batch), **self._train(batch)}
 
     def _natural_step(self, batch: TensorDict) -> Scalars:
-        settings, batch = self.settings, self._weigh(batch)
+        with portable.operations(self.policy):  # cuDNN's recurrences have no second derivative.
+            return self._maximize_surrogate(self._weigh(batch))
+
+    def _maximize_surrogate(self, batch: TensorDict) -> Scalars:
+        settings = self.settings
         reference = distributions.detach(self._distribution(batch))
 
         def surrogate() -> tf.Tensor:

@@ -11,7 +11,7 @@ from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
 from tfpolicies.learners.sac.batches import Transitions
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes.lowering import step_weights
+from tfpolicies.runtimes.signatures import step_weights
 from tfpolicies.specs import Array
 
 

@@ -62,9 +62,10 @@ class _Actions:
 
     def default_critic(self, torso: keras.Layer, reading: Mapping[str, Any] | None = None) -> Any:
         """A critic on this torso. By default it reads observations as the policy does."""
-        spaces = self._policy.observation_spec, self.critic_actions
         reading = reading or compatibility.critic_options(self._policy)
-        return self.critic_type(*spaces, torso, **self._critic_arguments, **reading)
+        make: Any = self.critic_type  # Its subclasses take other arguments than `Critic`.
+        spaces = self._policy.observation_spec, self.critic_actions
+        return make(*spaces, torso, **self._critic_arguments, **reading)
 
 
 class Continuous(_Actions):
