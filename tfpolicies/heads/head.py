@@ -96,7 +96,7 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
     if tf.executing_eagerly():  # In a graph, sizes may be unknown.
         _check_draw(example, name)
         _refuse_unheld_variables(head, example, name)
-        if is_tfps(given) or getattr(example, "flow", None) is not None:
+        if is_tfps(given) or (isinstance(example, Bounded) and example.flow is not None):
             _refuse_unreached_weights(head, feature_size, name)
         if is_tfps(given):  # Only a trace shows which of its tensors depend on the features.
             rows = tf.TensorSpec([None, feature_size])
