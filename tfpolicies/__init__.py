@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from tfpolicies.replay.hindsight import Hindsight
     from tfpolicies.replay.pool import ReplayPool
     from tfpolicies.runtimes.compiled import CompiledPolicy
-    from tfpolicies.runtimes.litert import export_litert
+    from tfpolicies.runtimes.litert.writing import export_litert
     from tfpolicies.runtimes.onnx_file import export_onnx
-    from tfpolicies.runtimes.saved_model import export
+    from tfpolicies.runtimes.saved_model.writing import export
     from tfpolicies.serving.remote import RemotePolicy
     from tfpolicies.step import Actor, Step
     from tfpolicies.tensordict import TensorDict
@@ -99,8 +99,8 @@ _HOMES = {
     "Step": "step",
     "TensorDict": "tensordict",
     "UniformPolicy": "policies.uniform",
-    "export": "runtimes.saved_model",
-    "export_litert": "runtimes.litert",
+    "export": "runtimes.saved_model.writing",
+    "export_litert": "runtimes.litert.writing",
     "export_onnx": "runtimes.onnx_file",
     "load": "policies.saving",
     "save": "policies.saving",

@@ -3,7 +3,9 @@
 import os
 import unittest
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TypeVar
+from unittest import mock
 
 _T = TypeVar("_T")
 IS_LONG = bool(os.environ.get("TEST_LONG"))
@@ -26,3 +28,8 @@ PLAIN_SAC = dict(
     tau=0.005, temperature=1.0, target_entropy=None, actor_delay=1, weight_decay=0.0, recency=0.0,
     normalize_rewards=False, dynamics_cost=0.0, log_barrier=0.0, critic_warmup=0, hindsight=None,
 )  # fmt: skip
+
+
+def op_by_op() -> AbstractContextManager[object]:
+    """A context in which policies and critics trace no graph, which for one call is quicker."""
+    return mock.patch("tfpolicies._core.calls._should_trace", return_value=False)

@@ -205,7 +205,7 @@ class Caller:
         """
         if training.in_pass():  # A stored graph would add no losses.
             training.require_reachable(self._model)
-        elif tf.executing_eagerly() and not tf.config.functions_run_eagerly():
+        elif _should_trace():
             key = (key, len(call.batch_shape), *call.leaves)
             if key not in self._graphs:
                 self._graphs[key] = graphs.Graph(
@@ -323,6 +323,11 @@ def require_eager_execution() -> None:
             "tfpolicies needs eager execution. Do not call disable_eager_execution(); for a "
             "Session, load what tfpolicies.export writes."
         )
+
+
+def _should_trace() -> bool:
+    """False inside the caller's own graph, and while they debug with eager functions."""
+    return tf.executing_eagerly() and not tf.config.functions_run_eagerly()
 
 
 def _row_seeds(seed: Seed, call: Call) -> Leaf:

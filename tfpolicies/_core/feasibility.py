@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfpolicies._core import errors, validity
+from tfpolicies._core import validity
 from tfpolicies._core.dependencies import Dependencies, Table
 
 
@@ -65,10 +65,10 @@ def propagate(
         if possible.table.parents:
             buckets[possible.table.parents[-1]].append(_as_mask(dependencies, possible))
         else:
-            errors.require_rows(
+            validity.require_rows(
+                checks,
                 possible.table.entries,
                 f"{', '.join(possible.sources)}: a row allows no action; each needs at least one.",
-                checks,
             )
     return legal
 

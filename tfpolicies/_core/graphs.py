@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -62,19 +62,22 @@ class Graph:
 
 
 def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
-    """Appends a tensor, or a distribution's tensors; returns how to put others in their place."""
-    if value is None:
+    """Appends the tensors in a value, and returns how to put others in their place."""
+
+    def collect(part: Any) -> Any:
+        outputs.append(tf.convert_to_tensor(part))
+        return part
+
+    if value is None or isinstance(value, tf.Operation):
         return lambda _: None
-    if not hasattr(value, "map_parameters"):
-        outputs.append(tf.convert_to_tensor(value))
-        return next
-
-    def collect(_: int | None, parameter: tf.Tensor) -> tf.Tensor:
-        outputs.append(tf.convert_to_tensor(parameter))
-        return parameter
-
-    value.map_parameters(collect)
-    return lambda new: value.map_parameters(lambda *_: next(new))
+    if hasattr(value, "map_parameters"):  # A distribution.
+        value.map_parameters(lambda _, parameter: collect(parameter))
+        return lambda new: value.map_parameters(lambda *_: next(new))
+    if tf.nest.is_nested(value):  # Such as a `TensorDict`.
+        build = builder(tf.nest.flatten(value), lambda part: _take_apart(part, outputs))
+        return lambda new: tf.nest.pack_sequence_as(value, build(new))
+    collect(value)
+    return next
 
 
 def run(concrete: Concrete, leaves: Sequence[TensorLike]) -> Nest:
@@ -100,7 +103,4 @@ class Cache:
         return self._items[key]
 
 
-@contextlib.contextmanager
-def without_new_traces() -> Iterator[None]:
-    """A model's calls that have no graph yet run op by op, which is quicker for a single call."""
-    yield
+without_new_traces = contextlib.nullcontext

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -102,21 +102,6 @@ class Model(attributes.FixedOnceMade, layers.Layer):
         if flags is not None:
             _set_trainable(_freezable(model), flags)
         return model
-
-
-def set_arguments(model: Model, spaces: tuple[Space, ...]) -> None:
-    """Use `Model.set_layouts`."""
-    model.set_layouts(*spaces)
-
-
-def arguments(model: Model) -> Caller:
-    """Use `Model.caller`."""
-    return model.caller
-
-
-def run(model: Model, key: Hashable, function: Callable[..., Any], call: Any) -> Any:
-    """Use `Model.caller`."""
-    return model.caller.run(key, function, call)
 
 
 def _freezable(model: Model) -> list[keras.Layer | keras.Variable]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 import tree
@@ -78,13 +78,3 @@ def valid_row(layout: Layout, bounded: Mapping[Path, Spec] | None = None) -> Nes
         lambda spec, leaf: tf.constant(leaf.astype(tensors.working_dtype(spec))),
         examples.with_valid_bounds(layout, examples.example(layout, [1]), bounded or {}),
     )
-
-
-Unpacked = Any
-
-
-def unpack(caller: Any, call: Any) -> Any:
-    """Use `Caller.unpack`."""
-    given = caller.unpack(call)
-    given.checks.require()
-    return given._replace(rows=given.rows._replace(checks=None))

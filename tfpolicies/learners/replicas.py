@@ -71,10 +71,10 @@ class _Trace:
             return function(*tree.unflatten_as(example, merged))
 
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in self._inputs(leaves)]
-        self._graph = graphs.trace(flat_function, specs, jit_compile=xla)
+        self._graph = graphs.Graph(flat_function, specs, jit_compile=xla)
 
     def __call__(self, leaves: list[Any]) -> Nest:
-        return graphs.run(self._graph, self._inputs(leaves))
+        return self._graph(self._inputs(leaves))
 
     def _inputs(self, leaves: list[Any]) -> list[Any]:
         inputs = [leaves[index] for index in self._apart]

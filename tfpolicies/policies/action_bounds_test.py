@@ -8,7 +8,6 @@ from scipy import special, stats
 
 import tfpolicies
 from tfpolicies import ActorPolicy, heads, networks, serving
-from tfpolicies._core import graphs
 from tools import suite
 
 _X = spaces.Box(-1, 1, (3,))
@@ -39,7 +38,7 @@ def _observe(limits, count=None):
 class BoundsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
 
     @parameterized.parameters(heads.Gaussian, heads.Beta, heads.Flow)
     def test_density_entropy_kl_and_moments(self, head):

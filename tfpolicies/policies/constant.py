@@ -13,7 +13,7 @@ from tfpolicies._core.layers import register, saved_arguments
 from tfpolicies._core.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.greedy import Greedy
+from tfpolicies.distributions.categorical import Greedy
 from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass
 from tfpolicies.specs import Key, Nest, Space, Spec
 

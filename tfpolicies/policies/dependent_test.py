@@ -14,7 +14,6 @@ from scipy import special
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, networks, values
-from tfpolicies._core import graphs
 from tfpolicies.runtimes import signatures
 from tfpolicies.runtimes.interface import Interface
 from tools import suite
@@ -60,7 +59,7 @@ class DiscreteTest(parameterized.TestCase):
 
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
 
     @parameterized.parameters(1.0, 0.3)
     def test_probabilities_samples_and_entropy_agree(self, temperature):

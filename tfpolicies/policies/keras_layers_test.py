@@ -16,7 +16,6 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import distributions, heads, learners, networks, testing
-from tfpolicies._core import graphs
 from tools import suite
 
 _VECTOR, _ACTION = spaces.Box(-3, 5, (1,)), spaces.Box(0, 4, (2,))
@@ -39,7 +38,7 @@ class Autoregressive(heads.Head):
 class KerasLayersTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
         keras.utils.set_random_seed(0)
         self.path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "p.keras")
 

@@ -7,8 +7,9 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 from tfpolicies import ActorPolicy, UniformPolicy, networks, values
-from tfpolicies._core import graphs, masks
+from tfpolicies._core import masks
 from tfpolicies.specs import Spec
+from tools import suite
 
 _FLAGS = spaces.MultiBinary(3)
 _THREE_VALUED = spaces.Box(0, 2, (3,), np.int8)
@@ -25,7 +26,7 @@ def _legal(policy, mask):
 class MasksTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
 
     @parameterized.parameters(
         [_THREE_VALUED], [spaces.Box(0, 2, (3,))], [spaces.MultiDiscrete([3] * 3)]

@@ -162,7 +162,8 @@ class Policy(models.Model):
             after the rows. Given `rows.info`, it scores that step's action exactly.
         """
         parts, state = self.forward(rows)
-        parts = adapt_parts(parts, self.caller.spaces["action"])
+        if not isinstance(parts, Distribution):
+            parts = adapt_parts(parts, self.caller.spaces["action"])
         joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
         record = (rows.info or {}).get("unsquashed")
         return joint if record is None else joint.with_record(record), state

@@ -29,7 +29,6 @@ from tfpolicies import (
     specs,
     testing,
 )
-from tfpolicies._core import graphs
 from tools import suite
 
 _VECTOR = spaces.Box(-1, 1, (2,))
@@ -284,7 +283,7 @@ _SPACES = st.recursive(
 class _EagerTestCase(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())  # A trace is slower than one call.
+        self.enter_context(suite.op_by_op())  # A trace is slower than one call.
 
 
 class SpacesTest(_EagerTestCase):

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from tfpolicies import ActorPolicy, LatentPolicy, SmoothedPolicy, heads, networks, testing
-from tfpolicies._core import graphs
 from tools import suite
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
@@ -96,7 +95,7 @@ class RecurrentTest(parameterized.TestCase):
     def test_a_state_that_is_not_finite_is_refused(self, bad):
         state = np.zeros((2, 4)), np.array([[0, 0, 0, bad], [0, 0, 0, 0]])
         refused = functools.partial(self.assertRaisesRegex, ValueError, "state/1: expected finite")
-        with graphs.without_new_traces():
+        with suite.op_by_op():
             refused(self.policy.act, _random(2, 2), state)
             refused(self.policy.log_probs, _random(2, 2), _random(2, 2), state)
             refused(self.policy.unroll, _random(2, 3, 2), state, first=[[0, 1, 0], [1, 0, 0]])
@@ -146,7 +145,7 @@ class RecurrentTest(parameterized.TestCase):
 class LatentTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
 
     def test_each_row_has_its_own_timer(self):
         policy, state, infos = LatentPolicy(*_parts(), hold=3), None, []
@@ -312,7 +311,7 @@ class LatentEpisodeTest(parameterized.TestCase):
 class SmoothedTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
 
     @parameterized.parameters((heads.Gaussian, 0.9), (heads.Gaussian, 0.0), (heads.Flow, 0.6))
     def test_marginal_and_autocorrelation(self, head, coefficient):

@@ -1,5 +1,0 @@
-"""The former home of `Greedy`."""
-
-from tfpolicies.distributions.categorical import Greedy
-
-__all__ = ["Greedy"]
