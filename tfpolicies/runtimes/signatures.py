@@ -19,8 +19,7 @@ from tfpolicies._core.choices import counts
 from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.distributions import Categorical, Distribution
-from tfpolicies.distributions.conditional import Conditional
-from tfpolicies.distributions.dependent import Dependent
+from tfpolicies.distributions.dependent import Conditional, Dependent
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.networks.normalizer import Normalizer, is_bookkeeping
 from tfpolicies.policies.policy import Policy, require_policy

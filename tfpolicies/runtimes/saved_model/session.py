@@ -1,11 +1,9 @@
 """Runs a SavedModel as TF Serving does: its graph in a Session, with no Python objects revived."""
 
-import contextlib
 import pathlib
 import re
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 from google.protobuf import message
@@ -114,7 +112,7 @@ def _restore(
     config.device_count.update({} if may_use_gpu else {"GPU": 0})
     session = tf.compat.v1.Session(graph=graph, config=config)
     saver = meta_graph.saver_def
-    with _plain_path(path.absolute() / "variables") as weights:
+    with versions.loadable(path.absolute() / "variables") as weights:
         prefix = {saver.filename_tensor_name: str(weights / "variables")}
         session.run(saver.restore_op_name, prefix, options)
     if _INIT_SIGNATURE in meta_graph.signature_def:  # It fills lookup tables.
@@ -125,15 +123,3 @@ def _restore(
         initializer = meta_graph.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE]
         session.run(graph.as_graph_element(initializer.name), assets, options)
     return session
-
-
-@contextlib.contextmanager
-def _plain_path(directory: pathlib.Path) -> Iterator[pathlib.Path]:
-    """The restore op reads its path as a glob pattern, so it would miss `run[1]`."""
-    if not versions.reads_as_pattern(directory):
-        yield directory
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        link = pathlib.Path(scratch, "variables")
-        link.symlink_to(directory, target_is_directory=True)
-        yield link

@@ -12,9 +12,10 @@ import os
 import pathlib
 import re
 import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfpolicies._system import checks, files
@@ -36,6 +37,20 @@ _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
 def reads_as_pattern(path: PathLike) -> bool:
     """Whether TensorFlow, which takes the weights' path for a glob pattern, would miss them."""
     return bool(re.search(r"[\[\\]", pathlib.Path(path).as_posix()))
+
+
+@contextlib.contextmanager
+def loadable(directory: pathlib.Path) -> Iterator[pathlib.Path]:
+    """The absolute directory or, if it `reads_as_pattern`, a temporary link to it."""
+    if not reads_as_pattern(directory):
+        yield directory
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        if reads_as_pattern(scratch):
+            raise ValueError(f"TensorFlow cannot load from {directory}: remove its [ or \\.")
+        link = pathlib.Path(scratch, "model")
+        link.symlink_to(directory, target_is_directory=True)
+        yield link
 
 
 def warn_if_pattern(base: pathlib.Path) -> None:

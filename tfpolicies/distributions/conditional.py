@@ -1,5 +1,0 @@
-"""The former home of `Conditional`."""
-
-from tfpolicies.distributions.dependent import Conditional
-
-__all__ = ["Conditional"]
