@@ -130,8 +130,10 @@ class NamedStep:
             for part in (interface.action, interface.state, interface.info)
             if not inputs.keys().isdisjoint(part.rows)
         }
-        options = {name: inputs.get(name) for name in ("first", "seed")}
-        call = caller.read(interface.observation.gather(inputs, fill), **nests, **options)
+        observations = interface.observation.gather(inputs, fill)
+        call = caller.read(
+            observations, first=inputs.get("first"), seed=inputs.get("seed"), **nests
+        )
         return caller.unpack(call, mend=interface.marks_bad_rows)
 
     def _noise(self, given: Unpacked, inputs: Mapping[str, Any], draws: bool) -> tf.Tensor | None:
@@ -140,7 +142,8 @@ class NamedStep:
         return given.noise(self.policy.noise_size) if draws else None
 
     def _step(self, given: Unpacked, noise: tf.Tensor | None) -> Tensors:
-        step, outputs = given.step(self.policy.pure_step, noise), {}
+        step = given.step(self.policy.pure_step, noise)
+        outputs: Tensors = {}
         for part in (self.interface.action, self.interface.state, self.interface.info):
             outputs |= self._named(part, getattr(step, part.name))
         return {**outputs, "log_prob": _as_log_prob(step.log_prob)}

@@ -82,6 +82,22 @@ class ExportTest(parameterized.TestCase):
             tfpolicies.export(policy, self.base)
         self.assertEmpty(os.listdir(self.base))
 
+    def test_a_layer_that_changes_its_weights_as_it_acts_is_refused(self):
+        class Counts(keras.Layer):
+            def build(self, shape):
+                self.calls = self.add_weight((), "zeros", trainable=False)
+
+            def call(self, x):
+                self.calls.assign_add(1.0)
+                return x + self.calls
+
+        policy = tfpolicies.ActorPolicy(_BOX, _BOX, Counts())
+        policy.head.dense.kernel.assign(0.1 * np.ones((2, 4)))
+        for write in (tfpolicies.export, tfpolicies.export_litert, tfpolicies.export_onnx):
+            self.assertRaisesRegex(
+                ValueError, "differs from", write, policy, self.base / write.__name__
+            )
+
     def test_an_unbatched_discrete_action_is_a_scalar(self):
         policy = tfpolicies.ActorPolicy(spaces.Discrete(16), spaces.Discrete(4), networks.MLP((4,)))
         version = tfpolicies.export(policy, self.base)
