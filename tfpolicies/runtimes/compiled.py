@@ -70,7 +70,7 @@ class CompiledPolicy:
         self._checked: dict[Hashable, Runner] = {}
 
         self._variables = tf_variables(step_weights(policy))
-        self._reader = graphs.trace(self._weights_in_graph, [])
+        self._reader = graphs.Graph(self._weights_in_graph, [])
         self._weights = self._read_weights()
         self._unfed: set[int] = set()
         self.uses_litert = True
@@ -149,7 +149,7 @@ class CompiledPolicy:
         return [_swap(tf.convert_to_tensor(each)) for each in self._variables]
 
     def _read_weights(self) -> list[np.ndarray]:
-        return [each.numpy() for each in graphs.run(self._reader, []) or ()]
+        return [each.numpy() for each in self._reader([])]
 
     def _runner(self, call: Call, greedy: bool) -> Runner:
         key = (greedy, call.batch_shape, *call.leaves)
@@ -312,7 +312,7 @@ class _GraphRunner:
 
     def __init__(self, step: FlatStep, leaves: Leaves, noise: np.ndarray, weights: Leaves) -> None:
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*leaves, noise, *weights)]
-        self._graph = graphs.trace(lambda *inputs: step(inputs), specs)
+        self._graph = graphs.Graph(lambda *inputs: step(inputs), specs)
         self._noise, self._weights = noise, weights
 
     def feed(self, weights: Leaves) -> None:
@@ -320,8 +320,7 @@ class _GraphRunner:
 
     def __call__(self, leaves: list[Any], random: np.random.Generator) -> Leaves:
         random.standard_normal(dtype=np.float32, out=self._noise)
-        outputs = graphs.run(self._graph, [*leaves, self._noise, *self._weights])
-        return [each.numpy() for each in outputs]
+        return [each.numpy() for each in self._graph([*leaves, self._noise, *self._weights])]
 
 
 def _swap(weight: tf.Tensor) -> tf.Tensor:

@@ -14,7 +14,7 @@ from tfpolicies._core.graphs import Concrete
 from tfpolicies._system import compat
 from tfpolicies.runtimes.interface import Arrays, Runtime
 from tfpolicies.runtimes.litert import converter_logs
-from tfpolicies.runtimes.signatures import step_weights, without_name_warnings  # noqa: F401
+from tfpolicies.runtimes.signatures import without_name_warnings
 
 Interpreter: TypeAlias = Any  # LiteRT's class, which is imported only when it is needed.
 
