@@ -22,6 +22,7 @@ from tfpolicies._core.models import Model
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs, Reader
+from tfpolicies.interop.tf_agents.checkpoints import StrictRestore
 from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
 from tfpolicies.policies.policy import Policy
@@ -100,7 +101,7 @@ def check_agent(agent: TFAgent) -> None:
         agent_checks.check_critic(agent, critics[0].critic, critics[0].has_losses)
 
 
-class SharedWeights(Network):
+class SharedWeights(StrictRestore, Network):
     """A `Network` whose weights and losses are those of a Keras 3 model.
 
     Args:

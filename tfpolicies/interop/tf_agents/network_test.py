@@ -9,9 +9,12 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from scipy import stats
 from tf_agents import agents
+from tf_agents.agents.ddpg.actor_network import ActorNetwork
 from tf_agents.agents.ppo import ppo_utils
 from tf_agents.agents.random.random_agent import RandomAgent
-from tf_agents.networks import Network
+from tf_agents.agents.sac.tanh_normal_projection_network import TanhNormalProjectionNetwork
+from tf_agents.networks import Network, categorical_projection_network
+from tf_agents.networks.actor_distribution_network import ActorDistributionNetwork
 from tf_agents.policies import PolicySaver
 from tf_agents.specs import BoundedTensorSpec, tensor_spec
 from tf_agents.trajectories import StepType, TimeStep, Trajectory, time_step
@@ -19,8 +22,10 @@ from tf_agents.utils import common, nest_utils
 
 import tfpolicies
 from tfpolicies import heads, networks
+from tfpolicies.heads.log_scale import LogScaleGaussian
 from tfpolicies.interop import tf_agents
 from tfpolicies.interop.tf_agents import agent_checks
+from tfpolicies.values import StateValue
 from tools import suite
 
 BOX, ARM = spaces.Box(-1, 1, (3,)), spaces.Box(-2, 2, (2,))
@@ -56,8 +61,17 @@ class Critic(Network):
         return self._dense(tf.concat(parts, -1))[..., 0], self.get_initial_state(1)
 
 
-def make(kind, policy, **options):
-    network = tf_agents.as_actor_network(policy)
+def theirs(action, kind=ActorDistributionNetwork, **options):
+    specs = map(tf_agents.as_tensor_spec, (BOX, action))
+    network = kind(*specs, fc_layer_params=(8, 4), **options)
+    network.create_variables()
+    random = np.random.default_rng(0)
+    network.set_weights([random.normal(0, 0.4, each.shape) for each in network.weights])
+    return network
+
+
+def make(kind, policy, network=None, **options):
+    network = network or tf_agents.as_actor_network(policy)
     observed = tf_agents.as_tensor_spec(policy.observation_spec)
     action = options.pop("action_spec", tf_agents.as_tensor_spec(policy.action_spec))
     specs = time_step.time_step_spec(observed), action
@@ -314,8 +328,47 @@ class NetworkTest(parameterized.TestCase):
         common.Checkpointer(directory, agent=make(agents.PPOClipAgent, policy)).save(1)
         for variable in policy.trainable_variables:
             variable.assign(variable + 1)
-        common.Checkpointer(directory, agent=make(agents.PPOClipAgent, policy))
+        checkpointer = common.Checkpointer(directory, agent=make(agents.PPOClipAgent, policy))
+        checkpointer.initialize_or_restore().assert_existing_objects_matched()
         np.testing.assert_equal(snapshot(policy), before)
+
+    def test_a_checkpoint_of_another_network_is_refused(self):
+        policy = actor()
+        old = make(agents.SacAgent, policy, theirs(ARM))
+        for before, after in (
+            (old, make(agents.SacAgent, policy)),
+            (old.policy, tf_agents.as_tf_policy(policy)),
+            (Critic(old.time_step_spec.observation), tf_agents.as_critic_network(StateValue(BOX))),
+        ):
+            if isinstance(before, Network):
+                before.create_variables()
+            directory = self.create_tempdir().full_path
+            common.Checkpointer(directory, saved=before).save(1)
+            with self.assertRaisesRegex(ValueError, "another network's weights"):
+                common.Checkpointer(directory, saved=after)
+
+    def test_weights_copied_by_the_manual_s_table_give_the_same_policy(self):
+        def copied(network, action, head):
+            policy = actor(head, BOX, action, networks.MLP((8, 4)), normalize=False)
+            policy.set_weights(network.get_weights())
+            return policy
+
+        x = tf.constant(np.random.default_rng(0).uniform(-1, 1, (50, 3)), tf.float32)
+        # Under a recent NumPy, TF-Agents fails to read the number of choices from an array of one.
+        with mock.patch.object(categorical_projection_network, "int", np.ndarray.item, create=True):
+            discrete = theirs(spaces.Discrete(3))
+        squashed = theirs(ARM, continuous_projection_net=TanhNormalProjectionNetwork)
+        for network, space, head in (
+            (squashed, ARM, LogScaleGaussian()),
+            (discrete, spaces.Discrete(3), heads.Categorical()),
+        ):
+            policy, (distribution, _) = copied(network, space, head), network(x, (), ())
+            action = policy.actions(x, temperature=0.3, seed=0)
+            expected = distribution.log_prob(action)
+            np.testing.assert_allclose(policy.log_probs(x, action), expected, atol=1e-4)
+        network = theirs(ARM, ActorNetwork)
+        action = copied(network, ARM, heads.Deterministic()).actions(x)
+        np.testing.assert_allclose(action, network(x)[0], atol=1e-5)
 
     @suite.long
     def test_an_agent_s_policies_are_saved(self):

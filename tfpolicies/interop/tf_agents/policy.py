@@ -15,6 +15,7 @@ from tfpolicies._core.layers import tf_variables
 from tfpolicies._math import seeds
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
+from tfpolicies.interop.tf_agents.checkpoints import StrictRestore
 from tfpolicies.interop.tf_agents.distribution import LeafDistribution, as_seed
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
 from tfpolicies.policies.policy import Policy
@@ -57,7 +58,7 @@ class _Info(dict[str, Any]):
     """`tf.Module` would wrap a plain dict, which hides it from `get_log_probability`."""
 
 
-class _Policy(TFPolicy):
+class _Policy(StrictRestore, TFPolicy):
     def __init__(
         self,
         bridge: Bridge,
