@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
+import statistics
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,13 +18,13 @@ from tfpolicies.replay import logs as reading
 from tfpolicies.replay.logs import Logs, Source
 from tfpolicies.specs import Array, Nest, Spec
 
-_logger = logging.getLogger("tfpolicies")
 _RESAMPLES = 1000
 _FEWEST_EFFECTIVE = 30
 # The mean ratio may be this far from 1, and this many standard errors further.
 _SLACK, _STANDARD_ERRORS = 0.01, 4
 _RECORD, _SMOOTHED = "unsquashed", "smoothed_noise"
 _ROUNDING = 1e-4
+_ADVICE = "Explore more when logging, or judge a policy that is nearer to the logging one."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,7 @@ class Estimate:
         high: The upper end.
         effective_size: How many of the policy's own episodes the logs are worth.
         episodes: How many the logs have.
-        warnings: What was left out of the logs, and whether too few carry the estimate. Each has
-            also been logged.
+        warnings: Notes on episodes that lack their start or their end. They cause no bias.
     """
 
     value: float
@@ -79,12 +78,13 @@ def estimate(
             the interval.
         self_normalized: Whether to divide the weights by their mean. That keeps the estimate among
             the rewards seen and lowers its variance, for a bias that fades as the logs grow.
-        confidence: That of the interval, a percentile bootstrap over episodes.
+        confidence: That of the interval, from a bootstrap over episodes.
         seed: Seeds the bootstrap, and the actions that an `ActionValue` is asked about.
 
     Raises:
         ValueError: A row's log-prob is missing, not finite or impossible; the error names it. Or
-            the logs are not of the actions that the policy takes, or do not mark their episodes.
+            the logs are not of the actions that the policy takes, or do not mark their episodes,
+            or do not show how the long ones end, or are worth fewer than 30 episodes.
     """
     require_policy(policy, "policy")
     if not 0 <= gamma <= 1:
@@ -96,31 +96,42 @@ def estimate(
         scoring.require_critic(critic, policy)
     random = np.random.default_rng(checks.integer(seed, "seed", least=0))
     given = _read(policy, logs, expects_episodes=policy.has_memory or gamma < 1)
-    if not given.is_whole.any():
-        raise ValueError("logs: no episode has both its start and its end, so none has a return.")
-    whole = given.only(given.is_whole)
+    _require_ends(given, gamma)
+    used = given.only(given.has_start)
 
-    log_probs, q, v = scoring.score(policy, critic, whole, random)
-    whole.require(log_probs < np.inf, "the policy's own log-prob is not a number")
-    whole.require(np.isfinite(q + v), "the critic's values are not finite")
-    is_clipped = clipping.clipped_rows(policy, whole)
-    is_unsure = is_clipped & ("info" not in whole.rows)
-    log_ratios = np.where(is_clipped, -np.inf, log_probs - whole.rows["log_prob"])
-    estimator = Estimator(whole, log_ratios, whole.rows["reward"] - q, v, gamma, self_normalized)
-    _require_overlap(log_ratios, estimator.effective_size, is_unsure)
-    count = len(whole.lengths)
+    log_probs, q, v = scoring.score(policy, critic, used, random)
+    used.require(log_probs < np.inf, "the policy's own log-prob is not a number")
+    used.require(np.isfinite(q + v), "the critic's values are not finite")
+    is_clipped = clipping.clipped_rows(policy, used)
+    if "info" not in used.rows:
+        used.require(
+            ~is_clipped,
+            "its action is on a bound, where only the step's info can tell a saturated action "
+            "from a clipped one. Log the info",
+        )
+    log_ratios = np.where(is_clipped, -np.inf, log_probs - used.rows["log_prob"])
+    estimator = Estimator(used, log_ratios, used.rows["reward"] - q, v, gamma, self_normalized)
+    _require_overlap(log_ratios, "actions")
+    _require_enough(estimator)
+    _require_overlap(estimator.log_weights, "episodes")
+    count = len(used.lengths)
+    value = estimator(np.ones(count))
     resampled = [
         estimator(np.bincount(random.integers(count, size=count), minlength=count))
         for _ in range(_RESAMPLES)
     ]
-    low, high = np.quantile(
-        resampled, [(1 - confidence) / 2, (1 + confidence) / 2], method="nearest"
-    )
-    doubts = _doubts(given, estimator.effective_size, is_unsure)
-    for doubt in doubts:
-        _logger.warning(doubt)
-    value = estimator(np.ones(count))
-    return Estimate(value, float(low), float(high), estimator.effective_size, count, tuple(doubts))
+    low, high = _interval(value, resampled, confidence, estimator.degrees_of_freedom)
+    return Estimate(value, low, high, estimator.effective_size, count, _notes(given))
+
+
+def _interval(
+    value: float, resampled: list[float], confidence: float, degrees_of_freedom: float
+) -> list[float]:
+    """The resamples' percentiles, widened as Student's t is wider than a normal, to first order."""
+    tail = (1 - confidence) / 2
+    widening = 1 + (statistics.NormalDist().inv_cdf(tail) ** 2 + 1) / (4 * degrees_of_freedom)
+    ends = np.quantile(resampled, [tail, 1 - tail], method="nearest")
+    return [value + widening * (float(end) - value) for end in ends]
 
 
 def _require_propensities(policy: Policy) -> None:
@@ -145,6 +156,7 @@ def _read(policy: Policy, source: Source, expects_episodes: bool) -> Logs:
     # Another kind of head may have another kind of record, and then does without.
     if policy.info_spec and _shapes_fit(policy.info_spec, info):
         fields["info"] = policy.info_spec
+    reading.require_known_marks(source)
     logs = reading.read(source, fields)
     _require_same_draws(policy, set(info), logs)
     if expects_episodes and logs.lengths.max() == 1 and reading.field(source, "first") is None:
@@ -187,39 +199,53 @@ def _require_same_draws(policy: Policy, logged: set[str], logs: Logs) -> None:
         )
 
 
-def _require_overlap(log_ratios: Array, effective_size: float, is_unsure: Array) -> None:
-    """The ratios' mean is the chance that the policy takes an action that the logs could have."""
+def _require_ends(logs: Logs, gamma: float) -> None:
+    """Nothing says what comes after the longest finished episode, so little may lie beyond it."""
+    finished = logs.lengths[logs.has_start & logs.has_end]
+    if not len(finished):
+        raise ValueError("logs: no episode has both its start and its end, so none has a return.")
+    longest = finished.max()
+    beyond = logs.lengths[~logs.has_end & (logs.lengths >= longest)]
+    # One that is not much longer is within what the interval allows for.
+    if beyond.sum() * gamma**longest >= 2 * longest:
+        raise ValueError(
+            f"logs: no finished episode has more than {longest:,} steps, and unfinished ones got "
+            f"that far ({len(beyond):,}), so the logs cannot say what long episodes earn. Log "
+            "until they end, or mark a time limit as `truncated`."
+        )
+
+
+def _require_overlap(log_ratios: Array, what: str) -> None:
+    """The ratios' mean is the chance that the policy does what the logging one could have."""
     ratios = np.exp(np.minimum(log_ratios, 100.0))
     mean, allowed = ratios.mean(), _SLACK + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios))
-    advice = "Explore more when logging, or judge a policy that is nearer to the logging one."
-    if is_unsure.any():
-        advice = "If a squashed head drew the actions that lie on a bound, log the steps' info."
     if mean < 1 - allowed:
         raise ValueError(
-            f"logs: about {1 - mean:.0%} of the policy's actions are ones that the logging policy "
-            f"never or hardly ever took, so the logs cannot say what it would earn. {advice}"
+            f"logs: about {1 - mean:.0%} of the policy's {what} are ones that the logging policy "
+            f"never or hardly ever took, so the logs cannot say what it would earn. {_ADVICE}"
         )
     if mean > 1 + allowed:
         raise ValueError(
             f"logs: the ratios' mean is {mean:.3g}, and true propensities would give at most 1. So "
             "log_prob is not how the actions were drawn, as when greedy steps are mixed in."
         )
-    if not effective_size:
-        raise ValueError(f"logs: each episode has an action that the policy never takes. {advice}")
 
 
-def _doubts(logs: Logs, effective_size: float, is_unsure: Array) -> list[str]:
-    doubts = []
-    if effective_size < _FEWEST_EFFECTIVE:
-        doubts.append(
-            f"A few episodes carry the estimate: the {logs.is_whole.sum():,} are worth "
-            f"{effective_size:.1f}. The interval is likely too narrow. Log more, or explore more."
+def _require_enough(estimator: Estimator) -> None:
+    size = min(estimator.effective_size, estimator.expected_size)
+    if not estimator.effective_size:
+        raise ValueError(f"logs: each episode has an action that the policy never takes. {_ADVICE}")
+    if round(size) < _FEWEST_EFFECTIVE:
+        raise ValueError(
+            f"logs: their {len(estimator.log_weights):,} episodes are worth {size:.1f} of the "
+            f"policy's own, and an interval needs {_FEWEST_EFFECTIVE}. Log more episodes. {_ADVICE}"
         )
-    if partial := np.count_nonzero(~logs.is_whole):
-        doubts.append(f"Episodes that lack their start or their end were left out: {partial:,}.")
-    if is_unsure.any():
-        doubts.append(
-            f"Actions on a bound were taken as clipped, and got no weight: {is_unsure.sum():,}. "
-            "If a squashed head drew them, log the steps' info."
-        )
-    return doubts
+
+
+def _notes(logs: Logs) -> tuple[str, ...]:
+    is_cut = logs.has_start & ~logs.has_end & (logs.lengths < logs.lengths.max())
+    notes = {
+        "Episodes that lack their start were left out": ~logs.has_start,
+        "Unfinished episodes count for the steps that they have": is_cut,
+    }
+    return tuple(f"{note}: {which.sum():,}." for note, which in notes.items() if which.any())

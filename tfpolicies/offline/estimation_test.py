@@ -65,12 +65,26 @@ def _textbook(episodes, gamma, self_normalized):
     )
 
 
-def _estimator(episodes, gamma, self_normalized):
+def _estimator(episodes, gamma, self_normalized, unfinished=()):
     ratios, errors, state_values = np.array(sum(episodes, []), float).T
     lengths = np.array(list(map(len, episodes)))
-    logs = Logs({}, np.arange(len(ratios)), lengths, lengths > 0)
+    has_end = ~np.isin(np.arange(len(lengths)), unfinished)
+    logs = Logs({}, np.arange(len(ratios)), lengths, lengths > 0, has_end)
     with np.errstate(divide="ignore"):
         return Estimator(logs, np.log(ratios), errors, state_values, gamma, self_normalized)
+
+
+def _survival(streams, steps, seed=0):
+    """A uniform policy's logs. Each step pays 1 and may be the last, for a mean return of 10."""
+    random, count = np.random.default_rng(seed), streams * steps
+    rows = dict(
+        observation=np.zeros((count, 2)), action=random.integers(1, 4, count),
+        log_prob=np.full(count, -np.log(3)), reward=np.ones(count), done=random.random(count) < 0.1,
+    )  # fmt: skip
+    fields = dict(observation=_X, action=_CHOICE, log_prob=Spec(), reward=Spec())
+    pool = tfpolicies.ReplayPool(fields | {"done": Spec((), bool)}, count)
+    pool.add_samples(rows, streams=np.arange(count) % streams)
+    return pool
 
 
 _STEP = strategies.tuples(
@@ -96,6 +110,19 @@ class FormulaTest(absltest.TestCase):
         counts[-1] += 1
         resample = [each for each, n in zip(episodes, counts) for _ in range(int(n))]
         assert_allclose(estimator(counts), _textbook(resample, gamma, self_normalized), atol=1e-9)
+
+    def test_episodes_that_go_on_stand_in_for_an_unfinished_one(self):
+        short, long = [(2, 1, 3)], [(0.5, 2, 1), (3, -1, 2), (1, 4, 5)]
+        for self_normalized in (True, False):
+            estimator = _estimator([short, long[:1], long], 0.9, self_normalized, unfinished=[1])
+            assert_allclose(
+                estimator(np.ones(3)), _textbook([short, long, long], 0.9, self_normalized)
+            )
+
+    def test_the_expected_size_sees_the_heavy_tail_that_a_sample_lacks(self):
+        episodes = [[(1 + 0.2 * (-1) ** (i + t), 0, 0) for t in range(100)] for i in range(100)]
+        estimator = _estimator(episodes, 1, True)
+        assert_allclose([estimator.effective_size, estimator.expected_size], [100, 100 / 1.04**100])
 
     def test_weights_beyond_float64(self):
         for ratio in (1e-3, 1e3):
@@ -168,10 +195,10 @@ class EstimateTest(parameterized.TestCase):
         pool, envs = tfpolicies.ReplayPool(fields, 9000), [testing.MemoryEnv(2) for _ in range(7)]
         pool.add_rollout(learners.Collector(new, envs, seed=0).collect(1400))
         own = offline.estimate(new, pool, gamma=0.5)
-        self.assertAlmostEqual(own.effective_size, own.episodes, delta=0.01)
+        self.assertAlmostEqual(own.effective_size, own.episodes - 7, delta=0.01)
         # The 800 rows that are gone end with the first steps of 2 episodes, and
         # all 7 environments are in mid-episode.
-        self.assertIn("lack their start or their end were left out: 9.", own.warnings[0])
+        self.assertRegex(" ".join(own.warnings), "start were left out: 2. Unfinished .*: 7.")
 
         pool = tfpolicies.ReplayPool(fields, 9000)
         uniform = tfpolicies.UniformPolicy(*specs)
@@ -179,13 +206,36 @@ class EstimateTest(parameterized.TestCase):
         result = offline.estimate(new, pool, gamma=0.5, confidence=0.999)
         self.assertBetween(own.value, result.low, result.high)
 
-    @parameterized.parameters(True, False)
-    def test_a_clipped_action_counts_for_nothing_under_a_squashed_policy(self, has_info):
+    def test_a_clipped_action_counts_for_nothing_under_a_squashed_policy(self):
         noisy = ExploringPolicy(_shaken(_X, _FORCE, heads.Deterministic()), noise_scale=1)
         logs, new = _bandit(noisy, 5000, _pays), _shaken(_X, _FORCE, heads.Gaussian(init_scale=1.3))
-        result = offline.estimate(new, logs if has_info else logs | {"info": {}}, confidence=0.999)
+        result = offline.estimate(new, logs, confidence=0.999)
         self.assertBetween(self.true_value(new), result.low, result.high)
-        self.assertEqual(any("on a bound" in each for each in result.warnings), not has_info)
+        with self.assertRaisesRegex(ValueError, "on a bound.*Log the info"):
+            offline.estimate(new, logs | {"info": {}})
+
+    def test_unfinished_episodes_do_not_bias_the_estimate(self):
+        uniform = tfpolicies.UniformPolicy(_X, _CHOICE)
+        result = offline.estimate(uniform, _survival(200, 100))
+        self.assertBetween(10, result.low, result.high)  # The finished ones have a mean near 9.
+        with self.assertRaisesRegex(ValueError, "cannot say what long episodes earn"):
+            offline.estimate(uniform, _survival(200, 20))
+        discounted = offline.estimate(uniform, _survival(200, 20), gamma=0.5, confidence=0.999)
+        self.assertBetween(1 / (1 - 0.5 * 0.9), discounted.low, discounted.high)
+
+    def test_with_first_alone_the_last_episode_may_be_unfinished(self):
+        for length in (10, 27):
+            logs = _bandit(self.new, 2000, lambda x, _: np.ones(len(x)))
+            result = offline.estimate(self.new, logs | {"first": np.arange(2000) % length == 0})
+            assert_allclose([result.value, result.low, result.high], length, rtol=1e-5)
+
+    def test_a_rare_step_without_overlap_is_refused(self):
+        policy = tfpolicies.UniformPolicy(_X, _CHOICE)
+        first = np.arange(20_000) % 200 == 0  # Here the logging policy had one choice.
+        logs = _bandit(policy, 20_000, _pays) | {"first": first}
+        logs["log_prob"][first] = 0
+        with self.assertRaisesRegex(ValueError, "about 67% of the policy's episodes"):
+            offline.estimate(policy, logs)
 
     def test_greedy_rows_among_sampled_ones_are_refused(self):
         x = self.logs["observation"]
@@ -219,12 +269,10 @@ class EstimateTest(parameterized.TestCase):
         marked = offline.estimate(self.new, self.logs | {"first": np.ones(2000, bool)}, gamma=0.9)
         self.assertEqual(marked, offline.estimate(self.new, self.logs))
 
-    def test_it_warns_when_few_episodes_carry_the_estimate(self):
+    def test_logs_that_a_few_episodes_carry_are_refused(self):
         self.logs["log_prob"][5] = -12
-        with self.assertLogs("tfpolicies") as said:
-            (few,) = offline.estimate(self.new, self.logs).warnings
-        self.assertIn("A few episodes carry the estimate", few)
-        self.assertLen(said.output, 1)
+        with self.assertRaisesRegex(ValueError, "2,000 episodes are worth .*needs 30"):
+            offline.estimate(self.new, self.logs)
 
     @parameterized.parameters(
         ("log_prob", np.nan, "row 7 .*finite log_prob, got nan"),
@@ -244,6 +292,7 @@ class EstimateTest(parameterized.TestCase):
         cases = [
             (self.new, {"log_prob": None}, "'log_prob' is missing"),
             (self.new, {"info": {"latent": np.zeros(2000)}}, r"info has \['latent'\]"),
+            (self.new, {"is_last": np.ones(2000)}, "'is_last' may mark episodes"),
             (self.new, {"first": np.zeros(2000, bool)}, "no episode has both"),
             (_shaken(_X, _FORCE, heads.Deterministic()), {}, "noise_scale"),
             (tfpolicies.SmoothedPolicy(_shaken(_X, _FORCE)),

@@ -7,6 +7,9 @@ import numpy as np
 from tfpolicies.replay.logs import Logs
 from tfpolicies.specs import Array
 
+# Steps that are discounted below this hardly bear on the return.
+_LEAST_DISCOUNT = 1e-3
+
 
 class Estimator:
     """`sum_t gamma**t * (w[t] * (reward - Q) + w[t - 1] * V)`, averaged over episodes.
@@ -16,8 +19,11 @@ class Estimator:
     (Jiang and Li, 2016). Self-normalised, each step's weights are divided by their mean, to which
     an episode that has ended adds its last weight (Thomas and Brunskill, 2016).
 
+    An unfinished episode counts for the steps that it has. Leaving it out would favour short
+    episodes, so those that go on from there stand in for it (Kaplan and Meier, 1958).
+
     Args:
-        logs: The episodes.
+        logs: The episodes, each with its start.
         log_ratios: For each row, the new policy's log-prob less the logged one.
         errors: For each row, `reward - Q`.
         values: For each row, `V`.
@@ -25,7 +31,11 @@ class Estimator:
         self_normalized: See above.
 
     Attributes:
-        effective_size: `sum(w)**2 / sum(w**2)` for the weights of whole episodes.
+        log_weights: Each episode's `log(w)`, at its last step that the discount leaves a say.
+        effective_size: `sum(w)**2 / sum(w**2)` for those, over the episodes that get so far.
+        expected_size: The same as each step's ratios predict it. Long episodes' weights have a
+            heavy tail that most logs lack, and then `effective_size` is too hopeful.
+        degrees_of_freedom: How many episodes carry the variance: `sum(w**2)**2 / sum(w**4)`.
     """
 
     def __init__(
@@ -47,21 +57,46 @@ class Estimator:
         self._weights, self._shifts = _shifted(log_weights, self._times)
         self._finals, self._final_shifts = _shifted(finals, self._lengths)
 
+        # No episode can stand in for the longest, so those count as they are.
+        self._cut = np.flatnonzero(~logs.has_end & (logs.lengths < logs.lengths.max()))
+        self._finals[self._cut] = 0.0
+
+        discounts = gamma**self._times
+        self._errors = self._weights * discounts * errors
         # A row's weight is also the `w[t - 1]` of the next row in its episode.
-        following = np.where(np.roll(self._times, -1) > 0, np.roll(values, -1), 0.0)
-        self._terms = self._weights * gamma**self._times * (errors + gamma * following)
+        self._valued = np.flatnonzero((self._times[1:] > 0) & (values[1:] != 0))
+        self._next_values = (self._weights * discounts * gamma)[self._valued]
+        self._next_values *= values[self._valued + 1]
         self._first_values = values[logs.starts]
-        shares, _ = _shifted(finals, np.zeros(len(finals), int))
+
+        horizon = self._times[discounts >= _LEAST_DISCOUNT].max() + 1
+        lasts = np.minimum(logs.lengths, horizon) - 1
+        self.log_weights = log_weights[logs.starts + lasts]
+        counted = self.log_weights + np.log(self._stand_ins(np.ones(len(lasts))))[lasts]
+        is_early = ~logs.has_end & (logs.lengths < horizon)
+        counted[is_early] = -np.inf
+        shares, _ = _shifted(counted, np.zeros(len(counted), int))
         self.effective_size = float(shares.sum() ** 2 / max(np.square(shares).sum(), 1.0))
+        self.degrees_of_freedom = float(np.sum(shares**2) ** 2 / max(np.sum(shares**4), 1.0))
+        is_last = np.zeros(len(log_ratios), bool)
+        is_last[logs.starts + lasts] = ~is_early
+        square = _mean_square_weight(log_ratios, self._times, is_last, horizon)
+        self.expected_size = len(lasts) / max(square, 1.0)
 
     def __call__(self, counts: Array) -> float:
         """The estimate from logs that hold each episode this many times."""
-        per_row = counts[self._episodes]
-        sums = np.bincount(self._times, per_row * self._terms)
+        per_row, stand_ins = counts[self._episodes], self._stand_ins(counts)
+        sums = stand_ins * np.bincount(self._times, per_row * self._errors)
+        next_values = per_row[self._valued] * self._next_values
+        sums[:-1] += (
+            stand_ins[1:] * np.bincount(self._times[self._valued], next_values, len(sums))[:-1]
+        )
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             if self._self_normalized:
-                running = np.log(np.bincount(self._times, per_row * self._weights)) + self._shifts
-                ended = np.log(np.bincount(self._lengths, counts * self._finals))
+                running = stand_ins * np.bincount(self._times, per_row * self._weights)
+                running = np.log(running) + self._shifts
+                ended = np.bincount(self._lengths, counts * self._finals)
+                ended = np.log(np.append(1.0, stand_ins) * ended)
                 ended = np.logaddexp.accumulate(ended + self._final_shifts)[:-1]
                 log_totals = np.logaddexp(running, ended)
             else:
@@ -69,6 +104,24 @@ class Estimator:
             # A step at which no episode has any weight left adds nothing.
             steps = np.where(sums != 0, sums * np.exp(self._shifts - log_totals), 0.0)
             return float(np.average(self._first_values, weights=counts) + steps.sum())
+
+    def _stand_ins(self, counts: Array) -> Array:
+        """For each step, how many episodes one that has this step stands for."""
+        longest = len(self._shifts)
+        if not len(self._cut):
+            return np.ones(longest)
+        running = counts.sum() - np.cumsum(np.bincount(self._lengths, counts))[:-1]
+        cut = np.bincount(self._lengths[self._cut], counts[self._cut], longest)
+        return np.cumprod(1 + cut / np.maximum(running, 1))
+
+
+def _mean_square_weight(log_ratios: Array, times: Array, is_last: Array, horizon: int) -> float:
+    """The mean of `w**2`, were episodes put together from steps that are drawn independently."""
+    squares = np.exp(2 * np.minimum(log_ratios, 100.0)) / np.bincount(times)[times]
+    with np.errstate(divide="ignore", over="ignore"):
+        going_on, ending = (np.log(np.bincount(times, squares * x)) for x in (~is_last, is_last))
+        reaching = np.append(0.0, np.cumsum(going_on)[:-1])
+        return float(np.exp(reaching + ending)[:horizon].sum())
 
 
 def _shifted(logs: Array, groups: Array) -> tuple[Array, Array]:

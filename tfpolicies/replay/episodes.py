@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -78,12 +78,21 @@ def count_steps(ring: Ring, slots: Array, move: Callable[[Array], Array]) -> Arr
     return distance[slots]
 
 
-def by_episode(ring: Ring) -> tuple[Array, Array]:
-    """The rows, counted from the oldest, in the order of their episodes; and those' lengths."""
-    origins = np.arange(ring.size) - np.maximum(ring.links(ring.newest_slots(ring.size)), 0)
+def by_episode(ring: Ring, tails: Mapping[int, int]) -> tuple[Array, Array, Array, Array]:
+    """The rows, counted from the oldest, in the order of their episodes.
+
+    Then, for each episode: its length, whether its start is stored, and whether it has ended.
+    `tails` has the serial of the newest row in each stream's open episode.
+    """
+    slots = ring.newest_slots(ring.size)
+    origins = np.arange(ring.size) - np.maximum(ring.links(slots), 0)
     while not np.array_equal(further := origins[origins], origins):  # Doubles the way each time.
         origins = further
-    return np.argsort(origins, kind="stable"), np.unique(origins, return_counts=True)[1]
+    order = np.argsort(origins, kind="stable")
+    firsts, lengths = np.unique(origins, return_counts=True)
+    last_serials = ring.written - ring.size + order[np.cumsum(lengths) - 1]
+    is_open = np.isin(last_serials, list(tails.values()))
+    return order, lengths, ring.is_first(slots[firsts]), ~is_open
 
 
 class Episodes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -11,15 +12,20 @@ import numpy as np
 import tree
 
 from tfpolicies._core.layout import Layout, path_name
-from tfpolicies.replay.pool import END_FIELDS, ReplayPool
+from tfpolicies.replay.episodes import by_episode
+from tfpolicies.replay.pool import END_FIELDS, TIME_LIMIT_FIELDS, ReplayPool, contents_of
 from tfpolicies.specs import Array, Nest, Space
 
 # A pool, a mapping of arrays, a `tf.data.Dataset` of such mappings, or a `MinariDataset`.
 Source: TypeAlias = Any
 
-_TIME_LIMITS = ("truncated", "truncations", "timeouts")
-_MARKS = ("first", *END_FIELDS, *_TIME_LIMITS[1:], "terminations", "dones")
-_KNOWN = ("observation", "action", "log_prob", "reward", "info", "weight", *_MARKS)
+_MARKS = ("first", *END_FIELDS)
+_LIKE_A_MARK = re.compile(
+    r"done|termina|trunc|time_?(out|limit)|episode|traj|^eps?_|step_?type"
+    r"|^(is_?)?(first|last|start|end|reset)s?$",
+    re.IGNORECASE,
+)
+_KNOWN = ("observation", "action", "log_prob", "reward", "info", "weight")
 _INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`; TensorFlow is not imported here.
 _PADDED_ROWS = 8192
 _ROUNDING = 1e-4
@@ -33,13 +39,15 @@ class Logs:
         rows: The fields, by name.
         places: Each row's index in the source, for errors.
         lengths: Each episode's number of rows.
-        is_whole: Whether each episode has its start and its end, as far as the source says.
+        has_start: Whether each episode has its first step, as far as the source says.
+        has_end: The same for its last step.
     """
 
     rows: dict[str, Nest]
     places: Array
     lengths: Array
-    is_whole: Array
+    has_start: Array
+    has_end: Array
 
     @property
     def episodes(self) -> Array:
@@ -63,12 +71,13 @@ class Logs:
     def only(self, kept: Array) -> Logs:
         """The episodes that a flag for each keeps."""
         rows = np.repeat(kept, self.lengths)
-        return Logs(self.take(rows), self.places[rows], self.lengths[kept], self.is_whole[kept])
+        episodes = self.lengths[kept], self.has_start[kept], self.has_end[kept]
+        return Logs(self.take(rows), self.places[rows], *episodes)
 
     def cut(self, longest: int) -> Logs:
         """The same rows, with each episode cut into pieces that count as episodes."""
         lengths = _lengths(self.times % longest == 0)
-        return dataclasses.replace(self, lengths=lengths, is_whole=np.zeros(len(lengths), bool))
+        return Logs(self.rows, self.places, lengths, *np.zeros((2, len(lengths)), bool))
 
     def padded(self, episodes: Array, length: int) -> tuple[Array, Array]:
         """The episodes' rows `[B, length]`, with the last repeated; and which are no repeats."""
@@ -100,7 +109,7 @@ def columns(source: Source, observation: Nest) -> Mapping[str, Nest] | ReplayPoo
     if hasattr(source, "as_numpy_iterator"):
         return _from_dataset(source, observation)
     if hasattr(source, "iterate_episodes"):
-        return _from_minari(source)
+        return _from_minari(source, observation)
     raise TypeError(
         "logs: expected a ReplayPool, a mapping of arrays, a tf.data.Dataset or a Minari data set, "
         f"got {type(source).__name__}. TensorDict.stack joins a list of steps into one mapping."
@@ -109,8 +118,21 @@ def columns(source: Source, observation: Nest) -> Mapping[str, Nest] | ReplayPoo
 
 def field(source: Mapping[str, Nest] | ReplayPool, name: str) -> Nest:
     """A pool's specs, or a mapping's arrays, under this name; `None` if there are none."""
-    fields = source.fields if isinstance(source, ReplayPool) else source
-    return fields.get(name) if isinstance(fields, Mapping) else None
+    return _fields(source).get(name)
+
+
+def require_known_marks(source: Mapping[str, Nest] | ReplayPool) -> None:
+    """Refuses a column that may mark episodes, unless those that are read show every end."""
+    names = _fields(source).keys()
+    ends, limits = names & END_FIELDS, names & TIME_LIMIT_FIELDS
+    if names & {"first", "done", "dones"} or (limits and ends - limits):
+        return
+    for name in names:
+        if name not in _MARKS and _LIKE_A_MARK.search(str(name)):
+            raise ValueError(
+                f"logs: {name!r} may mark episodes, but is not read. Add `first`, which is true "
+                "for the first row of each episode, or leave that column out."
+            )
 
 
 def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -> Logs:
@@ -126,21 +148,15 @@ def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -
             raise ValueError(f"logs: {name!r} is missing; each row needs {needed}.")
     layout = Layout(dict(fields), "logs")
     if isinstance(source, ReplayPool):
-        places, lengths, is_whole = source.episode_indices()
+        contents = contents_of(source)
+        places, *stretches = by_episode(contents.ring, contents.tails)
         rows = source.batch_by_indices(places)
-        if not is_whole.any() and rows.keys().isdisjoint(END_FIELDS):  # It knows of no episodes.
-            lengths, is_whole = _episodes(rows, len(places))
-        elif "terminated" in rows and "truncated" in rows:
-            # A restart or a file's end also closes an episode, but sets neither flag.
-            ends = np.logical_or(rows["terminated"], rows["truncated"]).reshape(len(places), -1)
-            is_flagged = ends[np.cumsum(lengths) - 1].any(axis=1)
-            is_whole = is_whole & is_flagged if is_flagged.any() else is_whole
         leaves = _leaves(layout, rows)
     else:
-        leaves = _leaves(layout, source)
+        rows, leaves = source, _leaves(layout, source)
         places = np.arange(len(leaves[0]))
-        lengths, is_whole = _episodes(source, len(places))
-    logs = Logs(layout.unflatten(leaves), places, lengths, is_whole)
+        stretches = [np.array([len(places)]), np.array([True]), np.array([False])]
+    logs = Logs(layout.unflatten(leaves), places, *_episodes(_flags(rows, len(places)), *stretches))
     for leaf, spec, path in zip(leaves, layout.specs, layout.paths, strict=True):
         name, axes = path_name(path), tuple(range(1, leaf.ndim))
         if spec.is_continuous:
@@ -151,6 +167,20 @@ def read(source: Mapping[str, Nest] | ReplayPool, fields: Mapping[str, Space]) -
             inside = (spec.low <= leaf + slack) & (leaf - slack <= spec.high)
             logs.require(inside.all(axes), f"expected {name} within {spec}", leaf)
     return logs
+
+
+def _fields(source: Mapping[str, Nest] | ReplayPool) -> Mapping[str, Nest]:
+    fields = source.fields if isinstance(source, ReplayPool) else source
+    return fields if isinstance(fields, Mapping) else {}
+
+
+def _observed(logged: Nest, specs: Nest) -> Nest:
+    """A logged observation without the entries that the specs lack."""
+    if isinstance(specs, dict) and isinstance(logged, Mapping) and all(x in logged for x in specs):
+        return {key: _observed(logged[key], part) for key, part in specs.items()}
+    if isinstance(specs, tuple) and isinstance(logged, (tuple, list)) and len(logged) == len(specs):
+        return tuple(map(_observed, logged, specs))
+    return logged
 
 
 def _from_dataset(dataset: Any, observation: Nest) -> dict[str, Nest]:
@@ -166,19 +196,27 @@ def _from_dataset(dataset: Any, observation: Nest) -> dict[str, Nest]:
             "logs: expected a data set of one or more dicts with an 'observation' and an 'action', "
             f"got {len(parts)} of {dataset.element_spec}."
         )
-    parts = [{name: part[name] for name in part if name in _KNOWN} for part in parts]
+    names = [name for name in parts[0] if name in _KNOWN or _LIKE_A_MARK.search(name)]
+    parts = [
+        {name: part[name] for name in names}
+        | {"observation": _observed(part["observation"], observation)}
+        for part in parts
+    ]
     leaf, spec = tree.flatten(parts[0]["observation"])[0], tree.flatten(observation)[0]
     return _joined(parts, np.stack if np.ndim(leaf) == len(spec.shape) else np.concatenate)
 
 
-def _from_minari(dataset: Any) -> dict[str, Nest]:
+def _from_minari(dataset: Any, observation: Nest) -> dict[str, Nest]:
     """All the episodes of a `MinariDataset`, less each one's final observation."""
     parts = [
         {
-            "observation": tree.map_structure(lambda leaf: leaf[:-1], episode.observations),
+            "observation": tree.map_structure(
+                lambda leaf: leaf[:-1], _observed(episode.observations, observation)
+            ),
             "action": episode.actions,
             "reward": episode.rewards,
             "first": np.arange(len(episode.rewards)) == 0,
+            "done": np.arange(len(episode.rewards))[::-1] == 0,
         }
         for episode in dataset.iterate_episodes()
     ]
@@ -193,9 +231,9 @@ def _joined(parts: list[Any], join: Any) -> dict[str, Nest]:
 
 def _leaves(layout: Layout, rows: Mapping[str, Nest]) -> list[Array]:
     given = {name: rows[name] for name in layout.nest}
-    for column, name in zip(layout.flatten(given), layout.names, strict=True):
-        _require_no_gaps(column, name.removeprefix("logs/"))
-    leaves, batch_shape = layout.arrays(given)
+    given["observation"] = _observed(given["observation"], layout.nest["observation"])
+    stacked = map(_stacked, layout.flatten(given), layout.names)
+    leaves, batch_shape = layout.arrays(layout.unflatten(stacked))
     if len(batch_shape) != 1 or not batch_shape[0]:
         raise ValueError(
             f"logs: expected one or more rows along one axis, got the batch shape {batch_shape}. "
@@ -204,19 +242,28 @@ def _leaves(layout: Layout, rows: Mapping[str, Nest]) -> list[Array]:
     return leaves
 
 
-def _require_no_gaps(column: Any, name: str) -> None:
-    """Names the row of a `None` or a string in a list, as from JSON."""
-    if isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object):
-        for row, value in enumerate(column):
-            if value is None or isinstance(value, str):
-                raise ValueError(f"logs: row {row} fails: expected a finite {name}, got {value!r}.")
+def _stacked(column: Any, name: str) -> Any:
+    """Lists, as from JSON, and arrays of arrays, as from Parquet. Names the row of a gap."""
+    if not isinstance(column, list) and getattr(column, "dtype", None) != np.dtype(object):
+        return column
+    for row, value in enumerate(column):
+        if value is None or isinstance(value, str):
+            name = name.removeprefix("logs/")
+            raise ValueError(f"logs: row {row} fails: expected a finite {name}, got {value!r}.")
+    return _as_lists(column)
 
 
-def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
-    """The lengths and `is_whole`. With no flags at all, each row is an episode."""
+def _as_lists(value: Any) -> Any:
+    """NumPy stacks arrays that are in lists, but not those in an array of objects."""
+    holds_objects = getattr(value, "dtype", None) == np.dtype(object)
+    return list(map(_as_lists, value)) if holds_objects else value
+
+
+def _flags(rows: Mapping[str, Nest], count: int) -> dict[str, Array]:
+    """The columns that mark episodes."""
     flags = {}
-    for name in source.keys() & _MARKS:
-        column = np.asarray(source[name]).reshape(-1)
+    for name in rows.keys() & _MARKS:
+        column = np.asarray(_stacked(rows[name], name)).reshape(-1)
         if len(column) != count or column.dtype.kind not in "biuf":
             raise ValueError(
                 f"logs/{name}: expected {count} flags, got {len(column)} {column.dtype}."
@@ -224,19 +271,33 @@ def _episodes(source: Mapping[str, Nest], count: int) -> tuple[Array, Array]:
         if (is_blank := np.isnan(column)).any():
             raise ValueError(f"logs/{name}: row {is_blank.argmax()} is blank; expected 0 or 1.")
         flags[name] = column != 0
-    first = flags.pop("first", None)
-    if first is None and not flags:
-        return np.ones(count, int), np.ones(count, bool)
-    ends = np.any([np.zeros(count, bool), *flags.values()], axis=0)
-    starts = np.append(True, ends[:-1])
-    lengths = _lengths(starts if first is None else starts | first)
+    return flags
 
-    is_whole = ends[np.cumsum(lengths) - 1]
-    if flags.keys().isdisjoint(_TIME_LIMITS):  # Then only the next start shows a time limit.
-        is_whole[:-1] = True
-        is_whole[-1] |= not flags
-    is_whole[0] &= first is None or first[0]
-    return lengths, is_whole
+
+def _episodes(
+    flags: dict[str, Array], lengths: Array, has_start: Array, has_end: Array
+) -> tuple[Array, Array, Array]:
+    """Splits stretches of rows at their flags. Returns the episodes, described as those are.
+
+    A mapping is one stretch, and a pool has one for each episode that it knows of. If nothing
+    shows any episode, each row is one.
+    """
+    count, lasts = lengths.sum(), np.cumsum(lengths) - 1
+    if not flags and not has_end.any():
+        return np.ones(count, int), np.ones(count, bool), np.ones(count, bool)
+    ends = np.any([np.zeros(count, bool), *(flags[x] for x in flags if x != "first")], axis=0)
+    firsts, starts = lasts + 1 - lengths, np.roll(ends, 1)
+    starts[firsts] = False if "first" in flags else has_start
+    starts |= flags.get("first", False)
+    is_split = starts.copy()
+    is_split[firsts] = True
+
+    # Where time limits have flags, an episode with no flag was cut short, as by a restart.
+    if flags.keys().isdisjoint(TIME_LIMIT_FIELDS) or not ends.any():
+        closes = np.roll(starts, -1)
+        closes[lasts] = has_end
+        ends |= closes
+    return _lengths(is_split), starts[is_split], ends[np.roll(is_split, -1)]
 
 
 def _lengths(starts: Array) -> Array:

@@ -26,25 +26,39 @@ def _read(source):
     return logs.read(logs.columns(source, _FIELDS["observation"]), _FIELDS)
 
 
+def _episodes(source):
+    found = _read(source)
+    return [found.lengths, found.has_start & found.has_end]
+
+
 class LogsTest(parameterized.TestCase):
     @parameterized.parameters(
         ({}, [1] * 5, [1] * 5),
-        ({"first": [1, 0, 1, 0, 0]}, [2, 3], [1, 1]),
+        ({"first": [1, 0, 1, 0, 0]}, [2, 3], [1, 0]),
         ({"done": [[0], [1], [0], [0], [1]]}, [2, 3], [1, 1]),
         ({"dones": [0, 1, 0, 0, 1]}, [2, 3], [1, 1]),
         ({"terminals": [0, 1, 0, 0, 0], "timeouts": [0, 0, 0, 1, 0]}, [2, 2, 1], [1, 1, 0]),
-        ({"first": [0, 0, 1, 1, 0]}, [2, 1, 2], [0, 1, 1]),
+        ({"first": [0, 0, 1, 1, 0]}, [2, 1, 2], [0, 1, 0]),
         ({"terminated": [0, 1, 0, 0, 0], "truncated": [0, 0, 0, 1, 0]}, [2, 2, 1], [1, 1, 0]),
         ({"first": [1, 0, 1, 0, 0], "terminated": [0, 0, 0, 0, 1]}, [2, 3], [1, 1]),
     )
     def test_flags_mark_episodes(self, flags, lengths, is_whole):
-        found = _read(_ROWS | flags)
-        assert_equal([found.lengths, found.is_whole], [lengths, is_whole])
-        if len(flags) == 1:
-            ((name, column),) = flags.items()
-            pool = ReplayPool(_FIELDS | {name: Spec(np.shape(column)[1:], bool)}, 8)
-            pool.add_samples(_ROWS | flags)
-            assert_equal([_read(pool).lengths, _read(pool).is_whole], [lengths, is_whole])
+        assert_equal(_episodes(_ROWS | flags), [lengths, is_whole])
+        fields = {name: Spec(np.shape(column)[1:], bool) for name, column in flags.items()}
+        pool = ReplayPool(_FIELDS | fields, 8)
+        pool.add_samples(_ROWS | flags)
+        assert_equal(_episodes(pool), [lengths, is_whole])
+
+    def test_a_column_of_arrays_is_stacked(self):
+        column = np.empty(5, object)
+        column[:] = list(_ROWS["observation"]["x"])
+        rows = {"observation": {"x": column}, "action": _ROWS["action"].astype(object)}
+        assert_equal(_read(rows).rows, _ROWS)
+
+    def test_observed_entries_that_the_policy_lacks_are_skipped(self):
+        rows = _ROWS | {"observation": _ROWS["observation"] | {"a": ["text"] * 5}}
+        for source in (rows, tf.data.Dataset.from_tensor_slices(rows).batch(2)):
+            assert_equal(_read(source).rows, _ROWS)
 
     def test_a_blank_flag_is_no_end(self):
         with self.assertRaisesRegex(ValueError, "logs/done: row 2 is blank"):
@@ -55,7 +69,7 @@ class LogsTest(parameterized.TestCase):
         pool = ReplayPool(_FIELDS | dict.fromkeys(flags, Spec((), bool)), 8)
         pool.add_samples(_ROWS | flags)
         pool.end_episodes()
-        assert_equal([_read(pool).lengths, _read(pool).is_whole], [[2, 3], [True, False]])
+        assert_equal(_episodes(pool), [[2, 3], [True, False]])
 
     def test_data_sets_of_rows_or_of_batches(self):
         rows = tf.data.Dataset.from_tensor_slices(_ROWS | {"first": [True, False] * 2 + [True]})
@@ -106,7 +120,8 @@ class LogsTest(parameterized.TestCase):
         x = np.arange(12, dtype=np.float32).reshape(6, 2)
         episodes = [
             EpisodeBuffer(
-                observations={"x": x[start : stop + 1]}, actions=np.arange(start, stop),
+                observations={"x": x[start : stop + 1], "mission": ["go"] * (stop - start + 1)},
+                actions=np.arange(start, stop),
                 rewards=[1.0] * (stop - start), terminations=[False] * (stop - start),
                 truncations=[False] * (stop - start - 1) + [True], infos={},
             )
@@ -114,10 +129,10 @@ class LogsTest(parameterized.TestCase):
         ]  # fmt: skip
         minari.create_dataset_from_buffers(
             "tests/counting-v0", episodes, action_space=spaces.Discrete(5),
-            observation_space=spaces.Dict(x=spaces.Box(0, 20, (2,))),
+            observation_space=spaces.Dict(x=spaces.Box(0, 20, (2,)), mission=spaces.Text(9)),
         )  # fmt: skip
         found = _read(minari.load_dataset("tests/counting-v0"))
-        assert_equal([found.rows, found.lengths], [_ROWS, [2, 3]])
+        assert_equal([found.rows, found.lengths, found.has_end], [_ROWS, [2, 3], [True, True]])
 
     @parameterized.parameters(
         ([1, 2], "expected a ReplayPool"),

@@ -29,7 +29,8 @@ sys.modules.setdefault("tfpolicies.layout", sys.modules[Layout.__module__])
 Seed: TypeAlias = int | np.random.Generator | None
 _Pool = TypeVar("_Pool", bound="ReplayPool")
 
-END_FIELDS = ("terminated", "truncated", "terminals", "done")
+TIME_LIMIT_FIELDS = ("truncated", "truncations", "timeouts")
+END_FIELDS = ("terminated", "terminations", "terminals", "done", "dones", *TIME_LIMIT_FIELDS)
 _FLAG = Spec((), np.bool_)
 _STREAM = Spec((), np.int64)
 
@@ -136,7 +137,7 @@ class ReplayPool:
         Args:
             rows: `[n, ...]` for each field. `n` may exceed the capacity.
             episode_ends: bool `[n]`. Default: wherever a field named `terminated`, `truncated`,
-                `terminals` or `done` is set.
+                `done`, `terminals`, `timeouts`, `dones`, `terminations` or `truncations` is set.
             streams: int `[n]`, the environment that wrote each row. Default: all 0.
         """
         leaves = self._contents.checked(rows)
@@ -229,12 +230,8 @@ class ReplayPool:
             All indices for `batch_by_indices`, episode after episode; each episode's length; and
             whether its first step is still stored and no later step can join it.
         """
-        stored = self._ring.newest_slots(len(self))
-        order, lengths = episodes.by_episode(self._ring)
-        ends = np.cumsum(lengths)
-        serials = self._ring.written - len(self) + order[ends - 1]
-        has_ended = ~np.isin(serials, list(self._contents.tails.values()))
-        return order, lengths, has_ended & self._ring.is_first(stored[order[ends - lengths]])
+        order, lengths, has_start, has_end = episodes.by_episode(self._ring, self._contents.tails)
+        return order, lengths, has_start & has_end
 
     def random_sequence_batch(
         self,
