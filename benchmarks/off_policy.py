@@ -68,10 +68,10 @@ def train(task: Task, seed: str, folder: pathlib.Path) -> pathlib.Path:
 
 
 def score(task: Task, folder: pathlib.Path) -> float:
-    from tfpolicies.cli import recipe
+    from tfpolicies.cli.run_files import run_json
     from tfpolicies.cli.task import make_env
 
-    env = make_env(recipe.read_task(folder))
+    env = make_env(run_json.read_task(folder))
     policy = tfpolicies.CompiledPolicy(tfpolicies.load(folder / "policy.keras"))
     scores = np.zeros(_EPISODES)
     for episode in range(_EPISODES):

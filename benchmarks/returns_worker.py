@@ -23,9 +23,9 @@ Agent = tuple[Callable[[int], object], Callable[[], Callable[[Any], Any]]]
 def ours(task: str, seed: int, changes: list[str]) -> Agent:
     """What `tfpolicies train --env TASK --seed SEED --set CHANGE...` trains."""
     import tfpolicies
-    from tfpolicies.cli import recipe
+    from tfpolicies.cli.run_files import run_json
 
-    options = recipe.read_assignments(changes)
+    options = run_json.read_assignments(changes)
     learner = tfpolicies.learners.for_env(gymnasium.make(task), seed=seed, **options)
 
     def snapshot() -> Callable[[Any], Any]:

@@ -15,7 +15,8 @@ from absl.testing import absltest, parameterized
 import tfpolicies
 from tests import samples
 from tfpolicies import serving
-from tfpolicies.cli import planning, score_file
+from tfpolicies.cli import planning
+from tfpolicies.cli.run_files import score_json
 from tfpolicies.learners.checkpoint import load_policy
 from tfpolicies.runs.directory import Run
 from tools import suite
@@ -85,7 +86,7 @@ class FormatsTest(parameterized.TestCase):
         self.assert_recorded(samples.outputs(learner.learn(steps).policy), folder, name)
 
     def test_score(self):
-        score = score_file.read(Run(TESTDATA / SECOND))
+        score = score_json.read(Run(TESTDATA / SECOND))
         self.assertEqual([*dict(score).values()], [1, 8, 2, 1.5, 0.5, 3.5, 0.5])
 
     @parameterized.parameters("one_preprocessor.keras", "preprocessors.keras", "critic.pickle")

@@ -20,7 +20,8 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies._core.layout import Layout
-from tfpolicies.cli import planning, score_file
+from tfpolicies.cli import planning
+from tfpolicies.cli.run_files import score_json
 from tfpolicies.heads import log_scale
 from tfpolicies.runs.directory import Run
 
@@ -184,7 +185,7 @@ def write(folder: pathlib.Path) -> None:
             tfpolicies.export(trained.policy, folder / "export")
     with contextlib.ExitStack() as closing:
         planning.build({"env": "Pendulum-v1", "options": {}}, Run(folder), closing)[0].write(folder)
-    score_file.write(Run(folder), 8, {"return": [1, 2], "length": [3, 4], "is_success": [0, 1]})
+    score_json.write(Run(folder), 8, {"return": [1, 2], "length": [3, 4], "is_success": [0, 1]})
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
 
 

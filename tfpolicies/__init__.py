@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from tfpolicies.policies.actor import ActorPolicy
     from tfpolicies.policies.constant import ConstantPolicy
     from tfpolicies.policies.exploring import ExploringPolicy
+    from tfpolicies.policies.files.saving import load, save
     from tfpolicies.policies.latent import LatentPolicy
     from tfpolicies.policies.policy import Policy
     from tfpolicies.policies.q_policy import QPolicy
-    from tfpolicies.policies.saving import load, save
     from tfpolicies.policies.smoothed import SmoothedPolicy
     from tfpolicies.policies.uniform import UniformPolicy
     from tfpolicies.policies.wrapper import PolicyWrapper
@@ -102,8 +102,8 @@ _HOMES = {
     "export": "runtimes.saved_model.writing",
     "export_litert": "runtimes.litert.writing",
     "export_onnx": "runtimes.onnx_file",
-    "load": "policies.saving",
-    "save": "policies.saving",
+    "load": "policies.files.saving",
+    "save": "policies.files.saving",
 }
 __getattr__ = _lazy.loader(__name__, _HOMES)
 

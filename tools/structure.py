@@ -1,10 +1,12 @@
-"""Finds what Bazel would let pass: undeclared imports, private names, tests that never run.
+"""Finds what Bazel would let pass: bad imports, private names, full folders, tests never run.
 
 Python resolves imports at run time, where every test has the whole library, so the imports of
 each package are compared with its BUILD file by reading both.
 """
 
 import ast
+import collections
+import graphlib
 import os
 import pathlib
 import re
@@ -16,6 +18,7 @@ _BASE = "base"  # The target of the modules directly in the library's directory.
 _ENTRY_POINTS = ("__init__.py", "__main__.py")
 _COMPAT = ("_system", "compat.py")  # The one module that may use other projects' private names.
 _NAMED_TUPLE_METHODS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+MOST_MODULES = 16  # In one folder, with its `__init__.py`.
 _PRIVATE_MODULES = re.compile(r"(tensorflow(_probability)?|keras)\.(\w+\.)?(python|src)\b")
 
 
@@ -37,7 +40,8 @@ def layering_problems(root: pathlib.Path) -> list[str]:
             continue
         allowed = _reachable(package, deps)
         for line, name in _used_names(path, parts):
-            home = homes.get(name, name).partition(".")[0]
+            first = name.partition(".")[0]
+            home = homes.get(first, first).partition(".")[0]
             if (library / home).is_dir() and home not in allowed:
                 problems.append(
                     f"{path.relative_to(root).as_posix()}:{line} uses {_LIBRARY}.{home}, "
@@ -46,29 +50,52 @@ def layering_problems(root: pathlib.Path) -> list[str]:
     return problems
 
 
-def privacy_problems(root: pathlib.Path) -> list[str]:
-    """Each use of an underscore name that the using package does not itself define.
+def import_cycle(root: pathlib.Path) -> list[str]:
+    """Modules that import each other in a circle, if any do. Late imports and types' count too."""
+    modules = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in _modules(root)
+    }
+    imports: dict[str, set[str]] = {name: set() for name in modules}
+    for name, path in modules.items():
+        for _, used in _used_names(path, path.relative_to(root / _LIBRARY).parts):
+            candidates = f"{_LIBRARY}.{used}", f"{_LIBRARY}.{used}".rpartition(".")[0]
+            imports[name].update([each for each in candidates if each in modules][:1])
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        return list(error.args[1])
+    return []
 
-    That covers our other packages and other projects, and names read through `self` too.
+
+def full_folders(root: pathlib.Path) -> list[str]:
+    """Each folder of the library that has more than `MOST_MODULES` modules."""
+    counts = collections.Counter(path.parent.relative_to(root) for path in _modules(root))
+    return [
+        f"{folder.as_posix()} has {n} modules" for folder, n in counts.items() if n > MOST_MODULES
+    ]
+
+
+def privacy_problems(root: pathlib.Path) -> list[str]:
+    """Each use of an underscore name that the using module does not itself define.
+
+    That covers other projects too. A subclass may also use, through `self`, a name of its package.
     """
-    library, packages = root / _LIBRARY, {}
-    for path in sorted(library.rglob("*.py")):
-        parts = path.relative_to(library).parts
-        if not path.name.endswith("_test.py") and parts != _COMPAT:
-            packages.setdefault(parts[0] if len(parts) > 1 else _BASE, []).append(path)
+    library = root / _LIBRARY
+    trees = {path: _parse(path) for path in _modules(root) if path != library.joinpath(*_COMPAT)}
+    own = {path: set(defined_names(tree)) for path, tree in trees.items()}
+    in_package: dict[str, set[str]] = collections.defaultdict(set)
+    for path, names in own.items():
+        in_package[path.relative_to(library).parts[0]] |= names
     importable = {path.name for path in library.iterdir()} | _NAMED_TUPLE_METHODS
-    problems = []
-    for package, paths in packages.items():
-        trees = {path: _parse(path) for path in paths}
-        own = {name for tree in trees.values() for name in defined_names(tree)}
-        problems += [
-            f"{path.relative_to(root).as_posix()}:{line} uses {name}, which is private to "
-            f"something other than {package}"
-            for path, tree in trees.items()
-            for line, name in _private_uses(tree)
-            if name not in own | importable
-        ]
-    return problems
+    return [
+        f"{path.relative_to(root).as_posix()}:{line} uses {name}, which is private elsewhere"
+        for path, tree in trees.items()
+        for line, name, is_inherited in _private_uses(tree)
+        if name not in importable
+        and name
+        not in (in_package[path.relative_to(library).parts[0]] if is_inherited else own[path])
+    ]
 
 
 def defined_names(tree: ast.AST) -> Iterator[str]:
@@ -83,22 +110,25 @@ def defined_names(tree: ast.AST) -> Iterator[str]:
                 yield node.attr
 
 
-def _private_uses(tree: ast.AST) -> Iterator[tuple[int, str]]:
+def _private_uses(tree: ast.AST) -> Iterator[tuple[int, str, bool]]:
+    """The line and name of each, and whether an object reads it from itself."""
     for node in ast.walk(tree):
-        names = []
+        names, is_inherited = [], False
         if isinstance(node, ast.Attribute):
-            names = [node.attr]
+            names, is_inherited = [node.attr], ast.unparse(node.value) in ("self", "cls", "super()")
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             paths = [
                 f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
             ]
-            yield from ((node.lineno, path) for path in paths if _PRIVATE_MODULES.match(path))
+            yield from (
+                (node.lineno, path, False) for path in paths if _PRIVATE_MODULES.match(path)
+            )
             names = [part for path in paths for part in path.split(".")]
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
             names = [each.value for each in node.args[1:2] if isinstance(each, ast.Constant)]
         for name in names:
             if re.match(r"_[^_]|__internal__", name):
-                yield node.lineno, name
+                yield node.lineno, name, is_inherited
 
 
 def unrun_tests(root: pathlib.Path) -> list[str]:
@@ -121,6 +151,11 @@ def unrun_tests(root: pathlib.Path) -> list[str]:
         if not any(_calls(guard, "main") for guard in guards):
             problems.append(f"{name} has no main: it must end by calling absltest.main()")
     return problems
+
+
+def _modules(root: pathlib.Path) -> list[pathlib.Path]:
+    found = sorted((root / _LIBRARY).rglob("*.py"))
+    return [x for x in found if not x.name.endswith("_test.py") and "testdata" not in x.parts]
 
 
 def _python_files(root: pathlib.Path) -> Iterator[pathlib.Path]:
@@ -186,4 +221,4 @@ def _used_names(path: pathlib.Path, parts: tuple[str, ...]) -> Iterator[tuple[in
             continue
         for name in names:
             if name.startswith(f"{_LIBRARY}."):
-                yield node.lineno, name.split(".")[1]
+                yield node.lineno, name.partition(".")[2]

@@ -13,7 +13,13 @@ class CheckoutTest(absltest.TestCase):
     def test_packages_import_only_their_deps(self):
         self.assertEmpty(structure.layering_problems(_ROOT))
 
-    def test_no_package_uses_the_private_names_of_another(self):
+    def test_no_imports_form_a_cycle(self):
+        self.assertEmpty(structure.import_cycle(_ROOT))
+
+    def test_no_folder_is_too_full(self):
+        self.assertEmpty(structure.full_folders(_ROOT))
+
+    def test_no_module_uses_the_private_names_of_another(self):
         self.assertEmpty(structure.privacy_problems(_ROOT))
 
     def test_every_test_file_runs(self):
@@ -61,6 +67,34 @@ class ChecksTest(parameterized.TestCase):
         (root / "tfpolicies/low/a.py").write_text("_secret = 1\nstep._replace(x=other._secret)")
         (problem,) = structure.privacy_problems(root)
         self.assertIn("tfpolicies/top/a.py", problem)
+
+    @parameterized.parameters(("other._secret", 1), ("def f(self):\n    self._secret", 0))
+    def test_only_a_subclass_may_use_a_private_name_of_its_package(self, text, problems):
+        root = self.checkout("tfpolicies/low/b.py", text)
+        (root / "tfpolicies/low/a.py").write_text("class A:\n    _secret = 1")
+        self.assertLen(structure.privacy_problems(root), problems)
+
+    @parameterized.parameters(
+        "from tfpolicies.low import b",
+        "from .b import B",
+        "def f():\n    import tfpolicies.low.b",
+        "if TYPE_CHECKING:\n    from tfpolicies.low.b import B",
+    )
+    def test_a_cycle_is_found(self, text):
+        root = self.checkout("tfpolicies/low/a.py", text)
+        (root / "tfpolicies/low/b.py").write_text("B = 1")
+        self.assertEmpty(structure.import_cycle(root))
+        (root / "tfpolicies/low/b.py").write_text("from tfpolicies.low.a import A")
+        self.assertSameElements(
+            structure.import_cycle(root), ["tfpolicies.low.a", "tfpolicies.low.b"]
+        )
+
+    def test_a_full_folder_is_found(self):
+        root = self.checkout("tfpolicies/low/a_test.py", "")
+        for index in range(17):
+            self.assertEmpty(structure.full_folders(root))
+            (root / f"tfpolicies/low/m{index}.py").touch()
+        self.assertEqual(structure.full_folders(root), ["tfpolicies/low has 17 modules"])
 
     def test_relative_import_is_found(self):
         root = self.checkout("tfpolicies/low/a.py", "from .. import top")

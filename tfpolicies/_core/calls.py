@@ -3,28 +3,65 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import graphs, tensors, training, validity
-from tfpolicies._core.layout import Layout, Shape, compatible
-from tfpolicies._core.rows import Rows, valid_row
-from tfpolicies._core.tensors import Leaf, Size
-from tfpolicies._core.timeline import Timeline
-from tfpolicies._core.validity import RowChecks
+from tfpolicies._core.layout import (
+    Builder,
+    Layout,
+    Shape,
+    as_array,
+    builder,
+    compatible,
+    working_layout,
+)
+from tfpolicies._core.rows import (
+    Leaf,
+    RowChecks,
+    Rows,
+    Size,
+    Timeline,
+    check_values,
+    rebatch,
+    require,
+    reset_state,
+    select_rows,
+    shape_of,
+    valid_row,
+)
 from tfpolicies._math import seeds
-from tfpolicies._system import compat, migrations
+from tfpolicies._system import compat, forks, migrations
 from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Seed, Space, Spec, TensorLike
 from tfpolicies.step import Step
 
+Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
+no_autograph = tf.autograph.experimental.do_not_convert
 _T = TypeVar("_T")
 _FEW_ROWS = 64
 _POSITIVE = "{}: expected positive, finite numbers; for 0, pass deterministic=True."
+_FAILED_ASSERTION = re.compile(r"assertion failed: \[(.*)\]")
+
+
+class TrainingPass(NamedTuple):
+    """What `training_pass` tells the calls inside it.
+
+    Attributes:
+        is_training: The `training` argument for users' layers.
+        check: Given a model and `is_training`, raises if the pass would miss some of its layers.
+    """
+
+    is_training: bool
+    check: Callable[[keras.Layer, bool], None]
+
+
+current_pass: ContextVar[TrainingPass | None] = ContextVar("current_pass", default=None)
 
 
 class Call(NamedTuple):
@@ -54,7 +91,7 @@ class Call(NamedTuple):
     @property
     def batch_sizes(self) -> list[Size]:
         """The batch shape, with tensors for the sizes that are not yet known."""
-        return tensors.shape(self.leaves["observation"][0])[: len(self.batch_shape)]
+        return shape_of(self.leaves["observation"][0])[: len(self.batch_shape)]
 
     def batch_rank(self, name: str) -> int:
         """How many batch axes the argument has."""
@@ -89,13 +126,13 @@ class Unpacked(NamedTuple):
 
     def unflatten(self, nest: Nest) -> Nest:
         """Rows `[N, ...]` as `[*batch_shape, ...]`."""
-        return tensors.rebatch(nest, 1, self.batch_shape)
+        return rebatch(nest, 1, self.batch_shape)
 
     def mark_invalid(self, values: tf.Tensor) -> tf.Tensor:
         """Puts NaN in the invalid rows, for the runtimes that drop assertions."""
         if self.is_valid is None or not values.dtype.is_floating:
             return values
-        return tensors.select(self.is_valid, values, tf.constant(np.nan, values.dtype))
+        return select_rows(self.is_valid, values, tf.constant(np.nan, values.dtype))
 
     def noise(self, size: int) -> tf.Tensor | None:
         """Standard normal noise `[N, size]`: from the call's seeds, or else fresh."""
@@ -111,7 +148,7 @@ class Unpacked(NamedTuple):
         """A policy's step, greedy in the rows that ask for it and NaN in the invalid ones."""
         step = pure_step(self.rows, noise)
         if "deterministic" in self.arguments:
-            step = tensors.select(self.arguments["deterministic"], pure_step(self.rows, None), step)
+            step = select_rows(self.arguments["deterministic"], pure_step(self.rows, None), step)
         action, log_prob = tree.map_structure(self.mark_invalid, (step.action, step.log_prob))
         return step._replace(action=action, log_prob=log_prob)
 
@@ -135,7 +172,7 @@ class Caller:
         bounds_paths: Mapping[Path, Path] | None = None,
     ) -> None:
         self._model = model
-        self._graphs: dict[Hashable, graphs.Graph] = {}
+        self._graphs: dict[Hashable, Graph] = {}
         nests = {"observation": observation, "action": action, "state": state, "info": info}
         self.spaces = {name: Layout(nest, name) for name, nest in nests.items()}
         if not self.spaces["observation"].specs:
@@ -146,7 +183,7 @@ class Caller:
                 migrations.refuse_if_new(ValueError(message))
         actions = dict(zip(self.spaces["action"].paths, self.spaces["action"].specs, strict=True))
         self.bounded = {path: actions[leaf] for path, leaf in (bounds_paths or {}).items()}
-        self.working = {name: tensors.working_layout(each) for name, each in self.spaces.items()}
+        self.working = {name: working_layout(each) for name, each in self.spaces.items()}
         for name in ("first", "valid", "deterministic"):
             self.working[name] = Layout(Spec((), bool), name)
         self.working["temperature"] = Layout(Spec(), "temperature")
@@ -162,7 +199,7 @@ class Caller:
             sequence: Whether the batch shape is `[B, T]` and the state's is `[B]`.
             **given: Any other argument in `working`.
         """
-        observed, batch_shape = tensors.read(self.working["observation"], observations)
+        observed, batch_shape = read_leaves(self.working["observation"], observations)
         if sequence and (len(batch_shape) != 2 or batch_shape[1] == 0):
             raise ValueError(f"observation: expected batch shape (B, T), T > 0, got {batch_shape}.")
         call = Call({"observation": observed}, batch_shape, sequence)
@@ -203,12 +240,12 @@ class Caller:
 
         That graph is traced once for each `key`, batch rank and set of arguments.
         """
-        if training.in_pass():  # A stored graph would add no losses.
-            training.require_reachable(self._model)
+        if running := current_pass.get():  # A stored graph would add no losses.
+            running.check(self._model, running.is_training)
         elif _should_trace():
             key = (key, len(call.batch_shape), *call.leaves)
             if key not in self._graphs:
-                self._graphs[key] = graphs.Graph(
+                self._graphs[key] = Graph(
                     lambda *flat: self._run_inline(function, call.with_flat(list(flat))),
                     call.signature(),
                 )
@@ -224,12 +261,10 @@ class Caller:
         shape, given, checks = call.batch_sizes, {}, RowChecks()
         for name, leaves in call.leaves.items():
             rank = call.batch_rank(name)
-            flat = tensors.rebatch(leaves, rank, [math.prod(shape[:rank])])
+            flat = rebatch(leaves, rank, [math.prod(shape[:rank])])
             given[name] = self.working[name].unflatten(flat)
         timeline = self._timeline(given, shape) if call.sequence else None
-        observation = validity.check_values(
-            self.spaces["observation"], given["observation"], checks, mend
-        )
+        observation = check_values(self.spaces["observation"], given["observation"], checks, mend)
         if "state" in given:
             state = self._checked_state(given, timeline, checks, mend)
         else:
@@ -257,7 +292,7 @@ class Caller:
             return Timeline(first, None)
         for name in given.keys() & {"observation", "action"}:
             row = valid_row(self.spaces[name], self.bounded if name == "observation" else None)
-            given[name] = tensors.select(valid, given[name], row)
+            given[name] = select_rows(valid, given[name], row)
         return Timeline(first, tf.reshape(valid, shape))
 
     def _checked_state(
@@ -266,18 +301,18 @@ class Caller:
         # Only floats are checked: the initial zeros need not lie within a category's range.
         floats, state = self.working["state"], given["state"]
         if timeline is None:
-            state = tensors.reset(given["first"], state) if "first" in given else state
-            return validity.check_values(floats, state, checks, mend)
+            state = reset_state(given["first"], state) if "first" in given else state
+            return check_values(floats, state, checks, mend)
         starts = RowChecks()
-        validity.check_values(floats, tensors.reset(timeline.first[:, 0], state), starts)
-        steps = tensors.shape(timeline.first)
+        check_values(floats, reset_state(timeline.first[:, 0], state), starts)
+        steps = shape_of(timeline.first)
         for messages, passes in starts.conditions:  # Each holds for all of its sequence.
             each_step = tf.broadcast_to(passes[:, None], [*steps, *passes.shape[1:]])
             checks.add(tf.reshape(each_step, [-1, *passes.shape[1:]]), *messages)
         return state
 
     def _read_batched(self, name: str, value: Nest, wanted: Shape) -> list[Leaf]:
-        leaves, found = tensors.read(self.working[name], value)
+        leaves, found = read_leaves(self.working[name], value)
         if leaves and not compatible(found, wanted):
             raise ValueError(
                 f"{name}: expected batch shape {wanted}, to match the observations, got {found}."
@@ -294,7 +329,7 @@ class Caller:
         for part, spec, label in zip(
             layout.flatten(value), layout.specs, layout.names, strict=True
         ):
-            leaf = tensors.read_leaf(part, spec, label)
+            leaf = read_leaf(part, spec, label)
             if len(leaf.shape) and not compatible(tuple(leaf.shape), call.batch_shape):
                 raise ValueError(
                     f"{label}: expected a scalar or shape {call.batch_shape}, got {leaf.shape}."
@@ -307,6 +342,101 @@ class Caller:
                 leaf = (np if in_numpy else tf).broadcast_to(leaf, call.batch_sizes)
             leaves.append(leaf)
         return leaves
+
+
+class Graph:
+    """A traced function, whose calls take arrays or tensors that are known to fit its inputs.
+
+    Args:
+        function: From tensors to tensors and distributions, in dicts, tuples and lists.
+        inputs: The specs of its arguments.
+        jit_compile: Whether XLA compiles it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Nest],
+        inputs: Sequence[tf.TensorSpec],
+        jit_compile: bool = False,
+    ) -> None:
+        def flat_function(*leaves: tf.Tensor) -> list[tf.Tensor]:
+            outputs: list[tf.Tensor] = []
+            self._build = builder(function(*leaves), lambda leaf: _take_apart(leaf, outputs))
+            return outputs
+
+        concrete = trace(flat_function, inputs, jit_compile)
+        self._call = compat.DirectCall(concrete)
+        has_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._can_inline = not has_gpu and not concrete.graph.as_graph_def().library.function
+
+    def __call__(self, leaves: Sequence[TensorLike], is_small: bool = False) -> Nest:
+        """Small work stays in this thread, since handing it to another would take longer."""
+        forks.use_tensorflow()
+        inputs = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in leaves]
+        try:
+            return self._build(iter(self._call(inputs, is_small and self._can_inline)))
+        except tf.errors.InvalidArgumentError as error:
+            raise _as_value_error(error) from None
+
+
+def trace(
+    function: Callable[..., Nest], inputs: Sequence[tf.TensorSpec], jit_compile: bool = False
+) -> Concrete:
+    """The graph of a function of tensors."""
+    forks.use_tensorflow()
+    traced = tf.function(function, autograph=False, jit_compile=jit_compile or None)
+    return traced.get_concrete_function(*inputs)
+
+
+def call_layer(layer: keras.Layer, *inputs: tf.Tensor | Sequence[tf.Tensor] | Mapping) -> Any:
+    """Calls a user's layer: in inference mode, unless this is a training pass that says so."""
+    running = current_pass.get()
+    # A private class's layers have names that TensorFlow allows only inside another scope.
+    with tf.name_scope("layer"):
+        return layer(*inputs, training=running is not None and running.is_training)
+
+
+def read_leaves(layout: Layout, value: Nest) -> tuple[list[Leaf], tuple[Any, ...]]:
+    """The checked leaves `[*batch, *spec.shape]`, and `batch`. Tensors keep their gradients."""
+    leaves = list(map(read_leaf, layout.flatten(value), layout.specs, layout.names))
+    return leaves, layout.batch_shape([tuple(leaf.shape) for leaf in leaves])
+
+
+def read_leaf(value: TensorLike, spec: Spec, name: str) -> Leaf:
+    """One array or tensor in the spec's dtype."""
+    if isinstance(value, np.ndarray) or not _holds_tensor(value):
+        return as_array(value, spec, name)
+    tensor = tf.convert_to_tensor(value)
+    if tensor.shape.rank is None:
+        raise ValueError(f"{name}: expected a tensor of known rank, ending in {spec.shape}.")
+    if tensor.dtype == spec.dtype:
+        return tensor
+    if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
+        raise TypeError(f"{name}: expected {spec.dtype} numbers, got {tensor.dtype.name}.")
+    if spec.is_continuous and tensor.dtype == tf.float64:
+        largest = float(np.finfo(spec.dtype).max)  # A huge finite number stays finite.
+        clipped = tf.clip_by_value(tensor, -largest, largest)
+        tensor = tf.where(tf.math.is_finite(tensor), clipped, tensor)
+    cast = tf.cast(tensor, spec.dtype)
+    if not spec.is_continuous:
+        unchanged = tf.equal(tf.cast(cast, tensor.dtype), tensor)
+        require(unchanged, f"{name}: expected values that {spec.dtype} can hold.")
+    return cast
+
+
+def to_space(spec: Spec, value: Leaf) -> Leaf:
+    """A working-dtype array or tensor in the spec's own dtype, still within bounds."""
+    if value.dtype == spec.dtype:
+        return value
+    is_tensor = tf.is_tensor(value)
+    if not spec.is_continuous:
+        return tf.cast(value, spec.dtype) if is_tensor else value.astype(spec.dtype)
+    # float16 can overflow, and a float64 bound may have no float32 inside it.
+    largest = np.finfo(spec.dtype).max
+    low, high = np.maximum(spec.low, -largest), np.minimum(spec.high, largest)
+    if is_tensor:
+        return tf.clip_by_value(tf.cast(value, spec.dtype), low, high)
+    return np.minimum(np.maximum(value, low), high).astype(spec.dtype, copy=False)
 
 
 def as_batch_shape(batch_size: BatchSize) -> list[Size]:
@@ -334,3 +464,34 @@ def _row_seeds(seed: Seed, call: Call) -> Leaf:
     if tf.executing_eagerly():
         return seeds.row_seeds(seed, call.batch_shape)
     return seeds.row_seed_tensor(seed, tf.cast(call.batch_sizes, tf.int32), call.batch_shape)
+
+
+def _holds_tensor(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_tensor, value))
+    return tf.is_tensor(value) or isinstance(value, keras.Variable)
+
+
+def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
+    """Appends the tensors in a value, and returns how to put others in their place."""
+
+    def collect(part: Any) -> Any:
+        outputs.append(tf.convert_to_tensor(part))
+        return part
+
+    if value is None or isinstance(value, tf.Operation):
+        return lambda _: None
+    if hasattr(value, "map_parameters"):  # A distribution.
+        value.map_parameters(lambda _, parameter: collect(parameter))
+        return lambda new: value.map_parameters(lambda *_: next(new))
+    if tf.nest.is_nested(value):  # Such as a `TensorDict`.
+        build = builder(tf.nest.flatten(value), lambda part: _take_apart(part, outputs))
+        return lambda new: tf.nest.pack_sequence_as(value, build(new))
+    collect(value)
+    return next
+
+
+def _as_value_error(error: tf.errors.InvalidArgumentError) -> Exception:
+    """The `ValueError` that a failed `require` in a graph stands for, else `error`."""
+    match = _FAILED_ASSERTION.search(error.message)
+    return ValueError(match[1]) if match else error

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import inspect
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import configs, training
-from tfpolicies._core.graphs import Cache
+from tfpolicies._core import configs
 from tfpolicies._system import compat, forks, migrations
 
 _LayerT = TypeVar("_LayerT", bound=keras.Layer)
 
 register = keras.saving.register_keras_serializable(package="tfpolicies")
+
+
+class Cache:
+    """A dict that Keras and `tf.Module` neither wrap, walk nor save."""
+
+    def __init__(self) -> None:
+        self._items: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """The item for `key`, made on first use."""
+        if key not in self._items:
+            self._items[key] = make()
+        return self._items[key]
 
 
 class NotedLayer(keras.Layer):
@@ -210,10 +222,3 @@ def require_layer(value: object, name: str) -> None:
             f"{name}: expected a Keras 3 layer or model (from `import keras`), "
             f"got {type(value).__module__}.{type(value).__name__}."
         )
-
-
-def call(layer: keras.Layer, *inputs: tf.Tensor | Sequence[tf.Tensor] | Mapping) -> Any:
-    """Calls a user's layer: in inference mode, unless this is a training pass that says so."""
-    # A private class's layers have names that TensorFlow allows only inside another scope.
-    with tf.name_scope("layer"):
-        return layer(*inputs, training=training.is_training())

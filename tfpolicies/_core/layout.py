@@ -93,6 +93,18 @@ class Layout:
         return shared or ()
 
 
+def working_dtype(spec: Spec) -> np.dtype[Any]:
+    """The dtype that graphs compute in: float32, bool, uint8, int32 or int64, as LiteRT needs."""
+    if spec.is_continuous:
+        return np.dtype(np.float32)
+    return spec.dtype if spec.dtype in (np.bool_, np.uint8, np.int32) else np.dtype(np.int64)
+
+
+def working_layout(layout: Layout) -> Layout:
+    """The same shapes in working dtypes, without bounds."""
+    return Layout(layout.map(lambda spec: Spec(spec.shape, working_dtype(spec))), layout.name)
+
+
 def compatible(first: Shape, second: Shape) -> bool:
     """Whether two shapes agree wherever both are known."""
     return first == second or (

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import attributes, foreign, layers
+from tfpolicies._core import attributes, layers, module_weights
 from tfpolicies._core.calls import Caller, as_batch_shape, require_eager_execution
 from tfpolicies._system import compat, forks, migrations
 from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Space
@@ -18,7 +18,7 @@ from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Space
 class Model(attributes.FixedOnceMade, layers.Layer):
     """A Keras layer whose inputs and state are described by specs."""
 
-    _foreign: Sequence[foreign.ForeignWeights] = ()
+    _foreign: Sequence[module_weights.ForeignWeights] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         require_eager_execution()
@@ -45,8 +45,8 @@ class Model(attributes.FixedOnceMade, layers.Layer):
 
     def list_weights(self) -> None:
         """Makes sure that every variable that the model holds is trained and saved."""
-        if unlisted := foreign.unlisted_variables(self):
-            self._foreign = [*self._foreign, foreign.ForeignWeights(unlisted)]
+        if unlisted := module_weights.unlisted_variables(self):
+            self._foreign = [*self._foreign, module_weights.ForeignWeights(unlisted)]
 
     @functools.cached_property
     def caller(self) -> Caller:
@@ -109,7 +109,7 @@ def _freezable(model: Model) -> list[keras.Layer | keras.Variable]:
     parts = [
         layer
         for layer in compat.all_layers(model)
-        if layer.weights and type(layer) is not foreign.ForeignWeights
+        if layer.weights and type(layer) is not module_weights.ForeignWeights
     ]
     return parts + [weight for layer in parts for weight in compat.own_trainable_weights(layer)]
 

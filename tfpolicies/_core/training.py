@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import foreign
+from tfpolicies._core import module_weights
+from tfpolicies._core.calls import TrainingPass, current_pass
 from tfpolicies._system import compat
 
-# None outside a training pass; inside one, the `training` argument for users' layers.
-_mode: contextvars.ContextVar[bool | None] = contextvars.ContextVar("mode", default=None)
 # What `fit`, `evaluate` and `predict` leave behind in a Keras model, and `call` never uses.
 _LEFT_BY_KERAS = ("train_function", "test_function", "predict_function")
 
@@ -42,28 +40,13 @@ def training_pass(*training: keras.Layer) -> Iterator[list[tf.Tensor]]:
 @contextlib.contextmanager
 def inference() -> Iterator[None]:
     """Suspends a training pass: layers run in inference mode, and their losses are dropped."""
-    with contextlib.nullcontext() if _mode.get() is None else _in_mode(False):
+    with contextlib.nullcontext() if not in_pass() else _in_mode(False):
         yield
 
 
 def in_pass() -> bool:
     """Whether the caller is inside `training_pass`."""
-    return _mode.get() is not None
-
-
-def is_training() -> bool:
-    """The `training` argument for a user's layer."""
-    return bool(_mode.get())
-
-
-def require_reachable(model: keras.Layer) -> None:
-    """Raises `ValueError` if the training pass that is running cannot reach all of the model."""
-    trainable = [layer for layer in compat.all_layers(model) if layer.trainable]
-    for layer in trainable:
-        if not isinstance(layer, keras.layers.Lambda):  # That has nothing to lose.
-            _require_untraced(layer)
-    for layer in filter(_has_training_mode, trainable if is_training() else ()):
-        _require_in_network(layer, model)
+    return current_pass.get() is not None
 
 
 def weight_penalty(variables: Sequence[keras.Variable | tf.Variable]) -> tf.Tensor | None:
@@ -81,7 +64,9 @@ def dry_run(model: keras.Layer) -> Iterator[list[keras.Variable]]:
     """A pass in training mode that changes nothing. Afterwards, the list has what it would have."""
     changed: list[keras.Variable] = []
     # Keras cannot hold back what a Keras 2 layer does to its own variables.
-    before = [(each, each.numpy()) for each in model.variables if foreign.is_foreign(each)]
+    before = [
+        (each, each.numpy()) for each in model.variables if module_weights.is_module_weight(each)
+    ]
     with _in_mode(True) as scope:
         yield changed
     changed += _changed(scope, [model])
@@ -93,12 +78,12 @@ def dry_run(model: keras.Layer) -> Iterator[list[keras.Variable]]:
 
 @contextlib.contextmanager
 def _in_mode(training: bool) -> Iterator[keras.StatelessScope]:
-    token = _mode.set(training)
+    token = current_pass.set(TrainingPass(training, _require_reachable))
     try:
         with keras.StatelessScope(collect_losses=True) as scope:
             yield scope
     finally:
-        _mode.reset(token)
+        current_pass.reset(token)
 
 
 def _require_at_hand(tensors: Sequence[tf.Tensor]) -> None:
@@ -113,6 +98,16 @@ def _require_at_hand(tensors: Sequence[tf.Tensor]) -> None:
 def _changed(scope: keras.StatelessScope, models: Sequence[keras.Layer]) -> list[keras.Variable]:
     variables = {id(each): each for model in models for each in model.variables}
     return [each for each in variables.values() if scope.get_current_value(each) is not None]
+
+
+def _require_reachable(model: keras.Layer, is_training: bool) -> None:
+    """Raises `ValueError` if the training pass that is running cannot reach all of the model."""
+    trainable = [layer for layer in compat.all_layers(model) if layer.trainable]
+    for layer in trainable:
+        if not isinstance(layer, keras.layers.Lambda):  # That has nothing to lose.
+            _require_untraced(layer)
+    for layer in filter(_has_training_mode, trainable if is_training else ()):
+        _require_in_network(layer, model)
 
 
 def _require_untraced(layer: keras.Layer) -> None:

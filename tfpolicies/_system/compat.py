@@ -26,14 +26,6 @@ class LiteRtMissing(ImportError):
     """LiteRT's interpreter or its converter is not installed."""
 
 
-def call_concrete(function: tf.types.experimental.ConcreteFunction, inputs: list[tf.Tensor]) -> Any:
-    """Calls a concrete function on tensors that are known to fit it, recording gradients.
-
-    The public call spends longer on checking the signature than a small policy takes to run.
-    """
-    return function._call_flat(inputs, function.captured_inputs)
-
-
 class DirectCall:
     """Runs a concrete function on eager tensors that are known to fit it, and gives a flat list.
 

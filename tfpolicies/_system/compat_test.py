@@ -32,13 +32,6 @@ class CompatTest(parameterized.TestCase):
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         notices.warn_once.cache_clear()
 
-    def test_a_graph_is_called_with_its_captures_and_records_gradients(self):
-        weight = tf.Variable(3.0)
-        graph = tf.function(lambda x: weight * x).get_concrete_function(tf.TensorSpec([]))
-        with tf.GradientTape() as tape:
-            result = compat.call_concrete(graph, [tf.constant(2.0)])
-        self.assertEqual((result, tape.gradient(result, weight)), (6, 2))
-
     @parameterized.parameters(False, True)
     def test_a_direct_call_reads_the_variables_and_records_gradients(self, inline):
         weight = tf.Variable(3.0)

@@ -40,7 +40,7 @@ def refuse_if_new(error: Exception) -> None:
         raise error
 
 
-def holds_foreign_variables(store: Mapping[str, Any]) -> bool:
+def holds_module_weights(store: Mapping[str, Any]) -> bool:
     """Whether a policy file has values for a `tf.Module`'s variables. If not, this says so."""
     if not len(store.keys()):
         warn_once(
@@ -174,7 +174,7 @@ def stored_variables(
     groups: Mapping[str, list[Any]],
     stored: Mapping[str, Sized],
     version: int,
-    is_foreign: Callable[[Any], bool],
+    is_module_weight: Callable[[Any], bool],
 ) -> dict[str, list[Any]]:
     """Those of a learner's variables for which a checkpoint of this version has values."""
     kept = dict(groups)
@@ -183,7 +183,9 @@ def stored_variables(
     if version == 1:  # It held neither a tf.Module's variables, nor seeds, nor a subclass's own.
         for name, group in list(kept.items()):
             if len(group) != len(stored.get(name, ())):
-                kept[name] = [each for each in group if name in stored and not is_foreign(each)]
+                kept[name] = [
+                    each for each in group if name in stored and not is_module_weight(each)
+                ]
                 if not name.endswith(" seeds") and len(kept[name]) == len(stored.get(name, ())):
                     warn_once(
                         f"Release 0.1 did not save all of the {name}. The rest keep their values."

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core import tensors
+from tfpolicies._core.rows import shape_of
 from tfpolicies.bijectors import couplings
 
 Conditioner = Callable[[tf.Tensor], tf.Tensor]
@@ -133,7 +133,7 @@ class CouplingFlow(tfp.bijectors.Bijector):
             x = x + tf.zeros_like(rows[..., :1])
             rows = rows + tf.zeros_like(x[..., :1])
             context = [tf.reshape(rows, [-1, rows.shape[-1]])]
-        shape = tensors.shape(x)
+        shape = shape_of(x)
         x = tf.reshape(x, [-1, self._size])
         log_det = tf.zeros_like(x[:, 0])
         layers = list(enumerate(self.parameters["conditioners"]))

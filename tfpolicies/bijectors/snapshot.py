@@ -14,9 +14,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import graphs, substitution, tensors
-from tfpolicies.bijectors import steps
-from tfpolicies.bijectors.steps import Free, Result, Step
+from tfpolicies._core import calls, substitution
+from tfpolicies._core.rows import shape_of
+from tfpolicies.bijectors import chains
+from tfpolicies.bijectors.chains import Free, Link, Result
 from tfpolicies.specs import Nest
 
 _CLOSURE = (
@@ -58,7 +59,7 @@ class Snapshot:
     parts: tuple[Part, ...]
 
     @classmethod
-    @graphs.no_autograph
+    @calls.no_autograph
     def take(cls, bijector: Any, context: Nest, free: Free, dtype: tf.DType) -> Snapshot:
         """Checks and reads the `bijector` and `context` of a `distributions.Transformed`."""
         if isinstance(bijector, Snapshot):
@@ -69,14 +70,14 @@ class Snapshot:
                     f"bijector: expected a TFP bijector, or a function together with the context "
                     f"that it takes, got {bijector}."
                 )
-            make = lambda given: steps.unchain(bijector(given))
+            make = lambda given: chains.unchain(bijector(given))
             return cls((_traced(make, bijector, context, free, dtype),))
         if not (context is None or isinstance(context, Mapping)):
             raise TypeError(
                 "context: expected a dict of keyword arguments for the bijector. To use a lone "
                 "tensor, pass as bijector a function that takes it and returns the bijector."
             )
-        return cls(tuple(_part(step, free, dtype) for step in steps.unchain(bijector, context)))
+        return cls(tuple(_part(step, free, dtype) for step in chains.unchain(bijector, context)))
 
     @property
     def parameters(self) -> dict[str, object]:
@@ -93,7 +94,7 @@ class Snapshot:
             mapped.append(part._replace(tensors=tuple(function(*each) for each in columns)))
         return Snapshot(tuple(mapped))
 
-    @graphs.no_autograph
+    @calls.no_autograph
     def run(self, x: tf.Tensor, inverse: bool = False) -> Result:
         """The image of `x` `[..., D]` and the log-determinant `[...]`, in one pass."""
         total = tf.zeros_like(x[..., 0])
@@ -113,9 +114,9 @@ class Snapshot:
         )
 
 
-def _part(step: Step, free: Free, dtype: tf.DType) -> Part:
+def _part(step: Link, free: Free, dtype: tf.DType) -> Part:
     """The part for one step: rebuilt from its parameters if they say all, else traced."""
-    steps.require_fit(step, free, dtype)
+    chains.require_fit(step, free, dtype)
     bijector = step.bijector
     declared = None if step.keywords else _declared_tensors(bijector, dtype)
     if declared is None:
@@ -124,13 +125,13 @@ def _part(step: Step, free: Free, dtype: tf.DType) -> Part:
     # A NaN parameter, such as a bad row's, is no fault of the bijector.
     if all(tf.executing_eagerly() and np.isfinite(each).all() for each in declared.values()):
         with tf.init_scope():
-            steps.require_onto(step._replace(bijector=bijector.copy()), free.size, dtype)
+            chains.require_onto(step._replace(bijector=bijector.copy()), free.size, dtype)
     kind: Callable[..., Any] = type(bijector)
     constants = {name: each for name, each in bijector.parameters.items() if name not in declared}
 
     def run(values: Sequence[tf.Tensor], x: tf.Tensor, inverse: bool) -> Result:
         again = kind(**constants, **dict(zip(declared, values, strict=True)))
-        return steps.run([Step(again, step.inverted)], x, free, inverse)
+        return chains.run([Link(again, step.inverted)], x, free, inverse)
 
     ranks = []
     for name, value in declared.items():
@@ -142,20 +143,20 @@ def _part(step: Step, free: Free, dtype: tf.DType) -> Part:
 
 
 def _traced(
-    make: Callable[[Nest], list[Step]], code: object, context: Nest, free: Free, dtype: tf.DType
+    make: Callable[[Nest], list[Link]], code: object, context: Nest, free: Free, dtype: tf.DType
 ) -> Part:
     """The part for steps that may run any code. A trace shows which variables they read."""
     given = [_as_context(leaf, dtype) for leaf in tree.flatten(context)]
     structure, count = tree.map_structure(lambda _: 0, context), len(given)
 
-    def make_steps(rows: Sequence[tf.Tensor]) -> list[Step]:
+    def make_steps(rows: Sequence[tf.Tensor]) -> list[Link]:
         return make(tree.unflatten_as(structure, rows))
 
     if tf.executing_eagerly():  # This also builds the layers.
         for step in make_steps([tf.ones([1, each.shape[-1]], each.dtype) for each in given]):
-            steps.require_fit(step, free, dtype)
+            chains.require_fit(step, free, dtype)
             try:
-                steps.require_onto(step, free.size, dtype)
+                chains.require_onto(step, free.size, dtype)
             except tf.errors.InvalidArgumentError as error:
                 raise ValueError(
                     f"{_CLOSURE} Or else it fails on one row: {error.message}"
@@ -164,7 +165,7 @@ def _traced(
     variables, kind = _inspect(make_steps, [tf.TensorSpec([None, free.size], dtype), *specs], free)
 
     def on_rows(inverse: bool, x: tf.Tensor, *rows: tf.Tensor) -> Result:
-        y, log_det = steps.run(make_steps(rows), x, free, inverse)
+        y, log_det = chains.run(make_steps(rows), x, free, inverse)
         return y, log_det + tf.zeros_like(x[:, 0])
 
     stateless = substitution.Stateless(on_rows, variables)
@@ -175,7 +176,7 @@ def _traced(
         full = [x, *(each + tf.zeros_like(x[..., :1], each.dtype) for each in values[:count])]
         rows = [tf.reshape(each, [-1, each.shape[-1]]) for each in full]
         y, log_det = stateless(values[count:], inverse, *rows)
-        shape = tensors.shape(x)
+        shape = shape_of(x)
         return tf.reshape(y, shape), tf.reshape(log_det, tf.cast(shape[:-1], tf.int32))
 
     ranks = (1,) * count + (None,) * len(variables)
@@ -183,7 +184,7 @@ def _traced(
 
 
 def _inspect(
-    make_steps: Callable[[Sequence[tf.Tensor]], list[Step]],
+    make_steps: Callable[[Sequence[tf.Tensor]], list[Link]],
     specs: Sequence[tf.TensorSpec],
     free: Free,
 ) -> tuple[tuple[tf.Variable, ...], Hashable]:
@@ -193,12 +194,12 @@ def _inspect(
     def probe(x: tf.Tensor, *rows: tf.Tensor) -> tf.Tensor:
         with keras.StatelessScope():
             for step in make_steps(rows):
-                steps.require_fit(step, free, x.dtype)
+                chains.require_fit(step, free, x.dtype)
                 kinds.append(_kind(step, {}))
                 x = step.bijector.inverse(x, **step.keywords)
         return x
 
-    graph = graphs.trace(probe, specs)
+    graph = calls.trace(probe, specs)
     by_handle = {id(each.handle): each for each in graph.variables}
     outside = [each for each in graph.captured_inputs if id(each) not in by_handle]
     if any(map(tf.is_symbolic_tensor, outside)) or graph.outputs[0].shape[:-1].as_list() != [None]:
@@ -258,7 +259,7 @@ def _is_constant(value: object) -> bool:
     return all(isinstance(leaf, plain) for leaf in tree.flatten(value))
 
 
-def _kind(step: Step, declared: dict[str, tf.Tensor]) -> tuple[object, ...]:
+def _kind(step: Link, declared: dict[str, tf.Tensor]) -> tuple[object, ...]:
     settings = [
         (name, repr(np.asarray(value, object).tolist()))
         for name, value in (step.bijector.parameters or {}).items()

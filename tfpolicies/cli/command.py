@@ -15,8 +15,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tfpolicies._system import origins
-from tfpolicies.cli import spellings
+from tfpolicies._system import tracebacks
+from tfpolicies.cli import literals
 
 SWITCH = argparse.BooleanOptionalAction
 
@@ -34,12 +34,12 @@ def user_input() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        if origins.in_environment(error):
+        if tracebacks.in_environment(error):
             raise
         raise UserError(str(error)) from error
 
 
-def spelled(read: Callable[..., Any], *arguments: Any) -> Callable[[str], Any]:
+def flag_type(read: Callable[..., Any], *arguments: Any) -> Callable[[str], Any]:
     """A function of `spellings` as the type of a flag, so that argparse shows its message."""
 
     def convert(text: str) -> Any:
@@ -53,4 +53,4 @@ def spelled(read: Callable[..., Any], *arguments: Any) -> Callable[[str], Any]:
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
     """The type of a flag that takes a whole number."""
-    return spelled(spellings.whole, least, most)
+    return flag_type(literals.whole, least, most)

@@ -16,8 +16,9 @@ import tfpolicies
 from tfpolicies._system import extras, files
 from tfpolicies._system.notices import tell
 from tfpolicies._system.validation import validate
-from tfpolicies.cli import command, policy_source, recipe, score_file, task
+from tfpolicies.cli import command, policy_source, task
 from tfpolicies.cli.command import SWITCH, UserError
+from tfpolicies.cli.run_files import run_json, score_json
 from tfpolicies.runs.directory import Run
 
 _MOST_FRAMES = 1000
@@ -61,13 +62,13 @@ def run(options: argparse.Namespace) -> None:
 
 def score_run(its_run: Run, source: pathlib.Path, episodes: int, steps: int) -> None:
     """Scores the run's export or policy file, and stores that as the score after `steps`."""
-    played = _evaluate(source, recipe.read_task(its_run.path), episodes, {})
-    score_file.write(its_run, steps, played)
+    played = _evaluate(source, run_json.read_task(its_run.path), episodes, {})
+    score_json.write(its_run, steps, played)
 
 
 def is_scored(its_run: Run, steps: int) -> bool:
     """Whether the stored score is that of the policy after `steps`."""
-    return (score := score_file.read(its_run)) is not None and score.steps == steps
+    return (score := score_json.read(its_run)) is not None and score.steps == steps
 
 
 def _evaluate(
@@ -116,7 +117,7 @@ def _task(given: dict[str, Any], its_run: Run) -> task.Task:
                 "pass --env."
             )
         return validate(task.Task, given)
-    stored = recipe.read_task(its_run.path)
+    stored = run_json.read_task(its_run.path)
     kept = stored.env_args if given.get("env", stored.env) == stored.env else {}
     given["env_args"] = {**kept, **given.get("env_args", {})}
     given["imports"] = [*stored.imports, *given.get("imports", [])]

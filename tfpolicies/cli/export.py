@@ -13,7 +13,7 @@ import zipfile
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, policy_source, shell, spellings, user_code
+from tfpolicies.cli import command, literals, policy_source, shell, user_code
 from tfpolicies.cli.command import SWITCH, UserError
 
 _FLAGS = {
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("policy", metavar="POLICY", type=files.expand)
     add("out", metavar="DIR", type=files.expand)
     user_code.add_argument(parser)
-    formats = command.spelled(spellings.choice, tuple(_FLAGS))
+    formats = command.flag_type(literals.choice, tuple(_FLAGS))
     add("--format", type=formats, default="saved_model", help="saved_model, onnx or litert.")
     version = "The version to publish. Default: one more than the highest in DIR."
     add("--version", type=command.whole(0), help=version)

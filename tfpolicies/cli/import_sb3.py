@@ -10,7 +10,7 @@ from typing import Any
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, shell, spellings
+from tfpolicies.cli import command, literals, shell
 from tfpolicies.cli.command import SWITCH, UserError
 from tfpolicies.runs.directory import Run
 
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
     from tfpolicies.interop import sb3
 
     saved, export = Run(folder).policy, Run(folder).export
-    is_declined = options.normalizer and spellings.is_none(options.normalizer)
+    is_declined = options.normalizer and literals.is_none(options.normalizer)
     normalizer: Any = False if is_declined else options.normalizer
     with command.user_input():
         policy = sb3.load(options.model, normalizer, channels_first=options.channels_first)

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import tfpolicies
-from tfpolicies._system import notices, origins
+from tfpolicies._system import notices, tracebacks
 from tfpolicies._system.extras import ExtraMissing
 from tfpolicies.cli import check, evaluate, export, import_sb3, serve, train
 from tfpolicies.cli.command import UserError
@@ -139,7 +139,7 @@ def _run_and_report(words: Sequence[str]) -> int:
         COMMANDS[options.command][0].run(options)
         sys.stdout.flush()
     except (UserError, ExtraMissing, OSError) as error:
-        if isinstance(error, OSError) and origins.in_environment(error):
+        if isinstance(error, OSError) and tracebacks.in_environment(error):
             raise
         # As in `tfpolicies check DIR | head`; Python flushes again on exit.
         if isinstance(error, BrokenPipeError):

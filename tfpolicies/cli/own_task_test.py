@@ -20,7 +20,8 @@ from absl.testing import absltest, parameterized
 
 import tfpolicies
 from tfpolicies import learners, networks
-from tfpolicies.cli import main, policy_source, recipe, score_file, task, train
+from tfpolicies.cli import main, policy_source, task, train
+from tfpolicies.cli.run_files import run_json, score_json
 from tfpolicies.runs.directory import Run
 from tools import suite
 
@@ -124,7 +125,7 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertEqual((last["steps"], last["return"], last["eval_return"]), ("24", "12", "12"))
         said = self.succeed("train", "--out", self.out, "--resume", "--episodes=2")
         self.assertRegex(said, r"Mean return 12\.0 .*\nMean length 4\.0, success rate 100%")
-        score = score_file.read(Run(self.out))
+        score = score_json.read(Run(self.out))
         self.assertEqual((score.steps, score.mean_return, score.success_rate), (24, 12, 1))
         said = self.succeed(
             "evaluate", self.out / "best.keras", "--episodes=1", "--env-arg=length=1"
@@ -132,7 +133,7 @@ class OwnTaskTest(parameterized.TestCase):
         self.assertIn("Mean return 3.0", said)
         said = self.succeed("evaluate", self.out / "best.keras", "--episodes=1", "--env-arg=side=1")
         self.assertIn("Mean length 4.0", said)  # The run's own length is kept.
-        self.assertEqual(score_file.read(Run(self.out)), score)
+        self.assertEqual(score_json.read(Run(self.out)), score)
         self.train("--resume", "--steps=32")
         self.assertEqual(policy_source.find(self.out).name, "checkpoint.zip")
         status, said = call("train", "--out", self.out, "--resume", "--env-arg=length=6")
@@ -192,16 +193,16 @@ class OwnTaskTest(parameterized.TestCase):
     def test_defaults_fit_the_task(self, algo, rollout_steps, *words):
         self.enter_context(mock.patch.object(train, "_learn"))
         self.train(*_ERRAND, "--env-arg=continuous=true", *words)
-        config = recipe.read(self.out)
+        config = run_json.read(self.out)
         self.assertEqual((config.algo, config.options.rollout_steps), (algo, rollout_steps))
 
     def test_sac_keeps_its_parts_and_its_updates_on_resume(self):
         words = ("--env-arg=continuous=true", "--set=hidden_sizes=4", "--set=xla=false")
         self.enter_context(mock.patch.object(train, "_learn"))
         self.train(*_ERRAND, *words, "--steps=32")
-        self.assertEqual(recipe.read(self.out).options.target_entropy, -0.5)
+        self.assertEqual(run_json.read(self.out).options.target_entropy, -0.5)
         self.train("--resume", "--num-envs=5")
-        options = recipe.read(self.out).options
+        options = run_json.read(self.out).options
         self.assertEqual((options.rollout_steps, options.updates), (6, 30))  # Still one a step.
         for change, message in {
             "weight_decay=0": "Cannot turn weight_decay on or off",
@@ -266,7 +267,7 @@ class OwnTaskTest(parameterized.TestCase):
         data.update(wrappers="TimeLimit(4)", observation_keys="a, b", env_args=None)
         (self.out / "run.json").write_text(json.dumps(data))
         wanted = task.Task(env="x", wrappers=["TimeLimit(4)"], observation_keys=["a", "b"])
-        self.assertEqual(recipe.read_task(self.out), wanted)
+        self.assertEqual(run_json.read_task(self.out), wanted)
 
     def test_a_mask_and_a_tuples_indices_survive_the_choice_of_keys(self):
         from tfpolicies.environments.selection import SelectObservation

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import tfpolicies
 from tfpolicies._system.validation import validate
-from tfpolicies.cli import policy_source, recipe, task
+from tfpolicies.cli import policy_source, task
 from tfpolicies.cli.command import UserError
-from tfpolicies.cli.recipe import RunConfig
+from tfpolicies.cli.run_files import run_json
+from tfpolicies.cli.run_files.run_json import RunConfig
 from tfpolicies.runs.directory import Run
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def callbacks(
 
 
 def _resumed(given: dict[str, Any], run: Run) -> RunConfig:
-    stored = recipe.read(run.path)
+    stored = run_json.read(run.path)
     asked = validate(RunConfig, stored.as_json() | given)
     before, changes = stored.options.given(), asked.options.given()
     # Code may have moved since, so the imports may change.
@@ -118,5 +119,5 @@ def _check_stored_settings(stored: RunConfig, changes: dict[str, Any], run: Run)
     from tfpolicies.learners import factory, settings
 
     kept = {k: v for k, v in (stored.options.model_extra or {}).items() if k not in changes}
-    with recipe.blamed(run.path):
+    with run_json.blamed(run.path):
         settings.read(factory.LEARNERS[stored.algo].settings_type, kept)

@@ -9,8 +9,9 @@ import zipfile
 from collections.abc import Sequence
 
 import tfpolicies
-from tfpolicies.cli import recipe, task, user_code
+from tfpolicies.cli import task, user_code
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.run_files import run_json
 from tfpolicies.runs import archive
 from tfpolicies.runs.directory import Run
 
@@ -38,7 +39,7 @@ def load(path: pathlib.Path, imports: Sequence[str] = ()) -> tfpolicies.Policy:
         if not hint:
             raise
         # Shown and not imported: loading a policy runs no code that the user has not named.
-        used = recipe.read_task(path.parent).imports if has_run else []
+        used = run_json.read_task(path.parent).imports if has_run else []
         example = f" Its run had {shlex.join(f'--import={name}' for name in used)}." if used else ""
         raise UserError(f"{cause}If it is yours, name its module with --import.{example}") from None
 
@@ -52,7 +53,7 @@ def _members(path: pathlib.Path) -> list[str]:
 def _policy_of_run(directory: pathlib.Path) -> tfpolicies.Policy:
     from tfpolicies.learners import factory
 
-    config = recipe.read(directory)
+    config = run_json.read(directory)
     if (policy := first_policy(config, Run(directory))) is not None:
         return policy
     with contextlib.closing(task.make_env(config)) as env:
@@ -60,7 +61,7 @@ def _policy_of_run(directory: pathlib.Path) -> tfpolicies.Policy:
         return factory.new_policy(*spaces, config.algo, config.for_library())
 
 
-def first_policy(config: recipe.RunConfig, run: Run | None) -> tfpolicies.Policy | None:
+def first_policy(config: run_json.RunConfig, run: Run | None) -> tfpolicies.Policy | None:
     """The policy of `--init`, if that was given: the stored run's own copy, if it has one."""
     if config.init is None:
         return None

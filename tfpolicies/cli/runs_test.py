@@ -20,7 +20,8 @@ from absl import logging
 from absl.testing import absltest, parameterized
 
 import tfpolicies
-from tfpolicies.cli import main, recipe, score_file, task, train
+from tfpolicies.cli import main, task, train
+from tfpolicies.cli.run_files import run_json, score_json
 from tfpolicies.learners import checkpoint
 from tfpolicies.runs import curve
 from tfpolicies.runs.directory import Run
@@ -182,7 +183,7 @@ class RunsTest(parameterized.TestCase):
     def test_one_instance_is_enough_to_train_score_and_film(self):
         said = self.train("--steps=8", "--episodes=1", publish=True)
         self.assertRegex(said, "Mean return .*\n.*the policy is .*export")
-        self.assertEqual(score_file.read(Run(self.out)).steps, 8)
+        self.assertEqual(score_json.read(Run(self.out)).steps, 8)
         self.assertEqual(call("evaluate", self.out, "--episodes=1", "--video")[0], 0)
         self.assertTrue((self.out / "episode.gif").exists())
         self.assertEqual(call("evaluate", self.out / "export", "--episodes=1")[0], 0)
@@ -228,7 +229,7 @@ class RunsTest(parameterized.TestCase):
         words += ["--set=activation=LeakyReLU", "--set=hidden_sizes=4 4", "--set=normalize=Yes"]
         self.train(*words, "--set=Decay-Steps=100k")
         self.train(*words, "--resume")
-        config = recipe.read(self.out)
+        config = run_json.read(self.out)
         self.assertEqual((config.algo, config.head), ("ppo", "categorical"))
         expected = dict(steps=1_500_000, activation="leaky_relu", hidden_sizes=[4, 4])
         expected.update(normalize=True, decay_steps=100_000)
@@ -252,12 +253,12 @@ class RunsTest(parameterized.TestCase):
 
     def test_a_run_file_may_be_spelled_by_hand(self):
         self.store()
-        plain = recipe.read(self.out)
+        plain = run_json.read(self.out)
         self.store(
             format_version="1", algo="PPO", head="None", seed="0", steps=8.0, gamma="0.9",
             decay="True", hidden_sizes=["4"], activation="Tanh",
         )  # fmt: skip
-        self.assertEqual(recipe.read(self.out), plain)
+        self.assertEqual(run_json.read(self.out), plain)
 
     @parameterized.parameters(
         ({"seed": ...}, "seed is missing"),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import pydantic
 
-from tfpolicies.cli import spellings, user_code
+from tfpolicies.cli import literals, user_code
 from tfpolicies.cli.command import UserError
 
 if TYPE_CHECKING:
@@ -42,9 +42,9 @@ class Task(pydantic.BaseModel, frozen=True):
 
     env: Annotated[str, pydantic.BeforeValidator(_env_id)]
     env_args: Annotated[dict[str, Any], pydantic.BeforeValidator(lambda given: given or {})] = {}
-    wrappers: Annotated[list[str], pydantic.BeforeValidator(spellings.calls)] = []
-    observation_keys: Annotated[list[str], pydantic.BeforeValidator(spellings.names)] = []
-    imports: Annotated[list[str], pydantic.BeforeValidator(spellings.names)] = []
+    wrappers: Annotated[list[str], pydantic.BeforeValidator(literals.calls)] = []
+    observation_keys: Annotated[list[str], pydantic.BeforeValidator(literals.names)] = []
+    imports: Annotated[list[str], pydantic.BeforeValidator(literals.names)] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser, env_help: str = "") -> None:
@@ -69,7 +69,7 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
     fields = {name: value for name in Task.model_fields if (value := getattr(options, name))}
     try:
         if options.env_args:
-            fields["env_args"] = spellings.keyword_arguments(options.env_args)
+            fields["env_args"] = literals.keyword_arguments(options.env_args)
     except ValueError as error:
         raise UserError(f"--env-arg: {error}.") from None
     return fields
@@ -153,7 +153,7 @@ def _wrap(env: gymnasium.Env, text: str) -> gymnasium.Env:
 
     from tfpolicies.environments.gym_api import require_env
 
-    call = spellings.call(text)
+    call = literals.call(text)
     module = call.module or "gymnasium.wrappers"
     try:
         wrapper = getattr(user_code.import_module(module), call.name, None)

@@ -17,20 +17,12 @@ import tempfile
 from typing import TYPE_CHECKING, Any
 
 import tfpolicies
-from tfpolicies._system import files, origins
+from tfpolicies._system import files, tracebacks
 from tfpolicies._system.notices import tell
-from tfpolicies.cli import (
-    command,
-    evaluate,
-    planning,
-    policy_source,
-    recipe,
-    shell,
-    spellings,
-    task,
-)
+from tfpolicies.cli import command, evaluate, literals, planning, policy_source, shell, task
 from tfpolicies.cli.command import SWITCH, UserError
-from tfpolicies.cli.recipe import RunConfig
+from tfpolicies.cli.run_files import run_json
+from tfpolicies.cli.run_files.run_json import RunConfig
 from tfpolicies.runs.directory import Run
 
 if TYPE_CHECKING:
@@ -49,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=files.expand, required=True, help="The run's directory.")
     add("--algo", help="sac, ppo or trpo. Default: sac for continuous actions or goals, else ppo.")
-    add("--head", help=f"One of {', '.join(recipe.HEADS)}. Default: what fits each action.")
+    add("--head", help=f"One of {', '.join(run_json.HEADS)}. Default: what fits each action.")
     add("--memory", help="A recurrent cell, gru or lstm. Default: none.")
     add("--init", metavar="POLICY", help="Start from this policy file, checkpoint or run.")
     add("--steps", help="Environment steps in all. Default: the task's preset, else 100,000.")
@@ -60,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], help=_SET)
     add("--resume", action=SWITCH, help="Go on from DIR's last checkpoint, if any.")
     add("--episodes", type=command.whole(0), default=100, help="To score the export. Default: 100.")
-    seconds = command.spelled(spellings.seconds)
+    seconds = command.flag_type(literals.seconds)
     add("--checkpoint-seconds", type=seconds, default=60.0, help="Default: 60.")
 
 
@@ -97,8 +89,10 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     present = {name: value for name, value in vars(options).items() if value is not None}
     given = {name: present[name] for name in present.keys() & {"algo", "head", "seed"}}
     given |= {"init": str(files.expand(options.init))} if options.init else {}
-    flagged = {name: present[name] for name in recipe.FLAGS if name in present}
-    return given | task.given(options) | {"options": recipe.read_assignments(options.set) | flagged}
+    flagged = {name: present[name] for name in run_json.FLAGS if name in present}
+    return (
+        given | task.given(options) | {"options": run_json.read_assignments(options.set) | flagged}
+    )
 
 
 def _require_usable(this_run: Run, resume: bool) -> None:
@@ -112,7 +106,7 @@ def _require_usable(this_run: Run, resume: bool) -> None:
     if this_run.has_begun():
         if not resume:
             raise UserError(f"{path} holds a run. Pass --resume, or choose another --out.")
-        recipe.read_task(path)
+        run_json.read_task(path)
         this_run.require_nothing_to_lose()
 
 
@@ -181,7 +175,7 @@ def _learn(
                 callbacks=callbacks,
             )  # fmt: skip
     except BaseException as error:
-        if isinstance(error, (KeyboardInterrupt, SystemExit)) or origins.in_environment(error):
+        if isinstance(error, (KeyboardInterrupt, SystemExit)) or tracebacks.in_environment(error):
             tell(f"Stopped at step {learner.steps:,}. {resume}", sys.stderr)
         elif isinstance(error, (FloatingPointError, ChildProcessError)):
             raise UserError(f"{error} {resume}") from None

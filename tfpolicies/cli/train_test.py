@@ -16,7 +16,8 @@ from absl.testing import absltest, parameterized
 from PIL import Image
 
 import tfpolicies
-from tfpolicies.cli import main, recipe, train
+from tfpolicies.cli import main, train
+from tfpolicies.cli.run_files import run_json
 from tfpolicies.learners import checkpoint
 from tfpolicies.testing import CountingEnv
 from tools import suite
@@ -108,7 +109,7 @@ class TrainTest(parameterized.TestCase):
             logged = [int(row["steps"]) for row in csv.DictReader(file)]
         self.assertEqual(logged, sorted(set(logged)))
         self.assertEqual(logged[-1], steps + 1000)
-        options = recipe.read(self.run_dir).options.given()
+        options = run_json.read(self.run_dir).options.given()
         self.assertEqual((options["gamma"], options["epochs"], options["clip"]), (0.9, 1, 0.2))
 
     @suite.long

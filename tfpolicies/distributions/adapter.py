@@ -14,11 +14,11 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import choices, tensors
+from tfpolicies._core import choices, rows
 from tfpolicies._core.layout import Layout
 from tfpolicies.bijectors.bounds import Bounds, bounds_of
+from tfpolicies.bijectors.chains import Link, unchain
 from tfpolicies.bijectors.snapshot import Snapshot
-from tfpolicies.bijectors.steps import Step, unchain
 from tfpolicies.distributions.beta import Beta, LogitBeta
 from tfpolicies.distributions.bounded import Bounded, Normal, Pushforward, Source, SquashedNormal
 from tfpolicies.distributions.categorical import Bernoulli, Categorical
@@ -29,7 +29,7 @@ from tfpolicies.specs import Array, Nest, Spec
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 TfpDistribution: TypeAlias = tfp.distributions.Distribution
-Sizes = Sequence[tensors.Size]
+Sizes = Sequence[rows.Size]
 
 _DISCRETE = (tfd.Categorical, tfd.Bernoulli)
 _PLAIN = (tfd.Normal, tfd.MultivariateNormalDiag, tfd.MultivariateNormalTriL, tfd.Beta, *_DISCRETE)
@@ -119,7 +119,7 @@ def _convert(
     return _discrete(base, spec, batch, event, mask)
 
 
-def _unwrap(given: TfpDistribution) -> tuple[TfpDistribution, list[Step]]:
+def _unwrap(given: TfpDistribution) -> tuple[TfpDistribution, list[Link]]:
     """The innermost distribution, and the steps that its samples then go through."""
     family = _family(given)
     if family is tfd.Independent:
@@ -140,7 +140,7 @@ def _unwrap(given: TfpDistribution) -> tuple[TfpDistribution, list[Step]]:
             )
         return given, steps
     # Our Beta is a density on the real line, squashed by a tanh.
-    return given, [Step(Bounds(0.0, 1.0))] if family is tfd.Beta else []
+    return given, [Link(Bounds(0.0, 1.0))] if family is tfd.Beta else []
 
 
 def _discrete(
@@ -165,7 +165,7 @@ def _discrete(
 
 
 def _continuous(
-    base: TfpDistribution, steps: Sequence[Step], spec: Spec, batch: Sizes, event: Sequence[int]
+    base: TfpDistribution, steps: Sequence[Link], spec: Spec, batch: Sizes, event: Sequence[int]
 ) -> Distribution:
     steps, ends = _split(steps, event)
     if steps and tuple(event) != (spec.size,):
@@ -186,7 +186,7 @@ def _continuous(
     source = _source(base, bounds_of(support, base.dtype).free, [*batch, *event], batch)
     if isinstance(source, Normal):
         if is_scaled and not parts:
-            affine.append(Step(tfb.Scale(tf.constant(ends.factor, base.dtype))))
+            affine.append(Link(tfb.Scale(tf.constant(ends.factor, base.dtype))))
         source = functools.reduce(_moved, affine, source)
     elif is_scaled and not parts:
         source = Pushforward(source, ends.factor, free=source.free)
@@ -199,11 +199,11 @@ def _continuous(
     return Bounded(source, spec, flow, support=support, name=_name(base))
 
 
-def _is_affine(step: Step) -> bool:
+def _is_affine(step: Link) -> bool:
     return not step.inverted and type(step.bijector) in (tfb.Shift, tfb.Scale)
 
 
-def _moved(normal: Normal, step: Step) -> Normal:
+def _moved(normal: Normal, step: Link) -> Normal:
     """A diagonal normal after a `Shift` or a `Scale`."""
     bijector = step.bijector
     if isinstance(bijector, tfb.Shift):
@@ -253,7 +253,7 @@ def _mixture(base: TfpDistribution, free: Array, shape: Sizes, batch: Sizes) -> 
     )
 
 
-def _split(steps: Sequence[Step], shape: Sequence[int]) -> tuple[Sequence[Step], _Support]:
+def _split(steps: Sequence[Link], shape: Sequence[int]) -> tuple[Sequence[Link], _Support]:
     """The steps before the first that squashes, and what the rest do to values of `shape`."""
     steps = [step for step in steps if type(step.bijector) is not tfb.Identity]
     at = next((index for index, step in enumerate(steps) if _squashes(step)), len(steps))
@@ -279,7 +279,7 @@ def _split(steps: Sequence[Step], shape: Sequence[int]) -> tuple[Sequence[Step],
     return steps[:at], _Support(low, high, factor)
 
 
-def _squashes(step: Step) -> bool:
+def _squashes(step: Link) -> bool:
     """Whether the step is one that `Bounds` can stand for."""
     kinds = (tfb.Tanh, tfb.Sigmoid, tfb.Softplus, Bounds)
     return type(step.bijector) in kinds and not step.inverted

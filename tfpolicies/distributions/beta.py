@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import tensors
+from tfpolicies._core import rows
 from tfpolicies._math import special
 from tfpolicies.bijectors.bounds import Bounds
 from tfpolicies.distributions.bounded import Bounded, Sample, Source, make_source, require_positive
@@ -80,7 +80,7 @@ class LogitBeta(Source):
         if noise is None:
             up, down = (tf.math.log(tf.maximum(c - 1.0, 1e-6)) for c in (self.alpha, self.beta))
         else:
-            shape = [*tensors.shape(noise)[:-1], self.free.shape[-1], 2 * _NOISE_PER_GAMMA]
+            shape = [*rows.shape_of(noise)[:-1], self.free.shape[-1], 2 * _NOISE_PER_GAMMA]
             halves = tf.split(tf.reshape(noise, shape), 2, axis=-1)
             up, down = map(_log_gamma_sample, (self.alpha, self.beta), halves)
         point = 0.5 * (up - down)
@@ -112,7 +112,7 @@ class LogitBeta(Source):
         width = bounds.high.astype(np.float64) - bounds.low
         return (self.alpha / total) * (self.beta / total) / (total + 1.0) * np.square(width)
 
-    def standard(self, shape: list[tensors.Size]) -> Source:
+    def standard(self, shape: list[rows.Size]) -> Source:
         ones = tf.ones(shape, self.dtype)
         return LogitBeta(ones, ones, free=self.free)
 

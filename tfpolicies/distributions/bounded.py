@@ -14,7 +14,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core.tensors import Size
+from tfpolicies._core.rows import Size
 from tfpolicies._math import special
 from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.bijectors.bounds import Bounds, bounds_of, constant_bound

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core import choices, tensors
+from tfpolicies._core import choices, layout, rows
 from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.distributions.distribution import (
@@ -102,9 +102,9 @@ class Categorical(Distribution, compat.MixtureSelector):
         log_probs, legal = self._log_probs()
         ranking = log_probs
         if noise is not None:
-            pairs = tf.reshape(noise, [*tensors.shape(noise)[:-1], self._exists.size, 2])
+            pairs = tf.reshape(noise, [*rows.shape_of(noise)[:-1], self._exists.size, 2])
             gumbel = -tf.math.log(special.exponential(tf.cast(pairs, log_probs.dtype)))
-            ranking += tf.reshape(gumbel, [*tensors.shape(noise)[:-1], *self._exists.shape])
+            ranking += tf.reshape(gumbel, [*rows.shape_of(noise)[:-1], *self._exists.shape])
         if self.mask is not None:  # Even NaN logits must rank above every illegal choice.
             lowest = _masked(ranking) / 2
             ranking = tf.where(ranking > lowest, ranking, lowest)
@@ -112,7 +112,7 @@ class Categorical(Distribution, compat.MixtureSelector):
         # Runtimes disagree on the argmax of NaN; the action must stay in range.
         index = tf.minimum(index, self._exists.sum(axis=-1) - 1)
         value = index + self.spec.low.astype(np.int64) if self.spec.low.any() else index
-        value = tf.cast(value, tensors.working_dtype(self.spec))
+        value = tf.cast(value, layout.working_dtype(self.spec))
         return Draw(value, self._score_index(index, log_probs, legal))
 
     def score(self, value: tf.Tensor) -> tf.Tensor:

@@ -14,9 +14,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import choices, substitution, tensors
-from tfpolicies._core.dependencies import topological_order
-from tfpolicies._core.layout import Layout
+from tfpolicies._core import calls, choices, substitution
+from tfpolicies._core.layout import Layout, working_dtype
+from tfpolicies._core.legality.dependencies import topological_order
+from tfpolicies._core.rows import rebatch, shape_of
 from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.distributions.distribution import (
     Distribution,
@@ -106,16 +107,16 @@ class Conditional(Distribution):
         for index, spec in parents.items():
             rank = values[index].shape.rank - len(spec.shape)
             if needs_broadcast(rows.shape, values[index].shape[:rank]):
-                rows += tf.zeros(tf.cast(tensors.shape(values[index])[:rank], tf.int32), tf.int32)
-        batch = tensors.shape(rows)
+                rows += tf.zeros(tf.cast(shape_of(values[index])[:rank], tf.int32), tf.int32)
+        batch = shape_of(rows)
 
         def as_rows(value: tf.Tensor, spec: Spec) -> tf.Tensor:
             if needs_broadcast(value.shape, rows.shape + spec.shape):
                 value = tf.broadcast_to(value, [*batch, *spec.shape])
-            return tensors.rebatch(value, len(batch), [math.prod(batch)])
+            return rebatch(value, len(batch), [math.prod(batch)])
 
         flat = {index: as_rows(values[index], spec) for index, spec in parents.items()}
-        context = tensors.rebatch(self.context, len(sizes), [count])
+        context = rebatch(self.context, len(sizes), [count])
         made = self.factory.make(self.weights, context, tf.reshape(rows, [-1]), flat)
         made = made if len(batch) == 1 else reshape(made, batch)
         return made if self.record is None else made.with_record(self.record)
@@ -165,7 +166,7 @@ class Dependent(Joint):
     """
 
     def given(self, value: Nest) -> Joint:
-        leaves, _ = tensors.read(self._layout, value)
+        leaves, _ = calls.read_leaves(self._layout, value)
         values = dict(enumerate(map(tf.convert_to_tensor, leaves)))
         return Joint(self._layout.unflatten(_given(leaf, values) for leaf in self._leaves))
 
@@ -319,7 +320,7 @@ def _design(parents: Mapping[int, Distribution]) -> tuple[dict[int, Array], dict
         if index in listed:
             own, digits = np.stack(digits[: part.spec.size], axis=1), digits[part.spec.size :]
             value = own + part.spec.low.astype(np.int64).ravel()
-            values[index] = value.astype(tensors.working_dtype(part.spec))
+            values[index] = value.astype(working_dtype(part.spec))
         else:
             noise[index], columns = np.split(columns, [part.noise_size], axis=1)
     return values, noise

@@ -14,9 +14,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import tensors, validity
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core import calls
+from tfpolicies._core.calls import no_autograph
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.rows import Size, rebatch, require, shape_of
 from tfpolicies._math import seeds
 from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.distributions.type_spec import Traceable
@@ -140,7 +141,7 @@ class Distribution(tfp.distributions.Distribution, Traceable):
     ) -> tuple[Nest, tf.Tensor]:
         """Samples `[*sample_shape, *batch_shape, ...]` and their exact log-probs."""
         draw = self.draw(self._noise(sample_shape, seed))
-        return self._layout.map(tensors.to_space, draw.value), draw.log_prob
+        return self._layout.map(calls.to_space, draw.value), draw.log_prob
 
     def sample(
         self, sample_shape: TensorLike = (), seed: Seed = None, name: str | None = None
@@ -151,7 +152,7 @@ class Distribution(tfp.distributions.Distribution, Traceable):
     @no_autograph
     def log_prob(self, value: Nest, name: str | None = None) -> tf.Tensor:
         """The log-density or log-mass: finite on the bounds, `-inf` outside the support."""
-        leaves, _ = tensors.read(self._layout, value)
+        leaves, _ = calls.read_leaves(self._layout, value)
         return self.score(self._layout.unflatten(map(tf.convert_to_tensor, leaves)))
 
     def prob(self, value: Nest, name: str | None = None) -> tf.Tensor:
@@ -182,9 +183,7 @@ class Distribution(tfp.distributions.Distribution, Traceable):
         batch = batch_sizes(self)
         count = math.prod(batch)
         rows = _index(tf.reshape(tf.range(count), tf.cast(batch, tf.int32)), index)
-        return map_rows(
-            lambda leaf: tf.gather(tensors.rebatch(leaf, len(batch), [count]), rows), self
-        )
+        return map_rows(lambda leaf: tf.gather(rebatch(leaf, len(batch), [count]), rows), self)
 
     def _field(self, name: str) -> Nest:
         """The value of an argument that `_parameter_properties` declares."""
@@ -217,7 +216,7 @@ class Distribution(tfp.distributions.Distribution, Traceable):
         return self.log_prob(value)
 
     def _mode(self) -> Nest:
-        return self._layout.map(tensors.to_space, self.draw(None).value)
+        return self._layout.map(calls.to_space, self.draw(None).value)
 
     def _mean(self) -> Nest:
         return self._estimate(tf.reduce_mean)
@@ -299,7 +298,7 @@ def detach(distribution: Distribution) -> Distribution:
 
 
 @no_autograph
-def reshape(distribution: Distribution, batch_shape: Sequence[tensors.Size]) -> Distribution:
+def reshape(distribution: Distribution, batch_shape: Sequence[Size]) -> Distribution:
     """The same rows with another batch shape, in which one size may be -1."""
     old, new = batch_sizes(distribution), list(batch_shape)
     open_axes = [axis for axis, size in enumerate(new) if not tf.is_tensor(size) and size < 0]
@@ -312,7 +311,7 @@ def reshape(distribution: Distribution, batch_shape: Sequence[tensors.Size]) -> 
         raise ValueError(
             f"reshape: expected as many rows as in {distribution.batch_shape}, got {batch_shape}."
         )
-    return map_rows(lambda leaf: tensors.rebatch(leaf, len(old), new), distribution)
+    return map_rows(lambda leaf: rebatch(leaf, len(old), new), distribution)
 
 
 @no_autograph
@@ -351,7 +350,7 @@ def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution
             return leaf
         for each in rest:
             same = tf.equal(leaf, each) if leaf.shape == each.shape else tf.constant(False)
-            validity.require(same, "concat: the distributions have different weights.")
+            require(same, "concat: the distributions have different weights.")
         return leaf
 
     first.map_parameters(check_shared, *others)
@@ -363,7 +362,7 @@ def concat(distributions: Sequence[Distribution], axis: int = 0) -> Distribution
     return map_rows(lambda *leaves: tf.concat(leaves, axis), first, *others)
 
 
-def broadcast(distribution: Distribution, batch: Sequence[tensors.Size]) -> Distribution:
+def broadcast(distribution: Distribution, batch: Sequence[Size]) -> Distribution:
     """The same distribution, repeated to a larger batch shape."""
     return distribution.map_parameters(
         lambda rank, leaf: (
@@ -372,7 +371,7 @@ def broadcast(distribution: Distribution, batch: Sequence[tensors.Size]) -> Dist
     )
 
 
-def batch_sizes(distribution: tfp.distributions.Distribution) -> list[tensors.Size]:
+def batch_sizes(distribution: tfp.distributions.Distribution) -> list[Size]:
     """The batch shape: ints where they are known, else scalar tensors."""
     sizes = enumerate(distribution.batch_shape)
     return [distribution.batch_shape_tensor()[at] if size is None else size for at, size in sizes]
@@ -391,7 +390,7 @@ def _batch_axis(distribution: Distribution, axis: int) -> int:
     return axis % rank
 
 
-def _broadcast(leaf: tf.Tensor, batch: Sequence[tensors.Size], event: Sequence[int]) -> tf.Tensor:
+def _broadcast(leaf: tf.Tensor, batch: Sequence[Size], event: Sequence[int]) -> tf.Tensor:
     return tf.broadcast_to(leaf, tf.cast([*batch, *event], tf.int32))
 
 
@@ -463,7 +462,7 @@ def flatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
     """`[..., *spec.shape]` as `[..., spec.size]`."""
     if len(spec.shape) == 1:
         return value
-    batch = tensors.shape(value)[: value.shape.rank - len(spec.shape)]
+    batch = shape_of(value)[: value.shape.rank - len(spec.shape)]
     return tf.reshape(value, [*batch, spec.size])
 
 
@@ -471,4 +470,4 @@ def unflatten_event(value: tf.Tensor, spec: Spec) -> tf.Tensor:
     """`[..., spec.size]` as `[..., *spec.shape]`."""
     if len(spec.shape) == 1:
         return value
-    return tf.reshape(value, tf.cast([*tensors.shape(value)[:-1], *spec.shape], tf.int32))
+    return tf.reshape(value, tf.cast([*shape_of(value)[:-1], *spec.shape], tf.int32))

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import tensors
+from tfpolicies._core import rows
 from tfpolicies._math import special
 from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.bijectors.bounds import Bounds
@@ -164,8 +164,8 @@ class Mixture(Source):
 
     def _by_group(self, flat: tf.Tensor) -> tf.Tensor:
         """`[..., G * n]` as `[..., G, 1, n]`."""
-        *batch, size = tensors.shape(flat)
+        *batch, size = rows.shape_of(flat)
         return tf.reshape(flat, [*batch, self._groups, 1, size // self._groups])
 
     def _joined(self, grouped: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(grouped, [*tensors.shape(grouped)[:-2], self.free.size])
+        return tf.reshape(grouped, [*rows.shape_of(grouped)[:-2], self.free.size])

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core import substitution, tensors
+from tfpolicies._core import rows, substitution
 from tfpolicies.bijectors import CouplingFlow
 from tfpolicies.bijectors.snapshot import Snapshot
 from tfpolicies.distributions.bounded import (
@@ -204,5 +204,5 @@ def _with_batch_of(snapshot: Snapshot, loc: tf.Tensor, scale: tf.Tensor) -> tf.T
     for part in snapshot.parts:
         for rank, tensor in zip(part.ranks, part.tensors, strict=True):
             if rank is not None and needs_broadcast(loc.shape[:-1], tensor.shape[:-rank]):
-                loc = loc + tf.zeros([*tensors.shape(tensor)[:-rank], 1], loc.dtype)
+                loc = loc + tf.zeros([*rows.shape_of(tensor)[:-rank], 1], loc.dtype)
     return loc

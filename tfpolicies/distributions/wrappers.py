@@ -9,7 +9,7 @@ import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core import validity
+from tfpolicies._core import rows
 from tfpolicies.distributions.bounded import counting
 from tfpolicies.distributions.distribution import (
     Distribution,
@@ -256,6 +256,6 @@ class WithinBounds(Wrapper):
 def _within_bounds_kl(p: WithinBounds, q: WithinBounds, name: str | None = None) -> tf.Tensor:
     require_same_spec(p.spec, q.spec)
     same = tf.reduce_all(tf.equal(p.low, q.low) & tf.equal(p.high, q.high), axis=-1)
-    validity.require(same, "KL: expected the same bounds in each row of both distributions.")
+    rows.require(same, "KL: expected the same bounds in each row of both distributions.")
     kl = p._unless_pinned(p._free_base().kl_divergence(q._free_base()))
     return tf.where(same, kl, np.nan)

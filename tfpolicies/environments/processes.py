@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tfpolicies._system import checks, origins
+from tfpolicies._system import checks, tracebacks
 from tfpolicies.specs import Space
 
 _SECONDS_TO_CLOSE = 3
@@ -93,7 +93,7 @@ class Processes:
         self.is_ready = True
         for index, reply in enumerate(replies):
             if isinstance(reply, _Failure):
-                kind = origins.RemoteEnvironmentError if reply.is_environments else RuntimeError
+                kind = tracebacks.RemoteEnvironmentError if reply.is_environments else RuntimeError
                 raise reply.error from kind(f"In worker {index}:\n{reply.traceback}")
         return replies
 
@@ -141,7 +141,7 @@ class _Failure(NamedTuple):
         except Exception:  # noqa: BLE001 - An environment's own class may fail in any way.
             sendable = RuntimeError(f"{type(error).__name__}: {error}")
         text = "".join(traceback.format_exception(error))
-        return cls(sendable, text, origins.in_environment(error))
+        return cls(sendable, text, tracebacks.in_environment(error))
 
 
 def _describe(worker: Worker) -> tuple[Space, Space, Any]:

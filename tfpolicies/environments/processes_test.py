@@ -14,7 +14,7 @@ import numpy as np
 from absl.testing import absltest
 
 import tfpolicies
-from tfpolicies._system import origins
+from tfpolicies._system import tracebacks
 from tfpolicies.environments import adapters, processes
 from tfpolicies.environments.processes import Processes
 from tfpolicies.environments.statistics import Statistics
@@ -89,7 +89,7 @@ class ProcessesTest(absltest.TestCase):
             adapter.step(np.array([0, 1]))
         except json.JSONDecodeError as error:
             self.assertRegex(str(error.__cause__), "(?s)worker 1.*in step.*json.loads")
-            self.assertTrue(origins.in_environment(error))
+            self.assertTrue(tracebacks.in_environment(error))
         else:
             self.fail("It did not raise.")
         with self.assertRaisesRegex(ChildProcessError, "worker 1 .*killed by SIGKILL"):

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import attributes, choices, foreign, graphs
+from tfpolicies._core import attributes, calls, choices, module_weights
 from tfpolicies._core.layers import (
     Layer,
     clone,
@@ -100,7 +100,7 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
             _refuse_unreached_weights(head, feature_size, name)
         if is_tfps(given):  # Only a trace shows which of its tensors depend on the features.
             rows = tf.TensorSpec([None, feature_size])
-            graphs.trace(lambda features: distribute(head, features).draw(None).value, [rows])
+            calls.trace(lambda features: distribute(head, features).draw(None).value, [rows])
     if head is not original:
         copy_frozen_weights(original, head)
     pass_on_freezing(head)
@@ -133,7 +133,10 @@ def bijector_variables(distribution: Distribution) -> list[tf.Variable]:
 
 
 def _refuse_unheld_variables(head: Head, example: Distribution, name: str) -> None:
-    held = [*tf_variables(head.variables), *(each for each, _ in foreign.unlisted_variables(head))]
+    held = [
+        *tf_variables(head.variables),
+        *(each for each, _ in module_weights.unlisted_variables(head)),
+    ]
     for variable in bijector_variables(example):
         if not any(variable is each for each in held):
             raise ValueError(

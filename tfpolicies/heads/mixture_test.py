@@ -12,7 +12,7 @@ from tfpolicies import bijectors, heads, learners, networks
 from tfpolicies.distributions import bounded, sources
 from tfpolicies.heads.head import attach
 from tfpolicies.specs import Spec
-from tfpolicies.testing import contract_live
+from tfpolicies.testing.contract import live
 from tools import suite
 
 tfd = tfp.distributions
@@ -90,7 +90,7 @@ class MixtureTest(parameterized.TestCase):
 
         for _ in range(400):
             fit()
-        with contract_live.eagerly():
+        with live.eagerly():
             fitted = policy.distribution(observations[0])
         np.testing.assert_allclose(fitted.mode(), [1, -1], atol=0.25)
         samples = fitted.sample(2000, seed=0)

@@ -19,7 +19,7 @@ from typing import Any
 
 from tfpolicies._system import files, formats, migrations
 from tfpolicies.learners import parts
-from tfpolicies.policies import saving
+from tfpolicies.policies.files import saving
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.replay import storage
 from tfpolicies.replay.pool import ReplayPool

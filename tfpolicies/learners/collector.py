@@ -10,8 +10,8 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import tree
 
-from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.legality import masks
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, infos
 from tfpolicies.environments.statistics import Statistics, layers, warn_lost

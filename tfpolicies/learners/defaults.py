@@ -12,7 +12,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies._system import compat
-from tfpolicies.networks import encodings, trained
+from tfpolicies.networks import encodings, trunk
 from tfpolicies.policies.policy import Policy
 from tfpolicies.policies.q_policy import QPolicy
 from tfpolicies.specs import Nest, Spec
@@ -78,7 +78,7 @@ class Situation(NamedTuple):
             dimensions=_dimensions(actions),
             has_choices=not all(spec.is_continuous for spec in actions),
             has_pictures=has_pictures(policy.observation_spec),
-            is_trained=trained.is_trained(policy),
+            is_trained=trunk.is_trained(policy),
             has_q_values=any(isinstance(each, QPolicy) for each in compat.all_layers(policy)),
         )
 

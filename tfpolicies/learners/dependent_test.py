@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 from tfpolicies import ActorPolicy, ReplayPool, heads, learners, networks, values
-from tfpolicies.learners import compatibility
+from tfpolicies.learners import critic_inputs
 from tools import suite
 
 _TABLE = np.int8([[1, 1, 0], [0, 1, 1]])
@@ -62,7 +62,7 @@ class DependentTest(parameterized.TestCase):
             head={"job": heads.Pointer()}, preprocessors={"jobs": networks.SetEncoder(8)},
             depends_on={"amount": ["job"]}, bounds_key="limits",
         )  # fmt: skip
-        critic = values.StateValue(policy.observation_spec, **compatibility.critic_options(policy))
+        critic = values.StateValue(policy.observation_spec, **critic_inputs.critic_options(policy))
         first, second = critic(
             {
                 "jobs": {

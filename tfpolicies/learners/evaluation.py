@@ -23,8 +23,8 @@ from tfpolicies._system.rollback import seeded_globals
 from tfpolicies.environments import gym_api, infos, statistics
 from tfpolicies.learners.collector import require_finite, require_same_spaces
 from tfpolicies.learners.learner import Learner
-from tfpolicies.networks import trained
-from tfpolicies.policies import saving
+from tfpolicies.networks import trunk
+from tfpolicies.policies.files import saving
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runs.directory import Run
 from tfpolicies.runs.log import Row
@@ -224,7 +224,7 @@ class Evaluation:
                 self._best = run.best_score(self._metric, max(scores, default=-math.inf))
             if not run.checkpoint.exists():  # A best policy with none would stop any resume.
                 learner.save(run.checkpoint)
-        if not learner.history and trained.is_trained(learner.policy):
+        if not learner.history and trunk.is_trained(learner.policy):
             return self._evaluate(learner, metrics)
         if reached := self._reached(latest := _latest(learner)):
             notices.warn_once(

@@ -15,7 +15,7 @@ from tfpolicies._core.layout import MASK_KEY, Layout
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, mask_wrapper, statistics
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, defaults, presets, requirements, scaling
+from tfpolicies.learners import critic_inputs, defaults, presets, requirements, scaling
 from tfpolicies.learners.collector import env_id
 from tfpolicies.learners.learner import Learner, seeded_weights
 from tfpolicies.learners.on_policy.ppo import PPO
@@ -201,7 +201,7 @@ def _torso(algo: str, options: Mapping[str, Any], cell: str | None) -> keras.Lay
 
 def _critic(policy: Policy, algo: str, options: Mapping[str, Any]) -> keras.Layer:
     torso = _torso(algo, options, (options["memory"] or "gru") if policy.has_memory else None)
-    reading = compatibility.critic_options(policy)
+    reading = critic_inputs.critic_options(policy)
     if not (options["normalize"] or scaling.normalizes(policy)):
         reading["normalize"] = False
     if algo == "sac":

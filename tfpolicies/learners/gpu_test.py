@@ -44,18 +44,18 @@ class GpuTest(parameterized.TestCase):
     def test_xla_gathers_every_minibatch_of_bytes_on_a_gpu_and_none_on_a_cpu(self, kind, has_gpu):
         if not has_gpu:
             self.visible.return_value = []
-        trace, compiled = replicas.graphs.trace, set()
+        trace, compiled = replicas.calls.trace, set()
 
-        def spy(function, *arguments, **options):
-            graph = trace(function, *arguments, **{**options, "jit_compile": False})
+        def spy(function, inputs, jit_compile=False):
+            graph = trace(function, inputs)
             if gathers_bytes(graph):
-                compiled.add(options["jit_compile"])
+                compiled.add(jit_compile)
             return graph
 
         env = filmed(CountingEnv())
         spaces = env.observation_space, env.action_space
         policy = tfpolicies.ActorPolicy(*spaces, networks.MLP(()), encodings="raw")
-        with mock.patch.object(replicas.graphs, "trace", spy):
+        with mock.patch.object(replicas.calls, "trace", spy):
             kind(policy, env, rollout_steps=8, batch_size=4, epochs=1).iterate()
         self.assertEqual(compiled, {has_gpu})
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import learners, networks, testing, values
-from tfpolicies._core import foreign
+from tfpolicies._core import module_weights
 from tfpolicies.runs import archive
 from tools import suite
 
@@ -170,7 +170,7 @@ class KerasFeaturesTest(parameterized.TestCase):
     def test_a_checkpoint_without_a_layer_s_own_variables_restores(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
         with (  # As in release 0.1.
-            mock.patch.object(foreign, "unlisted_variables", lambda _: []),
+            mock.patch.object(module_weights, "unlisted_variables", lambda _: []),
             mock.patch.object(archive, "FORMAT_VERSION", 1),
         ):
             old = _learner(learners.PPO, None, _Keras2(constraint=None))

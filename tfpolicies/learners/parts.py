@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import foreign
+from tfpolicies._core import module_weights
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system import migrations
 from tfpolicies.learners.optimizer import Optimizer
@@ -95,7 +95,7 @@ def assign(
     groups: Groups, stored: Mapping[str, Sequence[Array]], source: str, version: int
 ) -> None:
     """Gives the variables the values of a checkpoint, or raises before any of them has changed."""
-    groups = migrations.stored_variables(groups, stored, version, foreign.is_foreign)
+    groups = migrations.stored_variables(groups, stored, version, module_weights.is_module_weight)
     for name in {**groups, **stored}:
         wanted = [tuple(each.shape) for each in groups.get(name, [])]
         if wanted != (found := [each.shape for each in stored.get(name, [])]):

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import graphs
+from tfpolicies._core import calls
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
 
@@ -71,7 +71,7 @@ class _Trace:
             return function(*tree.unflatten_as(example, merged))
 
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in self._inputs(leaves)]
-        self._graph = graphs.Graph(flat_function, specs, jit_compile=xla)
+        self._graph = calls.Graph(flat_function, specs, jit_compile=xla)
 
     def __call__(self, leaves: list[Any]) -> Nest:
         return self._graph(self._inputs(leaves))

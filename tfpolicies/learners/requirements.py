@@ -12,9 +12,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tree
 
-from tfpolicies._core import examples, masks, training
-from tfpolicies._core.foreign import ForeignWeight
+from tfpolicies._core import examples, training
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.legality import masks
+from tfpolicies._core.module_weights import ModuleWeight
 from tfpolicies._system import compat
 from tfpolicies.distributions import WithLatent
 from tfpolicies.learners.collector import Collector
@@ -186,7 +187,7 @@ def _require_plain_cells(model: keras.Layer) -> None:
 
 
 def _require_no_keras_2_penalties(model: keras.Layer) -> None:
-    for weight in (each for each in model.trainable_variables if isinstance(each, ForeignWeight)):
+    for weight in (each for each in model.trainable_variables if isinstance(each, ModuleWeight)):
         modules = weight.holders[1:]
         # `Transformed` applies such a network's masks, which are constraints, as it reads them.
         is_mask = any(isinstance(each, tfp.bijectors.AutoregressiveNetwork) for each in modules)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfpolicies._system import compat, migrations
 from tfpolicies.learners import replicas
-from tfpolicies.networks import trained
+from tfpolicies.networks import trunk
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
@@ -55,7 +55,7 @@ class Normalizers:
     def _hold_trained(self) -> None:
         """A network that learned from raw numbers must go on seeing them."""
         for model in self._models:
-            trained.hold_if_trained(model)
+            trunk.hold_if_trained(model)
 
     def update(self, observations: Nest) -> None:
         if self._models:

@@ -11,12 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, stacks
+from tfpolicies._core import choices
 from tfpolicies._core.layers import NotedLayer
 from tfpolicies._core.layout import Layout, as_array, find_leaves
+from tfpolicies._core.rows import stack_groups, stack_leaves, stack_specs
 from tfpolicies._system import migrations
-from tfpolicies.networks import branches, sets
 from tfpolicies.networks import encodings as rules
+from tfpolicies.networks import inputs, sets
 from tfpolicies.networks.feedforward import ConvNet
 from tfpolicies.networks.normalizer import Normalizer, NormalizerOptions, as_rows, standardize
 from tfpolicies.specs import Array, Nest, Path, Spec
@@ -93,7 +94,7 @@ class Encoder(NotedLayer):
         self,
         layout: Layout,
         chosen: Sequence[int],
-        preprocessors: branches.Preprocessors,
+        preprocessors: inputs.Preprocessors,
         normalizing: NormalizerOptions | None,
         encodings: rules.Encodings = None,
         masks: Collection[int] = (),
@@ -103,7 +104,7 @@ class Encoder(NotedLayer):
         super().__init__(dtype="float32")
         self._layout, self._largest = layout, rules.LARGEST_FEATURE
         chosen = [index for index in chosen if layout.specs[index].size]
-        self._branches = found = branches.read_preprocessors(layout, preprocessors, chosen, masks)
+        self._branches = found = inputs.read_preprocessors(layout, preprocessors, chosen, masks)
         # Keras finds the layers in these three, and stored files name the weights after them.
         self._preprocessors = {str(branch.leaves[0]): branch.layer for branch in found}
         self._normalizers: dict[str, Normalizer] = {}
@@ -112,7 +113,7 @@ class Encoder(NotedLayer):
         readers = {index: branch.layer for branch in found for index in branch.leaves}
         used = sorted({*chosen, *readers})
         nested = [index for branch in found if not branch.is_bare for index in branch.leaves]
-        self._sets = branches.padded_sets(layout, used if by_name else nested)
+        self._sets = inputs.padded_sets(layout, used if by_name else nested)
         valid = {each.features: each.valid for each in self._sets}
         flags = {*masks, *valid.values()}
         self._given = rules.read(layout, encodings, readers, by_name or torso_may_scale)
@@ -131,7 +132,7 @@ class Encoder(NotedLayer):
 
         plain = [index for index in chosen if index not in readers]
         alone = [[index] for index in plain]
-        self._stacks = alone if by_name else stacks.groups(layout.specs, plain, self._traits)
+        self._stacks = alone if by_name else stack_groups(layout.specs, plain, self._traits)
         self.built = True
 
     def _set_up(self, leaf: Leaf, options: NormalizerOptions | None, is_flat: bool) -> None:
@@ -199,11 +200,11 @@ class Encoder(NotedLayer):
 
     def _features(self, values: list[tf.Tensor], group: Sequence[int]) -> tf.Tensor:
         """One leaf encoded, or a stack of them, before any preprocessor or `ConvNet`."""
-        leaf, spec = self.leaves[group[0]], stacks.stack_specs(self._layout.specs, group)
+        leaf, spec = self.leaves[group[0]], stack_specs(self._layout.specs, group)
         is_plain, is_discrete = leaf.preprocessor is None, leaf.encoding == "discrete"
         if any(values[index].dtype != values[leaf.index].dtype for index in group):
             values = [tf.cast(each, tf.int64 if is_discrete else tf.float32) for each in values]
-        value = stacks.stack(values, group)
+        value = stack_leaves(values, group)
         if is_discrete and is_plain:
             return choices.one_hot(value, spec)
         if is_discrete:

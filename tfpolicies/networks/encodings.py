@@ -11,8 +11,7 @@ from tfpolicies._core import choices
 from tfpolicies._core.layers import Layer, saved_arguments
 from tfpolicies._core.layout import Layout, find_leaves
 from tfpolicies._system import migrations
-from tfpolicies.networks.moments import Moments
-from tfpolicies.networks.normalizer import as_rows
+from tfpolicies.networks.normalizer import Moments, as_rows
 from tfpolicies.specs import Array, Key, Spec
 
 # A name for each key that has one, or one name for every Box.

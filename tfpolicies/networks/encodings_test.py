@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import tfpolicies
 from tfpolicies import heads, learners, networks, values
 from tfpolicies._core import configs
-from tfpolicies.learners import compatibility
+from tfpolicies.learners import critic_inputs
 from tfpolicies.learners.sac import soft_values
 from tools import suite
 
@@ -153,7 +153,7 @@ class EncodingsTest(parameterized.TestCase):
         ):
             critic = soft_values.for_policy(policy, None).default_critic(None)
             self.assertEqual(shapes(critic), shapes(wanted))
-        found = compatibility.critic_options(latent(space, encodings={"eye": "raw"}))
+        found = critic_inputs.critic_options(latent(space, encodings={"eye": "raw"}))
         self.assertEqual(found["encodings"][("eye",)], "raw")
 
     @suite.long

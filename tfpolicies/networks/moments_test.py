@@ -4,7 +4,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 
-from tfpolicies.networks.moments import Moments
+from tfpolicies.networks.normalizer import Moments
 
 _UNITS = np.array([1e-6, 1, 1e8])
 

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 import tfpolicies
 from tfpolicies import ActorPolicy, networks, values
 from tfpolicies._core import layers
-from tfpolicies.networks.trained import hold_if_trained, is_trained
-from tfpolicies.policies import saving
+from tfpolicies.networks.trunk import hold_if_trained, is_trained
+from tfpolicies.policies.files import saving
 
 _FREE = spaces.Box(-np.inf, np.inf, (2,))
 _ROWS = np.float32([[3000, -1], [2000, 0], [2500, 4]])

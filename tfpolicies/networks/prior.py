@@ -17,9 +17,9 @@ from tfpolicies._core.layers import (
     saved_arguments,
 )
 from tfpolicies._core.layout import Layout
-from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings, record
 from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.inputs import Preprocessors
 from tfpolicies.networks.normalizer import Normalize, read_options
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.trunk import Trunk

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import attributes, layers, timeline, training
+from tfpolicies._core import attributes, calls, layers, rows, training
 from tfpolicies.specs import Nest, Spec
 
 _CELLS = {"gru": keras.layers.GRUCell, "lstm": keras.layers.LSTMCell}
@@ -65,14 +65,14 @@ class Recurrent(attributes.FixedOnceMade, layers.Layer):
         return tuple(Spec((size,)) for size in sizes)
 
     def _advance(
-        self, features: Nest, state: Nest, steps: timeline.Timeline | None
+        self, features: Nest, state: Nest, steps: rows.Timeline | None
     ) -> tuple[Nest, Nest]:
         """The outputs for rows `[N, F]` or named inputs, and the state after them."""
         if self.before is not None:
-            features = tf.cast(layers.call(self.before, features), tf.float32)
+            features = tf.cast(calls.call_layer(self.before, features), tf.float32)
         with training.inference():  # Neither a loss nor a new seed could leave the loop.
-            features, state = timeline.scan(self._step, features, state, steps)
-        return features if self.after is None else layers.call(self.after, features), state
+            features, state = rows.scan_sequences(self._step, features, state, steps)
+        return features if self.after is None else calls.call_layer(self.after, features), state
 
     def _step(self, features: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
         before, after = iter(state), []
@@ -80,13 +80,13 @@ class Recurrent(attributes.FixedOnceMade, layers.Layer):
             own = [next(before) for _ in tree.flatten(cell.state_size)]
             if tree.is_nested(cell.state_size):
                 own = tree.unflatten_as(cell.state_size, own)
-            features, own = layers.call(cell, features, own)
+            features, own = calls.call_layer(cell, features, own)
             after += tree.flatten(own)
         return tf.cast(features, tf.float32), tuple(tf.cast(each, tf.float32) for each in after)
 
 
 def advance(
-    torso: Recurrent, features: Nest, state: Nest, steps: timeline.Timeline | None
+    torso: Recurrent, features: Nest, state: Nest, steps: rows.Timeline | None
 ) -> tuple[Nest, Nest]:
     """How a trunk runs the torso, which has no `call` since Keras could not carry its state."""
     return torso._advance(features, state, steps)

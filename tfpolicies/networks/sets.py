@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import tensors
+from tfpolicies._core import rows
 from tfpolicies._core.attributes import FixedOnceMade
 from tfpolicies._core.layers import Layer, pass_on_freezing, register
 from tfpolicies._core.layout import Shape, compatible
@@ -130,7 +130,7 @@ class AttentionBlock(keras.Layer):
         self.built = True
 
     def call(self, hidden: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-        slots, heads, width = tensors.shape(hidden)[1], self._num_heads, self._head_size
+        slots, heads, width = rows.shape_of(hidden)[1], self._num_heads, self._head_size
         projected = tf.reshape(self.projection(hidden), [-1, slots, 3 * heads, width])
         query, key, value = tf.split(tf.transpose(projected, [0, 2, 1, 3]), 3, axis=1)
         scores = tf.cast(tf.matmul(query, key, transpose_b=True), tf.float32) * width**-0.5

@@ -12,15 +12,16 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import layers
+from tfpolicies._core import calls, layers
+from tfpolicies._core.layers import has_moved
 from tfpolicies._core.layout import Layout, find_leaves
-from tfpolicies._core.rows import example_rows
-from tfpolicies._core.timeline import Timeline
+from tfpolicies._core.rows import Timeline, example_rows
 from tfpolicies._system import compat
-from tfpolicies.networks import branches, raw_units, recurrent
+from tfpolicies.networks import raw_units, recurrent
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.encodings import Encodings
 from tfpolicies.networks.feedforward import MLP
+from tfpolicies.networks.inputs import Preprocessors, describe, torso_argument, torso_keys
 from tfpolicies.networks.normalizer import NormalizerOptions
 from tfpolicies.networks.recurrent import Recurrent
 from tfpolicies.networks.sets import Entities
@@ -53,7 +54,7 @@ class Trunk(keras.Layer):
         torso: keras.Layer | None,
         keys: Sequence[Key] | None,
         masks: Collection[Path],
-        preprocessors: branches.Preprocessors,
+        preprocessors: Preprocessors,
         normalizing: NormalizerOptions | None,
         action_size: int = 0,
         encodings: Encodings = None,
@@ -61,7 +62,7 @@ class Trunk(keras.Layer):
         super().__init__(dtype="float32")
         layers.require_layer(torso, "torso")
         first = torso.before if isinstance(torso, Recurrent) else torso
-        names, unseen = branches.torso_keys(first, layout), []
+        names, unseen = torso_keys(first, layout), []
         if keys is None:
             unseen = [index for index, path in enumerate(layout.paths) if path in masks]
             named = {index for name in names or () for index in find_leaves(layout, name)}
@@ -76,7 +77,7 @@ class Trunk(keras.Layer):
         )  # fmt: skip
         self.torso = MLP() if torso is None else torso
         parts = self.encoder.part_paths()
-        self._argument = branches.torso_argument(first, layout, parts, action_size > 0)
+        self._argument = torso_argument(first, layout, parts, action_size > 0)
         self._create_weights()
         self._doubted = raw_units.spare(list(self.encoder.leaves.values()), self.torso)
         self.built = True
@@ -152,7 +153,7 @@ class Trunk(keras.Layer):
         if isinstance(self.torso, Recurrent):
             output, state = recurrent.advance(self.torso, features, state, timeline)
         else:
-            output = layers.call(self.torso, features)
+            output = calls.call_layer(self.torso, features)
         named = output if isinstance(output, Mapping) else {None: output}
         for embedding in named.values():
             if not tf.is_tensor(embedding) or embedding.shape.rank != 2:
@@ -178,7 +179,7 @@ class Trunk(keras.Layer):
                 raise
             raise ValueError(
                 "torso: it must take the encoded observation, shape "
-                f"{branches.describe(features)}. A model for one leaf, such as an image, goes in "
+                f"{describe(features)}. A model for one leaf, such as an image, goes in "
                 "`preprocessors`. Float pixels stay flat with encodings='numbers'. "
                 f"The cause: {error}"
             ) from error
@@ -201,3 +202,22 @@ class Trunk(keras.Layer):
 
     def _zero_action(self, rows: int) -> tf.Tensor | None:
         return tf.zeros([rows, self._action_size]) if self._action_size else None
+
+
+def is_trained(model: keras.Layer) -> bool:
+    """Whether any network in a policy or critic has other kernels than it was made with.
+
+    A copy or a file of an untrained model is untrained. One from a file of 0.1 or 0.2 is not.
+    """
+    return any(map(has_moved, compat.all_layers(model)))
+
+
+def hold_if_trained(model: keras.Layer) -> None:
+    """Turns off each normaliser that nobody has fed, and whose own network is trained.
+
+    A learner calls this before its first update, and before it first feeds the statistics.
+    """
+    for network in filter(has_moved, compat.all_layers(model)):
+        for part in compat.held_layers(network):
+            if isinstance(part, Trunk):
+                part.hold_statistics(asked_too=True)

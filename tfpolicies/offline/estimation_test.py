@@ -21,7 +21,6 @@ from tfpolicies import (
     testing,
     values,
 )
-from tfpolicies._core import graphs
 from tfpolicies.offline.importance import Estimator
 from tfpolicies.replay.logs import Logs
 from tfpolicies.specs import Spec
@@ -134,7 +133,7 @@ class EstimateTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.enter_context(graphs.without_new_traces())
+        cls.enter_context(suite.op_by_op())
         cls.new = _shaken(_X, _CHOICE, seed=1)
         cls.shared_logs = _bandit(ExploringPolicy(_shaken(_X, _CHOICE), 0.5, 0), 2000, _pays)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import tree
 
-from tfpolicies._core import choices, masks
+from tfpolicies._core import choices
+from tfpolicies._core.legality import masks
 from tfpolicies.distributions import Distribution, WithLatent
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.logs import Logs

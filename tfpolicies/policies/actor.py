@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from tfpolicies import heads
-from tfpolicies._core.action_bounds import ActionBounds
-from tfpolicies._core.dependencies import DependsOn
+from tfpolicies import distributions, heads
+from tfpolicies._core import choices, module_weights, substitution, training
 from tfpolicies._core.layers import has_moved, register, saved_arguments
-from tfpolicies._core.masks import DEFAULT_KEY
+from tfpolicies._core.legality.bounds import ActionBounds
+from tfpolicies._core.legality.dependencies import Dependencies, DependsOn, Table
+from tfpolicies._core.legality.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, example_rows
-from tfpolicies.distributions.dependent import Dependent
-from tfpolicies.networks.branches import Preprocessors
+from tfpolicies.bijectors.bounds import bounds_of
+from tfpolicies.distributions import Distribution
+from tfpolicies.distributions.adapter import adapt
+from tfpolicies.distributions.dependent import Conditional, Context, Dependent, Factory
+from tfpolicies.distributions.wrappers import WithinBounds, unit_spec
+from tfpolicies.heads.head import Head, attach, bijector_variables, distribute, require_masking
 from tfpolicies.networks.encodings import Encodings, record
+from tfpolicies.networks.feedforward import MLP
+from tfpolicies.networks.inputs import Preprocessors
 from tfpolicies.networks.normalizer import DEFAULT_CLIP, Normalize, read_options
 from tfpolicies.networks.trunk import Trunk
-from tfpolicies.policies import pointing
-from tfpolicies.policies.action_parts import ActionPart
-from tfpolicies.policies.head_inputs import HeadInputs, Inputs
 from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass
+from tfpolicies.policies.restrictions import Inputs, Restrictions, chosen, find_set
 from tfpolicies.policies.summary import Network
 from tfpolicies.specs import Key, Nest, Path, Space, Spec
+
+_MIXER_SIZES = (64, 64)
 
 
 @register
@@ -103,11 +112,12 @@ class ActorPolicy(LeafwisePolicy):
         for index, each in chosen.items():
             self._trunk.embedding_size(each.embedding, names[index])  # Checks the name.
         sets = {
-            index: pointing.find_set(each, specs[index], names[index], self._trunk.entity_shapes)
+            index: find_set(each, specs[index], names[index], self._trunk.entity_shapes)
             for index, each in pointers.items()
         }
-        embeddings = {index: each.embedding for index, each in chosen.items()}
-        self._inputs = HeadInputs(self._dependencies, self._masks, bounds, embeddings, sets)
+        self._embeddings = [(index, each.embedding) for index, each in chosen.items()]
+        self._restrictions = Restrictions(self._dependencies, self._masks, bounds, sets)
+        self._is_restricted = bool(self._masks.names or bounds.paths or sets)
         bounded = {path: specs[self._action.paths.index(at)] for path, at in bounds.paths.items()}
         row = example_rows(observation_space, self._trunk.state_spec, bounded)
         example, _ = self._head_inputs(row)
@@ -137,7 +147,7 @@ class ActorPolicy(LeafwisePolicy):
     @property
     def mask_paths(self) -> dict[Path, Path | None]:
         paths = super().mask_paths
-        for index, path in self._inputs.sets.items():
+        for index, path in self._restrictions.sets.items():
             action, (slots, _) = self._action.paths[index], self._trunk.entity_shapes[path]
             if self._dependencies.sizes([index]) == (slots,):  # Else the set may be empty.
                 paths.setdefault((*path, "valid"), None if action in paths.values() else action)
@@ -145,7 +155,7 @@ class ActorPolicy(LeafwisePolicy):
 
     @property
     def bounds_paths(self) -> dict[Path, Path]:
-        return dict(self._inputs.bounds.paths)
+        return dict(self._restrictions.bounds.paths)
 
     @property
     def parent_paths(self) -> dict[Path, tuple[Path, ...]]:
@@ -174,7 +184,140 @@ class ActorPolicy(LeafwisePolicy):
 
     def _head_inputs(self, rows: Rows) -> tuple[dict[int, Inputs], Nest]:
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline)
-        return self._inputs(rows, embeddings), state
+        inputs = {i: {"features": Table((), embeddings[key])} for i, key in self._embeddings}
+        if rows.temperature is not None:
+            is_nest = isinstance(rows.temperature, (dict, tuple))
+            temperatures = self._action.flatten(rows.temperature) if is_nest else None
+            for index, own in inputs.items():
+                temperature = rows.temperature if temperatures is None else temperatures[index]
+                own["temperature"] = Table((), temperature[:, None])
+        if self._is_restricted:
+            self._restrictions.add_to(inputs, rows, embeddings)
+        return inputs, state
+
+
+@dataclasses.dataclass(eq=False)
+class ActionPart:
+    """One leaf of an `ActorPolicy`'s action. Being no layer, it leaves the weights to the policy.
+
+    Attributes:
+        index: The leaf's place in the action's layout.
+        dependencies: Those of the whole action.
+        table_parents: The parents that index each of the leaf's inputs.
+        head: The leaf's head.
+        mixer: If the leaf has parents, the network that joins their values to the features, since
+            a head's linear layer could only add their effects.
+        factory: If the leaf has parents, or a table, how to make its distribution later.
+        adds_losses: Whether a head with a factory has an activity regulariser or calls `add_loss`.
+    """
+
+    index: int
+    dependencies: Dependencies
+    table_parents: dict[str, tuple[int, ...]]
+    head: Head
+    mixer: keras.Layer | None = None
+    factory: Factory | None = None
+    adds_losses: bool = False
+
+    @classmethod
+    def set_up(
+        cls, index: int, dependencies: Dependencies, head: Head, example: Inputs
+    ) -> ActionPart:
+        """Makes the weights, from the inputs for one valid row."""
+        action, seen = dependencies.action, dependencies.parents[index]
+        spec, name = action.specs[index], action.names[index]
+        table_parents = {key: table.parents for key, table in example.items()}
+        mixer = MLP(_MIXER_SIZES, dtype="float32") if seen else None
+        part = cls(index, dependencies, table_parents, head, mixer)
+        indices = {*seen, *(parent for each in table_parents.values() for parent in each)}
+        parents = {parent: action.specs[parent] for parent in sorted(indices)}
+        values = {parent: tf.zeros([1, *each.shape]) for parent, each in parents.items()}
+        context, rows = (
+            {key: table.entries for key, table in example.items()},
+            tf.zeros(1, tf.int32),
+        )
+
+        size = part._features(part._look_up(context, rows, values), values).shape[-1]
+        subject = f"{name}, whose features include its parents'" if seen else name
+        part.head = attach(head, unit_spec(spec) if "bounds" in example else spec, size, subject)
+        if "mask" in example:
+            require_masking(part.head, size, name)
+        if "bounds" in example:
+            _require_density_alone(distribute(part.head, tf.ones([1, size])), name)
+        if parents:
+            weights = [*part.head.weights, *(mixer.weights if mixer else ())]
+            weights += [variable for variable, _ in module_weights.unlisted_variables(part.head)]
+            made = part._make(context, rows, values)
+            # A bijector reads even a Keras weight as the `tf.Variable` inside it.
+            make = substitution.Stateless(part._make, [*weights, *bijector_variables(made)])
+            part.factory = Factory(make, parents, made)
+            with keras.StatelessScope(collect_losses=True) as scope:
+                part._make(context, rows, values)
+            part.adds_losses = bool(scope.losses)
+        return part
+
+    def distribution(self, inputs: Inputs) -> Distribution:
+        """The leaf's distribution for `N` rows; a `Conditional` if it has parents."""
+        context = {name: table.entries for name, table in inputs.items()}
+        if self.factory is None:
+            return self._distribute(context, {})
+        if self.adds_losses and self.head.trainable and training.in_pass():
+            raise ValueError(
+                f"{self.dependencies.action.names[self.index]}: its head runs anew for each value "
+                "of its parents, so its activity regularisers and add_loss calls cannot be "
+                "applied. Put them in the torso, or use a weight regulariser."
+            )
+        return Conditional(self.factory, context)
+
+    def _make(
+        self, context: Context, rows: tf.Tensor, values: Mapping[int, tf.Tensor]
+    ) -> Distribution:
+        return self._distribute(self._look_up(context, rows, values), values)
+
+    def _look_up(
+        self, context: Context, rows: tf.Tensor, values: Mapping[int, tf.Tensor]
+    ) -> Context:
+        return {
+            name: self.dependencies.look_up(
+                Table(self.table_parents.get(name, ()), entries), rows, values
+            )
+            for name, entries in context.items()
+        }
+
+    def _distribute(self, inputs: Context, values: Mapping[int, tf.Tensor]) -> Distribution:
+        features, mask = self._features(inputs, values), inputs.get("mask")
+        made = self.head.distribution(features, inputs.get("temperature"), mask)
+        if not isinstance(made, Distribution):
+            made = adapt(made, self.head.spec, type(self.head).__name__, mask)
+        if "bounds" not in inputs:
+            return made
+        spec = self.dependencies.action.specs[self.index]
+        return WithinBounds(made, *self._low_and_high(inputs), spec)
+
+    def _features(self, inputs: Context, values: Mapping[int, tf.Tensor]) -> tf.Tensor:
+        features, specs = inputs["features"], self.dependencies.action.specs
+        if self.mixer is not None:
+            seen = [
+                inputs[chosen(parent)]
+                if chosen(parent) in inputs
+                else _encode(values[parent], specs[parent])
+                for parent in self.dependencies.parents[self.index]
+            ]
+            if "bounds" in inputs:
+                seen += [_squeeze(each) for each in self._low_and_high(inputs)]
+            joined = tf.concat([features, *seen], axis=-1)
+            features = tf.concat([joined, self.mixer(joined)], axis=-1)
+        if "candidates" not in inputs:
+            return features
+        candidates = inputs["candidates"]
+        count, width = candidates.shape[1], candidates.shape[2] + features.shape[1]
+        beside_each = tf.concat([candidates, tf.tile(features[:, None], [1, count, 1])], axis=-1)
+        return tf.reshape(beside_each, [-1, count * width])
+
+    def _low_and_high(self, inputs: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        low, high = tf.unstack(inputs["bounds"], num=2, axis=1)
+        # A table's empty entry has a forbidden parent, so it must score -inf, and not NaN.
+        return low, tf.maximum(low, high) if self.table_parents["bounds"] else high
 
 
 def _choose_heads(action: Nest, head: Nest, name: str) -> list[heads.Head]:
@@ -198,3 +341,26 @@ def _choose_heads(action: Nest, head: Nest, name: str) -> list[heads.Head]:
         for key, part in parts.items()
         for each in _choose_heads(part, head.get(key), f"{name}/{key}")
     ]
+
+
+def _encode(value: tf.Tensor, spec: Spec) -> tf.Tensor:
+    """A parent's values as features `[M, F]`: one-hot if discrete, else near [-1, 1]."""
+    if not spec.is_continuous:
+        return choices.one_hot(value, spec)
+    value = tf.reshape(tf.cast(value, tf.float32), [-1, spec.size])
+    space = bounds_of(spec)
+    return _squeeze((value - space.middle) / space.half_width)
+
+
+def _squeeze(value: tf.Tensor) -> tf.Tensor:
+    """Leaves [-1, 1] as it is, and grows only logarithmically beyond it."""
+    inside = tf.minimum(tf.maximum(value, -1.0), 1.0)
+    return inside * (1.0 + tf.math.log(tf.maximum(tf.abs(value), 1.0)))
+
+
+def _require_density_alone(example: Distribution, name: str) -> None:
+    if isinstance(example, (distributions.ClippedNormal, distributions.Clamped)):
+        raise ValueError(
+            f"{name}: a {example.name} has mass on its bounds, so bounds_key cannot stretch it. "
+            "Use a squashed head, such as heads.Gaussian()."
+        )

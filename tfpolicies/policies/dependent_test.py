@@ -14,8 +14,8 @@ from scipy import special
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, networks, values
-from tfpolicies.runtimes import signatures
 from tfpolicies.runtimes.interface import Interface
+from tfpolicies.runtimes.step import choices
 from tools import suite
 
 _X = spaces.Box(-1, 1, (3,))
@@ -248,7 +248,7 @@ class DiscreteTest(parameterized.TestCase):
         observed = spaces.Dict(x=_X, action_mask=spaces.Dict(c=spaces.MultiBinary([3, 3, 4])))
         policy = _policy(observed, action, depends_on={"c": ["a", "b"]})
         interface = Interface(observed, action, (), policy.info_spec)
-        self.assertEqual(signatures.choices(policy, interface), ["action/a"])
+        self.assertEqual(choices(policy, interface), ["action/a"])
         values.ActionValue(observed, action, networks.MLP((2,)))  # It takes the table too.
 
     def test_two_flags_are_one_mask_under_a_parent_of_two_choices(self):

@@ -10,12 +10,12 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions, heads
-from tfpolicies._core import tensors
-from tfpolicies._core.graphs import Cache, no_autograph
-from tfpolicies._core.layers import register
+from tfpolicies._core import layout
+from tfpolicies._core.calls import no_autograph
+from tfpolicies._core.layers import Cache, register
 from tfpolicies._core.layout import Layout
-from tfpolicies._core.masks import DEFAULT_KEY
-from tfpolicies._core.rows import Rows
+from tfpolicies._core.legality.masks import DEFAULT_KEY
+from tfpolicies._core.rows import Rows, select_rows
 from tfpolicies._system import checks
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks import Prior
@@ -246,7 +246,7 @@ class LatentPolicy(Policy):
         def tick(proposal: Nest, state: Nest) -> tuple[tuple[Nest, tf.Tensor], Nest]:
             due = state["steps_left"] <= 0
             due = tf.ones_like(due) if given or self.hold == 1 else due
-            latent = tensors.select(due, proposal, state["latent"])
+            latent = select_rows(due, proposal, state["latent"])
             steps_left = tf.where(due, self.hold, state["steps_left"]) - 1
             drawn = tf.zeros_like(due) if given else due
             return (latent, drawn), {"latent": latent, "steps_left": steps_left}
@@ -264,7 +264,7 @@ class LatentPolicy(Policy):
 
     def _decoder_rows(self, rows: Rows, latent: Nest) -> Rows:
         observation = Layout(self.decoder.observation_spec, "observation").map(
-            lambda spec, leaf: tf.cast(leaf, tensors.working_dtype(spec)),
+            lambda spec, leaf: tf.cast(leaf, layout.working_dtype(spec)),
             {"observation": self._observed(rows), "latent": latent},
         )
         info = rows.info and rows.info["decoder"]

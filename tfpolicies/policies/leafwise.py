@@ -8,11 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies import distributions
-from tfpolicies._core import tensors
-from tfpolicies._core.dependencies import Dependencies, DependsOn
 from tfpolicies._core.layers import saved_arguments
-from tfpolicies._core.layout import Layout
-from tfpolicies._core.masks import Masks
+from tfpolicies._core.layout import Layout, working_dtype
+from tfpolicies._core.legality.dependencies import Dependencies, DependsOn
+from tfpolicies._core.legality.masks import Masks
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.policies.policy import Policy
@@ -73,5 +72,5 @@ class LeafwisePolicy(Policy):
 
 def point_mass(value: np.ndarray, spec: Spec, rows: Rows) -> Distribution:
     """The same value for each row. With an empty one, it serves a leaf of no numbers."""
-    constant = tf.constant(value.reshape(-1).astype(tensors.working_dtype(spec)))
+    constant = tf.constant(value.reshape(-1).astype(working_dtype(spec)))
     return distributions.Deterministic(tf.broadcast_to(constant, [rows.size, spec.size]), spec=spec)

@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 from gymnasium import spaces
 
 from tfpolicies import ActorPolicy, UniformPolicy, networks, values
-from tfpolicies._core import masks
+from tfpolicies._core.legality import masks
 from tfpolicies.specs import Spec
 from tools import suite
 

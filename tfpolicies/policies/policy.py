@@ -12,9 +12,8 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import models, tensors, training
-from tfpolicies._core.calls import Unpacked
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core import calls, models, training
+from tfpolicies._core.calls import Unpacked, no_autograph
 from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies._system import compat, migrations
 from tfpolicies.distributions import Distribution, type_spec
@@ -434,7 +433,7 @@ class Policy(models.Model):
             parts: dict[str, Any] = dict.fromkeys(Step._fields, ())
             for name in fields:
                 part = getattr(step, name)
-                parts[name] = spaces[name].map(tensors.to_space, part) if name in spaces else part
+                parts[name] = spaces[name].map(calls.to_space, part) if name in spaces else part
             return given.unflatten(Step(**parts))
 
         return self.caller.run((fields, greedy), act, call)
@@ -445,7 +444,7 @@ class Policy(models.Model):
             distribution = map_rows(given.mark_invalid, distribution)
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
-        return distribution, self.caller.spaces["state"].map(tensors.to_space, state)
+        return distribution, self.caller.spaces["state"].map(calls.to_space, state)
 
 
 def _refuse_own_methods(kind: type[Policy]) -> None:

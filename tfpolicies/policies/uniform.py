@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfpolicies import distributions
 from tfpolicies._core import choices
 from tfpolicies._core.layers import register
-from tfpolicies._core.masks import DEFAULT_KEY
+from tfpolicies._core.legality.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows
 from tfpolicies.distributions import Distribution
 from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass

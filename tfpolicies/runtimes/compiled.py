@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import graphs, portable, substitution, tensors
+from tfpolicies._core import calls, portable, substitution
 from tfpolicies._core.calls import Call, as_batch_shape
 from tfpolicies._core.layers import tf_variables
-from tfpolicies._core.layout import Builder, Layout, builder
+from tfpolicies._core.layout import Builder, Layout, builder, working_dtype
 from tfpolicies._system import checks, compat, forks
 from tfpolicies._system.notices import warn_once
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.runtimes import lowering
-from tfpolicies.runtimes.signatures import Tensors, step_weights, trace
+from tfpolicies.runtimes.litert import converter
+from tfpolicies.runtimes.step import Tensors, step_weights, trace
 from tfpolicies.specs import Array, BatchSize, Nest, Seed, Spec, TensorLike
 from tfpolicies.step import Step
 
@@ -70,7 +70,7 @@ class CompiledPolicy:
         self._checked: dict[Hashable, Runner] = {}
 
         self._variables = tf_variables(step_weights(policy))
-        self._reader = graphs.Graph(self._weights_in_graph, [])
+        self._reader = calls.Graph(self._weights_in_graph, [])
         self._weights = self._read_weights()
         self._unfed: set[int] = set()
         self.uses_litert = True
@@ -180,7 +180,7 @@ class CompiledPolicy:
         if self.uses_litert:
             try:
                 return _LiteRtRunner(flat_step, leaves, noise, self._weights, self._refreshed)
-            except lowering.ConversionError as error:
+            except converter.ConversionError as error:
                 _logger.warning("CompiledPolicy falls back to tf.function. %s", error)
             except compat.LiteRtMissing as error:
                 warn_once(f"Policies act through tf.function, which is slower. {error}")
@@ -209,7 +209,7 @@ class CompiledPolicy:
         if not size:
             specs = [*self._spaces["action"].specs, Spec()]
             specs += self._spaces["state"].specs + self._spaces["info"].specs
-            return [np.zeros(call.batch_shape + s.shape, tensors.working_dtype(s)) for s in specs]
+            return [np.zeros(call.batch_shape + s.shape, working_dtype(s)) for s in specs]
         results = []
         for start in range(0, size, self.batch_size):
             rows = np.minimum(np.arange(start, start + self.batch_size), size - 1)
@@ -271,8 +271,8 @@ class _LiteRtRunner:
             return {f"y{i:05}": output for i, output in enumerate(outputs) if i not in self._empty}
 
         specs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in fed if x.size}
-        model = lowering.convert([trace("step", function, specs, for_converter=True)])
-        self._interpreter = lowering.interpreter_for(model)
+        model = converter.convert([trace("step", function, specs, for_converter=True)])
+        self._interpreter = converter.interpreter_for(model)
         signature = self._interpreter.get_signature_runner()
         inputs, outputs = signature.get_input_details(), signature.get_output_details()
         slots = [inputs[name]["index"] if name in inputs else None for name in names]
@@ -312,7 +312,7 @@ class _GraphRunner:
 
     def __init__(self, step: FlatStep, leaves: Leaves, noise: np.ndarray, weights: Leaves) -> None:
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*leaves, noise, *weights)]
-        self._graph = graphs.Graph(lambda *inputs: step(inputs), specs)
+        self._graph = calls.Graph(lambda *inputs: step(inputs), specs)
         self._noise, self._weights = noise, weights
 
     def feed(self, weights: Leaves) -> None:
@@ -332,8 +332,8 @@ def _builder(layout: Layout) -> Builder:
     """Takes a nest's leaves from an iterator, in the spaces' own dtypes."""
 
     def for_leaf(spec: Spec) -> Builder:
-        if spec.dtype == tensors.working_dtype(spec):
+        if spec.dtype == working_dtype(spec):
             return next
-        return lambda leaves: tensors.to_space(spec, next(leaves))
+        return lambda leaves: calls.to_space(spec, next(leaves))
 
     return builder(layout.nest, for_leaf)

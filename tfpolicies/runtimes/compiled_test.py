@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tfpolicies
 from tfpolicies import ActorPolicy, CompiledPolicy, heads, networks
-from tfpolicies.runtimes import lowering
+from tfpolicies.runtimes.litert import converter
 
 _VECTOR = spaces.Box(-1, 1, (2,))
 _MASKED = {"joint angle": _VECTOR, "action_mask": {"tool": spaces.MultiBinary(3)}}
@@ -98,7 +98,7 @@ class CompiledTest(parameterized.TestCase):
     def test_it_is_a_snapshot_until_refreshed(self, torso):
         policy = ActorPolicy(_VECTOR, _VECTOR, torso(), heads.Flow(couplings=1), normalize=True)
         compiled, rows = CompiledPolicy(policy), _rows()
-        with mock.patch.object(lowering, "convert", wraps=lowering.convert) as convert:
+        with mock.patch.object(converter, "convert", wraps=converter.convert) as convert:
             for _ in range(3):
                 before = policy.act(rows, deterministic=True)
                 _train(policy)

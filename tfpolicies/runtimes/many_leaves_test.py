@@ -12,7 +12,8 @@ from hypothesis import strategies
 
 import tfpolicies
 from tfpolicies import networks, serving
-from tfpolicies._core import examples, stacks
+from tfpolicies._core import examples
+from tfpolicies._core import rows as stacks
 from tfpolicies._core.layout import Layout
 from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.normalizer import NormalizerOptions

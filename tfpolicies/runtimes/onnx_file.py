@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import tensors
-from tfpolicies._core.graphs import Concrete
+from tfpolicies._core import rows
+from tfpolicies._core.calls import Concrete
 from tfpolicies._system import extras, files
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes import onnx_gaps
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays, Row, Runtime
-from tfpolicies.runtimes.signatures import NamedStep, Tensors
+from tfpolicies.runtimes.step import NamedStep, Tensors
 from tfpolicies.runtimes.verify import BATCH_SIZE, verify
 
 _NEXT = "next_"  # A graph has one tensor of each name, so the state that it returns has this.
@@ -88,11 +88,13 @@ def _marked(step: NamedStep, signature: str, inputs: Tensors) -> Tensors:
     if signature == SAMPLE:
         is_bad |= ~tf.reduce_all(tf.math.is_finite(inputs["noise"]), 1)
     if signature == SAMPLE or any(row.dtype.kind not in "fi" for row in actions.values()):
-        outputs["log_prob"] = tensors.select(is_bad, tf.constant(np.nan, log_prob.dtype), log_prob)
+        outputs["log_prob"] = rows.select_rows(
+            is_bad, tf.constant(np.nan, log_prob.dtype), log_prob
+        )
     for name, row in actions.items():
         if row.dtype.kind in "fi":
             mark = np.nan if row.dtype.kind == "f" else np.iinfo(row.dtype).min
-            outputs[name] = tensors.select(is_bad, tf.constant(mark, row.dtype), outputs[name])
+            outputs[name] = rows.select_rows(is_bad, tf.constant(mark, row.dtype), outputs[name])
     return {_NEXT + name if name in inputs else name: x for name, x in outputs.items()}
 
 

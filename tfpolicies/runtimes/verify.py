@@ -18,7 +18,7 @@ from tfpolicies.runtimes.interface import (
     Interface,
     Runtime,
 )
-from tfpolicies.runtimes.signatures import NamedStep
+from tfpolicies.runtimes.step import NamedStep
 
 BATCH_SIZE = 5
 

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfpolicies._core import choices, models, validity
-from tfpolicies._core.calls import Unpacked
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core import choices, models
+from tfpolicies._core.calls import Unpacked, no_autograph
 from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.layout import Layout
-from tfpolicies._core.masks import DEFAULT_KEY, Masks
-from tfpolicies._core.rows import Rows
+from tfpolicies._core.legality.masks import DEFAULT_KEY, Masks
+from tfpolicies._core.rows import Rows, expectation, require_rows
 from tfpolicies.bijectors import Bounds
-from tfpolicies.networks.branches import Preprocessors
 from tfpolicies.networks.encodings import Encodings, record
 from tfpolicies.networks.feedforward import output_layer
+from tfpolicies.networks.inputs import Preprocessors
 from tfpolicies.networks.normalizer import DEFAULT_CLIP, Normalize, read_options
 from tfpolicies.networks.trunk import Trunk
 from tfpolicies.specs import Key, Nest, Path, Space, Spec, TensorLike
@@ -300,5 +299,5 @@ def _encode(action: tf.Tensor, spec: Spec, name: str, rows: Rows) -> tf.Tensor:
         return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width
     index = tf.reshape(choices.indices(action, spec), [-1, spec.size])
     is_valid = tf.reduce_all((index >= 0) & (index < choices.counts(spec).ravel()), axis=1)
-    validity.require_rows(rows.checks, is_valid, validity.expectation(name, spec))
+    require_rows(rows.checks, is_valid, expectation(name, spec))
     return choices.one_hot(action, spec)

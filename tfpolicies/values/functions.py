@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import validity
+from tfpolicies._core import rows
 from tfpolicies.distributions.distribution import as_parameters
 from tfpolicies.specs import Nest, TensorLike
 
@@ -24,7 +24,7 @@ def soft_value(
         mask: Optional `[..., K]`, nonzero where an action is legal.
     """
     q_values, temperature = as_parameters(q_values, temperature)
-    validity.require(temperature > 0, "temperature: expected positive numbers.")
+    rows.require(temperature > 0, "temperature: expected positive numbers.")
     legal = _legal(q_values, mask)
     # Masking before dividing would make the temperature's gradient NaN.
     scaled = tf.where(legal, q_values, tf.zeros_like(q_values)) / temperature[..., None]
@@ -92,5 +92,5 @@ def _legal(values: tf.Tensor, mask: TensorLike | None) -> tf.Tensor:
     if legal.shape[-1:] != values.shape[-1:]:
         raise ValueError(f"mask: expected shape (..., {values.shape[-1]}), got {legal.shape}.")
     message = "mask: a row allows no action; each needs at least one."
-    validity.require(tf.reduce_any(legal, -1), message)
+    rows.require(tf.reduce_any(legal, -1), message)
     return legal & tf.ones_like(values, tf.bool)

@@ -15,10 +15,10 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies
 from scipy import stats
 
-from tfpolicies.cli import main, score_file
+from tfpolicies.cli import main
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.compare import report, results
-from tfpolicies.cli.run_files import metrics_csv
+from tfpolicies.cli.run_files import metrics_csv, score_json
 from tfpolicies.runs.directory import Run
 
 HEADER = "steps,seconds,episodes,return,eval_return,loss\r\n"
@@ -43,7 +43,7 @@ class Folder(parameterized.TestCase):
             data["options"] = {"steps": 200, **dict(options)}
             (directory / "run.json").write_text(json.dumps(data))
         if score is not None:
-            score_file.write(Run(directory), 200, {"return": [score], "length": [1]})
+            score_json.write(Run(directory), 200, {"return": [score], "length": [1]})
         return directory
 
     def sections(self, *paths):

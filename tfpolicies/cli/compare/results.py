@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpolicies._system.notices import warn_once
-from tfpolicies.cli import recipe, score_file
 from tfpolicies.cli.command import UserError
-from tfpolicies.cli.run_files import metrics_csv
+from tfpolicies.cli.run_files import metrics_csv, run_json, score_json
 from tfpolicies.runs.directory import CONFIG, SCORE, TABLE, Run
 from tfpolicies.runs.log import Row
 
@@ -42,7 +41,7 @@ class Result:
     seconds: float
     evaluations: Curve
     training: Curve  # Smoothed.
-    score: score_file.Score | None  # Only one of the last step.
+    score: score_json.Score | None  # Only one of the last step.
 
     @property
     def env(self) -> str | None:
@@ -126,7 +125,7 @@ def _read(directory: pathlib.Path) -> Result | None:
     if not rows:
         warn_once(f"Left out {directory}: it has no rows in {TABLE} yet.")
         return None
-    steps, score = int(rows[-1]["steps"]), score_file.read(Run(directory))
+    steps, score = int(rows[-1]["steps"]), score_json.read(Run(directory))
     return Result(
         directory, setup, seed, steps, rows[-1]["seconds"],
         evaluations=_curve(rows, "eval_return"),
@@ -136,7 +135,7 @@ def _read(directory: pathlib.Path) -> Result | None:
 
 
 def _setup(directory: pathlib.Path) -> tuple[Setup, int]:
-    config = recipe.read(directory, whole=False)
+    config = run_json.read(directory, whole=False)
     setup: Setup = {}
     for key, value in config.as_json().items():
         if isinstance(value, dict):

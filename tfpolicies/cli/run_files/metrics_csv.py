@@ -8,7 +8,7 @@ import pathlib
 import re
 from collections.abc import Iterable
 
-from tfpolicies.cli import spellings
+from tfpolicies.cli import literals
 from tfpolicies.cli.command import UserError
 from tfpolicies.runs.log import Row
 
@@ -85,7 +85,7 @@ def _row(line: int, cells: dict[str, str], decimal_commas: bool) -> Row:
             row[name] = math.nan
             continue
         try:
-            row[name] = spellings.whole(text, 0) if counts else spellings.number(text)
+            row[name] = literals.whole(text, 0) if counts else literals.number(text)
         except ValueError:
             expected = "a whole number" if counts else "a number"
             raise ValueError(f"line {line}, {name}: expected {expected}, got {cell!r}") from None

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfpolicies._system import formats, pickles
 from tfpolicies.interop.sb3 import torch_file
-from tfpolicies.networks.moments import Moments
+from tfpolicies.networks.normalizer import Moments
 from tfpolicies.specs import Array, Spec
 
 MAX_BYTES = 2**30

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfpolicies._core import choices, masks
+from tfpolicies._core import choices
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.legality import masks
 from tfpolicies._system import compat
 from tfpolicies._system.notices import warn_once
 from tfpolicies.interop.sb3 import weights as torch_layers
 from tfpolicies.interop.sb3.archive import Agent, Statistics
 from tfpolicies.interop.sb3.weights import Weights
 from tfpolicies.networks.encoder import Encoder
-from tfpolicies.networks.moments import Moments
+from tfpolicies.networks.normalizer import Moments
 from tfpolicies.specs import Array, Nest, Path, Spec
 
 _STANDARD = ("CombinedExtractor", "FlattenExtractor", "NatureCNN")

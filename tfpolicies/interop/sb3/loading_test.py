@@ -21,7 +21,6 @@ from numpy.testing import assert_allclose
 
 import tfpolicies
 from tfpolicies import learners, testing
-from tfpolicies._core import graphs
 from tfpolicies._system import notices, pickles
 from tfpolicies.interop import sb3
 from tfpolicies.interop.sb3 import archive, features, torch_file, weights
@@ -79,7 +78,7 @@ class AgentsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.enter_context(graphs.without_new_traces())
+        self.enter_context(suite.op_by_op())
         notices.warn_once.cache_clear()
 
     def test_the_samples_are_found(self):

@@ -12,8 +12,9 @@ import tree
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType
 
-from tfpolicies._core import action_bounds, masks, tensors
+from tfpolicies._core import calls, rows
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.legality import bounds, masks
 from tfpolicies._core.rows import valid_row
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec
@@ -59,7 +60,7 @@ class Reader:
         self, observation: Nest, step_type: TensorLike | None, state: Nest, idle: TensorLike = False
     ) -> Inputs:
         """`idle` marks rows, besides LAST steps, whose action nobody takes."""
-        leaves, batch_shape = tensors.read(self.layout, observation)
+        leaves, batch_shape = calls.read_leaves(self.layout, observation)
         leaves, first = list(map(tf.convert_to_tensor, leaves)), None
         if step_type is not None and not isinstance(step_type, tuple):
             first = tf.equal(step_type, StepType.FIRST)
@@ -83,8 +84,8 @@ class Reader:
         spec, path = self.layout.specs[index], self.layout.paths[index]
         rank = leaf.shape.rank - len(spec.shape)
         if path in self.bounded:
-            pairs = action_bounds.read_pairs(leaf, spec, self.bounded[path])
-            has_room = tf.reduce_any(action_bounds.hold_a_value(pairs), axis=1)
+            pairs = bounds.read_pairs(leaf, spec, self.bounded[path])
+            has_room = tf.reduce_any(bounds.hold_a_value(pairs), axis=1)
             has_room = tf.reshape(has_room, tf.shape(leaf)[:rank])
             valid = tf.cast(self.layout.flatten(self.example().observation)[index][0], leaf.dtype)
         else:
@@ -127,12 +128,12 @@ class Bridge:
                 f"TF-Agents can mask only one Discrete action, not {spec}. For random legal "
                 "actions, use as_tf_policy(tfpolicies.UniformPolicy(...))."
             )
-        leaves, batch_shape = tensors.read(self.observation, observation)
+        leaves, batch_shape = calls.read_leaves(self.observation, observation)
         paths, masked = self.observation.paths, self.policy.mask_paths
         found = [index for index, path in enumerate(paths) if masked.get(path) == ()]
         read = masks.reader(self.observation, found, spec, self.observation.names[found[0]])
-        sizes = tensors.shape(leaves[0])[: len(batch_shape)]
-        legal = read(tensors.rebatch(leaves, len(batch_shape), [math.prod(sizes)]))
+        sizes = rows.shape_of(leaves[0])[: len(batch_shape)]
+        legal = read(rows.rebatch(leaves, len(batch_shape), [math.prod(sizes)]))
         return observation, tf.reshape(tf.cast(legal, tf.int32), [*sizes, legal.shape[-1]])
 
     def distribution(self, inputs: Inputs, info: Nest = None) -> tuple[Distribution, Nest]:

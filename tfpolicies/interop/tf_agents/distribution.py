@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.calls import no_autograph
 from tfpolicies.distributions import Categorical, Distribution
 from tfpolicies.specs import Seed, TensorLike
 

@@ -14,8 +14,8 @@ from tf_agents.distributions import utils as distribution_utils
 from tf_agents.networks import Network
 
 from tfpolicies import distributions
-from tfpolicies._core import choices, tensors, training
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core import calls, choices, training
+from tfpolicies._core.calls import no_autograph
 from tfpolicies._core.layers import clone, tf_variables
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.models import Model
@@ -23,7 +23,7 @@ from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs, Reader
 from tfpolicies.interop.tf_agents.checkpoints import StrictRestore
-from tfpolicies.interop.tf_agents.storable import Recipe, StorableDistribution
+from tfpolicies.interop.tf_agents.storable import Family, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
@@ -148,7 +148,7 @@ class SharedWeights(StrictRestore, Network):
     @no_autograph
     def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> tuple[Nest, Nest]:
         # Our reader takes any containers and dtypes, and its errors name the leaf.
-        leaves, _ = tensors.read(self._read.layout, inputs)
+        leaves, _ = calls.read_leaves(self._read.layout, inputs)
         return super().__call__(conform(self.input_tensor_spec, leaves), *args, **kwargs)
 
     def call(
@@ -179,12 +179,12 @@ class ActorNetwork(SharedWeights):
     def __init__(self, bridge: Bridge, name: str | None) -> None:
         super().__init__(bridge.policy, bridge.read, _run, name or "tfpolicies_actor")
         self._bridge = bridge
-        self._recipes = [
-            Recipe(functools.partial(_example, bridge.policy, index), spec.dtype)
+        self._families = [
+            Family(functools.partial(_example, bridge.policy, index), spec.dtype)
             for index, spec in enumerate(tree.flatten(bridge.action_spec))
         ]
         self._returns_actions = all(
-            isinstance(recipe.template, distributions.Deterministic) for recipe in self._recipes
+            isinstance(family.template, distributions.Deterministic) for family in self._families
         )
 
     @property
@@ -203,7 +203,7 @@ class ActorNetwork(SharedWeights):
         agent_checks.check_constructing_agent(self.policy, self.has_losses)
         if self._returns_actions:
             return self._bridge.action_spec
-        leaves = list(map(_distribution_spec, self._recipes))
+        leaves = list(map(_distribution_spec, self._families))
         return tree.unflatten_as(self._bridge.action_spec, leaves)
 
     @no_autograph
@@ -217,7 +217,7 @@ class ActorNetwork(SharedWeights):
 
     def _outputs(self, inputs: Inputs) -> tuple[Nest, Nest]:
         distribution, state = self._bridge.distribution(inputs)
-        leaves = list(map(StorableDistribution, self._recipes, distribution.leaves()))
+        leaves = list(map(StorableDistribution, self._families, distribution.leaves()))
         outputs = [leaf.mode() for leaf in leaves] if self._returns_actions else leaves
         return tree.unflatten_as(self._bridge.action_spec, outputs), state
 
@@ -295,8 +295,8 @@ def _example(policy: Policy, index: int) -> Distribution:
     return policy.pure_distribution(policy.traits().example_rows)[0].leaves()[index]
 
 
-def _distribution_spec(recipe: Recipe) -> distribution_utils.DistributionSpecV2:
-    example = StorableDistribution(recipe, recipe.template)
+def _distribution_spec(family: Family) -> distribution_utils.DistributionSpecV2:
+    example = StorableDistribution(family, family.template)
     parameters = {
         name: tf.TensorSpec(value.shape[1:], value.dtype) if tf.is_tensor(value) else value
         for name, value in example.parameters.items()

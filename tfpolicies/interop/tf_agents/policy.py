@@ -9,8 +9,8 @@ import tree
 from tf_agents.policies import TFPolicy
 from tf_agents.trajectories import PolicyStep, TimeStep, policy_step, time_step
 
-from tfpolicies._core import tensors, timeline
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core import rows
+from tfpolicies._core.calls import no_autograph
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._math import seeds
 from tfpolicies.distributions.explored import Explored
@@ -130,16 +130,16 @@ class _Policy(StrictRestore, TFPolicy):
             step = policy.act(now[0], before, seed=now[1], deterministic=greedy)
             return step._replace(state=()), step.state
 
-        shape = tensors.shape(first)
+        shape = rows.shape_of(first)
         row_seeds = seeds.row_seed_tensor(0 if greedy else seed, tf.shape(first), first.shape)
         start = policy.initial_state(shape[0])
-        steps, state = timeline.scan(
+        steps, state = rows.scan_sequences(
             advance,
-            tensors.rebatch((observation, row_seeds), 2, [-1]),
+            rows.rebatch((observation, row_seeds), 2, [-1]),
             start if state is None else conform(start, state),
-            timeline.Timeline(first, None),
+            rows.Timeline(first, None),
         )
-        return tensors.rebatch(steps, 1, shape)._replace(state=state)
+        return rows.rebatch(steps, 1, shape)._replace(state=state)
 
     def _info(self, step: Step) -> Nest:
         if not (self._emit_info and step.info):

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tree
 from tf_agents.trajectories import StepType, Trajectory
 
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core.calls import no_autograph
 from tfpolicies._core.layout import Layout
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Array, Nest, Spec, TensorLike, from_space

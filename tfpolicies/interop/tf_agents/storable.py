@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpolicies._core import validity
-from tfpolicies._core.graphs import no_autograph
+from tfpolicies._core import rows
+from tfpolicies._core.calls import no_autograph
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.distribution import map_rows, set_untracked
 from tfpolicies.interop.tf_agents.distribution import AgentSeed, LeafDistribution
@@ -24,7 +24,7 @@ _UNCHANGED = 1e-3
 _LARGEST_LOG_RATIO = 30.0
 
 
-class Recipe:
+class Family:
     """All of one action leaf's distribution that does not vary from step to step.
 
     Args:
@@ -61,7 +61,7 @@ class StorableDistribution(LeafDistribution):
 
     _stored: dict[str, tf.Tensor]
 
-    def __init__(self, family: Recipe, live: Distribution | None = None, **stored: Any) -> None:
+    def __init__(self, family: Family, live: Distribution | None = None, **stored: Any) -> None:
         super().__init__(family.build(stored) if live is None else live, family.dtype)
         self._family = family
         set_untracked(self, _stored=stored)
@@ -98,7 +98,7 @@ class StorableDistribution(LeafDistribution):
         same = tf.equal(tf.cast(value, self.dtype), action)
         same = tf.reduce_all(same, axis=list(range(-self.event_shape.rank, 0)))
         drift = tf.abs(self.inner.log_prob(action) - log_prob)
-        validity.require(
+        rows.require(
             same | tf.reduce_all(drift <= _UNCHANGED * (1.0 + tf.abs(log_prob))),
             "The old log-prob of a flow's action is lost: the action was drawn with a seed or "
             "altered, and the weights have changed since. Collect with agent.collect_policy "

@@ -18,12 +18,13 @@ from tfpolicies._core import training
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat, migrations
 from tfpolicies._system.validation import such_that
-from tfpolicies.learners import cloning_loss, defaults, replicas, requirements
+from tfpolicies.learners import defaults, replicas, requirements
+from tfpolicies.learners.cloning import loss
 from tfpolicies.learners.cloning.output_units import OutputUnits
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Count, Positive, Settings
-from tfpolicies.networks.trained import hold_if_trained
+from tfpolicies.networks.trunk import hold_if_trained
 from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay import logs as reading
@@ -186,7 +187,7 @@ class Cloning(Learner):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`[B, T]`. Padding repeats a real row, so it needs no more than a weight of 0."""
         distribution, _ = self.policy.unroll(batch["observation"], info=batch.get("info"))
-        return cloning_loss.losses(
+        return loss.losses(
             distribution, batch["action"], depths, self.settings.margin, "info" in batch, balances
         )
 

@@ -13,7 +13,7 @@ from scipy import stats
 
 import tfpolicies
 from tfpolicies import ActorPolicy, distributions, heads, learners, networks
-from tfpolicies.learners import cloning_loss
+from tfpolicies.learners.cloning import loss
 from tools import suite
 
 _X, _FORCE = spaces.Box(-1, 1, (1,)), spaces.Box(-1, 3, (1,))
@@ -76,7 +76,7 @@ class CloningTest(parameterized.TestCase):
         loc, scale = tf.Variable(np.zeros((2, 1), np.float32)), tf.constant([[0.5], [1.0]])
         with tf.GradientTape() as tape:
             normal = distributions.SquashedNormal(loc, scale, -np.inf, np.inf)
-            plain, balanced = cloning_loss.losses(
+            plain, balanced = loss.losses(
                 normal, tf.ones([2, 1]), tf.zeros([2, 1]), 0.005, has_latent=False, balances=True
             )
         assert_allclose(plain, -stats.norm(0, [0.5, 1]).logpdf(1), 1e-5)

@@ -12,8 +12,8 @@ import tree
 
 from tfpolicies import heads
 from tfpolicies.bijectors import Bounds
-from tfpolicies.networks.moments import Moments
-from tfpolicies.networks.trained import is_trained
+from tfpolicies.networks.normalizer import Moments
+from tfpolicies.networks.trunk import is_trained
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Array, Nest

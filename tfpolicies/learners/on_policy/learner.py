@@ -14,7 +14,7 @@ import tree
 from tfpolicies import distributions, networks, values
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import compatibility, defaults, formulas, replicas, requirements, scaling
+from tfpolicies.learners import critic_inputs, defaults, formulas, replicas, requirements, scaling
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
@@ -275,4 +275,4 @@ def _default_critic(policy: Policy) -> values.StateValue:
     torso = networks.MLP((64, 64), "tanh", kernel_initializer=keras.initializers.Orthogonal(2**0.5))
     if policy.state_spec != ():
         torso = networks.Recurrent(64, after=torso)
-    return values.StateValue(policy.observation_spec, torso, **compatibility.critic_options(policy))
+    return values.StateValue(policy.observation_spec, torso, **critic_inputs.critic_options(policy))

@@ -11,7 +11,8 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions
-from tfpolicies._core import tensors, training
+from tfpolicies._core import training
+from tfpolicies._core.rows import rebatch, select_rows, shape_of
 from tfpolicies.distributions import Distribution
 from tfpolicies.learners.sac.settings import SACSettings
 from tfpolicies.policies.policy import Policy
@@ -123,7 +124,7 @@ class Transitions:
         self.rows = rows
         # A final observation is worth nothing, and its mask may allow no action.
         goes_on = rows["discount"] > 0
-        self.successor = tensors.select(goes_on, rows["next_observation"], rows["observation"])
+        self.successor = select_rows(goes_on, rows["next_observation"], rows["observation"])
 
     def distribution(self, policy: Policy) -> Distribution:
         return policy.distribution(self.rows["observation"])
@@ -154,7 +155,7 @@ class Sequences(Transitions):
     def __init__(self, steps: dict[str, Nest], settings: SACSettings) -> None:
         self._steps, self._burn_in, self._n_step = steps, settings.burn_in, settings.n_step
         self._learned = _during(steps, slice(self._burn_in, None))
-        self._shape = tensors.shape(self._learned["valid"])
+        self._shape = shape_of(self._learned["valid"])
         self._size = self._shape[0] * self._shape[1]
         super().__init__(self._flat(self._learned))
 
@@ -166,7 +167,7 @@ class Sequences(Transitions):
     def next_distribution(self, policy: Policy) -> Distribution:
         if not policy.has_memory:
             return super().next_distribution(policy)
-        successors = tensors.rebatch(self.successor, 1, self._shape)
+        successors = rebatch(self.successor, 1, self._shape)
         return self._unroll(policy, self._burn_in + 1, successors)
 
     def before(self, critics: Sequence[Critic]) -> list[CriticInState]:
@@ -212,7 +213,7 @@ class Sequences(Transitions):
         return [CriticInState(q, self._flat(states(q)) if q.state_spec else ()) for q in critics]
 
     def _flat(self, nest: Nest) -> Nest:
-        return tensors.rebatch(nest, 2, [self._size])
+        return rebatch(nest, 2, [self._size])
 
 
 def _during(nest: Nest, time: slice) -> Nest:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfpolicies._core import substitution, training
-from tfpolicies._core.foreign import ForeignWeight
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._core.module_weights import ModuleWeight
 from tfpolicies.learners.sac.batches import Transitions
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes.signatures import step_weights
+from tfpolicies.runtimes.step import step_weights
 from tfpolicies.specs import Array
 
 
@@ -49,7 +49,7 @@ class ReferencePolicy:
         distribution with no KL, and for a `tf.Module`, which may read its own variables anyway.
         """
         now, action = batch.distribution(self._policy), batch.rows["action"]
-        if any(isinstance(each, ForeignWeight) and each.trainable for each in self._weights):
+        if any(isinstance(each, ModuleWeight) and each.trainable for each in self._weights):
             return -now.log_prob(action)
         copies = [tf.convert_to_tensor(each) for each in self._copies]
         with training.inference(), substitution.with_weights(self._weights, copies):

@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 import tfpolicies
 from tfpolicies import learners, networks, values
-from tfpolicies.runtimes import lowering
+from tfpolicies.runtimes.litert import converter
 from tools import suite
 
 ONE, CHOICE = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
@@ -143,7 +143,7 @@ class SettingsTest(parameterized.TestCase):
 
         actions = []
         for kind in (learners.SAC, Refreshing):
-            with mock.patch.object(lowering, "convert", wraps=lowering.convert) as convert:
+            with mock.patch.object(converter, "convert", wraps=converter.convert) as convert:
                 learner = on_pendulum(kind).learn(5, callbacks=[shake]).learn(3)
                 shake(learner, {})
                 actions.append(learner.learn(3).pool.last_n_batch(11)["action"])

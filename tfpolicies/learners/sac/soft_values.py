@@ -13,11 +13,12 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import bijectors, values
-from tfpolicies._core import choices, examples, tensors
-from tfpolicies._core.dependencies import topological_order
-from tfpolicies._core.layout import Layout
+from tfpolicies._core import choices, examples
+from tfpolicies._core.layout import Layout, working_dtype
+from tfpolicies._core.legality.dependencies import topological_order
+from tfpolicies._core.rows import shape_of
 from tfpolicies.distributions import Distribution
-from tfpolicies.learners import compatibility
+from tfpolicies.learners import critic_inputs
 from tfpolicies.learners.sac.batches import CriticInState
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Array, Nest, Spec
@@ -62,7 +63,7 @@ class _Actions:
 
     def default_critic(self, torso: keras.Layer, reading: Mapping[str, Any] | None = None) -> Any:
         """A critic on this torso. By default it reads observations as the policy does."""
-        reading = reading or compatibility.critic_options(self._policy)
+        reading = reading or critic_inputs.critic_options(self._policy)
         make: Any = self.critic_type  # Its subclasses take other arguments than `Critic`.
         spaces = self._policy.observation_spec, self.critic_actions
         return make(*spaces, torso, **self._critic_arguments, **reading)
@@ -226,11 +227,11 @@ class Mixed(Continuous):
         self, distribution: Distribution, noise: tf.Tensor
     ) -> tuple[Nest, tf.Tensor, tf.Tensor]:
         """Actions `[K, N, ...]`, and the log-probs `[K, N]` of their discrete and other leaves."""
-        layout, batch = self._layout, [self._all.count, tensors.shape(noise)[0]]
+        layout, batch = self._layout, [self._all.count, shape_of(noise)[0]]
         # Until a continuous leaf is drawn, an example stands in for it.
         start = dict(enumerate(layout.flatten(examples.example(layout)))) | self._listed
         action = [
-            tf.broadcast_to(start[index].astype(tensors.working_dtype(spec)), [*batch, *spec.shape])
+            tf.broadcast_to(start[index].astype(working_dtype(spec)), [*batch, *spec.shape])
             for index, spec in enumerate(layout.specs)
         ]
         noises = tf.split(self._repeat(noise), self._noise_sizes, axis=-1)
@@ -249,7 +250,7 @@ class Mixed(Continuous):
     def _repeat(self, rows: Nest) -> Nest:
         """`[N, ...]` as `[K, N, ...]`."""
         count = self._all.count
-        return tree.map_structure(lambda x: tf.broadcast_to(x, [count, *tensors.shape(x)]), rows)
+        return tree.map_structure(lambda x: tf.broadcast_to(x, [count, *shape_of(x)]), rows)
 
 
 def _barrier(log_probs: tf.Tensor, axis: int) -> tf.Tensor:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tfpolicies.runtimes import lowering
 from tfpolicies.runtimes.interface import GREEDY, Arrays
+from tfpolicies.runtimes.litert import converter
 from tfpolicies.runtimes.litert.flatbuffer import Graph, Operator
-from tfpolicies.runtimes.signatures import NamedStep
+from tfpolicies.runtimes.step import NamedStep
 from tfpolicies.specs import Nest
 
 _DENSE = "FULLY_CONNECTED"
@@ -59,7 +59,7 @@ class Calibration:
 
     def ranges(self, model: bytes, tensors: Collection[int]) -> dict[int, tuple[float, float]]:
         """The lowest and the highest number that each tensor holds, with 0 between them."""
-        interpreter = lowering.interpreter_for(model, keep_tensors=True)
+        interpreter = converter.interpreter_for(model, keep_tensors=True)
         found = dict.fromkeys(tensors, (0.0, 0.0))
 
         def look() -> None:
@@ -76,7 +76,7 @@ class Calibration:
 
     def drift(self, exact: bytes, rounded: bytes) -> dict[str, dict[str, float]]:
         """How far each action tensor of one file is from the other's."""
-        plays = [self._play(lowering.interpreter_for(model)) for model in (exact, rounded)]
+        plays = [self._play(converter.interpreter_for(model)) for model in (exact, rounded)]
         found = {}
         for name, spec in self.interface.action.tensor_specs.items():
             before, after = (np.array([each[name] for each in play], float) for play in plays)
@@ -88,10 +88,10 @@ class Calibration:
         return found
 
     def _play(
-        self, interpreter: lowering.Interpreter, after_each: Callable[[], None] = lambda: None
+        self, interpreter: converter.Interpreter, after_each: Callable[[], None] = lambda: None
     ) -> list[Arrays]:
         """The outputs for each batch, going on from the file's own state."""
-        run, memory, replies = lowering.runtime(interpreter), self._start, []
+        run, memory, replies = converter.runtime(interpreter), self._start, []
         for batch in self._batches:
             replies.append(run(GREEDY, memory | batch))
             after_each()

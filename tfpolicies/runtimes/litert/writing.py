@@ -8,9 +8,9 @@ import numpy as np
 
 from tfpolicies._system import checks, files
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes import lowering
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Interface
-from tfpolicies.runtimes.signatures import NamedStep
+from tfpolicies.runtimes.litert import converter
+from tfpolicies.runtimes.step import NamedStep
 from tfpolicies.runtimes.verify import verify
 from tfpolicies.specs import Nest
 
@@ -58,13 +58,13 @@ def export_litert(
         greedy.outputs["log_prob"] = interface.signatures[SAMPLE].outputs["log_prob"]
     if names == [GREEDY]:
         _require_int32(interface)
-    model = lowering.convert([step.trace(name, batch_size) for name in names])
+    model = converter.convert([step.trace(name, batch_size) for name in names])
     # These need LiteRT's schema, which the conversion has shown to be installed.
     from tfpolicies.runtimes.litert import flatbuffer, micro, quantization
 
     if names == [GREEDY]:
         model = micro.adapt(flatbuffer.Graph(model)).to_bytes(greedy)
-    run = lowering.runtime(lowering.interpreter_for(model))
+    run = converter.runtime(converter.interpreter_for(model))
     verify(step, run, names, interface.example(batch_size), "LiteRT")
     if quantize is not None:
         calibration = quantization.Calibration(step, quantize, batch_size)

@@ -9,19 +9,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfpolicies._core.graphs import Concrete
+from tfpolicies._core.calls import Concrete
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system.files import PathLike
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.interface import Interface
 from tfpolicies.runtimes.saved_model import checking, metadata, session, versions
-from tfpolicies.runtimes.signatures import (
-    NamedStep,
-    Tensors,
-    choices,
-    refuse_nan,
-    without_name_warnings,
-)
+from tfpolicies.runtimes.step import NamedStep, Tensors, choices, refuse_nan, without_name_warnings
 from tfpolicies.runtimes.verify import BATCH_SIZE, verify
 
 

@@ -21,20 +21,19 @@ from tfpolicies.heads.pointer import choice_count
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.specs import Nest, Space, Spec
-from tfpolicies.testing import contract_density, contract_live
-from tfpolicies.testing.contract import runtimes, sharing
-from tfpolicies.testing.contract_episode import ContractError, Episode
+from tfpolicies.testing.contract import density, live, runtimes, sharing
+from tfpolicies.testing.contract.episode import ContractError, Episode
 
 __all__ = ["ContractError", "check_head", "check_policy"]
 
 _CHECKS: dict[str, Callable[[Episode], None]] = {
-    "shapes": contract_live.check_shapes,
-    "space": contract_live.check_space,
-    "seeds": contract_live.check_seeds,
-    "rescoring": contract_live.check_rescoring,
-    "state": contract_live.check_state,
-    "saturation": contract_live.check_saturation,
-    "density": contract_density.check_density,
+    "shapes": live.check_shapes,
+    "space": live.check_space,
+    "seeds": live.check_seeds,
+    "rescoring": live.check_rescoring,
+    "state": live.check_state,
+    "saturation": live.check_saturation,
+    "density": density.check_density,
     "saving": runtimes.check_saving,
     "eager": runtimes.check_eager,
     "traced": runtimes.check_traced,

@@ -12,8 +12,9 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing, values
 from tfpolicies.heads import log_scale
-from tfpolicies.runtimes.signatures import NamedStep
-from tfpolicies.testing import contract, contract_live
+from tfpolicies.runtimes.step import NamedStep
+from tfpolicies.testing import contract
+from tfpolicies.testing.contract import live
 from tools import suite
 
 _VECTOR = spaces.Box(-1, 1, (3,))
@@ -310,7 +311,7 @@ class ContractTest(parameterized.TestCase):
     @parameterized.parameters(name for name in _POLICIES if name != "planner" or suite.IS_LONG)
     def test_the_mathematics(self, name):
         # For the few steps of a policy without state, tracing would take longer than they do.
-        with contextlib.nullcontext() if _policy(name).state_spec else contract_live.eagerly():
+        with contextlib.nullcontext() if _policy(name).state_spec else live.eagerly():
             self.check([name], _MATHEMATICS)
 
     def test_the_runtimes_that_convert_each_operation(self):

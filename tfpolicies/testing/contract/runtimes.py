@@ -11,17 +11,18 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core.tensors import working_dtype
+from tfpolicies._core.layout import working_dtype
 from tfpolicies._math import seeds
-from tfpolicies.policies import saving
-from tfpolicies.runtimes import lowering, onnx_file
+from tfpolicies.policies.files import saving
+from tfpolicies.runtimes import onnx_file
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays
+from tfpolicies.runtimes.litert import converter
 from tfpolicies.runtimes.litert.writing import export_litert
 from tfpolicies.runtimes.saved_model.writing import export
 from tfpolicies.specs import Nest
 from tfpolicies.step import Step
 from tfpolicies.testing.contract import standalone
-from tfpolicies.testing.contract_episode import (
+from tfpolicies.testing.contract.episode import (
     ROWS,
     Episode,
     Moment,
@@ -30,7 +31,7 @@ from tfpolicies.testing.contract_episode import (
     expect_close,
     expect_same_step,
 )
-from tfpolicies.testing.contract_live import eagerly
+from tfpolicies.testing.contract.live import eagerly
 
 # Enough steps to include a greedy one and a used state, where each step is slow.
 _FEW = 4
@@ -99,7 +100,7 @@ def check_litert(episode: Episode) -> None:
     """From the file that `export_litert` writes."""
     path = episode.directory / "policy.tflite"
     export_litert(episode.policy, path, batch_size=ROWS)
-    run = lowering.runtime(lowering.interpreter_for(path.read_bytes()))
+    run = converter.runtime(converter.interpreter_for(path.read_bytes()))
     # Where an action is discrete, the greedy signature has a log-prob too, to mark bad rows.
     discrete = not all(spec.is_continuous for spec in episode.interface.action.specs)
     _compare(episode, standalone.play(run, _requests(episode)), {"log_prob"} if discrete else ())

@@ -11,7 +11,7 @@ import numpy as np
 import tree
 
 from tfpolicies.specs import Nest, Spec
-from tfpolicies.testing.contract_episode import (
+from tfpolicies.testing.contract.episode import (
     ROWS,
     Episode,
     Moment,
@@ -21,7 +21,7 @@ from tfpolicies.testing.contract_episode import (
     expect_same_step,
     to_numpy,
 )
-from tfpolicies.testing.contract_live import eagerly, shaken
+from tfpolicies.testing.contract.live import eagerly, shaken
 
 _THREADS, _ROUNDS = 4, 20
 _SECONDS_FOR_A_CHILD = 60

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import bijectors, heads, learners, networks, testing
-from tfpolicies.testing import contract_live
+from tfpolicies.testing.contract import live
 from tools import suite
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -100,7 +100,7 @@ class TfpHeadsTest(parameterized.TestCase):
         policy = tfpolicies.ActorPolicy(
             observations, spaces.Dict(actions), networks.MLP((8,)), chosen
         )
-        with contextlib.nullcontext() if suite.IS_LONG else contract_live.eagerly():
+        with contextlib.nullcontext() if suite.IS_LONG else live.eagerly():
             testing.check_policy(policy, skip=suite.RUNTIMES)
 
     def test_tfp_s_linear_algebra_converts(self):

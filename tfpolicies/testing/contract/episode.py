@@ -11,13 +11,14 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import choices, examples, masks
-from tfpolicies._core.dependencies import Dependencies
+from tfpolicies._core import choices, examples
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.legality import masks
+from tfpolicies._core.legality.dependencies import Dependencies
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.runtimes.interface import Arrays
-from tfpolicies.runtimes.signatures import describe
+from tfpolicies.runtimes.step import describe
 from tfpolicies.specs import Array, Nest, TensorLike
 from tfpolicies.step import Step
 

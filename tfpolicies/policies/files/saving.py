@@ -15,7 +15,7 @@ import keras
 from tfpolicies._core import configs
 from tfpolicies._system import files, formats, migrations
 from tfpolicies._system.notices import warn_once
-from tfpolicies.policies import allowlist, limits
+from tfpolicies.policies.files import allowlist, limits
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.values.critics import Critic
 

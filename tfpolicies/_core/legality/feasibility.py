@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfpolicies._core import validity
-from tfpolicies._core.dependencies import Dependencies, Table
+from tfpolicies._core import rows
+from tfpolicies._core.legality.dependencies import Dependencies, Table
 
 
 class Constraint(NamedTuple):
@@ -33,7 +33,7 @@ def propagate(
     dependencies: Dependencies,
     masks: Mapping[int, Sequence[Constraint]],
     intervals: Mapping[int, Constraint],
-    checks: validity.RowChecks | None,
+    checks: rows.RowChecks | None,
 ) -> dict[int, Table]:
     """One mask for each discrete leaf that has any, under which no draw can get stuck.
 
@@ -65,7 +65,7 @@ def propagate(
         if possible.table.parents:
             buckets[possible.table.parents[-1]].append(_as_mask(dependencies, possible))
         else:
-            validity.require_rows(
+            rows.require_rows(
                 checks,
                 possible.table.entries,
                 f"{', '.join(possible.sources)}: a row allows no action; each needs at least one.",

@@ -13,7 +13,7 @@ Held = tuple[tf.Variable, list["keras.Layer | tf.Module"]]
 _NAME = "foreign_variable"
 
 
-class ForeignWeight(keras.Variable):
+class ModuleWeight(keras.Variable):
     """A Keras variable over the storage of a `tf.Variable`.
 
     Attributes:
@@ -36,13 +36,15 @@ class ForeignWeight(keras.Variable):
 class ForeignWeights(keras.Layer):
     """Holds the weights for a model, since the layer that uses them may be closed to new ones.
 
+    Its class's name is part of the policy format.
+
     Args:
         found: Each variable, with its holders.
     """
 
     def __init__(self, found: list[Held]) -> None:
         super().__init__(dtype="float32")
-        self.held = [ForeignWeight(each, autocast=False, name=_NAME) for each, _ in found]
+        self.held = [ModuleWeight(each, autocast=False, name=_NAME) for each, _ in found]
         # The holders come last, so that Keras orders the weights alike, frozen or not.
         for weight, (variable, holders) in zip(self.held, found, strict=True):
             if weight.value is not variable:
@@ -54,7 +56,7 @@ class ForeignWeights(keras.Layer):
         self.built = True
 
     def load_own_variables(self, store: Mapping[str, object]) -> None:
-        if migrations.holds_foreign_variables(store):
+        if migrations.holds_module_weights(store):
             super().load_own_variables(store)
 
 
@@ -69,7 +71,7 @@ def unlisted_variables(model: keras.Layer) -> list[Held]:
     return found
 
 
-def is_foreign(variable: keras.Variable | tf.Variable) -> bool:
+def is_module_weight(variable: keras.Variable | tf.Variable) -> bool:
     """Whether it is such a weight, or an optimizer's moment for one, which is named after it."""
     return _NAME in variable.name
 

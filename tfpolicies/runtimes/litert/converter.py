@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfpolicies._core.graphs import Concrete
+from tfpolicies._core.calls import Concrete
 from tfpolicies._system import compat
 from tfpolicies.runtimes.interface import Arrays, Runtime
 from tfpolicies.runtimes.litert import converter_logs
-from tfpolicies.runtimes.signatures import without_name_warnings
+from tfpolicies.runtimes.step import without_name_warnings
 
 Interpreter: TypeAlias = Any  # LiteRT's class, which is imported only when it is needed.
 

@@ -5,8 +5,8 @@ import tempfile
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from tfpolicies.cli import score_file
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.run_files import score_json
 from tfpolicies.runs.directory import Run
 
 
@@ -17,16 +17,16 @@ class ScoreFileTest(parameterized.TestCase):
         self.path = self.run_.score
 
     def test_round_trip(self):
-        self.assertIsNone(score_file.read(self.run_))
+        self.assertIsNone(score_json.read(self.run_))
         played = {"return": np.float32([1, 5]), "length": [10, 21], "is_success": [True, False]}
-        score_file.write(self.run_, np.int64(500), played)
-        self.assertEqual([*dict(score_file.read(self.run_)).values()], [1, 500, 2, 3, 2, 15.5, 0.5])
+        score_json.write(self.run_, np.int64(500), played)
+        self.assertEqual([*dict(score_json.read(self.run_)).values()], [1, 500, 2, 3, 2, 15.5, 0.5])
 
     def test_what_is_infinite_is_still_json(self):
-        score_file.write(self.run_, 1, {"return": [-math.inf], "length": [1]})
+        score_json.write(self.run_, 1, {"return": [-math.inf], "length": [1]})
         stored = json.loads(self.path.read_text(), parse_constant=self.fail)
         self.assertEqual((stored["format_version"], "success_rate" in stored), (1, False))
-        self.assertTrue(math.isnan(score_file.read(self.run_).mean_return))
+        self.assertTrue(math.isnan(score_json.read(self.run_).mean_return))
 
     @parameterized.parameters(
         ("", "is damaged"),
@@ -38,7 +38,7 @@ class ScoreFileTest(parameterized.TestCase):
     def test_refuses(self, text, message):
         self.path.write_text(text)
         with self.assertRaisesRegex(UserError, f"score.json.*{message}"):
-            score_file.read(self.run_)
+            score_json.read(self.run_)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ _BLOCKWISE = (tfb.Blockwise, tfb.Blockwise.__bases__[0])
 _INVERTS = (tfb.Invert, tfb.Invert.__bases__[0])
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     """A bijector that is no chain, whether it runs backwards, and its methods' keywords."""
 
     bijector: tfp.bijectors.Bijector
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 def unchain(
     bijector: tfp.bijectors.Bijector, keywords: Mapping[str, Any] | None = None
-) -> list[Step]:
+) -> list[Link]:
     """The steps in the order in which they run. As in TFP, a chain routes keywords by name."""
     keywords = keywords or {}
     if not isinstance(bijector, tfp.bijectors.Bijector):
@@ -43,7 +43,7 @@ def unchain(
         inner = unchain(bijector.bijector, keywords)
         return [step._replace(inverted=not step.inverted) for step in reversed(inner)]
     if type(bijector) not in _CHAINS:
-        return [Step(bijector, False, keywords)]
+        return [Link(bijector, False, keywords)]
     names = [each.name for each in bijector.bijectors]
     if not set(keywords) <= set(names):
         raise ValueError(f"context: expected keys among the chain's {names}, got {list(keywords)}.")
@@ -51,7 +51,7 @@ def unchain(
     return [step for each in parts for step in unchain(each, keywords.get(each.name))]
 
 
-def run(steps: Sequence[Step], x: tf.Tensor, free: Free, inverse: bool = False) -> Result:
+def run(steps: Sequence[Link], x: tf.Tensor, free: Free, inverse: bool = False) -> Result:
     """The image of `x` `[..., D]`, and the log-determinant `[...]` over the `free` dimensions."""
     total = tf.zeros([], x.dtype)
     for step in reversed(steps) if inverse else steps:
@@ -64,7 +64,7 @@ def run(steps: Sequence[Step], x: tf.Tensor, free: Free, inverse: bool = False) 
     return x, total
 
 
-def require_fit(step: Step, free: Free, dtype: tf.DType) -> None:
+def require_fit(step: Link, free: Free, dtype: tf.DType) -> None:
     """Refuses a step that does not take vectors of this size and dtype to others like them."""
     bijector, shape = step.bijector, tf.TensorShape(free.shape)
     subject = f"bijector: {type(bijector).__name__}"
@@ -87,7 +87,7 @@ def require_fit(step: Step, free: Free, dtype: tf.DType) -> None:
         )
 
 
-def require_onto(step: Step, size: int, dtype: tf.DType) -> None:
+def require_onto(step: Link, size: int, dtype: tf.DType) -> None:
     """Eagerly tries a few points, and refuses a step that leaves out part of the real line."""
     if isinstance(step.bijector, _BLOCKWISE):  # A block may hide an elementwise squash.
         sizes = tf.get_static_value(step.bijector.block_sizes)
@@ -123,7 +123,7 @@ def _width(elementwise: tfp.bijectors.Bijector) -> int | None:
     return shape[-1] if shape.rank else None
 
 
-def _run_one(step: Step, x: tf.Tensor, inverse: bool) -> Result:
+def _run_one(step: Link, x: tf.Tensor, inverse: bool) -> Result:
     bijector, keywords = step.bijector, step.keywords
     if isinstance(bijector, CouplingFlow):
         return bijector.inverse_and_log_det(x) if inverse else bijector.forward_and_log_det(x)

@@ -2,7 +2,7 @@ import hypothesis
 from absl.testing import absltest, parameterized
 from hypothesis import strategies
 
-from tfpolicies.cli import spellings
+from tfpolicies.cli import literals
 from tools import suite
 
 _JSON = strategies.recursive(
@@ -42,21 +42,21 @@ class CallsTest(parameterized.TestCase):
         ("[m\u00ba, Zu\u0308rich]", ["m\u00ba", "Zu\u0308rich"]),
     )
     def test_a_value_is_a_literal_or_stays_text(self, text, value):
-        (found,) = spellings.keyword_arguments([f"name={text}"]).values()
+        (found,) = literals.keyword_arguments([f"name={text}"]).values()
         self.assertEqual((found, type(found)), (value, type(value)))
 
     @parameterized.parameters(
         ("100,000", "one number or several"), ("0,500", "one number"), ("{0: 1.5}", "only text")
     )
     def test_a_value_that_could_not_be_kept_as_typed_is_refused(self, text, message):
-        self.assertRaisesRegex(ValueError, message, spellings.keyword_arguments, [f"name={text}"])
+        self.assertRaisesRegex(ValueError, message, literals.keyword_arguments, [f"name={text}"])
 
     @suite.long
     @hypothesis.settings(max_examples=100, deadline=None, derandomize=True, database=None)
     @hypothesis.given(_JSON)
     def test_any_value_comes_back_from_its_repr(self, value):
-        self.assertEqual(spellings.keyword_arguments([f"x={value!r}"]), {"x": value})
-        self.assertEqual(spellings.call(f"m:C(x={value!r})").kwargs, {"x": value})
+        self.assertEqual(literals.keyword_arguments([f"x={value!r}"]), {"x": value})
+        self.assertEqual(literals.call(f"m:C(x={value!r})").kwargs, {"x": value})
 
     @parameterized.parameters(
         ("a.b:Wrapper", ("a.b", "Wrapper", [], {})),
@@ -65,12 +65,12 @@ class CallsTest(parameterized.TestCase):
         ("Resize((84, 84), mode=zero)", ("", "Resize", [(84, 84)], {"mode": "zero"})),
     )
     def test_calls(self, text, call):
-        self.assertEqual(spellings.call(text), call)
+        self.assertEqual(literals.call(text), call)
 
     @parameterized.parameters("", "a:B(", "a:B(open('x'))", "a:B()()", "a:B(x=1) + f()", "a:B,x=1")
     def test_anything_else_is_refused(self, text):
         with self.assertRaisesRegex(ValueError, "expected module:Class"):
-            spellings.call(text)
+            literals.call(text)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from tfpolicies.distributions.bounded import Bounded, Source
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.distributions.wrappers import WithinBounds
 from tfpolicies.specs import Spec
-from tfpolicies.testing.contract_episode import Episode, expect
-from tfpolicies.testing.contract_live import eagerly
+from tfpolicies.testing.contract.episode import Episode, expect
+from tfpolicies.testing.contract.live import eagerly
 
 _SAMPLES = 8192
 # Student's t with these degrees of freedom has heavier tails than any head.

@@ -13,7 +13,7 @@ import tree
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest, Spec, TensorLike
 from tfpolicies.step import Step
-from tfpolicies.testing.contract_episode import (
+from tfpolicies.testing.contract.episode import (
     ROWS,
     Episode,
     act,

@@ -11,15 +11,16 @@ import pydantic
 
 from tfpolicies._system import files
 from tfpolicies._system.validation import validate
-from tfpolicies.cli import recipe, spellings
+from tfpolicies.cli import literals
 from tfpolicies.cli.command import UserError
+from tfpolicies.cli.run_files import run_json
 from tfpolicies.runs.directory import Run
 
 FORMAT_VERSION = 1
 
-_Count = Annotated[int, pydantic.BeforeValidator(lambda value: spellings.whole(value, 0))]
+_Count = Annotated[int, pydantic.BeforeValidator(lambda value: literals.whole(value, 0))]
 _Number = Annotated[
-    float, pydantic.BeforeValidator(lambda x: math.nan if x is None else spellings.number(x))
+    float, pydantic.BeforeValidator(lambda x: math.nan if x is None else literals.number(x))
 ]
 
 
@@ -56,6 +57,6 @@ def read(run: Run) -> Score | None:
     if not run.score.exists():
         return None
     try:
-        return validate(Score, recipe.read_json(run.score, FORMAT_VERSION)[0])
+        return validate(Score, run_json.read_json(run.score, FORMAT_VERSION)[0])
     except ValueError as error:
         raise UserError(f"{run.score} is damaged: {error} Mend it, or delete it.") from None

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator
 
 from tfpolicies._system import files, formats, migrations
 from tfpolicies._system.validation import validate
-from tfpolicies.cli import command, spellings
+from tfpolicies.cli import command, literals
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.task import Task
 from tfpolicies.runs.directory import CONFIG
@@ -36,21 +36,21 @@ _ACTIVATIONS = tuple(
 
 
 def _optional(read: Callable[[Any], Any]) -> BeforeValidator:
-    return BeforeValidator(lambda value: None if spellings.is_none(value) else read(value))
+    return BeforeValidator(lambda value: None if literals.is_none(value) else read(value))
 
 
 def _one_of(*known: str) -> Callable[[Any], str]:
-    return functools.partial(spellings.choice, known=known)
+    return functools.partial(literals.choice, known=known)
 
 
 def _activation(value: Any) -> Any:
     with contextlib.suppress(ValueError):
-        return spellings.choice(value, _ACTIVATIONS)
+        return literals.choice(value, _ACTIVATIONS)
     return value
 
 
-_Count = Annotated[int, BeforeValidator(functools.partial(spellings.whole, least=1))]
-_Truth = Annotated[bool, BeforeValidator(spellings.truth)]
+_Count = Annotated[int, BeforeValidator(functools.partial(literals.whole, least=1))]
+_Truth = Annotated[bool, BeforeValidator(literals.truth)]
 
 
 class Options(pydantic.BaseModel, extra="allow", frozen=True):
@@ -59,20 +59,20 @@ class Options(pydantic.BaseModel, extra="allow", frozen=True):
     Only those that were given count: the library has the defaults.
     """
 
-    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(spellings.scalar)]]
+    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(literals.scalar)]]
 
     steps: _Count = 0
     num_envs: _Count = 1
     processes: _Truth = False
-    eval_every: Annotated[int | None, _optional(lambda x: spellings.whole(x, 0) or None)] = None
+    eval_every: Annotated[int | None, _optional(lambda x: literals.whole(x, 0) or None)] = None
     eval_episodes: _Count = 20
-    stop_at: Annotated[float | None, _optional(spellings.number)] = None
+    stop_at: Annotated[float | None, _optional(literals.number)] = None
     decay: _Truth = False
     memory: Annotated[str | None, _optional(_one_of(*_CELLS))] = None
-    hidden_sizes: Annotated[list[int], BeforeValidator(spellings.sizes)] = []
+    hidden_sizes: Annotated[list[int], BeforeValidator(literals.sizes)] = []
     activation: Annotated[str | None, _optional(_activation)] = None
     rms_norm: _Truth = False
-    init_scale: Annotated[float, BeforeValidator(spellings.number)] = 0.0
+    init_scale: Annotated[float, BeforeValidator(literals.number)] = 0.0
     normalize: _Truth = False
     magnify_sparse: _Truth = False
     encodings: Annotated[str | None, _optional(_one_of("auto", "image", "numbers", "raw"))] = None
@@ -103,7 +103,7 @@ class RunConfig(Task, extra="forbid", frozen=True):
 
     algo: Annotated[str, BeforeValidator(_one_of(*_ALGORITHMS))]
     head: Annotated[str | None, _optional(lambda x: _one_of(*HEADS)(x) if x else None)]
-    seed: Annotated[int, BeforeValidator(lambda value: spellings.whole(value, 0, _LARGEST_SEED))]
+    seed: Annotated[int, BeforeValidator(lambda value: literals.whole(value, 0, _LARGEST_SEED))]
     options: Options
     init: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
 
@@ -179,7 +179,7 @@ def read_json(path: pathlib.Path, newest: int) -> tuple[dict[str, Any], int]:
         data = json.loads(path.read_bytes(), object_pairs_hook=_each_once)
         if not isinstance(data, dict):
             raise ValueError("expected keys and values in braces")
-        stated = spellings.whole(data.pop(formats.VERSION_KEY, 1))
+        stated = literals.whole(data.pop(formats.VERSION_KEY, 1))
         return data, formats.check_version(stated, newest, path)
 
 

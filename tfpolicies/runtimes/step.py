@@ -13,9 +13,10 @@ import tensorflow as tf
 import tree
 from absl import logging
 
-from tfpolicies._core import graphs, portable, substitution, tensors
+from tfpolicies._core import calls, layout, portable, substitution
 from tfpolicies._core.calls import Unpacked
 from tfpolicies._core.choices import counts
+from tfpolicies._core.rows import reset_state, select_rows, shape_of
 from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.distributions import Categorical, Distribution
@@ -58,7 +59,7 @@ class NamedStep:
     """
 
     def __init__(self, policy: Policy, for_server: bool, marks_bad_rows: bool = False) -> None:
-        dtype_of = served_dtype if for_server else tensors.working_dtype
+        dtype_of = served_dtype if for_server else layout.working_dtype
         self.policy, self.interface = policy, describe(policy, marks_bad_rows, dtype_of)
         self._for_server = for_server
         for weight in policy.weights:
@@ -82,7 +83,7 @@ class NamedStep:
 
     def trace(
         self, signature: str, batch_size: int | None, function: Function | None = None
-    ) -> graphs.Concrete:
+    ) -> calls.Concrete:
         """The graph to write: the signature's own, or that of a `function` which calls it."""
         constants = _statistics(self.policy) if self._for_server else step_weights(self.policy)
         values = [weight.numpy() for weight in constants]
@@ -122,8 +123,8 @@ class NamedStep:
         def fill(spec: Spec, leaf: tf.Tensor | None) -> tf.Tensor:
             if leaf is not None:
                 return leaf
-            size = tensors.shape(next(iter(inputs.values())))[0]
-            return tf.zeros([size, *spec.shape], tensors.working_dtype(spec))
+            size = shape_of(next(iter(inputs.values())))[0]
+            return tf.zeros([size, *spec.shape], layout.working_dtype(spec))
 
         nests = {
             part.name: part.gather(inputs, fill)
@@ -170,7 +171,7 @@ class NamedStep:
         return {chances_of(x): leaves[x].probs_parameter() for x in self.interface.choices or ()}
 
     def _named(self, part: Part, nest: Nest) -> Tensors:
-        nest = part.map(tensors.to_space, nest) if self._for_server else nest
+        nest = part.map(calls.to_space, nest) if self._for_server else nest
         return {name: tf.cast(x, part.rows[name].dtype) for name, x in part.named(nest).items()}
 
     def _marked(self, outputs: Tensors, given: Unpacked, inputs: Mapping[str, Any]) -> Tensors:
@@ -179,10 +180,10 @@ class NamedStep:
         valid = tf.ones(given.batch_shape, tf.bool) if valid is None else valid
         for name, output in outputs.items():
             if name in self.interface.state.rows:
-                before = tensors.reset(inputs["first"], tf.convert_to_tensor(inputs[name]))
-                outputs[name] = tensors.select(valid, output, before)
+                before = reset_state(inputs["first"], tf.convert_to_tensor(inputs[name]))
+                outputs[name] = select_rows(valid, output, before)
             elif output.dtype.is_floating:
-                outputs[name] = tensors.select(valid, output, tf.constant(np.nan, output.dtype))
+                outputs[name] = select_rows(valid, output, tf.constant(np.nan, output.dtype))
         return {**outputs, VALID: valid}
 
 
@@ -202,7 +203,7 @@ def describe(
 
 def trace(
     name: str, function: Function, specs: Mapping[str, tf.TensorSpec], for_converter: bool
-) -> graphs.Concrete:
+) -> calls.Concrete:
     """The graph of a function of named tensors. A converter gets special functions spelled out."""
 
     def signature(*leaves: tf.Tensor) -> Tensors:
@@ -211,7 +212,7 @@ def trace(
 
     signature.__name__ = name  # LiteRT's converter names each signature after its function.
     with without_name_warnings():
-        return graphs.trace(signature, [tf.TensorSpec.from_spec(specs[x], x) for x in specs])
+        return calls.trace(signature, [tf.TensorSpec.from_spec(specs[x], x) for x in specs])
 
 
 @contextlib.contextmanager

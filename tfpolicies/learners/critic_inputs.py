@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfpolicies._core import masks
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.legality import masks
 from tfpolicies._system import compat
-from tfpolicies.networks.branches import padded_sets
 from tfpolicies.networks.encoder import Encoder
+from tfpolicies.networks.inputs import padded_sets
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Path

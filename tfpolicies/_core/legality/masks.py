@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core import choices, validity
-from tfpolicies._core.dependencies import Dependencies
+from tfpolicies._core import choices, rows
 from tfpolicies._core.layout import MASK_KEY, Layout, find_branch, find_leaves, path_name
+from tfpolicies._core.legality.dependencies import Dependencies
 from tfpolicies._system import migrations
 from tfpolicies.specs import Key, Nest, Path, Spec
 
@@ -82,7 +82,7 @@ class Masks:
                 )
 
     def __call__(
-        self, observation: Nest, checks: validity.RowChecks | None = None
+        self, observation: Nest, checks: rows.RowChecks | None = None
     ) -> list[tf.Tensor | None]:
         """For each action leaf, `None` or the legal choices, bool `[N, *S, K]`.
 
@@ -99,7 +99,7 @@ class Masks:
                 has_choice = tf.reduce_any(masks[leaf], axis=-1)
                 if elements := list(range(1, has_choice.shape.rank)):
                     has_choice = tf.reduce_all(has_choice, elements)
-                validity.require_rows(checks, has_choice, message)
+                rows.require_rows(checks, has_choice, message)
         return masks
 
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 import tree
 
-from tfpolicies._core import layers
+from tfpolicies._core import calls, layers
 from tfpolicies._core.layout import Layout, find_leaves, path_name
 from tfpolicies.networks import sets
 from tfpolicies.specs import Key, Nest, Path, Spec
@@ -58,7 +58,7 @@ class Branch:
         try:
             if sets.gives_entities(self.layer):
                 return sets.embed(self.layer, argument)
-            output = layers.call(self.layer, argument)
+            output = calls.call_layer(self.layer, argument)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             if self.is_bare:
                 raise

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core.dependencies import Dependencies, Table
 from tfpolicies._core.layout import Layout, find_branch, path_name
+from tfpolicies._core.legality.dependencies import Dependencies, Table
 from tfpolicies.specs import Key, Nest, Path, Spec
 
 _FLOAT32 = np.finfo(np.float32)

@@ -1,0 +1,1 @@
+"""What an action may be: masks, bounds, and the leaves that depend on others."""

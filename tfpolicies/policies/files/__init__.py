@@ -1,0 +1,1 @@
+"""The file format of policies and critics, and what loading one refuses."""
