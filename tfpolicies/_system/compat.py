@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -124,6 +124,27 @@ class CheckpointsWeights:
     def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, tf.Variable]:
         variables = self.variables  # type: ignore[attr-defined]
         return {f"variable_{index}": each.value for index, each in enumerate(variables)}
+
+
+class StrictRestore:
+    """A mixin for a trackable that has all its variables from the start.
+
+    TensorFlow sets aside the weights that an object has no place for, in case it makes them later,
+    and `Checkpointer` reports nothing. It has no public hook for that, so this overrides its own.
+    """
+
+    @property
+    def _deferred_dependencies(self) -> dict[str, Any]:
+        return _NothingDeferred()
+
+
+class _NothingDeferred(dict[str, Any]):
+    def setdefault(self, key: str, default: Any = None) -> NoReturn:
+        raise ValueError(
+            f"This checkpoint holds another network's weights, under {key!r}, where one of "
+            "tfpolicies now stands, which would stay untrained. Use a new checkpoint directory. To "
+            "keep the weights, restore the old agent and copy them, as docs/tf_agents.md shows."
+        )
 
 
 class Composite(tf.__internal__.CompositeTensor):

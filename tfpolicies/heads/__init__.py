@@ -1,10 +1,10 @@
 """Heads: the last layer of a policy, from features to a distribution over one action leaf."""
 
-from tfpolicies.heads import log_scale  # noqa: F401  Policy files name its heads.
 from tfpolicies.heads.continuous import Beta, Deterministic, Gaussian
 from tfpolicies.heads.discrete import Bernoulli, Categorical
 from tfpolicies.heads.flow import Flow
 from tfpolicies.heads.head import Head
+from tfpolicies.heads.log_scale import LogScaleGaussian
 from tfpolicies.heads.mixture import Mixture
 from tfpolicies.heads.pointer import Pointer
 
@@ -16,6 +16,7 @@ __all__ = [
     "Flow",
     "Gaussian",
     "Head",
+    "LogScaleGaussian",
     "Mixture",
     "Pointer",
 ]

@@ -1,6 +1,6 @@
-"""Gaussian heads with the scales of Stable-Baselines3, for the policies that are imported from it.
+"""Gaussian heads with the scales of other libraries, for the weights that come from them.
 
-They are not public, but policy files name them, so neither they nor their attributes may move.
+Policy files name them all, so neither they nor their attributes may move.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ _LEAST_VARIANCE = 1e-6
 
 @register
 class LogScaleGaussian(Head):
-    """A squashed Gaussian that predicts the logarithm of its scale, limited to [-20, 2]."""
+    """A squashed Gaussian that predicts the logarithm of its scale, limited to [-20, 2].
+
+    It takes the weights of SAC's actors from TF-Agents and Stable-Baselines3.
+    """
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         require_continuous(spec)

@@ -19,10 +19,10 @@ from tfpolicies._core.calls import no_autograph
 from tfpolicies._core.layers import clone, tf_variables
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.models import Model
+from tfpolicies._system.compat import StrictRestore
 from tfpolicies.distributions import Distribution
 from tfpolicies.interop.tf_agents import agent_checks
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs, Reader
-from tfpolicies.interop.tf_agents.checkpoints import StrictRestore
 from tfpolicies.interop.tf_agents.storable import Family, StorableDistribution
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
 from tfpolicies.policies.policy import Policy

@@ -13,9 +13,9 @@ from tfpolicies._core import rows
 from tfpolicies._core.calls import no_autograph
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._math import seeds
+from tfpolicies._system.compat import StrictRestore
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.interop.tf_agents.bridge import Bridge, Inputs
-from tfpolicies.interop.tf_agents.checkpoints import StrictRestore
 from tfpolicies.interop.tf_agents.distribution import LeafDistribution, as_seed
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec, checked_spec, conform
 from tfpolicies.policies.policy import Policy
