@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -89,12 +88,12 @@ class Spec:
         low, high = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
         self.__dict__.update(shape=shape, dtype=dtype, low=low, high=high, kind=kind)
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """How many numbers one value holds."""
         return math.prod(self.shape)
 
-    @functools.cached_property
+    @property
     def is_continuous(self) -> bool:
         """Whether the values are floating-point numbers."""
         return self.dtype.kind == "f"

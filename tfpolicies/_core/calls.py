@@ -280,6 +280,9 @@ class Caller:
 
     def _run_inline(self, function: Callable[[Unpacked], _T], call: Call) -> _T:
         given = self.unpack(call)
+        if tf.executing_eagerly():  # Op by op, each is raised before it can cause a vaguer error.
+            given.checks.require()
+            return function(given._replace(rows=given.rows._replace(checks=None)))
         result = function(given)
         given.checks.require()
         return result
