@@ -249,7 +249,7 @@ class Caller:
                     lambda *flat: self._run_inline(function, call.with_flat(list(flat))),
                     call.signature(),
                 )
-            return self._graphs[key](call.flat, math.prod(call.batch_shape) <= _FEW_ROWS)
+            return self._graphs[key](call.flat, math.prod(call.batch_shape))
         require_eager_execution()
         return self._run_inline(function, call)
 
@@ -369,17 +369,25 @@ class Graph:
 
         concrete = trace(flat_function, inputs, jit_compile)
         self._call = compat.DirectCall(concrete)
-        has_gpu = bool(tf.config.get_visible_devices("GPU"))
-        self._can_inline = not has_gpu and not concrete.graph.as_graph_def().library.function
+        self._has_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._has_loops = bool(concrete.graph.as_graph_def().library.function)
 
-    def __call__(self, leaves: Sequence[TensorLike], is_small: bool = False) -> Nest:
-        """Small work stays in this thread, since handing it to another would take longer."""
+    def __call__(self, leaves: Sequence[TensorLike], rows: int | None = None) -> Nest:
+        """Give the number of `rows` if it may differ from call to call."""
         forks.use_tensorflow()
         inputs = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in leaves]
         try:
-            return self._build(iter(self._call(inputs, is_small and self._can_inline)))
+            return self._build(iter(self._call(inputs, self._way(rows))))
         except tf.errors.InvalidArgumentError as error:
             raise _as_value_error(error) from None
+
+    def _way(self, rows: int | None) -> compat.Way:
+        if rows is None or self._has_gpu:
+            return "fused"
+        if rows <= _FEW_ROWS:  # Handing so little to another thread takes longer than doing it.
+            return "unfused" if self._has_loops else "inline"
+        # For each batch size, oneDNN keeps a copy of every fused layer's weights.
+        return "fused" if rows.bit_count() == 1 else "unfused"
 
 
 def trace(

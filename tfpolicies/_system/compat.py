@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import keras
 import tensorflow as tf
@@ -16,10 +16,12 @@ import tree
 from keras.src.backend.common import global_state
 from keras.src.saving import serialization_lib
 from tensorflow.core.function.trace_type import custom_nest_trace_type, trace_type_builder
-from tensorflow.core.protobuf import config_pb2
+from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute, record
 from tensorflow.python.framework import config
+
+Way = Literal["fused", "unfused", "inline"]
 
 
 class LiteRtMissing(ImportError):
@@ -34,22 +36,34 @@ class DirectCall:
 
     def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
         self._function, self._context = function, eager_context.context()
-        self._name, self._outputs = function._inference_function.name, len(function.outputs)
+        self._outputs, name = len(function.outputs), function._inference_function.name
         # Under tf.distribute, each call decides which of a variable's copies it reads.
         is_fixed = not function.graph.deferred_external_captures
         self._captured = function.captured_inputs if is_fixed else None
-        options = "config_proto", self._context.function_call_options.config_proto_serialized
-        self._pooled = (*options, "executor_type", "")
-        self._inline = (*options, "executor_type", "SINGLE_THREADED_EXECUTOR")
+        usual = self._context.function_call_options.config_proto_serialized
+        unfused = config_pb2.ConfigProto.FromString(usual)
+        unfused.graph_options.rewrite_options.remapping = rewriter_config_pb2.RewriterConfig.OFF
+        inputs, outputs = (
+            [each.dtype.as_datatype_enum for each in side]
+            for side in (function.inputs, function.outputs)
+        )
+        # TensorFlow hands a function to another thread, but runs an operation that calls it here.
+        call = "f", name, "Tin", inputs, "Tout", outputs, "config", ""
+        plain = "executor_type", "", "config_proto", unfused.SerializeToString()
+        self._ways = {
+            "fused": (name, ("executor_type", "", "config_proto", usual)),
+            "unfused": (name, plain),
+            "inline": ("StatefulPartitionedCall", call + plain),
+        }
 
-    def __call__(self, inputs: list[tf.Tensor], inline: bool = False) -> list[tf.Tensor]:
-        """With `inline`, one operation runs after another in this thread; loops cannot."""
+    def __call__(self, inputs: list[tf.Tensor], way: Way = "fused") -> list[tf.Tensor]:
+        """`"unfused"` keeps layers' operations apart, and `"inline"` also stays in this thread."""
         if self._captured is None or record.could_possibly_record():
             result = self._function._call_flat(inputs, self._function.captured_inputs)
             return [x for x in tf.nest.flatten(result, expand_composites=True) if x is not None]
-        options = self._inline if inline else self._pooled
+        name, options = self._ways[way]
         given = inputs + self._captured
-        return execute.quick_execute(self._name, self._outputs, given, options, self._context)
+        return execute.quick_execute(name, self._outputs, given, options, self._context)
 
 
 def session_callable(

@@ -32,16 +32,16 @@ class CompatTest(parameterized.TestCase):
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         notices.warn_once.cache_clear()
 
-    @parameterized.parameters(False, True)
-    def test_a_direct_call_reads_the_variables_and_records_gradients(self, inline):
+    @parameterized.parameters("fused", "unfused", "inline")
+    def test_a_direct_call_reads_the_variables_and_records_gradients(self, way):
         weight = tf.Variable(3.0)
         graph = tf.function(lambda x: [weight * x, x]).get_concrete_function(tf.TensorSpec([]))
         call = compat.DirectCall(graph)
-        self.assertEqual(call([tf.constant(2.0)], inline), [6, 2])
+        self.assertEqual(call([tf.constant(2.0)], way), [6, 2])
         weight.assign(4.0)
-        self.assertEqual(call([tf.constant(2.0)], inline), [8, 2])
+        self.assertEqual(call([tf.constant(2.0)], way), [8, 2])
         with tf.GradientTape() as tape:
-            result, _ = call([tf.constant(2.0)], inline)
+            result, _ = call([tf.constant(2.0)], way)
         self.assertEqual((result, tape.gradient(result, weight)), (8, 2))
 
     def test_a_session_is_called(self):

@@ -190,6 +190,18 @@ class InputTest(parameterized.TestCase):
 
 
 class TracingTest(parameterized.TestCase):
+    def test_few_rows_many_and_a_power_of_two_give_the_same_step_and_the_same_refusal(self):
+        box = spaces.Box(-1, 1, (3,))
+        policy = ActorPolicy(box, box, networks.MLP((8,)))
+        random = np.random.default_rng(0)
+        rows, seeds = random.uniform(-1, 1, (128, 3)), random.integers(99, size=(128, 2))
+        expected = policy.actions(rows, seed=seeds)
+        for size in (1, 100, 128):
+            found = policy.actions(rows[:size], seed=seeds[:size])
+            np.testing.assert_allclose(found, expected[:size], atol=1e-6)
+            with self.assertRaisesRegex(ValueError, "observation: expected finite"):
+                policy.actions(np.full((size, 3), np.nan), seed=seeds[:size])
+
     def test_traced_once_for_all_batch_sizes_and_values(self):
         policy = ActorPolicy(_VECTOR, _VECTOR, _CountsTraces())
         _CountsTraces.traces = 0
