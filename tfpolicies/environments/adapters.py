@@ -63,11 +63,14 @@ class Single:
     def __init__(self, env: Any, observation_space: Space, action_space: Space) -> None:
         self.observations = Layout(observation_space, "observation")
         self.actions = Layout(action_space, "action")
-        self._env = env
+        self._env, space = env, self.observations.nest
+        # An observation of this shape and dtype needs no closer look.
+        self._usual = (space.shape, space.dtype) if isinstance(space, Spec) else None
         self._statistics = Statistics(env)
         self._endings: list[infos.Numbers] = []
-        # Each action, with a checksum of the observation that it answered, and its reward.
-        self._history: list[tuple[Nest, int, Any]] | None = []
+        # Each action, with a checksum of the observation that it answered, and its reward. They
+        # lie end to end, since so many tuples would keep the garbage collector busy.
+        self._history: list[Any] | None = []
 
     def reset(self, seed: int) -> None:
         self._begin_history(seed)
@@ -75,16 +78,19 @@ class Single:
         self.first = True
 
     def step(self, action: Nest) -> Outcome:
-        given = gym_api.plain_action(self.actions, action)
+        return Outcome(*self.play(action, gym_api.plain_action(self.actions, action)), True)
+
+    def play(self, action: Nest, given: Nest) -> tuple[Nest, Any, Any, Any]:
+        """The first four fields of `step`. `given` is the environment's own copy of the action."""
         observation, reward, terminated, truncated, info = gym_api.step(self._env, given)
         self._remember(action, reward)
-        self.observation, self.first = self._observe(observation, "step"), False
-        outcome = Outcome(self.observation, reward, terminated, truncated, True)
+        self.observation = successor = self._observe(observation, "step")
+        self.first = False
         if terminated or truncated:
             self._endings.append(infos.numbers(info))
             # A full-period congruential step: no two episodes share a seed.
             self.reset((1103515245 * self._seed + 12345) % 2**31)
-        return outcome
+        return successor, reward, terminated, truncated
 
     def take_endings(self) -> list[infos.Numbers]:
         """The numbers in the last `info` of each episode that ended since the last call."""
@@ -95,7 +101,7 @@ class Single:
         """What `replay` needs to get here again, if that is short enough."""
         if self._history is None:
             return None
-        actions, checksums, rewards = zip(*self._history) if self._history else ((), (), ())
+        actions, checksums, rewards = (self._history[start::3] for start in range(3))
         return {
             "seed": self._seed,
             "actions": self.actions.flatten(stack(self.actions, actions)) if actions else [],
@@ -140,11 +146,16 @@ class Single:
 
     def _remember(self, action: Nest, reward: Any) -> None:
         if self._history is not None:
-            self._history.append((action, self._checksum(), reward))
-            if len(self._history) > _LONGEST_REPLAY:
+            self._history += action, self._checksum(), reward
+            if len(self._history) > 3 * _LONGEST_REPLAY:
                 self._history = None
 
     def _observe(self, observation: Nest, method: str) -> Nest:
+        if (
+            type(observation) is np.ndarray
+            and (observation.shape, observation.dtype) == self._usual
+        ):
+            return observation.copy()
         return gym_api.read_observation(self.observations, observation, method, self.batch_shape)
 
 
@@ -153,7 +164,7 @@ class Vector(Single):
 
     def __init__(self, env: gymnasium.vector.VectorEnv) -> None:
         super().__init__(env, env.single_observation_space, env.single_action_space)
-        self.batch_shape = (env.num_envs,)
+        self.batch_shape, self._usual = (env.num_envs,), None
         modes = gymnasium.vector.AutoresetMode
         # Before Gymnasium 1.3, vector environments of one kind share their metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
@@ -183,12 +194,14 @@ class Vector(Single):
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
             if ended.any():  # The next action is ignored. A final observation may allow none.
-                observed = self._with_rows(observed, ended, self._rows(self.observation, ended))
+                observed = _with_rows(
+                    self.observations, observed, ended, self._rows(self.observation, ended)
+                )
         elif ended.any() and self._guard is not None:
             final = stack(self.observations, same_step.final_observations(info, ended))
             before, after = (self._rows(each, ended) for each in (self.observation, observed))
             self._guard.check(before, final, after)
-            successor = self._with_rows(observed, ended, final)
+            successor = _with_rows(self.observations, observed, ended, final)
         elif ended.any():
             observed = self._reset(options={"reset_mask": ended.copy()})
         self.observation = observed
@@ -204,35 +217,32 @@ class Vector(Single):
     def _rows(self, observation: Nest, chosen: np.ndarray) -> Nest:
         return self.observations.map(lambda _, leaf: leaf[chosen], observation)
 
-    def _with_rows(self, observation: Nest, chosen: np.ndarray, rows: Nest) -> Nest:
-        changed = self.observations.map(lambda _, leaf: leaf.copy(), observation)
-        self.observations.map(lambda _, leaf, new: leaf.__setitem__(chosen, new), changed, rows)
-        return changed
-
 
 class Several:
     """Single environments, stepped in turn in this process."""
+
+    observation: Nest
+    first: np.ndarray
 
     def __init__(self, members: Sequence[Single]) -> None:
         self._members, self.batch_shape = members, (len(members),)
         self.observations, self.actions = members[0].observations, members[0].actions
 
-    @property
-    def observation(self) -> Nest:
-        return stack(self.observations, [each.observation for each in self._members])
-
-    @property
-    def first(self) -> np.ndarray:
-        return np.array([each.first for each in self._members])
-
     def reset(self, seed: int) -> None:
         seeds = np.random.default_rng(seed).integers(2**31, size=len(self._members)).tolist()
         self._each(Single.reset, seeds if len(seeds) > 1 else [seed])
+        self._look()
 
     def step(self, action: Nest) -> Outcome:
-        rows = map(self.actions.unflatten, zip(*self.actions.flatten(action), strict=True))
-        successors, *rest = zip(*self._each(Single.step, rows), strict=True)
-        return Outcome(stack(self.observations, successors), *rest)
+        given = gym_api.plain_actions(self.actions, action)
+        results = self._each(Single.play, gym_api.split(self.actions, action), given)
+        successors, reward, terminated, truncated = zip(*results, strict=True)
+        self.observation = successor = stack(self.observations, successors)
+        self.first = np.logical_or(terminated, truncated)
+        if ended := [self._members[i].observation for i in self.first.nonzero()[0].tolist()]:
+            starts = stack(self.observations, ended)
+            self.observation = _with_rows(self.observations, successor, self.first, starts)
+        return Outcome(successor, reward, terminated, truncated, np.ones(self.batch_shape, bool))
 
     def take_endings(self) -> list[infos.Numbers]:
         return [ending for each in self._members for ending in each.take_endings()]
@@ -242,7 +252,13 @@ class Several:
         return None if None in histories else histories
 
     def replay(self, history: Any) -> bool:
-        return isinstance(history, list) and all(self._each(Single.replay, history))
+        is_replayed = isinstance(history, list) and all(self._each(Single.replay, history))
+        self._look()
+        return is_replayed
+
+    def _look(self) -> None:
+        self.observation = stack(self.observations, [each.observation for each in self._members])
+        self.first = np.array([each.first for each in self._members])
 
     def _each(self, method: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
         return list(map(method, self._members, *columns))
@@ -270,6 +286,12 @@ class Parallel(Several):
             member._endings += endings
         self._processes.statistics = list(statistics)
         return list(results)
+
+
+def _with_rows(layout: Layout, batch: Nest, chosen: np.ndarray, rows: Nest) -> Nest:
+    changed = layout.map(lambda _, leaf: leaf.copy(), batch)
+    layout.map(lambda _, leaf, new: leaf.__setitem__(chosen, new), changed, rows)
+    return changed
 
 
 def _start(worker: Worker) -> tuple[Nest, Nest]:

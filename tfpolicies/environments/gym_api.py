@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import inspect
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import gymnasium
@@ -146,6 +146,20 @@ def plain_action(layout: Layout, action: Nest) -> Nest:
     if isinstance(layout.nest, Spec):
         return _plain(layout.nest, action)
     return layout.map(_plain, action)
+
+
+def plain_actions(layout: Layout, actions: Nest) -> Iterable[Nest]:
+    """The `plain_action` of each row."""
+    if isinstance(layout.nest, Spec) and layout.nest.kind == "discrete" and not layout.nest.shape:
+        return actions  # Its rows are scalars, which cannot be changed.
+    return (plain_action(layout, row) for row in split(layout, actions))
+
+
+def split(layout: Layout, batch: Nest) -> Iterable[Nest]:
+    """The rows of a nest of arrays."""
+    if isinstance(layout.nest, Spec):
+        return batch
+    return map(layout.unflatten, zip(*layout.flatten(batch), strict=True))
 
 
 def takes(env: Env, method: str, argument: str) -> bool:
