@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -17,11 +19,12 @@ from tfpolicies._system import extras, files
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes import onnx_gaps
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays, Row, Runtime
-from tfpolicies.runtimes.step import NamedStep, Tensors
+from tfpolicies.runtimes.step import NamedStep, Tensors, step_weights
 from tfpolicies.runtimes.verify import BATCH_SIZE, verify
 
 _NEXT = "next_"  # A graph has one tensor of each name, so the state that it returns has this.
 _OPSET = 17
+_LARGE_WEIGHT = 2**17
 _BATCH = "batch"
 
 
@@ -53,8 +56,11 @@ def export_onnx(policy: Policy, path: files.PathLike, *, sample: bool = False) -
     del sampling.inputs["seed"]  # The seed's hash does not convert.
     sampling.inputs["noise"] = Row((policy.noise_size,), np.dtype(np.float32))
 
-    function = step.trace(signature, None, lambda inputs: _marked(step, signature, inputs))
-    model = _convert(function, list(step.interface.signatures[signature].inputs))
+    # The converter copies its graph many times over, so large weights join it afterwards.
+    weights = enumerate(step_weights(policy))
+    large = {f"weight/{index}": x for index, x in weights if math.prod(x.shape) >= _LARGE_WEIGHT}
+    function = step.trace(signature, None, lambda inputs: _marked(step, signature, inputs), large)
+    model = _convert(function, list(step.interface.signatures[signature].inputs), large)
     run, random = runtime(model), np.random.default_rng(0)
     for size in (BATCH_SIZE, 1):
         noise = random.standard_normal((size, policy.noise_size), np.float32)
@@ -98,12 +104,17 @@ def _marked(step: NamedStep, signature: str, inputs: Tensors) -> Tensors:
     return {_NEXT + name if name in inputs else name: x for name, x in outputs.items()}
 
 
-def _convert(function: Concrete, input_names: list[str]) -> bytes:
+def _convert(
+    function: Concrete, input_names: list[str], weights: dict[str, keras.Variable]
+) -> bytes:
     import onnx
     import tf2onnx
 
     # Further inputs are tensors that a layer holds, which must become constants.
-    inputs, outputs = dict(zip(input_names, function.inputs)), function.graph.structured_outputs
+    inputs, outputs = (
+        dict(zip([*input_names, *weights], function.inputs)),
+        function.graph.structured_outputs,
+    )
     ends = {
         "input_names": [each.name for each in inputs.values()],
         "output_names": [each.name for each in outputs.values()],
@@ -123,6 +134,11 @@ def _convert(function: Concrete, input_names: list[str]) -> bytes:
         model.opset_import.remove(unused)
     names = dict(zip((each.name for each in graph.output), outputs, strict=True))
     _rename(graph, names | {each.name: name for name, each in inputs.items()})
+    for value in [each for each in graph.input if each.name in weights]:
+        graph.initializer.append(
+            onnx.numpy_helper.from_array(weights[value.name].numpy(), value.name)
+        )
+        graph.input.remove(value)
     for value in (*graph.input, *graph.output):
         axes = value.type.tensor_type.shape.dim
         del axes[:]

@@ -38,6 +38,15 @@ class OnnxTest(absltest.TestCase):
         onnx.checker.check_model(self.path, full_check=True)
         return onnxruntime.InferenceSession(self.path)
 
+    def test_large_weights_are_in_the_file_and_are_no_inputs(self):
+        picture = spaces.Box(0, 255, (8, 8, 4), np.uint8)
+        reader = networks.ConvNet([(600, 8, 1)], 300)
+        policy = ActorPolicy(picture, _VECTOR, networks.MLP(()), preprocessors=reader)
+        session, rows = self.session(policy), np.stack([picture.sample() for _ in range(3)])
+        self.assertEqual([each.name for each in onnx.load(self.path).graph.input], ["observation"])
+        (actions,) = session.run(None, {"observation": rows})
+        assert_allclose(actions, policy.actions(rows, deterministic=True), atol=1e-5)
+
     def test_names_shapes_state_and_bad_rows(self):
         observed = spaces.Dict(
             {"joint angle": _VECTOR, "action_mask": spaces.Dict(tool=spaces.MultiBinary(3))}

@@ -82,18 +82,28 @@ class NamedStep:
         return {name: outputs[name] for name in self.interface.signatures[signature].outputs}
 
     def trace(
-        self, signature: str, batch_size: int | None, function: Function | None = None
+        self,
+        signature: str,
+        batch_size: int | None,
+        function: Function | None = None,
+        fed: Mapping[str, keras.Variable] | None = None,
     ) -> calls.Concrete:
-        """The graph to write: the signature's own, or that of a `function` which calls it."""
+        """The graph to write: the signature's own, or that of a `function` which calls it.
+
+        The weights in `fed` are further inputs of those names, in place of constants.
+        """
         constants = _statistics(self.policy) if self._for_server else step_weights(self.policy)
-        values = [weight.numpy() for weight in constants]
+        names = {id(weight): name for name, weight in (fed or {}).items()}
+        own = {id(weight): weight.numpy() for weight in constants if id(weight) not in names}
 
         def with_constants(inputs: Tensors) -> Tensors:
+            values = [inputs.pop(names[id(x)]) if id(x) in names else own[id(x)] for x in constants]
             with substitution.with_weights(constants, values):
                 return (function or functools.partial(self, signature))(inputs)
 
         rows = self.interface.signatures[signature].inputs
         specs = {name: tf.TensorSpec((batch_size, *x.shape), x.dtype) for name, x in rows.items()}
+        specs |= {name: tf.TensorSpec(x.shape, x.dtype) for name, x in (fed or {}).items()}
         return trace(signature, with_constants, specs, for_converter=not self._for_server)
 
     def find_rules(self) -> Rules:
