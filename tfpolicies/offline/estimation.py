@@ -110,18 +110,19 @@ def estimate(
             "from a clipped one. Log the info",
         )
     log_ratios = np.where(is_clipped, -np.inf, log_probs - used.rows["log_prob"])
-    estimator = Estimator(used, log_ratios, used.rows["reward"] - q, v, gamma, self_normalized)
+    errors = used.rows["reward"] - q
+    estimator = Estimator(used, log_ratios, errors, v, gamma, self_normalized, random)
     _require_overlap(log_ratios, "actions")
     _require_enough(estimator)
     _require_overlap(estimator.log_weights, "episodes")
-    count = len(used.lengths)
+    count = estimator.groups
     value = estimator(np.ones(count))
     resampled = [
         estimator(np.bincount(random.integers(count, size=count), minlength=count))
         for _ in range(_RESAMPLES)
     ]
     low, high = _interval(value, resampled, confidence, estimator.degrees_of_freedom)
-    return Estimate(value, low, high, estimator.effective_size, count, _notes(given))
+    return Estimate(value, low, high, estimator.effective_size, len(used.lengths), _notes(given))
 
 
 def _interval(

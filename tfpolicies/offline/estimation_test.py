@@ -70,7 +70,8 @@ def _estimator(episodes, gamma, self_normalized, unfinished=()):
     has_end = ~np.isin(np.arange(len(lengths)), unfinished)
     logs = Logs({}, np.arange(len(ratios)), lengths, lengths > 0, has_end)
     with np.errstate(divide="ignore"):
-        return Estimator(logs, np.log(ratios), errors, state_values, gamma, self_normalized)
+        random = np.random.default_rng(0)
+        return Estimator(logs, np.log(ratios), errors, state_values, gamma, self_normalized, random)
 
 
 def _survival(streams, steps, seed=0):
@@ -122,6 +123,16 @@ class FormulaTest(absltest.TestCase):
         episodes = [[(1 + 0.2 * (-1) ** (i + t), 0, 0) for t in range(100)] for i in range(100)]
         estimator = _estimator(episodes, 1, True)
         assert_allclose([estimator.effective_size, estimator.expected_size], [100, 100 / 1.04**100])
+
+    def test_many_episodes_are_resampled_in_groups_with_the_spread_of_single_ones(self):
+        random = np.random.default_rng(0)
+        rewards = np.sort(random.exponential(size=20_000))  # Neighbours are alike.
+        estimator = _estimator([[(1, reward, 0)] for reward in rewards], 1, True)
+        self.assertLess(groups := estimator.groups, len(rewards))
+        self.assertAlmostEqual(estimator(np.ones(groups)), rewards.mean())
+        resampled = list(map(estimator, random.multinomial(groups, [1 / groups] * groups, 500)))
+        error = rewards.std() / len(rewards) ** 0.5
+        self.assertAlmostEqual(np.std(resampled), error, delta=0.1 * error)
 
     def test_weights_beyond_float64(self):
         for ratio in (1e-3, 1e3):

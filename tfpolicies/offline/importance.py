@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from tfpolicies.replay.logs import Logs
@@ -9,6 +11,8 @@ from tfpolicies.specs import Array
 
 # Steps that are discounted below this hardly bear on the return.
 _LEAST_DISCOUNT = 1e-3
+# More episodes are resampled in so many random groups, which are as independent as they are.
+_MOST_GROUPS = 4096
 
 
 class Estimator:
@@ -29,8 +33,10 @@ class Estimator:
         values: For each row, `V`.
         gamma: The discount.
         self_normalized: See above.
+        random: Deals the episodes into groups.
 
     Attributes:
+        groups: How many groups of episodes a bootstrap draws from.
         log_weights: Each episode's `log(w)`, at its last step that the discount leaves a say.
         effective_size: `sum(w)**2 / sum(w**2)` for those, over the episodes that get so far.
         expected_size: The same as each step's ratios predict it. Long episodes' weights have a
@@ -46,33 +52,39 @@ class Estimator:
         values: Array,
         gamma: float,
         self_normalized: bool,
+        random: np.random.Generator,
     ) -> None:
-        self._episodes, self._times, self._lengths = logs.episodes, logs.times, logs.lengths
-        self._self_normalized = self_normalized
+        times, lengths, count = logs.times, logs.lengths, len(logs.lengths)
+        self._self_normalized, self.groups = self_normalized, min(count, _MOST_GROUPS)
+        groups = (
+            np.arange(count) if count == self.groups else random.permutation(count) % self.groups
+        )
+        by_time = functools.partial(_Sums, groups[logs.episodes], times)
+        by_length = functools.partial(_Sums, groups, lengths)
         log_weights = np.empty(len(log_ratios))
         for indices, valid in logs.blocks():
             log_weights[indices[valid]] = np.cumsum(log_ratios[indices], axis=1)[valid]
         finals = log_weights[logs.starts + logs.lengths - 1]
         # Each weight is held as a share of the largest in its group, whose logarithm is the shift.
-        self._weights, self._shifts = _shifted(log_weights, self._times)
-        self._finals, self._final_shifts = _shifted(finals, self._lengths)
+        weights, self._shifts = _shifted(log_weights, times)
+        finals, self._final_shifts = _shifted(finals, lengths)
 
         # No episode can stand in for the longest, so those count as they are.
-        self._cut = np.flatnonzero(~logs.has_end & (logs.lengths < logs.lengths.max()))
-        self._finals[self._cut] = 0.0
+        is_cut = ~logs.has_end & (lengths < lengths.max())
+        self._ended, self._cut = by_length(np.ones(count)), by_length(is_cut)
+        self._weights, self._finals = by_time(weights), by_length(np.where(is_cut, 0.0, finals))
 
-        discounts = gamma**self._times
-        self._errors = self._weights * discounts * errors
+        discounts = gamma**times
+        self._errors = by_time(weights * discounts * errors)
         # A row's weight is also the `w[t - 1]` of the next row in its episode.
-        self._valued = np.flatnonzero((self._times[1:] > 0) & (values[1:] != 0))
-        self._next_values = (self._weights * discounts * gamma)[self._valued]
-        self._next_values *= values[self._valued + 1]
-        self._first_values = values[logs.starts]
+        next_values = np.append(np.where(times[1:] > 0, values[1:], 0.0), 0.0)
+        self._next_values = by_time(weights * discounts * gamma * next_values)
+        self._first_values = by_length(values[logs.starts])
 
-        horizon = self._times[discounts >= _LEAST_DISCOUNT].max() + 1
+        horizon = times[discounts >= _LEAST_DISCOUNT].max() + 1
         lasts = np.minimum(logs.lengths, horizon) - 1
         self.log_weights = log_weights[logs.starts + lasts]
-        counted = self.log_weights + np.log(self._stand_ins(np.ones(len(lasts))))[lasts]
+        counted = self.log_weights + np.log(self._stand_ins(np.ones(self.groups)))[lasts]
         is_early = ~logs.has_end & (logs.lengths < horizon)
         counted[is_early] = -np.inf
         shares, _ = _shifted(counted, np.zeros(len(counted), int))
@@ -80,39 +92,44 @@ class Estimator:
         self.degrees_of_freedom = float(np.sum(shares**2) ** 2 / max(np.sum(shares**4), 1.0))
         is_last = np.zeros(len(log_ratios), bool)
         is_last[logs.starts + lasts] = ~is_early
-        square = _mean_square_weight(log_ratios, self._times, is_last, horizon)
+        square = _mean_square_weight(log_ratios, times, is_last, horizon)
         self.expected_size = len(lasts) / max(square, 1.0)
 
     def __call__(self, counts: Array) -> float:
-        """The estimate from logs that hold each episode this many times."""
-        per_row, stand_ins = counts[self._episodes], self._stand_ins(counts)
-        sums = stand_ins * np.bincount(self._times, per_row * self._errors)
-        next_values = per_row[self._valued] * self._next_values
-        sums[:-1] += (
-            stand_ins[1:] * np.bincount(self._times[self._valued], next_values, len(sums))[:-1]
-        )
+        """The estimate from logs that hold each group of episodes this many times."""
+        stand_ins, episodes = self._stand_ins(counts), self._ended(counts).sum()
+        sums = stand_ins * self._errors(counts)
+        sums[:-1] += stand_ins[1:] * self._next_values(counts)[:-1]
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             if self._self_normalized:
-                running = stand_ins * np.bincount(self._times, per_row * self._weights)
-                running = np.log(running) + self._shifts
-                ended = np.bincount(self._lengths, counts * self._finals)
-                ended = np.log(np.append(1.0, stand_ins) * ended)
+                running = np.log(stand_ins * self._weights(counts)) + self._shifts
+                ended = np.log(np.append(1.0, stand_ins) * self._finals(counts))
                 ended = np.logaddexp.accumulate(ended + self._final_shifts)[:-1]
                 log_totals = np.logaddexp(running, ended)
             else:
-                log_totals = np.log(counts.sum())
+                log_totals = np.log(episodes)
             # A step at which no episode has any weight left adds nothing.
             steps = np.where(sums != 0, sums * np.exp(self._shifts - log_totals), 0.0)
-            return float(np.average(self._first_values, weights=counts) + steps.sum())
+            return float(self._first_values(counts).sum() / episodes + steps.sum())
 
     def _stand_ins(self, counts: Array) -> Array:
         """For each step, how many episodes one that has this step stands for."""
-        longest = len(self._shifts)
-        if not len(self._cut):
-            return np.ones(longest)
-        running = counts.sum() - np.cumsum(np.bincount(self._lengths, counts))[:-1]
-        cut = np.bincount(self._lengths[self._cut], counts[self._cut], longest)
-        return np.cumprod(1 + cut / np.maximum(running, 1))
+        ended = self._ended(counts)
+        running = ended.sum() - np.cumsum(ended)[:-1]
+        return np.cumprod(1 + self._cut(counts)[:-1] / np.maximum(running, 1))
+
+
+class _Sums:
+    """Sums values by their keys, for any number of copies of each group."""
+
+    def __init__(self, groups: Array, keys: Array, values: Array) -> None:
+        self._size, kept = int(keys.max()) + 1, values != 0
+        cells, places = np.unique((groups * self._size + keys)[kept], return_inverse=True)
+        self._groups, self._keys = np.divmod(cells, self._size)
+        self._values = np.bincount(places, values[kept])
+
+    def __call__(self, counts: Array) -> Array:
+        return np.bincount(self._keys, counts[self._groups] * self._values, self._size)
 
 
 def _mean_square_weight(log_ratios: Array, times: Array, is_last: Array, horizon: int) -> float:
