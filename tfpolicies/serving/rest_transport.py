@@ -1,11 +1,11 @@
 """Calls TF Serving's REST API."""
 
-import json
 import time
 import urllib.parse
 from typing import Any
 
 import numpy as np
+import pydantic_core
 import urllib3
 from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2
@@ -64,8 +64,9 @@ class RestTransport:
 
     def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
         columns = {name: array.tolist() for name, array in inputs.items()}
-        body = json.dumps({"signature_name": signature, "inputs": columns}, separators=(",", ":"))
-        reply = self._request(f"{self._at(version)}:predict", body.encode(), timeout)
+        # It writes floats ten times as fast as `json` does, and NaN as TF Serving reads it.
+        body = pydantic_core.to_json({"signature_name": signature, "inputs": columns})
+        reply = self._request(f"{self._at(version)}:predict", body, timeout)
         rows = self._signatures[signature].outputs
         try:
             outputs = reply["outputs"]
@@ -89,7 +90,7 @@ class RestTransport:
     def _request(self, route: str, body: bytes | None, timeout: float) -> Any:
         status, payload = self._exchange(route, body, time.monotonic() + timeout)
         try:
-            reply = json.loads(payload)
+            reply = pydantic_core.from_json(payload)
         except ValueError:
             reply = None
         if status == 200 and reply is not None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pydantic_core
 from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2
 
@@ -89,7 +90,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, reply = 200, _answer(self.server.model, self.command, self.path, self._body())
         except Refusal as refusal:
             status, reply = _STATUSES.get(refusal.code, 500), {"error": str(refusal)}
-        payload = json.dumps(reply).encode() + b"\n"
+        payload = pydantic_core.to_json(reply) + b"\n"
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(payload)))
