@@ -5,7 +5,9 @@ import sys
 from typing import Any
 
 import numpy as np
+import speed_tasks
 import worker
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 library = importlib.import_module(sys.argv[1])
 
@@ -21,10 +23,31 @@ def learn(algorithm: str, env_id: str, steps: int) -> Any:
     return lambda: model.learn(steps, reset_num_timesteps=False), steps
 
 
+def batched_ppo(network: str, make_env: Any, sizes: dict[str, int]) -> Any:
+    model = library.PPO(
+        network, DummyVecEnv([make_env] * sizes["envs"]), n_steps=sizes["rollout"],
+        batch_size=sizes["batch"], n_epochs=sizes["epochs"], seed=0,
+    )  # fmt: skip
+    steps = sizes["envs"] * sizes["rollout"]
+    return lambda: model.learn(steps, reset_num_timesteps=False), steps
+
+
+def contributed(algorithm: str, network: str, steps: int, **options: Any) -> Any:
+    kind = getattr(importlib.import_module("sb3_contrib"), algorithm)
+    model = kind(network, "CartPole-v1", seed=0, **options)
+    return lambda: model.learn(steps, reset_num_timesteps=False), steps
+
+
 worker.serve(
     {
         "act": act,
         "ppo": lambda: learn("PPO", "CartPole-v1", 4096),
         "sac": lambda: learn("SAC", "HalfCheetah-v5", 300),
+        "pictures": lambda: batched_ppo("CnnPolicy", speed_tasks.Pictures, speed_tasks.PICTURES),
+        "many": lambda: batched_ppo("MlpPolicy", speed_tasks.cart_pole, speed_tasks.MANY),
+        "trpo": lambda: contributed("TRPO", "MlpPolicy", 2048),
+        "recurrent ppo": lambda: contributed(
+            "RecurrentPPO", "MlpLstmPolicy", 128, policy_kwargs={"lstm_hidden_size": 64}
+        ),
     }
 )
