@@ -38,7 +38,10 @@ EXAMPLES = {
 
 
 # Other tests of the short suite train what these do.
-LONG_EXAMPLES = {"dispatch.py", "td3.py", "tf_agents_ppo_masked.py", "tf_agents_sac_flow.py"}
+LONG_EXAMPLES = {
+    *("closed_loop.py", "dispatch.py", "remote_episode.py", "safety_clamp.py", "td3.py"),
+    *("tf_agents_ppo_masked.py", "tf_agents_sac_flow.py"),
+}
 # What TensorFlow says of the machine when it starts its devices, and XLA.
 OF_TENSORFLOW = (
     r"(cpu_feature_guard|cuda_\w+|device_compiler|port|service)\.(cc|h):|InitializeLog"

@@ -44,6 +44,9 @@ def keep_own_files() -> None:
 
 
 if __name__ == "__main__":
+    if not os.environ.get("TEST_LONG"):  # Short tests spend more on compiling than on running.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     if os.environ.get("TEST_SHARD_BY_FILE"):
         keep_own_files()
     absltest.main()

@@ -113,6 +113,7 @@ class OwnTaskTest(parameterized.TestCase):
         with open(self.out / "metrics.csv") as file:
             return list(csv.DictReader(file))
 
+    @suite.long
     def test_every_flag_is_kept_and_serves_resume_and_evaluate(self):
         said = self.train(
             *_ERRAND, *_SMALL, "--env-arg=length=5", "--wrapper=own_errand:Scaled(factor=3)",

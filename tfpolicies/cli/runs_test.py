@@ -26,6 +26,7 @@ from tfpolicies.learners import checkpoint
 from tfpolicies.runs import curve
 from tfpolicies.runs.directory import Run
 from tfpolicies.testing import CountingEnv
+from tools import suite
 
 SMALL = ("--set=rollout_steps=8", "--set=epochs=1", "--set=xla=false", "--episodes=0")
 
@@ -180,6 +181,7 @@ class RunsTest(parameterized.TestCase):
             self.fail("Nothing was raised.")
         self.assertEqual(Simulator.instances, 0)
 
+    @suite.long
     def test_one_instance_is_enough_to_train_score_and_film(self):
         said = self.train("--steps=8", "--episodes=1", publish=True)
         self.assertRegex(said, "Mean return .*\n.*the policy is .*export")

@@ -15,6 +15,7 @@ import tfpolicies
 from tfpolicies import learners, networks, values
 from tfpolicies.specs import Spec
 from tfpolicies.testing import CountingEnv
+from tools import suite
 
 _OBSERVED, _ACTION = CountingEnv().observation_space, spaces.Box(0, 4, (2,))
 _ON_POLICY = dict(rollout_steps=8, batch_size=8, epochs=1, target_kl=None, xla=False)
@@ -191,6 +192,7 @@ class CustomLearnerTest(parameterized.TestCase):
         self.assertLen(pool, 16)
         self.assertAlmostEqual(whole.temperature, 0.5)  # Weight decay leaves it alone.
 
+    @suite.long
     def test_sac_learns_from_a_pool_alone(self):
         pool = tfpolicies.ReplayPool.for_transitions(_OBSERVED, _ACTION, 300)
         rollout = learners.Collector(

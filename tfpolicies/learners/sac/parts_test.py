@@ -140,6 +140,7 @@ class PartsTest(parameterized.TestCase):
         for weight, old in zip(whole.policy.trainable_weights, fresh):
             self.assertFalse(np.array_equal(weight.numpy(), old), weight.path)
 
+    @suite.long
     def test_a_warm_start_with_memory_and_the_default_critic(self):
         env = CountingEnv(5, action_space=BOX)
         policy = tfpolicies.SmoothedPolicy(

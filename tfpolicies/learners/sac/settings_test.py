@@ -116,6 +116,7 @@ class SettingsTest(parameterized.TestCase):
         learner = on_one_row(normalize_rewards=True, gamma=0.0).learn(150)
         self.assertAlmostEqual(float(learner.critics[0]([0.0])[1]), 5, delta=0.05)
 
+    @suite.long
     def test_all_together_resume_exactly_and_ignore_the_rewards_unit(self):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "checkpoint.zip")
         learner = on_pendulum(**EVERYTHING)
