@@ -59,7 +59,8 @@ def members(cls: type, objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     seen = {"build", "call", "get_config", "from_config"}  # Keras's protocol.
     if issubclass(cls, models.Model):
         seen |= {"create_variables", "copy"}  # They only raise.
-        seen |= {"set_layouts", "list_weights", "traits"}  # For our other packages alone.
+        # For our other packages alone.
+        seen |= {"set_layouts", "list_weights", "traits", "distribution_and_embeddings"}
     for base in cls.__mro__:
         for name, value in vars(base).items():
             value = getattr(value, "__func__", value)

@@ -122,6 +122,7 @@ _EARLIER_SETTINGS: dict[str, dict[str, Any]] = {
         "learning_rate": 3e-4,
         "batch_size": 64,
         "entropy_cost": 0.0,
+        "value_cost": 0.5,
         "target_kl": None,
     },
     "trpo": {**_ON_POLICY_DEFAULTS, "learning_rate": 1e-3, "batch_size": 128},
@@ -139,13 +140,17 @@ _EARLIER_SETTINGS: dict[str, dict[str, Any]] = {
         "normalize_rewards": False,
     },
 }
-_EARLIER_CRITIC_TORSO = {"hidden_sizes": [256, 256], "rms_norm": False}
+_EARLIER_CRITICS = {
+    "critic_torso": {"hidden_sizes": [256, 256], "rms_norm": False},
+    "shares_torso": False,
+}
 # What a run.json of 0.1 means by leaving these out.
 _EARLIER_OPTIONS = {
     **dict.fromkeys(("encodings", "memory", "eval_every", "stop_at"), None),
     "rms_norm": False,
     "magnify_sparse": True,
     "processes": False,
+    "shares_torso": False,
     "eval_episodes": 20,
 }
 _EARLIER_SAC_OPTIONS = {"sequence_length": 16, "burn_in": 8, "importance_exponent": 0.4}
@@ -164,7 +169,7 @@ def run_options(algo: str, options: dict[str, Any], version: int) -> dict[str, A
 
 def checkpoint_record(algo: str, policy: Mapping[str, str]) -> dict[str, Any]:
     """What a checkpoint of version 1 or 2 would record today, given its policy's configs."""
-    defaults = _EARLIER_SETTINGS.get(algo, {}) | {"critic_torso": _EARLIER_CRITIC_TORSO}
+    defaults = _EARLIER_SETTINGS.get(algo, {}) | _EARLIER_CRITICS
     # The same lines give these arguments other values today.
     configs = {k: v for k, v in policy.items() if not re.search("/(normalize|encodings)(/|$)", k)}
     return {"defaults": defaults, "makeup": configs, "callbacks": {}}

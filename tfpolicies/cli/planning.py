@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tfpolicies.learners import Evaluation, Learner
 
 _FIXED_AT_START = (
-    *("hidden_sizes", "activation", "rms_norm", "init_scale", "memory"),
+    *("hidden_sizes", "activation", "rms_norm", "init_scale", "memory", "shares_torso"),
     *("normalize", "magnify_sparse", "encodings", "capacity", "temperature"),
 )
 # SAC's checkpoint depends on whether these are on.

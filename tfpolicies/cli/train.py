@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _SET = """NAME=VALUE; may be repeated. NAME is a setting of the learner, such as learning_rate, or
 hidden_sizes (as in 64,64), activation, rms_norm, normalize, magnify_sparse, encodings, init_scale,
-decay, eval_episodes, or stop_at (an evaluation's score that ends the run)."""
+shares_torso, decay, eval_episodes, or stop_at (an evaluation's score that ends the run)."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -134,6 +134,8 @@ def ppo(situation: Situation, given: Mapping[str, Any]) -> Defaults:
     # A Q-network's logits lie so close that a tiny KL can change all its greedy choices.
     is_watched = situation.is_trained and situation.has_q_values and "target_kl" not in given
     defaults["most_changed_choices"] = _MOST_CHANGED_CHOICES if is_watched else 0
+    # A second ConvNet would double the work, but a fresh critic would spoil a trained one.
+    defaults["shares_torso"] = situation.has_pictures and not situation.is_trained
     return defaults | (_PPO_FOR_TRAINED if situation.is_trained else {})
 
 

@@ -45,7 +45,7 @@ _SAC_NETWORKS: Options = {
     "init_scale": 0.5,
     "magnify_sparse": False,
 }
-_NETWORK_OPTIONS = (*_SHARED, *_SAC_NETWORKS)
+_NETWORK_OPTIONS = (*_SHARED, *_SAC_NETWORKS, "shares_torso")
 # A policy that is given has these already. Its critics still take the options of the torso.
 _ONLY_FOR_NEW_POLICIES = (*_SHARED, "init_scale", "magnify_sparse")
 # A preset's steps are too bold for a trained policy, and an optimizer has its own rate.
@@ -76,7 +76,8 @@ def for_env(
         policy: A policy to train on, in place of a new one.
         **settings: Any of the learner's arguments and settings; `decay=False` for a constant rate;
             and for the networks `head`, `memory`, `hidden_sizes`, `activation`, `rms_norm`,
-            `init_scale`, `normalize`, `magnify_sparse` and `encodings`, as in the command.
+            `init_scale`, `normalize`, `magnify_sparse`, `encodings` and `shares_torso`, as in the
+            command.
     """
     if policy is None or takes_mask(policy.observation_spec):
         env = _with_masks(env)
@@ -104,6 +105,7 @@ def choose(
         options |= {"incremental_checkpoints": True} if has_pictures else {}
     else:
         options |= _ON_POLICY_NETWORKS | ({"hidden_sizes": []} if has_pictures else {})
+        options["shares_torso"] = has_pictures and algo == "ppo" and policy is None
     # The presets are for new policies, and a wrapper may have turned a known task into pictures.
     preset = {} if has_pictures else presets.find(algo, env_id(env) or "")
     if policy is not None or "optimizer" in given:
@@ -200,6 +202,10 @@ def _torso(algo: str, options: Mapping[str, Any], cell: str | None) -> keras.Lay
 
 
 def _critic(policy: Policy, algo: str, options: Mapping[str, Any]) -> keras.Layer:
+    if options.get("shares_torso"):
+        if algo != "ppo":
+            raise ValueError(f"shares_torso: only PPO's critic can, got the algorithm {algo}.")
+        return values.SharedValue(policy)
     torso = _torso(algo, options, (options["memory"] or "gru") if policy.has_memory else None)
     reading = critic_inputs.critic_options(policy)
     if not (options["normalize"] or scaling.normalizes(policy)):

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfpolicies import distributions, heads
 from tfpolicies._core import choices, module_weights, substitution, training
+from tfpolicies._core.calls import Unpacked
 from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.legality.bounds import ActionBounds
 from tfpolicies._core.legality.dependencies import Dependencies, DependsOn, Table
@@ -32,6 +33,8 @@ from tfpolicies.policies.leafwise import LeafwisePolicy, point_mass
 from tfpolicies.policies.restrictions import Inputs, Restrictions, chosen, find_set
 from tfpolicies.policies.summary import Network
 from tfpolicies.specs import Key, Nest, Path, Space, Spec
+
+Embeddings = Mapping[Any, Any]  # As `Trunk.embed` gives them.
 
 _MIXER_SIZES = (64, 64)
 
@@ -120,7 +123,7 @@ class ActorPolicy(LeafwisePolicy):
         self._is_restricted = bool(self._masks.names or bounds.paths or sets)
         bounded = {path: specs[self._action.paths.index(at)] for path, at in bounds.paths.items()}
         row = example_rows(observation_space, self._trunk.state_spec, bounded)
-        example, _ = self._head_inputs(row)
+        example = self._head_inputs(row, self._trunk.embed(row.observation, row.state)[0])
         self._parts = [
             ActionPart.set_up(index, self._dependencies, each, example[index])
             for index, each in chosen.items()
@@ -170,20 +173,30 @@ class ActorPolicy(LeafwisePolicy):
         self._trunk.feed(observations, lambda: has_moved(self))
 
     def forward(self, rows: Rows) -> tuple[Nest, Nest]:
-        inputs, state = self._head_inputs(rows)
+        embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline)
+        return self._distributions(rows, embeddings), state
+
+    def distribution_and_embeddings(self, given: Unpacked) -> tuple[Distribution, Embeddings]:
+        """For a critic that shares the trunk: a call's distribution, and its rows' embeddings."""
+        rows = given.rows
+        embeddings, _ = self._trunk.embed(rows.observation, rows.state, rows.timeline)
+        joint = self._joint(self._distributions(rows, embeddings), rows)
+        return self._batched(joint, given), embeddings
+
+    def _distributions(self, rows: Rows, embeddings: Embeddings) -> Nest:
+        inputs = self._head_inputs(rows, embeddings)
         made = {part.index: part.distribution(inputs[part.index]) for part in self._parts}
         parts = self._action.unflatten(
             made[index] if spec.size else point_mass(np.zeros(0), spec, rows)
             for index, spec in enumerate(self._action.specs)
         )
-        return Dependent(parts) if any(self._dependencies.parents) else parts, state
+        return Dependent(parts) if any(self._dependencies.parents) else parts
 
     def _network(self) -> Network:
         layers = {x.index: [x.head] if x.mixer is None else [x.head, x.mixer] for x in self._parts}
         return super()._network()._replace(trunk=self._trunk, heads=layers)
 
-    def _head_inputs(self, rows: Rows) -> tuple[dict[int, Inputs], Nest]:
-        embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline)
+    def _head_inputs(self, rows: Rows, embeddings: Embeddings) -> dict[int, Inputs]:
         inputs = {i: {"features": Table((), embeddings[key])} for i, key in self._embeddings}
         if rows.temperature is not None:
             is_nest = isinstance(rows.temperature, (dict, tuple))
@@ -193,7 +206,7 @@ class ActorPolicy(LeafwisePolicy):
                 own["temperature"] = Table((), temperature[:, None])
         if self._is_restricted:
             self._restrictions.add_to(inputs, rows, embeddings)
-        return inputs, state
+        return inputs
 
 
 @dataclasses.dataclass(eq=False)

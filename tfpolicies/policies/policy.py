@@ -161,11 +161,7 @@ class Policy(models.Model):
             after the rows. Given `rows.info`, it scores that step's action exactly.
         """
         parts, state = self.forward(rows)
-        if not isinstance(parts, Distribution):
-            parts = adapt_parts(parts, self.caller.spaces["action"])
-        joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
-        record = (rows.info or {}).get("unsquashed")
-        return joint if record is None else joint.with_record(record), state
+        return self._joint(parts, rows), state
 
     @property
     def info_spec(self) -> dict[str, Nest]:
@@ -438,13 +434,26 @@ class Policy(models.Model):
 
         return self.caller.run((fields, greedy), act, call)
 
+    def _joint(self, parts: Nest, rows: Rows) -> Distribution:
+        """What `forward` gave, as one distribution of ours that has the rows' record."""
+        if not isinstance(parts, Distribution):
+            parts = adapt_parts(parts, self.caller.spaces["action"])
+        joint = parts if isinstance(parts, Distribution) else distributions.Joint(parts)
+        record = (rows.info or {}).get("unsquashed")
+        return joint if record is None else joint.with_record(record)
+
     def _distribute(self, given: Unpacked) -> tuple[Distribution, Nest]:
         distribution, state = self.pure_distribution(given.rows)
+        return self._batched(distribution, given), self.caller.spaces["state"].map(
+            calls.to_space, state
+        )
+
+    def _batched(self, distribution: Distribution, given: Unpacked) -> Distribution:
         if compat.under_xla():  # It drops assertions.
             distribution = map_rows(given.mark_invalid, distribution)
         if len(given.batch_shape) != 1:
             distribution = distributions.reshape(distribution, given.batch_shape)
-        return distribution, self.caller.spaces["state"].map(calls.to_space, state)
+        return distribution
 
 
 def _refuse_own_methods(kind: type[Policy]) -> None:

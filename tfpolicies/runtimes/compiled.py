@@ -27,6 +27,7 @@ Leaves: TypeAlias = Sequence[np.ndarray]
 FlatStep: TypeAlias = Callable[[Sequence[Any]], list[tf.Tensor]]
 Runner: TypeAlias = "_LiteRtRunner | _GraphRunner"
 
+_MANY_PIXELS = 20_000
 _logger = logging.getLogger(__name__)
 _NESTS = ("action", "state", "info")
 
@@ -73,7 +74,7 @@ class CompiledPolicy:
         self._reader = calls.Graph(self._weights_in_graph, [])
         self._weights = self._read_weights()
         self._unfed: set[int] = set()
-        self.uses_litert = True
+        self.uses_litert = not self._prefers_graph()
         if not self._refreshed:
             example = self._spaces["observation"].zeros([self.batch_size])
             self._runner(self._caller.read(example), greedy=False)
@@ -136,6 +137,9 @@ class CompiledPolicy:
         """Takes the policy's current weights. Only the first call leads to a new conversion."""
         self._take(self._read_weights())
 
+    def _prefers_graph(self) -> bool:
+        return False
+
     def _take(self, weights: list[np.ndarray]) -> None:
         with self._lock.current:
             is_stale = any(not np.array_equal(self._weights[i], weights[i]) for i in self._unfed)
@@ -171,7 +175,7 @@ class CompiledPolicy:
                 if not noise.size:
                     drawn = None if greedy else given.noise(policy.noise_size)
                 step = given.unflatten(given.step(policy.pure_step, drawn))
-            if not self.uses_litert:
+            if not (self.uses_litert or self._prefers_graph()):
                 given.checks.require()
             self._note_unfed_weights()
             action, state, info = (self._spaces[x].flatten(getattr(step, x)) for x in _NESTS)
@@ -224,6 +228,12 @@ class TrainingActor(CompiledPolicy):
     """For weights that will change. It converts each kind of call once, when that is first made."""
 
     _refreshed = True
+
+    def _prefers_graph(self) -> bool:
+        """LiteRT's fast convolutions need constant weights. Small ones gain more from its calls."""
+        has_convolutions = any(len(each.shape) > 3 for each in self._variables)
+        numbers = self.batch_size * sum(spec.size for spec in self._spaces["observation"].specs)
+        return has_convolutions and numbers >= _MANY_PIXELS
 
     def read_in_graph(self) -> tf.Tensor:
         """The weights as one vector; empty unless all are float32.
@@ -313,10 +323,11 @@ class _GraphRunner:
     def __init__(self, step: FlatStep, leaves: Leaves, noise: np.ndarray, weights: Leaves) -> None:
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*leaves, noise, *weights)]
         self._graph = calls.Graph(lambda *inputs: step(inputs), specs)
-        self._noise, self._weights = noise, weights
+        self._noise = noise
+        self.feed(weights)
 
     def feed(self, weights: Leaves) -> None:
-        self._weights = weights
+        self._weights = list(map(tf.constant, weights))
 
     def __call__(self, leaves: list[Any], random: np.random.Generator) -> Leaves:
         random.standard_normal(dtype=np.float32, out=self._noise)

@@ -15,6 +15,7 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._core.legality.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Rows, expectation, require_rows
 from tfpolicies.bijectors import Bounds
+from tfpolicies.distributions import Distribution
 from tfpolicies.networks.encodings import Encodings, record
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.networks.inputs import Preprocessors
@@ -34,6 +35,8 @@ class _Outputs(NamedTuple):
 
 class Critic(models.Model):
     """A trunk and one linear layer. The options are those of `ActorPolicy`."""
+
+    embedding: str | None = None
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class Critic(models.Model):
     def _linear(self, rows: Rows, action: tf.Tensor | None = None) -> _Outputs:
         """With the last layer's outputs `[N, outputs]` as the values. `action` is encoded."""
         embeddings, state = self._trunk.embed(rows.observation, rows.state, rows.timeline, action)
-        return _Outputs(self._dense(embeddings[None]), embeddings[None], state)
+        return _Outputs(self._dense(embeddings[self.embedding]), embeddings[self.embedding], state)
 
     @no_autograph
     def _evaluate(
@@ -147,6 +150,54 @@ class StateValue(ObservationCritic):
     ) -> None:
         options.update(normalize=normalize, encodings=encodings)
         super().__init__(observation_space, Layout((), "action"), torso, **options)
+
+
+@register
+class SharedValue(StateValue):
+    """`V(s)` as one linear layer on a policy's own embedding. PPO runs the torso once for both.
+
+    Its weights, its state and its file include the policy's.
+
+    Args:
+        policy: An `ActorPolicy`.
+        embedding: Which of the torso's named embeddings to read.
+        **kwargs: For `keras.Layer`.
+
+    Attributes:
+        policy: The policy.
+    """
+
+    def __init__(self, policy: keras.Layer, embedding: str | None = None, **kwargs: Any) -> None:
+        models.Model.__init__(self, **kwargs)  # Unlike other critics, it makes no trunk.
+        if (trunk := shared_trunk(policy)) is None:
+            raise TypeError(
+                "policy: expected an ActorPolicy that is neither wrapped nor subclassed, got "
+                f"{type(policy).__name__}. Give a StateValue the same torso instead."
+            )
+        self.policy, self.embedding, self._trunk = policy, embedding, trunk
+        # As small as a head's, or the values' gradient would drown the policy's in the torso.
+        self._dense = output_layer(1, trunk.embedding_size(embedding, "critic"))
+        self.set_layouts(policy.observation_spec, (), policy.state_spec)
+
+    def update_normalizer(self, observations: Nest) -> None:
+        """Does nothing, since the statistics are the policy's."""
+
+    @no_autograph
+    def distribution_and_values(
+        self, observations: Nest, state: Nest = None, *, unroll: bool = False, **options: Any
+    ) -> tuple[Distribution, tf.Tensor]:
+        """The policy's distribution and the values, from one pass.
+
+        It takes the arguments of `Policy.distribution`, or with `unroll` those of `Policy.unroll`.
+        """
+        call = self.policy.caller.read(observations, unroll, state=state, **options)
+
+        def both(given: Unpacked) -> tuple[Distribution, tf.Tensor]:
+            distribution, embeddings = self.policy.distribution_and_embeddings(given)
+            values = self._dense(embeddings[self.embedding])[:, 0]
+            return distribution, given.unflatten(given.mark_invalid(values))
+
+        return self.policy.caller.run((self, unroll), both, call)
 
 
 @register
@@ -275,6 +326,12 @@ class ActionValue(Critic):
         encoded = [_encode(leaf, spec, name, rows) for leaf, spec, name in leaves if spec.size]
         outputs = self._linear(rows, tf.concat(encoded, axis=-1))
         return outputs._replace(values=outputs.values[:, 0])
+
+
+def shared_trunk(policy: keras.Layer) -> Trunk | None:
+    """The policy's trunk, if the policy is nothing but heads on that."""
+    network = policy.traits().network if hasattr(policy, "traits") else None
+    return network.trunk if network and network.is_complete else None
 
 
 def states_after(

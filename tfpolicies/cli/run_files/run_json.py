@@ -75,6 +75,7 @@ class Options(pydantic.BaseModel, extra="allow", frozen=True):
     init_scale: Annotated[float, BeforeValidator(literals.number)] = 0.0
     normalize: _Truth = False
     magnify_sparse: _Truth = False
+    shares_torso: _Truth = False
     encodings: Annotated[str | None, _optional(_one_of("auto", "image", "numbers", "raw"))] = None
     hindsight: Annotated[str | None, _optional(_one_of("future", "final"))] = None
 

@@ -81,14 +81,27 @@ class OnPolicyLearner(Learner):
         if not acting.issuperset(map(id, policy.trainable_variables)):
             raise ValueError(f"collector: {name} needs it to act with the weights that it trains.")
         requirements.require_likelihood_ratios(policy, name, self.settings.kl_cost)
-        with self.seeded_weights():
-            self.critic = _default_critic(policy) if critic is None else critic
-        requirements.require_critic(self.critic, values.StateValue, policy)
-        self._normalizers = scaling.Normalizers((policy, self.critic), self._replicas.gather)
+        self._has_default_critic = critic is None
+        if critic is not None:
+            self._use_critic(critic)
+
+    def _use_critic(self, critic: values.StateValue) -> None:
+        policy, self.critic = self.policy, critic
+        requirements.require_critic(critic, values.StateValue, policy)
+        if isinstance(critic, values.SharedValue) and critic.policy is not policy:
+            raise ValueError(
+                "critic: expected it to share the policy that is trained, got another's."
+            )
+        self._normalizers = scaling.Normalizers((policy, critic), self._replicas.gather)
         # Training mode in a layer that it shares would change the policy under the ratios.
-        shares_layers = {*map(id, policy.variables)} & {*map(id, self.critic.variables)}
+        shares_layers = {*map(id, policy.variables)} & {*map(id, critic.variables)}
         self._critic_is_apart = not shares_layers
-        self._critic_state = [x.numpy() for x in self.critic.initial_state(self.collector.num_envs)]
+        self._critic_state = [x.numpy() for x in critic.initial_state(self.collector.num_envs)]
+
+    def _make_critic(self, shares_torso: bool) -> None:
+        with self.seeded_weights():
+            make = values.SharedValue if shares_torso else _default_critic
+            self._use_critic(make(self.policy))
 
     def _set_up(self) -> None:
         settings, policy = self.settings, self.policy
@@ -147,6 +160,8 @@ class OnPolicyLearner(Learner):
     def _make_batch(self, steps: Nest, critic_state: Nest) -> tuple[TensorDict, Nest]:
         """Rows `[N T]` or sequences `[N T / L, L]` with advantages; and the critic's last state."""
         rollout, length = TensorDict.from_nest(steps), self._sequence_length
+        if isinstance(self.critic, values.SharedValue):  # It has the policy's memory.
+            critic_state = tree.map_structure(lambda leaf: leaf[0], steps["state"])
         before, after = self._critic_states(rollout, critic_state)
         predicted = self.critic(rollout["observation"], before, first=rollout["first"])
         next_values = self.critic(rollout["next_observation"], after)
@@ -239,7 +254,7 @@ class OnPolicyLearner(Learner):
                 predicted, _ = self.critic.unroll(*given, first=batch["first"])
             else:
                 predicted = self.critic(*given, first=batch["first"])
-        return mean(batch, tf.square(predicted - batch["target"])), replicas.part_of(losses)
+        return value_error(batch, predicted), replicas.part_of(losses)
 
     def get_state(self) -> dict[str, Any]:
         return {"critic_state": self._critic_state, "reward_scale": self._reward_scale.get_state()}
@@ -254,6 +269,11 @@ class OnPolicyLearner(Learner):
 def mean(batch: TensorDict, per_step: tf.Tensor) -> tf.Tensor:
     """This replica's part of the mean over the valid steps."""
     return tf.reduce_sum(batch["weight"] * per_step)
+
+
+def value_error(batch: TensorDict, predicted: tf.Tensor) -> tf.Tensor:
+    """This replica's part of the critic's mean squared error."""
+    return mean(batch, tf.square(predicted - batch["target"]))
 
 
 def _padded(rollout: dict[str, Nest], length: int) -> dict[str, Nest]:

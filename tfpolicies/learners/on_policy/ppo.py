@@ -16,15 +16,24 @@ from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import defaults, replicas
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.formulas import clipped_objective
-from tfpolicies.learners.on_policy.learner import OnPolicyLearner, OnPolicySettings, Scalars, mean
+from tfpolicies.learners.on_policy.learner import (
+    OnPolicyLearner,
+    OnPolicySettings,
+    Scalars,
+    mean,
+    value_error,
+)
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Fraction, Positive, Weight
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
+from tfpolicies.values.critics import shared_trunk
 
 _KL_ROWS = 512  # On how many of a rollout's steps an update's KL is measured.
 _MOST_CUTS = 8
+# Under Adam the cost matters only in the shared torso, where noisy values slow the policy down.
+_SHARED_VALUE_COST = 0.01
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +43,7 @@ class PPOSettings(OnPolicySettings):
     Attributes:
         clip: How far the ratio may move from 1 before it stops paying.
         entropy_cost: The weight of the entropy bonus. Default: 0.01 if any action is discrete.
-        value_cost: The weight of the critic's squared error.
+        value_cost: The weight of the critic's squared error. Default: 0.01 for a `SharedValue`.
         max_gradient_norm: The limit on the norm of all gradients together.
         target_kl: An update that takes the policy further than this mean KL from the one that
             acted is shortened until it does not. Default: a tenth as much for a trained policy.
@@ -60,7 +69,7 @@ class PPO(OnPolicyLearner):
         env: An environment, a list of them, or a Gymnasium vector environment.
         seed: Seeds the environments, the noise, the minibatches and the default critic.
         critic: A `values.StateValue`. Default: two tanh layers of 64, after a GRU if the
-            policy has state.
+            policy has state; for a new `ActorPolicy` on pictures, a `values.SharedValue`.
         collector: In place of `env`, a `Collector` of this policy.
         optimizer: A Keras optimizer or schedule; see `Learner`.
         **settings: Any of `PPOSettings`.
@@ -69,6 +78,7 @@ class PPO(OnPolicyLearner):
     settings_type = PPOSettings
     settings: PPOSettings
     _algorithm = "ppo"
+    _shares_torso: bool | None = None
 
     def __init__(
         self,
@@ -87,14 +97,22 @@ class PPO(OnPolicyLearner):
         fitted = defaults.ppo(self._situation(), self._given)
         if self._replicas.distributed:  # Each sees only its own choices, and all must cut alike.
             fitted["most_changed_choices"] = 0
+        fitted["shares_torso"] &= critic is None and _sees_all_in_one_embedding(policy)
+        if fitted["shares_torso"] or isinstance(critic, values.SharedValue):
+            fitted["value_cost"] = _SHARED_VALUE_COST
         self._fit_defaults(PPOSettings, fitted)
-        variables = policy.trainable_variables + self.critic.trainable_variables
-        self._optimizer = self.make_optimizer(variables, epsilon=1e-5)
         self._metric_names = ["policy_loss", "value_loss", "entropy", "kl", "clip_fraction"]
         if "kl" in policy.info_spec:
             self._metric_names.append("latent_kl")
 
     def _set_up(self) -> None:
+        shares_torso = self._defaults["shares_torso"]
+        if self._shares_torso != shares_torso:  # At first, or for a run that began otherwise.
+            if self._has_default_critic:
+                self._make_critic(shares_torso)
+            variables = self.policy.trainable_variables + self.critic.trainable_variables
+            self._optimizer = self.make_optimizer(variables, epsilon=1e-5)
+            self._shares_torso = shares_torso
         super()._set_up()
         settings = self.settings
         rows = max(settings.batch_size, self._sequence_length)
@@ -149,9 +167,7 @@ class PPO(OnPolicyLearner):
     def _train_step(self, minibatch: TensorDict) -> Scalars:
         settings = self.settings
         with tf.GradientTape() as tape:
-            with training_pass() as losses:
-                distribution = self._distribution(minibatch)
-            value_loss, critic_losses = self._value_loss(minibatch)
+            distribution, value_loss, layer_losses = self._forward(minibatch)
             log_ratio = _log_ratio(distribution, minibatch)
             ratio = tf.exp(log_ratio)
             objective = clipped_objective(ratio, minibatch["advantage"], settings.clip)
@@ -164,7 +180,7 @@ class PPO(OnPolicyLearner):
             }
             loss = metrics["policy_loss"] + settings.value_cost * metrics["value_loss"]
             loss -= settings.entropy_cost * metrics["entropy"]
-            loss += replicas.part_of(losses) + critic_losses
+            loss += layer_losses
             if "latent_kl" in self._metric_names:
                 metrics["latent_kl"] = mean(minibatch, distribution.prior_kl())
                 loss += settings.kl_cost * metrics["latent_kl"]
@@ -172,6 +188,30 @@ class PPO(OnPolicyLearner):
         clipped = tf.cast(tf.abs(ratio - 1.0) > settings.clip, tf.float32)
         kl = _mean_kl(minibatch, log_ratio)
         return {**metrics, "kl": kl, "clip_fraction": mean(minibatch, clipped)}
+
+    def _forward(self, batch: TensorDict) -> tuple[distributions.Distribution, tf.Tensor, Any]:
+        """The policy's distribution, the critic's mean squared error, and the layers' losses."""
+        if isinstance(self.critic, values.SharedValue):
+            with training_pass() as losses:
+                distribution, predicted = self.critic.distribution_and_values(
+                    batch["observation"], batch["state"], unroll=self._sequence_length > 1,
+                    first=batch["first"], info=batch["info"],
+                )  # fmt: skip
+            return distribution, value_error(batch, predicted), replicas.part_of(losses)
+        with training_pass() as losses:
+            distribution = self._distribution(batch)
+        value_loss, critic_losses = self._value_loss(batch)
+        return distribution, value_loss, replicas.part_of(losses) + critic_losses
+
+
+def _sees_all_in_one_embedding(policy: Policy) -> bool:
+    """Whether a critic on the policy's torso would miss nothing, and could train all of it."""
+    trunk = shared_trunk(policy)
+    if trunk is None or None not in trunk.embedding_sizes or not trunk.torso.trainable:
+        return False
+    paths = policy.caller.spaces["observation"].paths
+    unread = {path for index, path in enumerate(paths) if index not in trunk.encoder.leaves}
+    return unread <= policy.mask_paths.keys()
 
 
 def _log_ratio(distribution: distributions.Distribution, batch: TensorDict) -> tf.Tensor:

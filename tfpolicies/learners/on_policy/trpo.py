@@ -79,6 +79,8 @@ class TRPO(OnPolicyLearner):
         super().__init__(
             policy, env, seed, critic, collector=collector, optimizer=optimizer, **settings
         )
+        if critic is None:
+            self._make_critic(shares_torso=False)
         if {*map(id, policy.trainable_variables)} & {*map(id, self.critic.trainable_variables)}:
             raise ValueError(
                 "critic: training weights that it shares would leave the trust region."
