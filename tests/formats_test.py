@@ -23,6 +23,7 @@ from tools import suite
 
 TESTDATA = pathlib.Path(__file__).absolute().parent / "testdata"
 RELEASES = FIRST, SECOND = "release-0.1", "release-0.2"
+UNRELEASED = "policy-2"  # The classes that no release has had yet.
 LARGE_POOLS = "pool-2", SECOND
 
 
@@ -42,15 +43,18 @@ class FormatsTest(parameterized.TestCase):
         policy = tfpolicies.load(TESTDATA / release / f"{name}.keras")
         self.assert_recorded(samples.outputs(policy), release, name)
 
-    @parameterized.parameters("state_value", "action_value")
-    def test_critic(self, name):
-        critic = tfpolicies.load(TESTDATA / SECOND / f"{name}.keras")
-        self.assert_recorded(samples.values_of(critic), SECOND, name)
+    @parameterized.parameters(
+        (SECOND, "state_value"), (SECOND, "action_value"), (UNRELEASED, "shared_value")
+    )
+    def test_critic(self, folder, name):
+        critic = tfpolicies.load(TESTDATA / folder / f"{name}.keras")
+        self.assert_recorded(samples.values_of(critic), folder, name)
 
     def test_the_newest_samples_hold_every_class(self):
         configs = [
             zipfile.ZipFile(path).read("config.json").decode()
-            for path in (TESTDATA / RELEASES[-1]).glob("*.keras")
+            for folder in (RELEASES[-1], UNRELEASED)
+            for path in (TESTDATA / folder).glob("*.keras")
         ]
         for name, kind in keras.saving.get_custom_objects().items():
             if name.startswith("tfpolicies>") and not kind.__module__.endswith("_test"):

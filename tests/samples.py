@@ -98,6 +98,9 @@ def critics() -> dict[str, Any]:
     """Those that no policy holds."""
     return {
         "state_value": values.StateValue(BOX, networks.Recurrent(2)),
+        "shared_value": values.SharedValue(
+            tfpolicies.ActorPolicy(BOX, BOX, networks.MLP((2,), "tanh"))
+        ),
         "action_value": values.ActionValue(BOX, BOX, networks.MLP((2,), "tanh")),
     }
 

@@ -114,7 +114,6 @@ class ReplicasTest(absltest.TestCase):
             self.addCleanup(worker.kill)
         return workers
 
-    @suite.long
     def test_workers_agree_with_each_other_and_with_one_process(self):
         for worker in self.start(__file__, "work", self.folder):
             self.assertEqual(worker.wait(300), 0)
