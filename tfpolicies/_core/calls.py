@@ -256,15 +256,16 @@ class Caller:
     def unpack(self, call: Call, mend: bool = False) -> Unpacked:
         """Flattens the batch axes, fills in and resets the state, and notes the rows' conditions.
 
-        Nothing is asserted yet. `mend` is as for `validity.check_values`.
+        Nothing is asserted yet. `mend` is as for `check_values`.
         """
-        shape, given, checks = call.batch_sizes, {}, RowChecks()
+        shape, given, checks = call.batch_sizes, {}, RowChecks.collecting()
         for name, leaves in call.leaves.items():
             rank = call.batch_rank(name)
             flat = rebatch(leaves, rank, [math.prod(shape[:rank])])
             given[name] = self.working[name].unflatten(flat)
         timeline = self._timeline(given, shape) if call.sequence else None
         observation = check_values(self.spaces["observation"], given["observation"], checks, mend)
+        checks.observed = self.spaces["observation"].flatten(observation)
         if "state" in given:
             state = self._checked_state(given, timeline, checks, mend)
         else:
@@ -282,7 +283,7 @@ class Caller:
         given = self.unpack(call)
         if tf.executing_eagerly():  # Op by op, each is raised before it can cause a vaguer error.
             given.checks.require()
-            return function(given._replace(rows=given.rows._replace(checks=None)))
+            return function(given._replace(rows=given.rows._replace(checks=RowChecks())))
         result = function(given)
         given.checks.require()
         return result
@@ -306,7 +307,7 @@ class Caller:
         if timeline is None:
             state = reset_state(given["first"], state) if "first" in given else state
             return check_values(floats, state, checks, mend)
-        starts = RowChecks()
+        starts = RowChecks.collecting()
         check_values(floats, reset_state(timeline.first[:, 0], state), starts)
         steps = shape_of(timeline.first)
         for messages, passes in starts.conditions:  # Each holds for all of its sequence.
@@ -495,11 +496,12 @@ def _take_apart(value: Any, outputs: list[tf.Tensor]) -> Builder:
     if hasattr(value, "map_parameters"):  # A distribution.
         value.map_parameters(lambda _, parameter: collect(parameter))
         return lambda new: value.map_parameters(lambda *_: next(new))
-    if tf.nest.is_nested(value):  # Such as a `TensorDict`.
-        build = builder(tf.nest.flatten(value), lambda part: _take_apart(part, outputs))
-        return lambda new: tf.nest.pack_sequence_as(value, build(new))
-    collect(value)
-    return next
+    parts = tf.nest.flatten(value, expand_composites=True)
+    if (len(parts) == 1 and parts[0] is value) or isinstance(value, (tf.Variable, keras.Variable)):
+        collect(value)
+        return next
+    build = builder(parts, lambda part: _take_apart(part, outputs))  # Of a ragged tensor, say.
+    return lambda new: tf.nest.pack_sequence_as(value, build(new), expand_composites=True)
 
 
 def _as_value_error(error: tf.errors.InvalidArgumentError) -> Exception:

@@ -46,19 +46,34 @@ class Timeline(NamedTuple):
     every_state: bool = False
 
 
-class RowChecks:
+class RowChecks(tuple[()]):
     """What the rows of one call must satisfy.
 
     A live call asserts these conditions. XLA and LiteRT cannot, so there a bad row gets NaN, and
     an export may give each row's verdict as an output.
 
+    One that `collecting` did not make asserts each condition at once. It is an empty tuple, so
+    that a wrapper can map over its `Rows`, and such a copy is one of those.
+
     Attributes:
         conditions: Pairs of messages and of booleans: `[N]` for one message, `[N, K]` for `K`.
+        observed: The leaves of the call's observation.
     """
 
-    def __init__(self) -> None:
-        self.conditions: list[tuple[Sequence[str], tf.Tensor]] = []
-        self._graph = tf.compat.v1.get_default_graph()
+    conditions: list[tuple[Sequence[str], tf.Tensor]]
+    observed: Sequence[tf.Tensor] = ()
+    _graph: tf.Graph | None = None
+
+    @classmethod
+    def collecting(cls) -> RowChecks:
+        """One that leaves the conditions to its caller."""
+        checks = cls()
+        checks.conditions, checks._graph = [], tf.compat.v1.get_default_graph()
+        return checks
+
+    def about(self, leaves: Iterable[tf.Tensor]) -> RowChecks:
+        """The checks for a condition on these leaves, whose rows a wrapper may have changed."""
+        return self if {*map(id, leaves)} <= {*map(id, self.observed)} else RowChecks()
 
     def add(self, passes: tf.Tensor, *messages: str) -> None:
         """Notes a condition. One from an inner loop or function cannot leave it, so is asserted."""
@@ -91,8 +106,7 @@ class Rows(NamedTuple):
         info: The `Step.info` of steps that are being scored again, if it was given.
         timeline: `None` if the rows are separate steps. Under `unroll`, it says that they are
             `B` sequences of `T` steps; `scan` deals with both.
-        checks: Where the step notes the rows that it refuses, for its caller. Pass it on, as
-            `_replace` does.
+        checks: Where the step notes the rows that it refuses, for its caller.
     """
 
     observation: Nest
@@ -100,7 +114,7 @@ class Rows(NamedTuple):
     temperature: Nest = None
     info: Nest = None
     timeline: Timeline | None = None
-    checks: RowChecks | None = None
+    checks: RowChecks = RowChecks()
 
     @property
     def size(self) -> int | tf.Tensor:
@@ -228,14 +242,6 @@ def require(condition: tf.Tensor, message: str) -> None:
         condition = tf.convert_to_tensor(condition)
         holds = condition if condition.shape.rank == 0 else tf.reduce_all(condition)
         tf.raw_ops.Assert(condition=holds, data=[message])
-
-
-def require_rows(checks: RowChecks | None, passes: tf.Tensor, message: str) -> None:
-    """Leaves a condition `[N]` to the caller, or asserts it for rows that came from no call."""
-    if checks is None:
-        require(passes, message)
-    else:
-        checks.add(passes, message)
 
 
 def is_checked(spec: Spec) -> bool:

@@ -28,6 +28,18 @@ class CompiledUpdateTest(parameterized.TestCase):
                 np.testing.assert_array_equal(found, given)
         self.assertEqual(traces, [True])
 
+    def test_composite_tensors_come_back_as_they_were_made(self):
+        def made(x):
+            ragged = tf.RaggedTensor.from_row_lengths(x, [1, 2])
+            slices = tf.IndexedSlices(x, tf.constant([4, 0, 2]), tf.constant([5]))
+            return [ragged, tf.sparse.from_dense(x), slices, None]
+
+        ragged, sparse, slices, nothing = CompiledUpdate(made, xla=False)(np.float32([1, 0, 3]))
+        self.assertEqual(ragged.to_list(), [[1], [0, 3]])
+        self.assertEqual(sparse.values.numpy().tolist(), [1, 3])
+        self.assertEqual(slices.indices.numpy().tolist(), [4, 0, 2])
+        self.assertIsNone(nothing)
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -106,6 +106,7 @@ def choose(
     else:
         options |= _ON_POLICY_NETWORKS | ({"hidden_sizes": []} if has_pictures else {})
         options["shares_torso"] = has_pictures and algo == "ppo" and policy is None
+        options["shares_torso"] &= "critic" not in given
     # The presets are for new policies, and a wrapper may have turned a known task into pictures.
     preset = {} if has_pictures else presets.find(algo, env_id(env) or "")
     if policy is not None or "optimizer" in given:
@@ -128,6 +129,8 @@ def build(
     with seeded_weights(checks.integer(seed, "seed", least=0, most=2**128)):
         if policy is None:
             policy = new_policy(*_spaces(env)[:2], algo, options)
+        if "critic" in settings and options.get("shares_torso"):
+            raise ValueError("shares_torso: it chooses the critic, so give only one of the two.")
         if "critic" not in settings:
             settings["critic"] = _critic(policy, algo, options)
     return LEARNERS[algo](policy, env, seed, **settings)

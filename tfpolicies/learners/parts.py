@@ -136,9 +136,10 @@ def require_same_configs(stored: Configs, own: Configs, source: str) -> None:
     """An entry that only one has is no difference: each release of Keras adds arguments."""
     for place, value in stored.items():
         if own.get(place, value) != value:
+            hint = " See the option shares_torso." if "SharedValue" in value + own[place] else ""
             raise ValueError(
                 f"{source} does not fit the {place}: it was made with {value[:80]}, and this "
-                f"learner has {own[place][:80]}."
+                f"learner has {own[place][:80]}.{hint}"
             )
 
 

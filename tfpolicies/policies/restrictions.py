@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +74,13 @@ class Restrictions:
             has_room = Table(table.parents, hold_a_value(table.entries))
             source = BOUNDS_RULE.format(self.bounds.name(leaf))
             intervals[leaf] = Constraint(has_room, (source,))
-        legal = feasibility.propagate(self.dependencies, masks, intervals, rows.checks)
+        paths = [
+            *self.masks.paths,
+            *self.bounds.paths,
+            *((*x, "valid") for x in self.sets.values()),
+        ]
+        read = (functools.reduce(operator.getitem, path, rows.observation) for path in paths)
+        legal = feasibility.propagate(self.dependencies, masks, intervals, rows.checks.about(read))
         for leaf, mask in legal.items():
             inputs[leaf]["mask"] = mask
 

@@ -13,7 +13,7 @@ from tfpolicies._core.calls import Unpacked, no_autograph
 from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.legality.masks import DEFAULT_KEY, Masks
-from tfpolicies._core.rows import Rows, expectation, require_rows
+from tfpolicies._core.rows import Rows, expectation
 from tfpolicies.bijectors import Bounds
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks.encodings import Encodings, record
@@ -356,5 +356,5 @@ def _encode(action: tf.Tensor, spec: Spec, name: str, rows: Rows) -> tf.Tensor:
         return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width
     index = tf.reshape(choices.indices(action, spec), [-1, spec.size])
     is_valid = tf.reduce_all((index >= 0) & (index < choices.counts(spec).ravel()), axis=1)
-    require_rows(rows.checks, is_valid, expectation(name, spec))
+    rows.checks.add(is_valid, expectation(name, spec))
     return choices.one_hot(action, spec)

@@ -33,7 +33,7 @@ def propagate(
     dependencies: Dependencies,
     masks: Mapping[int, Sequence[Constraint]],
     intervals: Mapping[int, Constraint],
-    checks: rows.RowChecks | None,
+    checks: rows.RowChecks,
 ) -> dict[int, Table]:
     """One mask for each discrete leaf that has any, under which no draw can get stuck.
 
@@ -65,8 +65,7 @@ def propagate(
         if possible.table.parents:
             buckets[possible.table.parents[-1]].append(_as_mask(dependencies, possible))
         else:
-            rows.require_rows(
-                checks,
+            checks.add(
                 possible.table.entries,
                 f"{', '.join(possible.sources)}: a row allows no action; each needs at least one.",
             )

@@ -55,6 +55,7 @@ class Masks:
         self.forcing: list[int] = []
         root = _find_root(observation, key)
         masks = [] if root is None else find_leaves(observation, root)
+        self._indices = masks
         self.paths: dict[Path, Path | None] = {observation.paths[index]: None for index in masks}
         if action is None:
             return
@@ -81,14 +82,13 @@ class Masks:
                     + _where_masks_go(action, (observation.name, *(root or ())))
                 )
 
-    def __call__(
-        self, observation: Nest, checks: rows.RowChecks | None = None
-    ) -> list[tf.Tensor | None]:
+    def __call__(self, observation: Nest, checks: rows.RowChecks) -> list[tf.Tensor | None]:
         """For each action leaf, `None` or the legal choices, bool `[N, *S, K]`.
 
         A table is `[N, P, *S, K]`, and is not checked here, since some entries may allow nothing.
         """
         leaves = self._observation.flatten(observation)
+        checks = checks.about(leaves[index] for index in self._indices)
         for index in self.forcing:
             mask = tf.cast(leaves[index], tf.float32)
             leaves[index] = tf.where(tf.equal(mask, 1.0), _FORCED, mask)
@@ -99,7 +99,7 @@ class Masks:
                 has_choice = tf.reduce_any(masks[leaf], axis=-1)
                 if elements := list(range(1, has_choice.shape.rank)):
                     has_choice = tf.reduce_all(has_choice, elements)
-                rows.require_rows(checks, has_choice, message)
+                checks.add(has_choice, message)
         return masks
 
 

@@ -12,6 +12,7 @@ import tree
 
 from tfpolicies import distributions, values
 from tfpolicies._core.training import training_pass
+from tfpolicies._system import compat
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import defaults, replicas
 from tfpolicies.learners.collector import Collector
@@ -25,6 +26,7 @@ from tfpolicies.learners.on_policy.learner import (
 )
 from tfpolicies.learners.optimizer import OptimizerLike
 from tfpolicies.learners.settings import Fraction, Positive, Weight
+from tfpolicies.networks import raw_units
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
@@ -97,7 +99,7 @@ class PPO(OnPolicyLearner):
         fitted = defaults.ppo(self._situation(), self._given)
         if self._replicas.distributed:  # Each sees only its own choices, and all must cut alike.
             fitted["most_changed_choices"] = 0
-        fitted["shares_torso"] &= critic is None and _sees_all_in_one_embedding(policy)
+        fitted["shares_torso"] &= critic is None and _suits_sharing(policy)
         if fitted["shares_torso"] or isinstance(critic, values.SharedValue):
             fitted["value_cost"] = _SHARED_VALUE_COST
         self._fit_defaults(PPOSettings, fitted)
@@ -204,10 +206,12 @@ class PPO(OnPolicyLearner):
         return distribution, value_loss, replicas.part_of(losses) + critic_losses
 
 
-def _sees_all_in_one_embedding(policy: Policy) -> bool:
-    """Whether a critic on the policy's torso would miss nothing, and could train all of it."""
+def _suits_sharing(policy: Policy) -> bool:
+    """Whether a critic on the policy's torso would see all, and meet nothing trained or frozen."""
     trunk = shared_trunk(policy)
-    if trunk is None or None not in trunk.embedding_sizes or not trunk.torso.trainable:
+    if trunk is None or None not in trunk.embedding_sizes:
+        return False
+    if raw_units.has_learned(trunk) or not all(x.trainable for x in compat.all_layers(trunk)):
         return False
     paths = policy.caller.spaces["observation"].paths
     unread = {path for index, path in enumerate(paths) if index not in trunk.encoder.leaves}

@@ -50,10 +50,10 @@ class _TwoEmbeddings(keras.Layer):
         return {"act": self.acting(features), "judge": self.judging(features)}
 
 
-def _policy(**options):
-    reader = networks.ConvNet([(2, 6, 6)], 4)
+def _policy(reader=None):
+    reader = reader or networks.ConvNet([(2, 6, 6)], 4)
     given = _Corners.observation_space, _Corners.action_space
-    return tfpolicies.ActorPolicy(*given, networks.MLP(()), preprocessors=reader, **options)
+    return tfpolicies.ActorPolicy(*given, networks.MLP(()), preprocessors=reader)
 
 
 class SharedValueTest(parameterized.TestCase):
@@ -119,6 +119,10 @@ class SharedValueTest(parameterized.TestCase):
         trained.set_weights([each + 0.1 for each in trained.get_weights()])
         self.assertTrue(shares(_policy()))
         self.assertFalse(shares(trained))
+        frozen, pretrained = (networks.ConvNet([(2, 6, 6)], 4, trainable=x) for x in (False, True))
+        pretrained(np.zeros((1, 36, 36, 1), np.float32))
+        pretrained.set_weights([each + 0.1 for each in pretrained.get_weights()])
+        self.assertFalse(shares(_policy(frozen)) or shares(_policy(pretrained)))
         self.assertFalse(shares(_policy(), learners.TRPO))
         self.assertFalse(shares(tfpolicies.PolicyWrapper(_policy())))
         self.assertIsInstance(learners.for_env(_Corners()).critic, values.SharedValue)
@@ -131,6 +135,8 @@ class SharedValueTest(parameterized.TestCase):
             values.SharedValue(tfpolicies.PolicyWrapper(policy))
         with self.assertRaisesRegex(ValueError, "trust region"):
             learners.TRPO(policy, _Corners(), critic=values.SharedValue(policy))
+        with self.assertRaisesRegex(ValueError, "only one of the two"):
+            learners.for_env(_Corners(), shares_torso=True, critic=values.SharedValue(policy))
         with self.assertRaisesRegex(ValueError, "got another's"):
             learners.PPO(policy, _Corners(), critic=values.SharedValue(_policy()))
 

@@ -123,6 +123,28 @@ class ExportTest(parameterized.TestCase):
         np.testing.assert_allclose(rescored, step.log_prob, 1e-5)
         self.assertRaisesRegex(ValueError, "info of its", exported.log_probs, row, step.action)
 
+    def test_a_wrapper_that_maps_over_its_rows_and_doubles_them_can_mark_bad_ones(self):
+        class Doubled(tfpolicies.PolicyWrapper):
+            def pure_step(self, rows, noise):
+                twice = lambda x: None if x is None else tf.concat([x, x], 0)
+                doubled = tf.nest.map_structure(twice, rows)._replace(checks=rows.checks)
+                step = super().pure_step(doubled, twice(noise))
+                return tf.nest.map_structure(lambda x: x[: rows.size], step)
+
+        space = {"x": _BOX, "action_mask": spaces.MultiBinary(3)}
+        policy = Doubled(tfpolicies.ActorPolicy(space, spaces.Discrete(3), networks.MLP(())))
+        version = tfpolicies.export(policy, self.base, mark_bad_rows=True)
+        inputs = {
+            "observation/x": [[0, 0], [np.nan, 0]],
+            "observation/action_mask": [[0, 0, 1]] * 2,
+        }
+        outputs = _load_and_run(version, "serving_default", **inputs)
+        self.assertEqual(
+            (outputs["valid"].tolist(), outputs["action"].tolist()), ([True, False], [2, 2])
+        )
+        with self.assertRaisesRegex(ValueError, "a row allows no action"):
+            policy.act({"x": [0, 0], "action_mask": [0, 0, 0]})
+
     def test_bad_rows_can_be_marked(self):
         space = {"x": _BOX, "room": spaces.Discrete(4), "action_mask": spaces.MultiBinary(5)}
         policy = tfpolicies.ActorPolicy(space, spaces.MultiDiscrete([2, 3]), networks.Recurrent(4))
