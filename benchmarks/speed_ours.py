@@ -16,6 +16,7 @@ from gymnasium.spaces import Box
 
 import tfpolicies
 from tfpolicies import heads, learners, networks, offline, serving, testing, values
+from tfpolicies.interop import sb3
 
 VECTOR, IMAGE, ACTION = Box(-9, 9, (17,)), Box(0, 255, (84, 84, 4), np.uint8), Box(-1, 1, (6,))
 POLICIES = {
@@ -32,6 +33,12 @@ SB3_SAC = dict(
     learning_rate=3e-4, batch_size=256, learning_starts=100, rollout_steps=1, updates=1, n_step=1,
     tau=0.005, temperature=1, actor_delay=1, weight_decay=0, recency=0, normalize_rewards=False,
 )  # fmt: skip
+FIRST_ROLLOUT = """
+import gymnasium, tfpolicies
+learner = tfpolicies.learners.for_env(gymnasium.make("CartPole-v1"), rollout_steps=2048)
+tfpolicies.save(learner.learn(2048).policy, "policy.keras")
+"""
+COMMAND = "train --env CartPole-v1 --steps 20480 --episodes 0 --out run"
 
 
 def rows(space: Any, *batch_shape: int) -> np.ndarray:
@@ -256,6 +263,9 @@ if __name__ == "__main__":
             ),
             "compiled set": lambda: sets(is_compiled=True),
             "plain policy": lambda: sets(is_compiled=False),
+            "import": lambda: (lambda: sb3.load(speed_tasks.SB3_AGENT), 1),
+            "first rollout": lambda: worker.in_new_process("-c", FIRST_ROLLOUT),
+            "command": lambda: worker.in_new_process("-m", "tfpolicies", *COMMAND.split()),
             "pool": pool_batch,
             "bare indexing": numpy_batch,
         }

@@ -38,6 +38,11 @@ def contributed(algorithm: str, network: str, steps: int, **options: Any) -> Any
     return lambda: model.learn(steps, reset_num_timesteps=False), steps
 
 
+def fresh_ppo(steps: int) -> Any:
+    code = f"from {sys.argv[1]} import PPO; PPO('MlpPolicy', 'CartPole-v1').learn({steps})"
+    return worker.in_new_process("-c", code + ".save('agent')")
+
+
 worker.serve(
     {
         "act": act,
@@ -45,6 +50,9 @@ worker.serve(
         "sac": lambda: learn("SAC", "HalfCheetah-v5", 300),
         "pictures": lambda: batched_ppo("CnnPolicy", speed_tasks.Pictures, speed_tasks.PICTURES),
         "many": lambda: batched_ppo("MlpPolicy", speed_tasks.cart_pole, speed_tasks.MANY),
+        "load": lambda: (lambda: library.SAC.load(speed_tasks.SB3_AGENT), 1),
+        "first rollout": lambda: fresh_ppo(2048),
+        "command": lambda: fresh_ppo(20_480),
         "trpo": lambda: contributed("TRPO", "MlpPolicy", 2048),
         "recurrent ppo": lambda: contributed(
             "RecurrentPPO", "MlpLstmPolicy", 128, policy_kwargs={"lstm_hidden_size": 64}

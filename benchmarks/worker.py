@@ -3,7 +3,9 @@
 import functools
 import json
 import os
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 
@@ -29,6 +31,16 @@ def repeated(call: Callable[[], object], count: int) -> tuple[Callable[[], objec
             call()
 
     return work, count
+
+
+def in_new_process(*arguments: str) -> tuple[Callable[[], object], int]:
+    """A whole run of Python, in an empty directory."""
+
+    def work() -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            subprocess.run([sys.executable, *arguments], cwd=scratch, check=True)
+
+    return work, 1
 
 
 def serve(workloads: Mapping[str, Workload]) -> None:
