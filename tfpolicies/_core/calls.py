@@ -251,6 +251,7 @@ class Caller:
                 )
             return self._graphs[key](call.flat, math.prod(call.batch_shape))
         require_eager_execution()
+        forks.use_tensorflow()
         return self._run_inline(function, call)
 
     def unpack(self, call: Call, mend: bool = False) -> Unpacked:

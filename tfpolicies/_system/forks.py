@@ -1,6 +1,5 @@
 """What a fork breaks. A child has its parent's sockets, locks and generators, but no threads."""
 
-import gc
 import os
 import pathlib
 import threading
@@ -100,8 +99,6 @@ def _after_fork() -> None:
     _grpc_lost = _grpc_lost or bool(grpc_users)
     _sessions_lost = _sessions_lost or _spare_pool_used or bool(session_users)
     abandon(list(grpc_users))
-    if _tensorflow_started:  # Finalising the parent's garbage could wait for its threads.
-        gc.freeze()
     for lock in _locks:
         lock.current = threading.RLock()
 

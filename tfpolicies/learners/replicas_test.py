@@ -160,6 +160,7 @@ class ReplicasTest(absltest.TestCase):
         ]
         train += ["--steps=80000", "--set=rollout_steps=512", "--set=batch_size=256"]
         train += ["--set=learning_rate=1e-3", "--set=normalize_rewards=true", "--set=decay=true"]
+        train += ["--set=gamma=0.98"]  # With the default horizon, one run in three ends in a dip.
         train += ["--checkpoint-seconds=0", "--episodes=0", "--out", run, "--resume"]
         chief, other = self.start(*train, stdout=subprocess.DEVNULL, cwd=self.folder)
         self.assertEqual(other.wait(300), -signal.SIGKILL)

@@ -58,7 +58,11 @@ class CloningTest(parameterized.TestCase):
         action = spaces.Box(low, high, (1,))
         policy = _actor(spaces.Box(0, 512, (3,)), action, head(), networks.MLP((64, 64)))
         logs = {"observation": seen, "action": self.random.normal(wanted, 3)}
-        learners.Cloning(policy, logs, xla=False).learn(1000 if suite.IS_LONG else 300)
+        # At a constant rate a flow's error jitters by up to 2 from one update to the next.
+        steps, is_flow = 1000 if suite.IS_LONG else 300, isinstance(policy.head, heads.Flow)
+        learners.Cloning(policy, logs, decay_steps=steps if is_flow else None, xla=False).learn(
+            steps
+        )
         found = policy.actions(np.add(seen, [0, 0, 0.001]), deterministic=True)
         self.assertLess(np.abs(found - wanted).mean(), 3)
 
