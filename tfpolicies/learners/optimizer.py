@@ -134,10 +134,10 @@ class OptimizerFactory:
                 setattr(given, name, self._attributes[name])
         return Optimizer(given, variables)
 
-    def set_rate(self, settings: Settings, steps: int) -> None:
-        """Gives the default optimizers the learning rate for after so many steps."""
+    def set_rate(self, settings: Settings, steps: int, share: float = 1.0) -> None:
+        """Gives the default optimizers this share of the learning rate for after so many steps."""
         done = steps / settings.decay_steps if settings.decay_steps else 0.0
-        rate = settings.learning_rate * max(1.0 - done, _LOWEST_RATE)
+        rate = share * settings.learning_rate * max(1.0 - done, _LOWEST_RATE)
         if rate != self._last_rate:
             self._rate.assign(rate)
             self._last_rate = rate

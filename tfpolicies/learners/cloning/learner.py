@@ -33,6 +33,8 @@ from tfpolicies.runs.callbacks import Callback, checked
 from tfpolicies.runs.log import Row
 from tfpolicies.specs import Array, Nest, Spec
 
+# At a constant rate the last few updates alone can double the error, so the default rate falls.
+_FULL_RATE_STEPS, _LEAST_RATE_SHARE = 100, 0.2
 _BELOW_ONE = such_that("a number from 0 up to, and without, 1", lambda number: 0 <= number < 1)
 _MARGIN = such_that("a number above 0 and below 0.5", lambda number: 0 < number < 0.5)
 
@@ -42,6 +44,8 @@ class CloningSettings(Settings):
     """Adds to `Settings`.
 
     Attributes:
+        learning_rate: Unless you give it or `decay_steps`, it falls as `1 / sqrt(steps)` from the
+            100th update on, to a fifth.
         batch_size: The rows in a batch, on each worker.
         held_out: The share of the episodes that is kept for `held_out_loss`, and not trained on.
         margin: An action this near to a bound, as a share of its range, is redrawn within that
@@ -76,6 +80,7 @@ class Cloning(Learner):
 
     settings_type = CloningSettings
     settings: CloningSettings
+    _balances = True  # False in a run that 0.2 began, which also keeps its constant rate.
 
     def __init__(
         self,
@@ -108,7 +113,7 @@ class Cloning(Learner):
         # Scoring the held rows must stay a small part of the work.
         self._loop_state.steps_between_rows = max(held // 100, 100)
         self._optimizer = self.make_optimizer(policy.trainable_variables)
-        self._units, self._balances = OutputUnits(policy), True
+        self._units = OutputUnits(policy)
         # Adam would remember the huge first gradients of a head in raw units, and crawl after them.
         self._max_norm = 1.0 if optimizer is None else None
         xla = not policy.has_memory and defaults.suits_xla(policy)
@@ -147,6 +152,13 @@ class Cloning(Learner):
     def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
         own = migrations.cloning_state(state, self._units.factors)
         self._balances, self._units.factors = own["balances"], own["factors"]
+        self._set_rate()
+
+    def _set_rate(self) -> None:
+        share = 1.0
+        if self._balances and not ("learning_rate" in self._given or self.settings.decay_steps):
+            share = math.sqrt(_FULL_RATE_STEPS / max(self.steps, _FULL_RATE_STEPS))
+        self._optimizer_factory.set_rate(self.settings, self.steps, max(share, _LEAST_RATE_SHARE))
 
     def _configs(self) -> dict[str, str]:
         """With other logs, or another split, it would score rows that it had trained on."""

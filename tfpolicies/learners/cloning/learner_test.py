@@ -58,13 +58,22 @@ class CloningTest(parameterized.TestCase):
         action = spaces.Box(low, high, (1,))
         policy = _actor(spaces.Box(0, 512, (3,)), action, head(), networks.MLP((64, 64)))
         logs = {"observation": seen, "action": self.random.normal(wanted, 3)}
-        # At a constant rate a flow's error jitters by up to 2 from one update to the next.
-        steps, is_flow = 1000 if suite.IS_LONG else 300, isinstance(policy.head, heads.Flow)
-        learners.Cloning(policy, logs, decay_steps=steps if is_flow else None, xla=False).learn(
-            steps
-        )
+        learners.Cloning(policy, logs, xla=False).learn(1000 if suite.IS_LONG else 300)
         found = policy.actions(np.add(seen, [0, 0, 0.001]), deterministic=True)
         self.assertLess(np.abs(found - wanted).mean(), 3)
+
+    def test_only_the_default_rate_falls(self):
+        def rate_after(steps, **settings):
+            policy, logs = (
+                _actor(*[spaces.Box(-1, 1, (1,))] * 2),
+                {"observation": self.x, "action": self.x / 2},
+            )
+            learner = learners.Cloning(policy, logs, xla=False, **settings)
+            learner.steps = steps - 1
+            return float(learner.learn(1)._optimizer.keras_optimizer.learning_rate)
+
+        found = [rate_after(400), rate_after(10**6), rate_after(400, learning_rate=1e-3)]
+        assert_allclose(found, [5e-4, 2e-4, 1e-3], 1e-6)
 
     @parameterized.parameters(("observation", 1e10), ("action", 1e6))
     def test_one_wild_row_does_no_harm(self, name, value):
