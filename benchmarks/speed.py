@@ -40,7 +40,7 @@ ROWS = {
     "writing a SavedModel": ["ours/export", "ours/Keras's export"],
     "writing LiteRT": ["ours/litert", "ours/Keras's export"],
     "writing ONNX": ["ours/onnx", "ours/Keras's export"],
-    "importing an SB3 agent": ["ours/import", "SB3/load"],
+    "importing an SB3 agent": ["ours/import", "ours/loading it as ours"],
     "a new process, to its first update": ["ours/first rollout", "SB3/first rollout"],
     "`train`, 20,480 steps of CartPole": ["ours/command", "SB3/command"],
     "one action, loaded export": ["ours/export of 1", "SB3/act"],
@@ -94,7 +94,7 @@ def describe(seconds: Sequence[float]) -> str:
 
 def main(_: Sequence[str]) -> None:
     processes: dict[str, subprocess.Popen[str]] = {}
-    table = ["| work | ours, µs | peer | theirs, µs | their time / ours |", "|---|---|---|---|---|"]
+    print("| work | ours, µs | peer | theirs, µs | their time / ours |\n|---|---|---|---|---|")
     for name, entries in ROWS.items():
         if not any(part in name for part in _ONLY.value or [""]):
             continue
@@ -107,10 +107,10 @@ def main(_: Sequence[str]) -> None:
             peer = workload if library == "ours" else library
             lines.append(f"{peer} | {describe(theirs)} | {ratio:.2f} |")
         first, *rest = lines or ["| | |"]
-        table += [f"| {name} | {describe(ours)} | {first}", *(f"| | | {line}" for line in rest)]
+        table = [f"| {name} | {describe(ours)} | {first}", *(f"| | | {line}" for line in rest)]
+        print(*table, sep="\n", flush=True)
     for process in processes.values():
         process.communicate()
-    print("\n".join(table))
 
 
 if __name__ == "__main__":

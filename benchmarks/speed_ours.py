@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import pathlib
 import tempfile
 from typing import Any
 
@@ -38,6 +39,7 @@ import gymnasium, tfpolicies
 learner = tfpolicies.learners.for_env(gymnasium.make("CartPole-v1"), rollout_steps=2048)
 tfpolicies.save(learner.learn(2048).policy, "policy.keras")
 """
+SB3_AGENT = pathlib.Path(__file__).parents[1] / "tfpolicies/interop/testdata/sb3/sac.zip"
 COMMAND = "train --env CartPole-v1 --steps 20480 --episodes 0 --out run"
 
 
@@ -198,6 +200,12 @@ def exporting(export: Any) -> Any:
     return lambda: export(policy, f"{scratch.name}/policy"), 1
 
 
+def reloading() -> Any:
+    scratch = tempfile.TemporaryDirectory()
+    tfpolicies.save(sb3.load(SB3_AGENT), f"{scratch.name}/policy.keras")
+    return lambda: tfpolicies.load(f"{scratch.name}/policy.keras"), 1
+
+
 def served(where: str, size: int) -> Any:
     """`where` is "here", or the stand-in server's `rest_url` or `grpc_url`."""
     stack = contextlib.ExitStack()
@@ -263,7 +271,8 @@ if __name__ == "__main__":
             ),
             "compiled set": lambda: sets(is_compiled=True),
             "plain policy": lambda: sets(is_compiled=False),
-            "import": lambda: (lambda: sb3.load(speed_tasks.SB3_AGENT), 1),
+            "import": lambda: (lambda: sb3.load(SB3_AGENT), 1),
+            "loading it as ours": reloading,
             "first rollout": lambda: worker.in_new_process("-c", FIRST_ROLLOUT),
             "command": lambda: worker.in_new_process("-m", "tfpolicies", *COMMAND.split()),
             "pool": pool_batch,

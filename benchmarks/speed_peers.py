@@ -50,7 +50,6 @@ worker.serve(
         "sac": lambda: learn("SAC", "HalfCheetah-v5", 300),
         "pictures": lambda: batched_ppo("CnnPolicy", speed_tasks.Pictures, speed_tasks.PICTURES),
         "many": lambda: batched_ppo("MlpPolicy", speed_tasks.cart_pole, speed_tasks.MANY),
-        "load": lambda: (lambda: library.SAC.load(speed_tasks.SB3_AGENT), 1),
         "first rollout": lambda: fresh_ppo(2048),
         "command": lambda: fresh_ppo(20_480),
         "trpo": lambda: contributed("TRPO", "MlpPolicy", 2048),

@@ -1,6 +1,5 @@
 """The tasks and the settings that our workloads and the peers' have in common."""
 
-import pathlib
 from typing import Any
 
 import gymnasium
@@ -10,7 +9,6 @@ from gymnasium import spaces
 # Stable-Baselines3's for Atari, and a rollout of 8,192 for many environments.
 PICTURES = {"envs": 8, "rollout": 128, "batch": 256, "epochs": 4}
 MANY = {"envs": 256, "rollout": 32, "batch": 1024, "epochs": 4}
-SB3_AGENT = pathlib.Path(__file__).parents[1] / "tfpolicies/interop/testdata/sb3/sac.zip"
 
 
 class Pictures(gymnasium.Env):
