@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     )
     from tfpolicies._core.rows import Rows
     from tfpolicies.policies.actor import ActorPolicy
+    from tfpolicies.policies.chunked import ChunkedPolicy
     from tfpolicies.policies.constant import ConstantPolicy
     from tfpolicies.policies.exploring import ExploringPolicy
     from tfpolicies.policies.files.saving import load, save
+    from tfpolicies.policies.history import HistoryPolicy
     from tfpolicies.policies.latent import LatentPolicy
     from tfpolicies.policies.policy import Policy
     from tfpolicies.policies.q_policy import QPolicy
@@ -47,10 +49,12 @@ __version__ = "0.2.0"
 __all__ = [
     "Actor",
     "ActorPolicy",
+    "ChunkedPolicy",
     "CompiledPolicy",
     "ConstantPolicy",
     "ExploringPolicy",
     "Hindsight",
+    "HistoryPolicy",
     "LatentPolicy",
     "Policy",
     "PolicyWrapper",
@@ -84,10 +88,12 @@ __all__ = [
 _HOMES = {
     "Actor": "step",
     "ActorPolicy": "policies.actor",
+    "ChunkedPolicy": "policies.chunked",
     "CompiledPolicy": "runtimes.compiled",
     "ConstantPolicy": "policies.constant",
     "ExploringPolicy": "policies.exploring",
     "Hindsight": "replay.hindsight",
+    "HistoryPolicy": "policies.history",
     "LatentPolicy": "policies.latent",
     "Policy": "policies.policy",
     "PolicyWrapper": "policies.wrapper",

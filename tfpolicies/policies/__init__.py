@@ -3,8 +3,10 @@
 # A file or a pickle of one policy can name any other, so all are registered with Keras together.
 from tfpolicies.policies import (
     actor,
+    chunked,
     constant,
     exploring,
+    history,
     latent,
     q_policy,
     smoothed,
@@ -12,4 +14,15 @@ from tfpolicies.policies import (
     wrapper,
 )
 
-__all__ = ["actor", "constant", "exploring", "latent", "q_policy", "smoothed", "uniform", "wrapper"]
+__all__ = [
+    "actor",
+    "chunked",
+    "constant",
+    "exploring",
+    "history",
+    "latent",
+    "q_policy",
+    "smoothed",
+    "uniform",
+    "wrapper",
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
@@ -241,18 +241,12 @@ class LatentPolicy(Policy):
 
     def _hold(self, rows: Rows, proposal: Nest) -> tuple[tuple[Nest, tf.Tensor], Nest]:
         """Each row's latent and whether it is newly drawn; and the latent and timer after."""
-        given = self.mode == "given"
-
-        def tick(proposal: Nest, state: Nest) -> tuple[tuple[Nest, tf.Tensor], Nest]:
-            due = state["steps_left"] <= 0
-            due = tf.ones_like(due) if given or self.hold == 1 else due
-            latent = select_rows(due, proposal, state["latent"])
-            steps_left = tf.where(due, self.hold, state["steps_left"]) - 1
-            drawn = tf.zeros_like(due) if given else due
-            return (latent, drawn), {"latent": latent, "steps_left": steps_left}
-
-        own = {key: rows.state[key] for key in ("latent", "steps_left")}
-        return rows.scan(tick, rows.observation["latent"] if given else proposal, own)
+        if self.mode != "given":
+            return hold_for(self.hold, rows, proposal, "latent")
+        (latent, due), own = hold_for(
+            self.hold, rows, rows.observation["latent"], "latent", always=True
+        )
+        return (latent, tf.zeros_like(due)), own
 
     def _encoder_rows(self, rows: Rows) -> Rows:
         return rows._replace(
@@ -277,6 +271,38 @@ class LatentPolicy(Policy):
 
     def _observed(self, rows: Rows) -> Nest:
         return rows.observation["observation"] if self.mode == "given" else rows.observation
+
+
+def hold_for(
+    steps: int,
+    rows: Rows,
+    proposal: Nest,
+    key: str,
+    advance: Callable[[tf.Tensor], tf.Tensor] = lambda leaf: leaf,
+    *,
+    always: bool = False,
+) -> tuple[tuple[Nest, tf.Tensor], Nest]:
+    """Takes a row's proposal when its `steps_left` have run out, and keeps it for so many steps.
+
+    Args:
+        steps: For how long.
+        rows: Their state has `steps_left`, and what is held.
+        proposal: Tensors `[N, ...]`.
+        key: The name of what is held.
+        advance: What each later step does to a leaf that is held.
+        always: Whether every proposal is taken at once.
+
+    Returns:
+        What each row holds, and whether that is new; and those two entries of the next state.
+    """
+
+    def tick(proposal: Nest, state: Nest) -> tuple[tuple[Nest, tf.Tensor], Nest]:
+        due = state["steps_left"] <= 0
+        due = tf.ones_like(due) if always or steps == 1 else due
+        held = select_rows(due, proposal, tree.map_structure(advance, state[key]))
+        return (held, due), {key: held, "steps_left": tf.where(due, steps, state["steps_left"]) - 1}
+
+    return rows.scan(tick, proposal, {name: rows.state[name] for name in (key, "steps_left")})
 
 
 def _check_parts(encoder: Policy, decoder: Policy, prior: Prior | None, mode: Mode) -> None:
