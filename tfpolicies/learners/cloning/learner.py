@@ -19,11 +19,11 @@ from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat, migrations
 from tfpolicies._system.validation import such_that
 from tfpolicies.learners import defaults, replicas, requirements
-from tfpolicies.learners.cloning import loss
+from tfpolicies.learners.cloning import cutting, loss, noise
 from tfpolicies.learners.cloning.output_units import OutputUnits
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import OptimizerLike
-from tfpolicies.learners.settings import Count, Positive, Settings
+from tfpolicies.learners.settings import Count, Positive, Settings, Weight
 from tfpolicies.networks.trunk import hold_if_trained
 from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy
@@ -52,6 +52,8 @@ class CloningSettings(Settings):
             margin for each update. A squashed head could reach the bound itself only at infinity.
         sequence_length: For a policy with memory, longer episodes are cut into pieces, each of
             which starts from the initial state.
+        noise_scale: The deviation of fresh Gaussian noise on the floating-point actions of each
+            batch, in half widths of their bounds, or in their unit where there are none.
     """
 
     learning_rate: Positive = 1e-3
@@ -59,6 +61,7 @@ class CloningSettings(Settings):
     held_out: Annotated[float, _BELOW_ONE] = 0.1
     margin: Annotated[float, _MARGIN] = 0.005
     sequence_length: Count = 128
+    noise_scale: Weight = 0.0
 
 
 class Cloning(Learner):
@@ -68,7 +71,8 @@ class Cloning(Learner):
     head of half the squared error. Dropout and batch normalisation run in training mode.
 
     Args:
-        policy: Any policy with weights.
+        policy: Any policy with weights. For a `HistoryPolicy` or a `ChunkedPolicy`, windows and
+            chunks are cut from the episodes, and the policy inside is fitted to those.
         logs: A `ReplayPool`, a mapping of arrays `[N, ...]`, a finite `tf.data.Dataset` of such
             mappings, or a Minari data set. Each row has an `observation` and an `action`. `first`,
             or `terminated` and `truncated`, mark episodes. They are read once, into memory.
@@ -95,7 +99,9 @@ class Cloning(Learner):
         super().__init__(policy, None, seed, optimizer=optimizer, **settings)
         if "gamma" in settings:
             raise TypeError("gamma: Cloning reads no rewards, so it has nothing to discount.")
-        whole = _read(policy, logs, weights)
+        policy = self._fitted
+        noise.require_fit(policy, self.settings.noise_scale)
+        whole = cutting.cut(self.policy, _read(self.policy, logs, weights))
         longest = self.settings.sequence_length if policy.has_memory else 1
         self._length = min(longest, int(whole.lengths.max()))
         if self._length == 1 < longest and _learns_a_memory(policy):
@@ -131,13 +137,14 @@ class Cloning(Learner):
         if not self.steps:
             requirements.require_applied(self.policy)
             hold_if_trained(self.policy)
-            self.policy.update_normalizer(logs.rows["observation"])
+            self._fitted.update_normalizer(logs.rows["observation"])
             self._units.fit(logs.rows["action"], logs.rows["weight"])
         count = math.ceil(self.settings.batch_size / (len(logs.places) / len(logs.lengths)))
         indices, valid = logs.padded(
             self.random.integers(len(logs.lengths), size=count), self._length
         )
-        batch = logs.take(indices)
+        batch, scale = logs.take(indices), self.settings.noise_scale
+        batch["action"] = noise.add(self._fitted, batch["action"], scale, self.random)
         # The mean over all batches is then the weighted mean over all rows.
         share = len(logs.lengths) / (count * self._replicas.workers * self._training_weight)
         batch["weight"] = (batch["weight"] * valid * share).astype(np.float32)
@@ -170,8 +177,12 @@ class Cloning(Learner):
         return sum(zlib.crc32(np.ascontiguousarray(leaf).data) for leaf in leaves)
 
     @property
+    def _fitted(self) -> Policy:
+        return cutting.innermost(self.policy)
+
+    @property
     def _action_size(self) -> int:
-        return sum(spec.size for spec in tree.flatten(self.policy.action_spec))
+        return sum(spec.size for spec in tree.flatten(self._fitted.action_spec))
 
     def _split(self, whole: Logs) -> tuple[Logs, Logs | None]:
         """By episode, since neighbouring rows are alike. A lone episode is split by its pieces."""
@@ -198,7 +209,7 @@ class Cloning(Learner):
         self, batch: dict[str, Nest], depths: tf.Tensor, balances: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`[B, T]`. Padding repeats a real row, so it needs no more than a weight of 0."""
-        distribution, _ = self.policy.unroll(batch["observation"], info=batch.get("info"))
+        distribution, _ = self._fitted.unroll(batch["observation"], info=batch.get("info"))
         return loss.losses(
             distribution, batch["action"], depths, self.settings.margin, "info" in batch, balances
         )
@@ -248,9 +259,10 @@ def _read(policy: Policy, source: Source, weights: npt.ArrayLike | None) -> Logs
     fields = {"observation": policy.observation_spec, "action": policy.action_spec}
     if weights is None and reading.field(source, "weight") is not None:
         fields["weight"] = Spec((), np.float64)
-    if policy.traits().has_latent and "latent" in (reading.field(source, "info") or ()):
+    has_latent = cutting.innermost(policy).traits().has_latent
+    if has_latent and "latent" in (reading.field(source, "info") or ()):
         fields["info"] = policy.info_spec
-    elif policy.traits().has_latent:
+    elif has_latent:
         _require_greedy_latents(policy)
     logs = reading.read(source, fields)
     count = len(logs.places)
