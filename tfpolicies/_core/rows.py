@@ -178,6 +178,8 @@ def select_rows(condition: tf.Tensor, chosen: Nest, otherwise: Nest) -> Nest:
     """Row by row, `chosen` where the `[N]` condition holds and `otherwise` elsewhere."""
 
     def where(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        if first.dtype == tf.uint8:  # LiteRT cannot select these.
+            return tf.cast(where(tf.cast(first, tf.int32), tf.cast(second, tf.int32)), tf.uint8)
         rank = max(len(first.shape), len(second.shape))
         aligned = tf.reshape(condition, [-1, *[1] * (rank - 1)]) if rank > 1 else condition
         return tf.where(aligned, first, second)
