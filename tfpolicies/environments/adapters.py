@@ -1,4 +1,4 @@
-"""One way to step a single environment, a list of them, their processes, or a vector environment.
+"""One way to step a single environment, a vector one, a list of either, or worker processes.
 
 Each resets finished episodes itself and reports every step's true successor. Each also
 keeps the seed and the actions that led to its present state. A checkpoint stores those
@@ -22,9 +22,8 @@ from tfpolicies.environments.processes import Processes, Worker
 from tfpolicies.environments.statistics import Statistics
 from tfpolicies.specs import Nest, Space, Spec
 
-Environments: TypeAlias = (
-    "gym_api.Env | Sequence[gym_api.Env] | gymnasium.vector.VectorEnv | Processes"
-)
+AnyEnv: TypeAlias = "gym_api.Env | gymnasium.vector.VectorEnv"
+Environments: TypeAlias = "AnyEnv | Sequence[AnyEnv] | Processes"
 
 # Longer histories would take too long to replay; their episodes restart on resume.
 _LONGEST_REPLAY = 20_000
@@ -186,11 +185,11 @@ class Vector(Single):
         self._remember(action, reward)
         successor = observed = self._observe(observed, "step")
         ended, valid = np.logical_or(terminated, truncated), ~self._resetting
+        self._info, self._ended = info, ended
         self.first = ended
         # An agent that has left a game keeps its flag set until all restart. It ends only once.
         terminated, truncated = terminated * valid, truncated * valid
-        for index in np.flatnonzero(ended & valid).tolist():
-            self._endings.append(infos.vector_numbers(info, index, self._mode is modes.SAME_STEP))
+        self._endings += map(self.numbers, np.flatnonzero(ended & valid).tolist())
         if self._mode is modes.NEXT_STEP:
             self.first, self._resetting = self._resetting, ended
             if ended.any():  # The next action is ignored. A final observation may allow none.
@@ -198,7 +197,7 @@ class Vector(Single):
                     self.observations, observed, ended, self._rows(self.observation, ended)
                 )
         elif ended.any() and self._guard is not None:
-            final = stack(self.observations, same_step.final_observations(info, ended))
+            final = self._final_observations(info, ended)
             before, after = (self._rows(each, ended) for each in (self.observation, observed))
             self._guard.check(before, final, after)
             successor = _with_rows(self.observations, observed, ended, final)
@@ -206,6 +205,16 @@ class Vector(Single):
             observed = self._reset(options={"reset_mask": ended.copy()})
         self.observation = observed
         return Outcome(successor, reward, terminated, truncated, valid)
+
+    def numbers(self, index: int) -> infos.Numbers:
+        """Those in the `info` of one member's latest step."""
+        was_reset = self._guard is not None and bool(self._ended[index])
+        return infos.vector_numbers(self._info, index, was_reset)
+
+    def _final_observations(self, info: Any, ended: np.ndarray) -> Nest:
+        if (batch := same_step.final_batch(info, self.observations.nest)) is not None:
+            return self._rows(self._observe(batch, "step's info['final_obs']"), ended)
+        return stack(self.observations, same_step.final_observations(info, ended))
 
     def _reset(self, **arguments: Any) -> Nest:
         result = self._env.reset(**arguments)
@@ -230,7 +239,7 @@ class Several:
 
     def reset(self, seed: int) -> None:
         seeds = np.random.default_rng(seed).integers(2**31, size=len(self._members)).tolist()
-        self._each(Single.reset, seeds if len(seeds) > 1 else [seed])
+        self._each(type(self._members[0]).reset, seeds if len(seeds) > 1 else [seed])
         self._look()
 
     def step(self, action: Nest) -> Outcome:
@@ -262,6 +271,29 @@ class Several:
 
     def _each(self, method: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
         return list(map(method, self._members, *columns))
+
+
+class Vectors(Several):
+    """Vector environments, such as games that each have several agents, with their rows joined."""
+
+    def __init__(self, members: Sequence[Single]) -> None:
+        super().__init__(members)
+        stops = np.cumsum([each.batch_shape[0] for each in members]).tolist()
+        self._places, self.batch_shape = list(map(slice, [0, *stops], stops)), (stops[-1],)
+
+    def step(self, action: Nest) -> Outcome:
+        leaves = self.actions.flatten(action)
+        actions = (self.actions.unflatten(x[rows] for x in leaves) for rows in self._places)
+        successors, *others = zip(*self._each(Vector.step, actions), strict=True)
+        self._look()
+        return Outcome(self._joined(successors), *map(np.concatenate, others))
+
+    def _look(self) -> None:
+        self.observation = self._joined([each.observation for each in self._members])
+        self.first = np.concatenate([each.first for each in self._members])
+
+    def _joined(self, batches: Sequence[Nest]) -> Nest:
+        return self.observations.map(lambda _, *leaves: np.concatenate(leaves), *batches)
 
 
 class Parallel(Several):
@@ -307,22 +339,21 @@ def _run(worker: Worker, method: Callable[..., Any], *arguments: Any) -> tuple[A
 
 
 def adapt(env: Environments) -> Single | Several:
-    """The adapter for an environment, a list of them, their processes, or a vector environment."""
+    """The adapter for an environment, a vector one, a list of either, or worker processes."""
     if isinstance(env, Processes):
         return Parallel(env)
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        if isinstance(env.unwrapped, gymnasium.vector.SyncVectorEnv):
-            _require_separate(env.unwrapped.envs)
-        return Vector(env)
-    members: Sequence[Any] = env if isinstance(env, (list, tuple)) else [env]
-    singles = list(map(_single, members or [None]))
+    members: Sequence[Any] = (env or [None]) if isinstance(env, (list, tuple)) else [env]
+    are_vectors = all(isinstance(each, gymnasium.vector.VectorEnv) for each in members)
+    adapted = [Vector(each) if are_vectors else _single(each) for each in members]
     _require_separate(members)
-    _require_same([(each.observations.nest, each.actions.nest) for each in singles])
-    return singles[0] if len(singles) == 1 else Several(singles)
+    _require_same([(each.observations.nest, each.actions.nest) for each in adapted])
+    return adapted[0] if len(adapted) == 1 else (Vectors if are_vectors else Several)(adapted)
 
 
 def _single(env: Any) -> Single:
     gym_api.require_env(env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise TypeError("env: a vector environment cannot be among single ones, or in a worker.")
     if hasattr(env, "num_envs"):
         raise TypeError(f"env: expected Gymnasium's vector environments only, got {env!r}.")
     return Single(env, env.observation_space, env.action_space)
@@ -336,5 +367,8 @@ def _require_same(spaces: Sequence[tuple[Nest, Nest]]) -> None:
 
 def _require_separate(members: Sequence[object]) -> None:
     """Two wrappers around one environment would each see the other's steps."""
-    if len({id(getattr(each, "unwrapped", each)) for each in members}) < len(members):
+    cores = [getattr(each, "unwrapped", each) for each in members]
+    synchronous = [each for each in cores if isinstance(each, gymnasium.vector.SyncVectorEnv)]
+    cores += [getattr(inner, "unwrapped", inner) for each in synchronous for inner in each.envs]
+    if len(set(map(id, cores))) < len(cores):
         raise ValueError("env: expected separate environments, got the same one twice.")

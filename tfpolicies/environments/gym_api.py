@@ -170,7 +170,10 @@ def takes(env: Env, method: str, argument: str) -> bool:
 
 def has_time_limit(env: Env) -> bool:
     """Whether a `TimeLimit` wrapper, or an Atari emulator's own limit, ends every episode."""
-    arguments = getattr(getattr(env, "spec", None), "kwargs", None) or {}
+    spec = getattr(env, "spec", None)
+    if isinstance(env, gymnasium.vector.VectorEnv) and getattr(spec, "max_episode_steps", None):
+        return True
+    arguments = getattr(spec, "kwargs", None) or {}
     # By name, since `gym` has a class of its own.
     kinds = {kind.__name__ for layer in layers(env) for kind in type(layer).__mro__}
     return "TimeLimit" in kinds or bool(arguments.get("max_num_frames_per_episode"))

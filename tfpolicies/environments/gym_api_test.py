@@ -164,10 +164,6 @@ class BrokenApiTest(parameterized.TestCase):
             with self.assertRaisesRegex(TypeError, message):
                 run(env)
 
-    def test_evaluate_takes_no_vector_environment(self):
-        with self.assertRaisesRegex(TypeError, "expected one environment"):
-            evaluate(SyncVectorEnv([CountingEnv] * 2))
-
     def test_harmless_departures_work_after_a_warning(self):
         notices.warn_once.cache_clear()
         env = altered(lambda o, info: (o, None), lambda o, r, t, *_: [o, [r], int(t), None, None])

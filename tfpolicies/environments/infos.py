@@ -30,11 +30,11 @@ def numbers(info: object) -> Numbers:
     return found
 
 
-def vector_numbers(info: object, index: int, same_step: bool) -> Numbers:
-    """As `numbers`, for one member of a vector environment whose episode has just ended."""
+def vector_numbers(info: object, index: int, was_reset: bool) -> Numbers:
+    """As `numbers`, for one member of a vector environment, which the same step may have reset."""
     own = _member(info, index)
-    # Under same-step autoreset, the rest of the info is from the next episode's reset.
-    return numbers(own.get("final_info", own) if same_step else own)
+    # After a reset, the rest of the info belongs to the next episode.
+    return numbers(own.get("final_info", own) if was_reset else own)
 
 
 class Means:
@@ -86,8 +86,8 @@ class Sums:
         self._episodes = episodes
         self.by_name: dict[str, np.ndarray] = {}
 
-    def add(self, episode: int, info: object) -> None:
-        for name, value in numbers(info).items():
+    def add(self, episode: int, found: Numbers) -> None:
+        for name, value in found.items():
             if name not in self.by_name and self._has_room_for(name):
                 self.by_name[name] = np.zeros(self._episodes)
             if name in self.by_name:

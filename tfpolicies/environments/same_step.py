@@ -6,15 +6,24 @@ Gymnasium does not copy it before the reset, which overwrites an array that is r
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.partial import part_of
 from tfpolicies.environments import gym_api
 from tfpolicies.specs import Array, Nest
+
+
+def final_batch(info: Any, specs: Nest) -> Nest:
+    """`final_obs` if it is a dict of arrays `[num_envs, ...]`, else `None`."""
+    final = info.get("final_obs") if isinstance(info, Mapping) else None
+    if isinstance(final, Mapping) and isinstance(specs, dict) and specs.keys() <= final.keys():
+        return part_of(final, specs)  # Without Gymnasium's `_key` flags.
+    return None
 
 
 def final_observations(info: Any, ended: Array) -> list[Nest]:

@@ -160,7 +160,7 @@ class CallbacksTest(Case):
             with self.assertRaisesRegex((TypeError, ValueError), f"{min(options)}: expected"):
                 learners.Evaluation(env, **options)
         with self.assertRaisesRegex(TypeError, "one environment"):
-            learners.Evaluation(gymnasium.vector.SyncVectorEnv([CountingEnv]))
+            learners.Evaluation([CountingEnv()])
 
     def test_a_callback_s_state_is_in_the_checkpoint_and_its_metric_on_the_curve(self):
         class Multiplier:

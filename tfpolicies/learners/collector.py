@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import tree
 
-from tfpolicies._core.layout import Layout
+from tfpolicies._core.layout import MASK_KEY, Layout
 from tfpolicies._core.legality import masks
+from tfpolicies._core.partial import part_of
 from tfpolicies._system import checks
 from tfpolicies.environments import adapters, infos
 from tfpolicies.environments.statistics import Statistics, layers, warn_lost
@@ -19,6 +20,7 @@ from tfpolicies.policies.policy import Policy
 from tfpolicies.runs.loop import Diverged
 from tfpolicies.runtimes.compiled import TrainingActor
 from tfpolicies.specs import Nest, Spec
+from tfpolicies.step import Actor, Step
 
 GeneratorSeed: TypeAlias = "int | Sequence[int] | np.random.Generator | None"
 _logger = logging.getLogger(__name__)
@@ -28,13 +30,14 @@ class Collector:
     """Acts through a `CompiledPolicy`; call `refresh` after the weights have changed.
 
     Args:
-        policy: The policy.
-        env: A Gymnasium or `gym` environment, a list of them, or a Gymnasium vector
-            environment in any autoreset mode.
+        policy: The policy. It may declare only some keys of the environment's observation.
+        env: A Gymnasium or `gym` environment, a Gymnasium vector environment in any autoreset
+            mode, or a list of either.
         seed: Seeds the environments and the policy's noise.
 
     Attributes:
         policy: The policy that acts.
+        observation_spec: The specs of the recorded observations, which are whole.
         num_envs: The number of environments.
         episodes: The return and the length of each episode that ended; clear it at will.
         env: As given.
@@ -52,7 +55,8 @@ class Collector:
         self, policy: Policy, env: adapters.Environments, seed: GeneratorSeed = None
     ) -> None:
         self.env, self._env = env, adapters.adapt(env)
-        require_same_spaces(policy.observation_spec, self._env.observations)
+        self.observation_spec = whole_observation(policy, self._env.observations.nest)
+        self._is_partial = self.observation_spec is not policy.observation_spec
         require_same_spaces(policy.action_spec, self._env.actions)
         self.statistics = Statistics(env)
         self.num_envs = math.prod(self._env.batch_shape)
@@ -63,13 +67,13 @@ class Collector:
         self.actor = TrainingActor(policy, self.num_envs, random=self._random)
         flag = Spec((), bool)
         fields = {
-            "observation": policy.observation_spec,
+            "observation": self.observation_spec,
             "state": policy.state_spec,
             "first": flag,
             "action": policy.action_spec,
             "log_prob": Spec(),
             "info": policy.info_spec,
-            "next_observation": policy.observation_spec,
+            "next_observation": self.observation_spec,
             "reward": Spec(),
             **dict.fromkeys(("terminated", "truncated", "valid"), flag),
         }
@@ -85,7 +89,7 @@ class Collector:
         """Takes `steps` steps in each environment.
 
         Returns:
-            Arrays `[steps, num_envs, ...]`: the `observation`, `state` and `first` that the
+            Arrays `[steps, num_envs, ...]`: the `observation`, and the `state` and `first` that the
             policy was given; its `action`, `log_prob` and `info`; and the `reward`,
             `terminated`, `truncated` and true `next_observation`. `valid` is false for the
             steps that a next-step autoreset spends on resetting.
@@ -100,7 +104,8 @@ class Collector:
             self.statistics.warn_if_observations_are_scaled()
         else:
             self.statistics.require_raw_observations()
-        env, act, rows = self._env, self.actor.act, []
+        env, rows = self._env, []
+        act = self._act_on_part if self._is_partial else self.actor.act
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
         if self.is_collecting:  # The rows of a rollout that was cut short are lost.
             self.restart()
@@ -177,6 +182,9 @@ class Collector:
         self._state = self._states.zeros(self._env.batch_shape)
         self._running = np.zeros((self.num_envs, 2))  # Each episode's return and length so far.
 
+    def _act_on_part(self, observation: Nest, state: Nest = None, **options: Any) -> Step:
+        return self.actor.act(part_of(observation, self.policy.observation_spec), state, **options)
+
     def _count_episodes(self, rollout: dict[str, Nest]) -> None:
         valid = rollout["valid"]
         increments = np.empty((*valid.shape, 2))
@@ -200,7 +208,7 @@ def _with_env_axis(layout: Layout, steps: Nest) -> Nest:
 def _explain_bad_step(policy: Policy, observation: Nest) -> NoReturn:
     """LiteRT only gives a NaN log-prob; the live policy says what is wrong."""
     require_finite(observation, "observation")
-    policy.act(observation)
+    policy.act(part_of(observation, policy.observation_spec))
     raise Diverged("The policy's log-prob is not finite: its weights have diverged.")
 
 
@@ -221,6 +229,24 @@ def require_finite(values: Nest, name: str) -> None:
         if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
             bad = leaf[~np.isfinite(leaf)][0]
             raise FloatingPointError(f"The environment gave a non-finite {name}: {bad}.")
+
+
+def whole_observation(policy: Actor, offered: Nest) -> Nest:
+    """The specs that an environment offers; the policy's own, if it declares all of them."""
+    declared = policy.observation_spec
+    part = part_of(offered, declared)
+    require_same_spaces(declared, Layout(part, "observation"))
+    require_mask_kept(offered, part)
+    return declared if part == offered else offered
+
+
+def require_mask_kept(whole: Nest, part: Nest) -> None:
+    """A policy may do without any part of an observation but the mask."""
+    if isinstance(whole, Mapping) and MASK_KEY in whole and MASK_KEY not in part:
+        raise ValueError(
+            f"The environment's observation has an {MASK_KEY!r}, and the policy's does not, so it "
+            "would take illegal actions. Add that key to the policy's observation space."
+        )
 
 
 def require_same_spaces(ours: Nest, theirs: Layout) -> None:

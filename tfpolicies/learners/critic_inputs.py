@@ -1,4 +1,4 @@
-"""How a default critic reads observations: as its policy does."""
+"""What a critic observes, and how a default one reads that: as its policy does."""
 
 from __future__ import annotations
 
@@ -11,18 +11,32 @@ from tfpolicies.networks.encoder import Encoder
 from tfpolicies.networks.inputs import padded_sets
 from tfpolicies.networks.normalizer import Normalizer
 from tfpolicies.policies.policy import Policy
-from tfpolicies.specs import Path
+from tfpolicies.specs import Nest, Path
+from tfpolicies.values.critics import Critic
 
 
-def critic_options(policy: Policy) -> dict[str, Any]:
-    """The options with which a critic reads observations as the policy does, and scales them."""
+def require_critic(critic: Critic, kind: type[Critic], *observed: Nest) -> None:
+    """The critic must be of this kind, and observe one of these nests of specs."""
+    if not isinstance(critic, kind):
+        raise TypeError(f"critic: expected a values.{kind.__name__}, got {type(critic).__name__}.")
+    if masks.two_valued(critic.observation_spec) not in map(masks.two_valued, observed):
+        raise ValueError(
+            f"critic: expected it to observe {observed[0]}, got {critic.observation_spec}."
+        )
+
+
+def critic_options(policy: Policy, observed: Nest = None) -> dict[str, Any]:
+    """The options with which a critic reads observations as the policy does, and scales them.
+
+    `observed` has the critic's specs, if it sees more than the policy.
+    """
     encoders = [part for part in compat.all_layers(policy) if isinstance(part, Encoder)]
     given = {
         (_within_observation(path), spec): encoding
         for encoder in encoders
         for path, spec, encoding in encoder.given_encodings()
     }
-    layout, named = Layout(policy.observation_spec, "observation"), {}
+    layout, named = Layout(observed or policy.observation_spec, "observation"), {}
     for path, spec in zip(layout.paths, layout.specs, strict=True):
         if encoding := given.get((_within_observation(path), spec)):
             named[path] = encoding
@@ -42,16 +56,17 @@ def critic_options(policy: Policy) -> dict[str, Any]:
         "magnify_sparse": all(each.magnify_sparse for each in normalizers),
         "encodings": named or None,
         "preprocessors": preprocessors or None,
-        "observation_keys": _without_unread_tables(policy, encoders),
+        "observation_keys": _without_unread_tables(policy, layout, encoders),
     }
 
 
-def _without_unread_tables(policy: Policy, encoders: list[Encoder]) -> list[Path] | None:
+def _without_unread_tables(
+    policy: Policy, layout: Layout, encoders: list[Encoder]
+) -> list[Path] | None:
     """A critic's keys, less the tables of bounds that the policy's torso skips; `None` if none.
 
     Such a table has an entry for each slot of a set, so it holds their order and their padding.
     """
-    layout = Layout(policy.observation_spec, "observation")
     bounded = policy.caller.bounded
     read = {_within_observation(path) for encoder in encoders for path in encoder.part_paths()}
     unread = [

@@ -13,15 +13,23 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 import numpy.typing as npt
 import tree
 
 from tfpolicies._core.layout import Layout
+from tfpolicies._core.partial import part_of
 from tfpolicies._system import checks, notices
 from tfpolicies._system.rollback import seeded_globals
-from tfpolicies.environments import gym_api, infos, statistics
-from tfpolicies.learners.collector import require_finite, require_same_spaces
+from tfpolicies.environments import adapters, gym_api, infos, statistics
+from tfpolicies.environments.adapters import AnyEnv
+from tfpolicies.learners.collector import (
+    require_finite,
+    require_mask_kept,
+    require_same_spaces,
+    whole_observation,
+)
 from tfpolicies.learners.learner import Learner
 from tfpolicies.networks import trunk
 from tfpolicies.policies.files import saving
@@ -41,7 +49,7 @@ _logger = logging.getLogger(__name__)
 
 def evaluate(
     policy: Actor,
-    env: gym_api.Env,
+    env: AnyEnv,
     episodes: int = 100,
     *,
     seed: int = 0,
@@ -53,10 +61,13 @@ def evaluate(
     """The return of each episode. It changes neither weights nor normaliser statistics.
 
     Args:
-        policy: Any `Actor`. A live policy is compiled first, for speed.
-        env: One Gymnasium or `gym` environment.
+        policy: Any `Actor`. A live policy is compiled first, for speed. It may declare only some
+            keys of the observation.
+        env: One Gymnasium or `gym` environment, or a Gymnasium vector environment. That plays in
+            rounds, each from a reset until every member has ended one episode.
         episodes: How many to play.
-        seed: Episode `i` is reset with `seed + i`; it also seeds sampled actions.
+        seed: Episode `i`, or the round that starts with it, is reset with `seed + i`. It also
+            seeds sampled actions.
         deterministic: Whether to act greedily.
         max_steps: Ends an episode that the environment does not, with a warning. By default a task
             with a time limit is played up to that, and any other for 10,000 steps.
@@ -71,7 +82,7 @@ def evaluate(
 
 def play_episodes(
     policy: Actor,
-    env: gym_api.Env,
+    env: AnyEnv,
     episodes: int = 100,
     *,
     seed: int = 0,
@@ -90,64 +101,110 @@ def play_episodes(
     """
     episodes, max_steps = checks.integer(episodes, "episodes"), _longest_episode(env, max_steps)
     max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
-    actor: Actor = CompiledPolicy(policy) if isinstance(policy, Policy) else policy
-    actions = Layout(actor.action_spec, "action")
+    is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+    size = _batch_size(env)
+    actor: Actor = CompiledPolicy(policy, size) if isinstance(policy, Policy) else policy
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
-    returns, lengths, successes, cut = np.zeros(episodes), np.zeros(episodes, np.int64), [], 0
-    sums = infos.Sums(episodes)
-    for episode in range(episodes):
-        observation, state, info = gym_api.reset(env, seed + episode)[0], None, None
-        for _ in itertools.islice(itertools.count(), max_steps):
-            if on_step is not None:
-                on_step(episode)
-            action, state = _act(actor, observation, state, options)
-            action = gym_api.plain_action(actions, action)
-            observation, reward, terminated, truncated, info = gym_api.step(env, action)
-            returns[episode] += reward
-            lengths[episode] += 1
-            sums.add(episode, info)
-            if terminated or truncated:
-                break
-        else:
-            cut += 1
-            if cut == 1 and episode + 1 < episodes:  # Said at once, as the rest may take minutes.
-                _logger.warning(
-                    f"Episode {episode + 1} did not end, and was cut at {max_steps} steps."
-                )
-        successes.append(infos.numbers(info).get(infos.SUCCESS))
-        if cut == max_cut:
+    player = _Player(actor, options, episodes, max_steps, on_step or (lambda _: None))
+    play = player.play_batch if is_vector else player.play_one
+    stepped, cut = adapters.adapt(env) if is_vector else env, 0
+    for start in range(0, episodes, size):
+        played, was_cut = min(start + size, episodes), bool(cut)
+        unfinished = play(stepped, start, seed + start)
+        cut += len(unfinished)
+        if cut and not was_cut and played < episodes:  # Said at once, as the rest may take minutes.
+            _logger.warning(
+                f"Episode {unfinished[0] + 1} did not end, and was cut at {max_steps} steps."
+            )
+        if max_cut is not None and cut >= max_cut:
             break
     if cut:
-        _logger.warning(f"{cut} of {len(successes)} episodes were cut at {max_steps} steps.")
-    played: dict[str, Nest] = {"return": returns, "length": lengths}
-    if any(each is not None for each in successes):
-        played[infos.SUCCESS] = np.array([bool(each) for each in successes])
-    if sums.by_name:
-        played["info"] = sums.by_name
-    played = tree.map_structure(lambda column: column[: len(successes)], played)
-    return TensorDict(played, (len(successes),))
+        _logger.warning(f"{cut} of {played} episodes were cut at {max_steps} steps.")
+    return TensorDict(tree.map_structure(lambda x: x[:played], player.columns()), (played,))
 
 
-def _longest_episode(env: gym_api.Env, max_steps: int | None) -> int | None:
+class _Player:
+    """Plays episodes and keeps their totals. Each `play_*` returns the episodes that it cut."""
+
+    def __init__(
+        self,
+        actor: Actor,
+        options: dict[str, Any],
+        episodes: int,
+        max_steps: int | None,
+        on_step: Callable[[int], None],
+    ) -> None:
+        self._actor, self._options = actor, options
+        self._max_steps, self._on_step = max_steps, on_step
+        self._actions, self._observed = Layout(actor.action_spec, "action"), actor.observation_spec
+        self._returns, self._lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
+        self._successes: list[float | None] = [None] * episodes
+        self._sums = infos.Sums(episodes)
+
+    def play_one(self, env: gym_api.Env, episode: int, seed: int) -> list[int]:
+        observation, state = gym_api.reset(env, seed)[0], None
+        for _ in itertools.islice(itertools.count(), self._max_steps):
+            self._on_step(episode)
+            action, state = self._act(observation, state)
+            action = gym_api.plain_action(self._actions, action)
+            observation, reward, terminated, truncated, info = gym_api.step(env, action)
+            self._add(episode, reward, infos.numbers(info))
+            if terminated or truncated:
+                return []
+        return [episode]
+
+    def play_batch(self, env: adapters.Vector, start: int, seed: int) -> list[int]:
+        """Only each member's first episode counts, or those that end sooner would count more."""
+        env.reset(seed)
+        running, state = list(range(min(*env.batch_shape, len(self._returns) - start))), None
+        for _ in itertools.islice(itertools.count(), self._max_steps):
+            self._on_step(start + running[0])
+            action, state = self._act(env.observation, state, first=env.first)
+            _, rewards, terminated, truncated, _ = env.step(action)
+            for member in running:
+                self._add(start + member, rewards[member], env.numbers(member))
+            running = [each for each in running if not (terminated[each] or truncated[each])]
+            if not running:
+                break
+        return [start + member for member in running]
+
+    def columns(self) -> dict[str, Nest]:
+        """What `play_episodes` returns."""
+        columns: dict[str, Nest] = {"return": self._returns, "length": self._lengths}
+        if any(each is not None for each in self._successes):
+            columns[infos.SUCCESS] = np.array([bool(each) for each in self._successes])
+        return columns | ({"info": self._sums.by_name} if self._sums.by_name else {})
+
+    def _add(self, episode: int, reward: float, numbers: infos.Numbers) -> None:
+        self._returns[episode] += reward
+        self._lengths[episode] += 1
+        self._successes[episode] = numbers.get(infos.SUCCESS)
+        self._sums.add(episode, numbers)
+
+    def _act(self, whole: Nest, state: Nest, **restarts: Nest) -> tuple[Nest, Nest]:
+        actor, observation = self._actor, part_of(whole, self._observed)
+        require_mask_kept(whole, observation)
+        require_finite(observation, "observation")
+        if actor.state_spec == ():  # An export's greedy log-prob would take a second call.
+            return actor.actions(observation, **self._options), None
+        step = actor.act(observation, state, **restarts, **self._options)
+        if np.isnan(step.log_prob).any():
+            raise FloatingPointError(
+                "The policy's log-prob is NaN: a mask allows no action, an observation is out of "
+                "range, or the weights have diverged."
+            )
+        return step.action, step.state
+
+
+def _batch_size(env: AnyEnv) -> int:
+    return env.num_envs if isinstance(env, gymnasium.vector.VectorEnv) else 1
+
+
+def _longest_episode(env: AnyEnv, max_steps: int | None) -> int | None:
     """After how many steps an episode is cut; `None` if the task's own time limit ends it."""
     if max_steps is not None:
         return checks.integer(max_steps, "max_steps")
     return None if gym_api.has_time_limit(env) else DEFAULT_CUT
-
-
-def _act(
-    actor: Actor, observation: Nest, state: Nest, options: dict[str, Any]
-) -> tuple[Nest, Nest]:
-    require_finite(observation, "observation")
-    if actor.state_spec == ():  # An export's greedy log-prob would take a second call.
-        return actor.actions(observation, **options), None
-    step = actor.act(observation, state, **options)
-    if np.isnan(step.log_prob):
-        raise FloatingPointError(
-            "The policy's log-prob is NaN: a mask allows no action, an observation is out of "
-            "range, or the weights have diverged."
-        )
-    return step.action, step.state
 
 
 class Evaluation:
@@ -159,7 +216,7 @@ class Evaluation:
     training as it would be without it, and a new one goes on where the last left off.
 
     Args:
-        env: One environment, which training does not use.
+        env: One environment or one vector environment, which training does not use.
         every: It plays at the first logged row at or after each multiple of this many steps,
             and at the last row of a call of `learn`.
         episodes: How many to play each time.
@@ -175,7 +232,7 @@ class Evaluation:
 
     def __init__(
         self,
-        env: gym_api.Env,
+        env: AnyEnv,
         every: int = 10_000,
         episodes: int = 20,
         stop_at: float | None = None,
@@ -184,7 +241,8 @@ class Evaluation:
         seed: int = 0,
         max_steps: int | None = None,
     ) -> None:
-        if isinstance(env, (list, tuple)) or hasattr(env, "num_envs"):
+        is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+        if isinstance(env, (list, tuple)) or (hasattr(env, "num_envs") and not is_vector):
             raise TypeError(f"env: expected one environment to evaluate on, got {env!r}.")
         gym_api.require_env(env)
         is_number = isinstance(stop_at, numbers.Real) and not isinstance(stop_at, bool)
@@ -265,13 +323,13 @@ class Evaluation:
                 "Evaluation: this environment is also used for training, whose episodes it would "
                 "cut short. Make a second one."
             )
-        policy, env = learner.policy, self._env
-        require_same_spaces(policy.observation_spec, Layout(env.observation_space, "observation"))
-        require_same_spaces(policy.action_spec, Layout(env.action_space, "action"))
+        env = adapters.adapt(self._env)
+        whole_observation(learner.policy, env.observations.nest)
+        require_same_spaces(learner.policy.action_spec, env.actions)
 
     def _play(self, learner: Learner) -> TensorDict:
         if self._actor is None or self._actor.policy is not learner.policy:
-            self._actor = TrainingActor(learner.policy)
+            self._actor = TrainingActor(learner.policy, _batch_size(self._env))
         self._actor.refresh()
         played = play_episodes(
             self._actor, self._env, self._episodes, seed=self._seed, max_steps=self._max_steps

@@ -16,7 +16,7 @@ from tfpolicies._system import checks
 from tfpolicies.environments import adapters, mask_wrapper, statistics
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import critic_inputs, defaults, presets, requirements, scaling
-from tfpolicies.learners.collector import env_id
+from tfpolicies.learners.collector import env_id, whole_observation
 from tfpolicies.learners.learner import Learner, seeded_weights
 from tfpolicies.learners.on_policy.ppo import PPO
 from tfpolicies.learners.on_policy.trpo import TRPO
@@ -66,14 +66,15 @@ def for_env(
     """A learner with a new policy that suit the task: what `tfpolicies train` builds.
 
     Args:
-        env: An environment, a list of them, or a Gymnasium vector environment. Single ones that
+        env: An environment, a Gymnasium vector environment, or a list of either. Single ones that
             offer an action mask are put in an `ActionMaskWrapper`.
         steps: How long you mean to train. The learning rate falls over these steps. Default: a
             well-known task's own number, or else 100,000.
         algo: `"sac"`, `"ppo"` or `"trpo"`. Default: SAC for continuous actions or goals, without
             memory, and without pictures on a CPU; else PPO.
         seed: Seeds the first weights, the environments, the noise and the batches.
-        policy: A policy to train on, in place of a new one.
+        policy: A policy to train on, in place of a new one. It may declare only part of the
+            observation.
         **settings: Any of the learner's arguments and settings; `decay=False` for a constant rate;
             and for the networks `head`, `memory`, `hidden_sizes`, `activation`, `rms_norm`,
             `init_scale`, `normalize`, `magnify_sparse`, `encodings` and `shares_torso`, as in the
@@ -126,13 +127,14 @@ def build(
         if settings.get("decay_steps") is not None:
             raise ValueError("decay: it sets decay_steps to steps, so give only one of the two.")
         settings["decay_steps"] = checks.integer(options["steps"], "steps")
+    observed, actions, _ = _spaces(env)
     with seeded_weights(checks.integer(seed, "seed", least=0, most=2**128)):
         if policy is None:
-            policy = new_policy(*_spaces(env)[:2], algo, options)
+            policy = new_policy(observed, actions, algo, options)
         if "critic" in settings and options.get("shares_torso"):
             raise ValueError("shares_torso: it chooses the critic, so give only one of the two.")
         if "critic" not in settings:
-            settings["critic"] = _critic(policy, algo, options)
+            settings["critic"] = _critic(policy, whole_observation(policy, observed), algo, options)
     return LEARNERS[algo](policy, env, seed, **settings)
 
 
@@ -204,18 +206,18 @@ def _torso(algo: str, options: Mapping[str, Any], cell: str | None) -> keras.Lay
     return networks.Recurrent(sizes[0] if sizes else _CELL_SIZE, cell, after=layers)
 
 
-def _critic(policy: Policy, algo: str, options: Mapping[str, Any]) -> keras.Layer:
+def _critic(policy: Policy, observed: Nest, algo: str, options: Mapping[str, Any]) -> keras.Layer:
     if options.get("shares_torso"):
         if algo != "ppo":
             raise ValueError(f"shares_torso: only PPO's critic can, got the algorithm {algo}.")
         return values.SharedValue(policy)
     torso = _torso(algo, options, (options["memory"] or "gru") if policy.has_memory else None)
-    reading = critic_inputs.critic_options(policy)
+    reading = critic_inputs.critic_options(policy, observed)
     if not (options["normalize"] or scaling.normalizes(policy)):
         reading["normalize"] = False
     if algo == "sac":
         return soft_values.for_policy(policy, None).default_critic(torso, reading)
-    return values.StateValue(policy.observation_spec, torso, **reading)
+    return values.StateValue(observed, torso, **reading)
 
 
 def _heads(actions: Layout, algo: str, options: Mapping[str, Any]) -> Nest:

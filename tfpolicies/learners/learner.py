@@ -58,7 +58,7 @@ class Learner:
 
     Args:
         policy: The policy to train, in place.
-        env: An environment, a list of them, or a Gymnasium vector environment. `None` with a
+        env: An environment, a Gymnasium vector environment, or a list of either. `None` with a
             `collector`, or to learn from stored data.
         seed: Seeds `env`, the noise and `random`. A `collector` has a seed of its own.
         collector: In place of `env`, a `Collector` of your own, such as one that explores with a
@@ -73,6 +73,7 @@ class Learner:
         settings: The hyperparameters.
         policy: The policy.
         collector: The collector, or `None`.
+        observation_spec: The collected observations' specs. The policy may declare only a part.
         pool: The pool, or `None`. A subclass may set it.
         random: The NumPy `Generator` for batches and noise.
         steps: The environment steps taken so far, by all environments and workers. An iteration
@@ -98,10 +99,8 @@ class Learner:
         self.settings = read(self.settings_type, settings)
         self._given = {name: getattr(self.settings, name) for name in settings}
         self._defaults: defaults.Defaults = {}
-        require_policy(policy, "policy")
         self._seed = checks.integer(seed, "seed", least=0, most=2**128)
-        if not policy.trainable_variables:
-            raise ValueError(f"policy: this {type(policy).__name__} has no weights to train.")
+        self._require_trainable(policy)
         requirements.require_parts(policy, env, collector, pool)
         self._replicas = Replicas()
         self._optimizer_factory = OptimizerFactory(optimizer, settings)
@@ -110,6 +109,7 @@ class Learner:
         self.random = np.random.default_rng([seed, self._replicas.worker, 0])
         if env is not None:
             self.collector = Collector(policy, env, [seed, self._replicas.worker, 1])
+        self.observation_spec = getattr(self.collector or policy, "observation_spec", ())
         task = env_name(self.collector.env) if self.collector else None
         self._loop_state = LoopState(self._replicas.gather, not self._replicas.worker, task)
         self._set_rate()
@@ -302,6 +302,16 @@ class Learner:
         self._loop_state.known_checkpoints.add(fingerprint)
         return self
 
+    def _require_trainable(self, policy: Policy) -> None:
+        require_policy(policy, "policy")
+        if not policy.trainable_variables:
+            raise ValueError(f"policy: this {type(policy).__name__} has no weights to train.")
+
+    @property
+    def _trained(self) -> keras.Layer:
+        """The network that this learner is for."""
+        return self.policy
+
     def _advance(self) -> Metrics:
         """One iteration of the loop, which counts as at least one step."""
         before = self.steps
@@ -371,7 +381,7 @@ class Learner:
     def _require_workers_agree(self, goal: int) -> None:
         """Summing the gradients of different weights would train nonsense, silently."""
         if self._replicas.workers > 1:
-            weights = b"".join(each.tobytes() for each in self.policy.get_weights())
+            weights = b"".join(each.tobytes() for each in self._trained.get_weights())
             config = self.steps, goal, self.settings, self.collector and self.collector.num_envs
             mark = zlib.crc32(weights + repr(config).encode())
             if len(set(self._replicas.gather(np.array([mark])))) > 1:
