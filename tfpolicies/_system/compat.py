@@ -7,8 +7,11 @@ missing, since TensorFlow will drop its converter.
 from __future__ import annotations
 
 import contextlib
+import copy
+import hashlib
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 import keras
 import tensorflow as tf
@@ -21,7 +24,9 @@ from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute, record
 from tensorflow.python.framework import config
 
+Concrete = tf.types.experimental.ConcreteFunction
 Way = Literal["fused", "unfused", "inline"]
+_NAMING_ATTRIBUTES = ("_user_specified_name", "_class", "_gradient_op_type")
 
 
 class LiteRtMissing(ImportError):
@@ -34,9 +39,12 @@ class DirectCall:
     The public call spends longer on checking the signature than a small policy takes to run.
     """
 
-    def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
+    def __init__(self, function: Concrete) -> None:
         self._function, self._context = function, eager_context.context()
         self._outputs, name = len(function.outputs), function._inference_function.name
+        if "_XlaMustCompile" in function._inference_function.cached_definition.attr:
+            self._listed = _NamedByContent.of(function)
+            name = self._listed.name
         # Under tf.distribute, each call decides which of a variable's copies it reads.
         is_fixed = not function.graph.deferred_external_captures
         self._captured = function.captured_inputs if is_fixed else None
@@ -64,6 +72,55 @@ class DirectCall:
         name, options = self._ways[way]
         given = inputs + self._captured
         return execute.quick_execute(name, self._outputs, given, options, self._context)
+
+
+class _NamedByContent:
+    """Lists a function a second time, under a name that all equal functions get.
+
+    XLA keeps what it compiled for each name until the process ends. So equal learners, made one
+    after the other, compile once and leave that memory behind once.
+    """
+
+    _alive: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
+
+    def __init__(self, function: Concrete, name: str) -> None:
+        self.name, self._function = name, function  # That keeps the bodies of its loops listed.
+        definition = copy.deepcopy(function.function_def)
+        definition.signature.name = name
+        eager_context.context().add_function_def(definition)
+        weakref.finalize(self, eager_context.context().remove_function, name).atexit = False
+        self._alive[name] = self
+
+    @classmethod
+    def of(cls, function: Concrete) -> _NamedByContent:
+        name = f"compiled_{_fingerprint(function.graph, {})}"
+        return cls._alive.get(name) or cls(function, name)
+
+
+def _fingerprint(graph: Any, known: dict[str, str]) -> str:
+    """A hash of all that a function's graph computes, without the names, which hold counters."""
+    operations, digest = graph.get_operations(), hashlib.sha256()
+    places = {operation: place for place, operation in enumerate(operations)}
+
+    def sources(tensors: Sequence[tf.Tensor]) -> list[tuple[int, int]]:
+        return [(places[each.op], each.value_index) for each in tensors]
+
+    for operation in operations:
+        node = copy.deepcopy(operation.node_def)
+        for field in ("name", "input", "experimental_debug_info"):
+            node.ClearField(field)
+        for name in _NAMING_ATTRIBUTES:
+            node.attr.pop(name, None)
+        for value in node.attr.values():
+            for called in [value.func] if value.HasField("func") else value.list.func:
+                if called.name not in known:
+                    known[called.name] = _fingerprint(graph._get_function(called.name).graph, known)
+                called.name = known[called.name]
+        edges = sources(operation.inputs), sorted(places[x] for x in operation.control_inputs)
+        digest.update(node.SerializeToString(deterministic=True) + repr(edges).encode())
+    effects = sorted(places[each] for each in graph.control_outputs)
+    digest.update(repr((sources(graph.inputs), sources(graph.outputs), effects)).encode())
+    return digest.hexdigest()
 
 
 def session_callable(

@@ -1,5 +1,6 @@
 """Each private name of another project exists and does its job, and LiteRT may be missing."""
 
+import gc
 import pathlib
 import subprocess
 import sys
@@ -43,6 +44,30 @@ class CompatTest(parameterized.TestCase):
         with tf.GradientTape() as tape:
             result, _ = call([tf.constant(2.0)], way)
         self.assertEqual((result, tape.gradient(result, weight)), (8, 2))
+
+    def test_equal_functions_compile_once_and_keep_their_own_variables(self):
+        def made(start, factor=2.0, swapped=False):
+            weight = tf.Variable(start)
+
+            def body(index, total):
+                return index + 1, (factor - total if swapped else total - factor) * weight
+
+            def run(x):
+                return [weight.assign(tf.while_loop(lambda i, _: i < 2, body, (0, x))[1])]
+
+            traced = tf.function(run, autograph=False, jit_compile=True)
+            call = compat.DirectCall(traced.get_concrete_function(tf.TensorSpec([])))
+            return call._listed.name, call([tf.constant(1.0)]) + [weight.numpy()], call
+
+        name, result, first = made(3.0)
+        self.assertEqual(result, [-15, -15])
+        self.assertEqual(made(2.0)[:2], (name, [-8, -8]))
+        del first
+        gc.collect()
+        self.assertEqual(made(1.0)[:2], (name, [-3, -3]))
+        # These differ only inside the loop: in a constant, and in the order of two inputs.
+        self.assertEqual(made(3.0, factor=4.0)[1], [-39, -39])
+        self.assertEqual(made(3.0, swapped=True)[1], [-3, -3])
 
     def test_a_session_is_called(self):
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
