@@ -146,9 +146,7 @@ class ReplayPool:
             ends = _per_row(episode_ends, _FLAG, "episode_ends", len(ends))
         if streams is not None:
             writers = _per_row(streams, _STREAM, "streams", len(ends))
-        with self._lock:
-            links = ring.link(ends, writers, self._ring.written, self._contents.tails)
-            self._ring.append(leaves, links)
+        self._append(leaves, ends, writers)
 
     def add_rollout(self, rollout: Mapping[str, Nest]) -> None:
         """Appends what `learners.Collector.collect` returned, with a stream for each environment.
@@ -167,11 +165,14 @@ class ReplayPool:
             raise ValueError(f"rollout: expected batch shape (T, num_envs), got {batch_shape}.")
         valid = np.asarray(rollout["valid"] if "valid" in rollout else np.ones(batch_shape), bool)
         ends = np.logical_or(rollout["terminated"], rollout["truncated"])
-        rows = self._layout.unflatten(leaf[valid] for leaf in leaves)
+        rows, streams = [leaf[valid] for leaf in leaves], np.nonzero(valid)[1]
         if "first" in rollout and len(valid):  # The environments may have been restarted.
             for stream in np.flatnonzero(rollout["first"][0]).tolist():
                 self._contents.tails.pop(stream, None)
-        self.add_samples(rows, ends[valid], np.nonzero(valid)[1])
+        if type(self).add_samples is ReplayPool.add_samples:  # It would only check them again.
+            self._append(rows, ends[valid], streams)
+        else:
+            self.add_samples(self._layout.unflatten(rows), ends[valid], streams)
 
     def add_path(self, episode: Nest) -> None:
         """Appends a whole episode, `[T, ...]`, apart from every stream."""
@@ -296,9 +297,9 @@ class ReplayPool:
         `[batch_size]`, which is `gamma ** steps * (1 - terminated)`.
 
         `recency` favours new rows: the density of a first step is `position ** recency`, where
-        the position runs from 0 at the oldest row to 1 at the newest. `hindsight` gives transitions
-        other goals. The other keyword arguments name the fields.
-        Pass `truncated=None` if there is no such field.
+        the position runs from 0 at the oldest row to 1 at the newest. With `prioritized` it multiplies
+        the priorities, and `weight` undoes only those. `hindsight` gives transitions other goals.
+        The other keyword arguments name the fields. Pass `truncated=None` if there is no such one.
         """
         n = checks.integer(n, "n")
         if not 0 <= gamma <= 1:
@@ -383,6 +384,11 @@ class ReplayPool:
         with self._lock:
             self._contents.append_file(files.expand(path))
 
+    def _append(self, leaves: list[Array], ends: Array, streams: Array) -> None:
+        with self._lock:
+            links = ring.link(ends, streams, self._ring.written, self._contents.tails)
+            self._ring.append(leaves, links)
+
     def _require_room(self, *added: str) -> None:
         """Refuses fields beside which a batch could not have these keys."""
         if not isinstance(self._layout.nest, dict):
@@ -409,10 +415,8 @@ class ReplayPool:
             raise ValueError(f"recency must be finite and not negative, got {recency}.")
         if not self._ring.size:
             raise ValueError("The pool is empty; add rows before sampling.")
-        if prioritized and recency:
-            raise ValueError("Rows are drawn either by recency or by priority; got both.")
         if prioritized:
-            return self._made_priorities().draw(batch_size, random)
+            return self._made_priorities().draw(batch_size, random, recency)
         if recency:
             return self._ring.recent_slots(batch_size, recency, random), None
         return random.integers(self._ring.size, size=batch_size), None

@@ -52,19 +52,16 @@ class Priorities:
     def nbytes(self) -> int:
         return self._sums.nbytes
 
-    def draw(self, count: int, random: np.random.Generator) -> tuple[Array, Array]:
-        """`[count]` slots, and for each the chance of a uniform draw over its own chance."""
+    def draw(self, count: int, random: np.random.Generator, recency: float) -> tuple[Array, Array]:
+        """`[count]` slots, and for each the mean priority over its own.
+
+        A row's chance is in proportion to its priority times `position ** recency`.
+        """
         self._catch_up()
-        sums = self._sums
-        if not sums[1]:
+        if not self._sums[1]:
             raise ValueError("Every row has the priority 0, so none can be drawn.")
-        mass, nodes = random.random(count) * sums[1], np.ones(count, np.int64)
-        for _ in range(self._depth):
-            left = sums[2 * nodes]
-            # Rounding must not lead into a part that has nothing.
-            goes_right = (mass >= left) & (sums[2 * nodes + 1] > 0)
-            mass, nodes = mass - left * goes_right, 2 * nodes + goes_right
-        return nodes - self._first_leaf, sums[1] / (self._ring.size * sums[nodes])
+        slots = self._recent(count, random, recency) if recency else self._descend(count, random)
+        return slots, self._sums[1] / (self._ring.size * self._sums[self._first_leaf + slots])
 
     def set(self, serials: Array, priorities: Array) -> None:
         """Gives rows their priorities, but for those that have been overwritten."""
@@ -85,6 +82,30 @@ class Priorities:
         made._assign(ring.newest_slots(ring.size), array[1:])
         made._largest, made._seen = float(array[0]), ring.written
         return made
+
+    def _descend(self, count: int, random: np.random.Generator) -> Array:
+        sums = self._sums
+        mass, nodes = random.random(count) * sums[1], np.ones(count, np.int64)
+        for _ in range(self._depth):
+            left = sums[2 * nodes]
+            # Rounding must not lead into a part that has nothing.
+            goes_right = (mass >= left) & (sums[2 * nodes + 1] > 0)
+            mass, nodes = mass - left * goes_right, 2 * nodes + goes_right
+        return nodes - self._first_leaf
+
+    def _recent(self, count: int, random: np.random.Generator, recency: float) -> Array:
+        """Rejects old rows, until it is cheaper to weigh every row."""
+        ring, tries = self._ring, 1.25 * count * (1 + recency)
+        while tries * self._depth < ring.size:
+            slots = self._descend(int(tries) + 1, random)
+            kept = slots[random.random(len(slots)) < ring.positions(slots) ** recency]
+            if len(kept) >= count:
+                return kept[:count]
+            tries *= 2
+        slots = np.flatnonzero(self._sums[self._first_leaf :][: ring.size])
+        positions = ring.positions(slots)
+        weights = self._sums[self._first_leaf + slots] * (positions / positions.max()) ** recency
+        return random.choice(slots, count, p=weights / weights.sum())
 
     def _catch_up(self) -> None:
         ring = self._ring

@@ -39,6 +39,28 @@ class PrioritiesTest(parameterized.TestCase):
         self.assertGreater(scipy.stats.chisquare(counts, expected).pvalue, 0.001)
         self.assertAlmostEqual(np.mean(batch["weight"] * batch["reward"]), ids.mean(), delta=0.3)
 
+    @parameterized.parameters((20, 100_000), (50_000, 500))  # Weighing every row, and rejecting.
+    def test_recency_multiplies_the_priorities(self, capacity, batch_size):
+        rows, random = capacity * 17 // 10, np.random.default_rng(0)
+        pool, ids = filled(capacity, rows), np.arange(rows - capacity, rows)
+        pool.set_priorities(ids, priorities := np.where(ids % 2, 3.0, 1.0))
+        drawn = [
+            pool.random_n_step_batch(batch_size, 1, 0.9, random, recency=2, prioritized=True)
+            for _ in range(100_000 // batch_size)
+        ]
+        chances = priorities * (np.arange(capacity) + 0.5) ** 2
+        groups = np.arange(capacity) * 5 // capacity * 2 + ids % 2
+        counts = np.bincount(groups[np.concatenate([x["row_id"] for x in drawn]) - ids[0]])
+        expected = 100_000 * np.bincount(groups, chances) / chances.sum()
+        self.assertGreater(scipy.stats.chisquare(counts, expected).pvalue, 0.001)
+        np.testing.assert_allclose(drawn[0]["weight"], np.where(drawn[0]["row_id"] % 2, 2 / 3, 2))
+
+    def test_recency_finds_the_oldest_row_if_no_other_has_a_priority(self):
+        pool = filled(50_000, 50_000)
+        pool.set_priorities(np.arange(1, 50_000), 0)
+        batch = pool.random_n_step_batch(4, 1, 0.9, 0, recency=100, prioritized=True)
+        np.testing.assert_array_equal(batch["row_id"], 0)
+
     @hypothesis.settings(
         derandomize=True, deadline=None, max_examples=60 if suite.IS_LONG else 15, database=None
     )

@@ -135,6 +135,10 @@ class Ring:
         indices = np.minimum((positions * self.size).astype(np.int64), self.size - 1)
         return (self.written - self.size + indices) % self.capacity
 
+    def positions(self, slots: Array) -> Array:
+        """Where each slot's row lies, between 0 before the oldest and 1 after the newest."""
+        return 1 - (self._ages(slots) + 0.5) / self.size
+
     def spans(self, start: int, stop: int) -> tuple[slice, slice]:
         """The slots of the serials from `start` to `stop` as two slices, which copy nothing."""
         first = start % self.capacity
