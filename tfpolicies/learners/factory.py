@@ -216,7 +216,7 @@ def _critic(policy: Policy, observed: Nest, algo: str, options: Mapping[str, Any
     if not (options["normalize"] or scaling.normalizes(policy)):
         reading["normalize"] = False
     if algo == "sac":
-        return soft_values.for_policy(policy, None).default_critic(torso, reading)
+        return soft_values.for_policy(policy, None).default_critic(torso, reading, observed)
     return values.StateValue(observed, torso, **reading)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpolicies._core.partial import part_of
 from tfpolicies._system import compat, migrations
 from tfpolicies.learners import replicas
 from tfpolicies.networks import trunk
@@ -61,7 +62,7 @@ class Normalizers:
         if self._models:
             observations = self._gather(observations)
             for model in self._models:
-                model.update_normalizer(observations)
+                model.update_normalizer(part_of(observations, model.observation_spec))
 
 
 class RewardScale:

@@ -297,9 +297,10 @@ class ReplayPool:
         `[batch_size]`, which is `gamma ** steps * (1 - terminated)`.
 
         `recency` favours new rows: the density of a first step is `position ** recency`, where
-        the position runs from 0 at the oldest row to 1 at the newest. With `prioritized` it multiplies
-        the priorities, and `weight` undoes only those. `hindsight` gives transitions other goals.
-        The other keyword arguments name the fields. Pass `truncated=None` if there is no such one.
+        the position runs from 0 at the oldest row to 1 at the newest. With `prioritized` it
+        multiplies the priorities, and `weight` undoes only those. `hindsight` gives transitions
+        other goals. The other keyword arguments name the fields.
+        Pass `truncated=None` if there is no such field.
         """
         n = checks.integer(n, "n")
         if not 0 <= gamma <= 1:

@@ -12,6 +12,7 @@ import tree
 
 from tfpolicies import distributions
 from tfpolicies._core import training
+from tfpolicies._core.partial import part_of
 from tfpolicies._core.rows import rebatch, select_rows, shape_of
 from tfpolicies.distributions import Distribution
 from tfpolicies.learners.sac.settings import SACSettings
@@ -127,10 +128,10 @@ class Transitions:
         self.successor = select_rows(goes_on, rows["next_observation"], rows["observation"])
 
     def distribution(self, policy: Policy) -> Distribution:
-        return policy.distribution(self.rows["observation"])
+        return policy.distribution(part_of(self.rows["observation"], policy.observation_spec))
 
     def next_distribution(self, policy: Policy) -> Distribution:
-        return policy.distribution(self.successor)
+        return policy.distribution(part_of(self.successor, policy.observation_spec))
 
     def before(self, critics: Sequence[Critic]) -> list[CriticInState]:
         """The critics, ready to value each row's observation."""
@@ -199,11 +200,12 @@ class Sequences(Transitions):
         return self._flat(returns)
 
     def _unroll(self, policy: Policy, warm_steps: int, observations: Nest) -> Distribution:
-        state = None
+        state, observations = None, part_of(observations, policy.observation_spec)
         if warm_steps:
             earlier = _during(self._steps, slice(warm_steps))
+            seen = part_of(earlier["observation"], policy.observation_spec)
             with training.inference():
-                _, state = policy.unroll(earlier["observation"], valid=earlier["valid"])
+                _, state = policy.unroll(seen, valid=earlier["valid"])
             state = tree.map_structure(tf.stop_gradient, state)
         return distributions.reshape(policy.unroll(observations, state)[0], [self._size])
 

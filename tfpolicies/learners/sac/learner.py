@@ -16,8 +16,8 @@ from tfpolicies._core import training
 from tfpolicies._core.layers import clone
 from tfpolicies._core.layout import Layout
 from tfpolicies.environments.adapters import Environments
-from tfpolicies.learners import defaults, replicas, requirements, scaling
-from tfpolicies.learners.collector import Collector
+from tfpolicies.learners import critic_inputs, defaults, replicas, requirements, scaling
+from tfpolicies.learners.collector import Collector, whole_observation
 from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
@@ -398,7 +398,7 @@ class SAC(Learner):
         self._hindsight = None
         if settings.hindsight is not None:
             env = collector and collector.env
-            self._hindsight = goals.make_hindsight(settings.hindsight, env, policy.observation_spec)
+            self._hindsight = goals.make_hindsight(settings.hindsight, env, self.observation_spec)
         targets = settings.target_entropy, settings.discrete_target_entropy
         self._actions = soft_values.for_policy(policy, *targets)
         self.target_entropy = self._actions.target_entropy
@@ -433,14 +433,14 @@ class SAC(Learner):
 
     def _first_critic(self) -> Critic:
         critic = self._given_parts.critic
-        if critic is None and self.policy.has_memory:
-            before, after = networks.MLP((64,)), networks.MLP((128,))
-            critic = self._actions.default_critic(
-                networks.Recurrent(64, before=before, after=after)
-            )
-        elif critic is None:
-            critic = self._actions.default_critic(networks.MLP(**self._defaults["critic_torso"]))
-        requirements.require_critic(critic, self._actions.critic_type, self.policy)
+        if critic is None:
+            if self.policy.has_memory:
+                before, after = networks.MLP((64,)), networks.MLP((128,))
+                torso = networks.Recurrent(64, before=before, after=after)
+            else:
+                torso = networks.MLP(**self._defaults["critic_torso"])
+            critic = self._actions.default_critic(torso, observed=self.observation_spec)
+        critic_inputs.require_critic(critic, self._actions.critic_type, self.observation_spec)
         if critic.action_spec != (wanted := self._actions.critic_actions):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
         if self.settings.dynamics_cost and not isinstance(critic, values.ActionValue):
@@ -467,7 +467,10 @@ class SAC(Learner):
         return [*of_networks, self.make_optimizer(temperature)]
 
     def _set_up_pool(self, pool: ReplayPool | None) -> None:
-        spaces = self.policy.observation_spec, self.policy.action_spec
+        fields = pool.fields if pool is not None and isinstance(pool.fields, dict) else {}
+        if self.collector is None and isinstance(fields.get("observation"), dict):
+            self.observation_spec = whole_observation(self.policy, fields["observation"])
+        spaces = self.observation_spec, self.policy.action_spec
         capacity = self.settings.capacity
         if pool is None:
             if self.collector is None:

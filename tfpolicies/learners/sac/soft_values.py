@@ -61,11 +61,13 @@ class _Actions:
     _policy: Policy
     _critic_arguments: Mapping[str, Any] = {}
 
-    def default_critic(self, torso: keras.Layer, reading: Mapping[str, Any] | None = None) -> Any:
-        """A critic on this torso. By default it reads observations as the policy does."""
-        reading = reading or critic_inputs.critic_options(self._policy)
+    def default_critic(
+        self, torso: keras.Layer, reading: Mapping[str, Any] | None = None, observed: Nest = None
+    ) -> Any:
+        """A critic on this torso. By default it observes what the policy does, and as that does."""
+        reading = reading or critic_inputs.critic_options(self._policy, observed)
         make: Any = self.critic_type  # Its subclasses take other arguments than `Critic`.
-        spaces = self._policy.observation_spec, self.critic_actions
+        spaces = observed or self._policy.observation_spec, self.critic_actions
         return make(*spaces, torso, **self._critic_arguments, **reading)
 
 
