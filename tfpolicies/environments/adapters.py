@@ -19,6 +19,7 @@ from tfpolicies._core.layout import Layout, as_array
 from tfpolicies._system import notices
 from tfpolicies.environments import gym_api, infos, same_step
 from tfpolicies.environments.processes import Processes, Worker
+from tfpolicies.environments.py_environment import as_gymnasium
 from tfpolicies.environments.statistics import Statistics
 from tfpolicies.specs import Nest, Space, Spec
 
@@ -351,7 +352,7 @@ def adapt(env: Environments) -> Single | Several:
 
 
 def _single(env: Any) -> Single:
-    gym_api.require_env(env)
+    gym_api.require_env(env := as_gymnasium(env))
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError("env: a vector environment cannot be among single ones, or in a worker.")
     if hasattr(env, "num_envs"):

@@ -16,16 +16,26 @@ from tfpolicies.heads.head import Head, require_continuous
 from tfpolicies.networks.feedforward import output_layer
 from tfpolicies.specs import Spec
 
-_LOG_SCALES = -20.0, 2.0
+_MIN_LOG_SCALE = -20.0
 _LEAST_VARIANCE = 1e-6
 
 
 @register
 class LogScaleGaussian(Head):
-    """A squashed Gaussian that predicts the logarithm of its scale, limited to [-20, 2].
+    """A squashed Gaussian that predicts the logarithm of its scale.
 
     It takes the weights of SAC's actors from TF-Agents and Stable-Baselines3.
+
+    Args:
+        max_log_scale: The logarithm is limited to lie between -20 and this.
+        **kwargs: For `Head`.
     """
+
+    def __init__(self, *, max_log_scale: float = 2.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not max_log_scale > _MIN_LOG_SCALE:
+            raise ValueError(f"max_log_scale: expected more than -20, got {max_log_scale}.")
+        self.max_log_scale = float(max_log_scale)
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         require_continuous(spec)
@@ -35,7 +45,7 @@ class LogScaleGaussian(Head):
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None
     ) -> distributions.Distribution:
         outputs, size = self.dense(features), self.spec.size
-        scale = tf.exp(tf.clip_by_value(outputs[:, size:], *_LOG_SCALES))
+        scale = tf.exp(tf.clip_by_value(outputs[:, size:], _MIN_LOG_SCALE, self.max_log_scale))
         scale = scale if temperature is None else scale * temperature
         return distributions.SquashedNormal(outputs[:, :size], scale, spec=self.spec)
 

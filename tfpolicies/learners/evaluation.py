@@ -24,6 +24,7 @@ from tfpolicies._system import checks, notices
 from tfpolicies._system.rollback import seeded_globals
 from tfpolicies.environments import adapters, gym_api, infos, statistics
 from tfpolicies.environments.adapters import AnyEnv
+from tfpolicies.environments.py_environment import as_gymnasium
 from tfpolicies.learners.collector import (
     require_finite,
     require_mask_kept,
@@ -63,8 +64,8 @@ def evaluate(
     Args:
         policy: Any `Actor`. A live policy is compiled first, for speed. It may declare only some
             keys of the observation.
-        env: One Gymnasium or `gym` environment, or a Gymnasium vector environment. That plays in
-            rounds, each from a reset until every member has ended one episode.
+        env: One environment of Gymnasium, `gym` or TF-Agents, or a Gymnasium vector environment.
+            That plays in rounds, each from a reset until every member has ended one episode.
         episodes: How many to play.
         seed: Episode `i`, or the round that starts with it, is reset with `seed + i`. It also
             seeds sampled actions.
@@ -99,6 +100,7 @@ def play_episodes(
         Under `info` is each episode's sum of every other finite number in its steps' `info`, for up
         to 32 names; that key is missing if there are none.
     """
+    env = as_gymnasium(env)
     episodes, max_steps = checks.integer(episodes, "episodes"), _longest_episode(env, max_steps)
     max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
@@ -244,7 +246,7 @@ class Evaluation:
         is_vector = isinstance(env, gymnasium.vector.VectorEnv)
         if isinstance(env, (list, tuple)) or (hasattr(env, "num_envs") and not is_vector):
             raise TypeError(f"env: expected one environment to evaluate on, got {env!r}.")
-        gym_api.require_env(env)
+        gym_api.require_env(env := as_gymnasium(env))
         is_number = isinstance(stop_at, numbers.Real) and not isinstance(stop_at, bool)
         if stop_at is not None and (not is_number or math.isnan(stop_at)):
             raise ValueError(f"stop_at: expected a score or None, got {stop_at!r}.")
