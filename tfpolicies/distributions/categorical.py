@@ -1,4 +1,4 @@
-"""Masked categorical and Bernoulli distributions."""
+"""Distributions over masked choices: independent ones, flags, and different ones in order."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import tensorflow_probability as tfp
 
 from tfpolicies._core import choices, layout, rows
 from tfpolicies._math import special
+from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies._system import compat
 from tfpolicies.distributions.distribution import (
     Distribution,
@@ -20,6 +21,11 @@ from tfpolicies.distributions.distribution import (
     value_rank,
 )
 from tfpolicies.specs import Spec, TensorLike
+
+# The score of an item that is illegal or taken: far below all others, with room for differences.
+_GONE = np.finfo(np.float32).min / 4
+# A ranking's entropy and KL take as many fixed draws as hold this many items, within these limits.
+_ITEMS_DRAWN, _FEWEST_DRAWS, _MOST_DRAWS = 2048, 8, 64
 
 
 def _per_category(distribution: Distribution) -> int:
@@ -206,6 +212,129 @@ class Greedy(Categorical):
 
     def standard(self) -> Categorical:
         return Categorical(tf.zeros_like(self.logits), mask=self.mask, spec=self.spec)
+
+
+class PlackettLuce(Distribution):
+    """`k` different items in order, each drawn by the softmax of the logits that are left.
+
+    A draw is the top `k` of the logits plus Gumbel noise (Yellott, 1977). A value that repeats an
+    item or holds an illegal one scores `-inf`, and a row with fewer than `k` legal items NaN.
+    Entropy and KL are exact for each place given those before it, which come from fixed draws.
+
+    Args:
+        logits: float32 `[..., n]`.
+        mask: Optional bool `[..., n]`, true where an item is legal.
+        spec: That of `MultiDiscrete([n] * k)`.
+    """
+
+    _parameter_properties = declare(logits=1, mask=1)
+
+    def __init__(self, logits: tf.Tensor, mask: tf.Tensor | None = None, *, spec: Spec) -> None:
+        self.logits, self.mask, self._count = logits, mask, item_count(spec)
+        super().__init__(spec, {"logits": logits, "mask": mask, "spec": spec}, False)
+        self.noise_size = 2 * self._count
+
+    def draw(self, noise: tf.Tensor | None) -> Draw:
+        gumbel = 0.0
+        if noise is not None:
+            pairs = tf.reshape(noise, [*rows.shape_of(noise)[:-1], self._count, 2])
+            gumbel = -tf.math.log(special.exponential(pairs))
+        index = self._top(gumbel)
+        value = tf.cast(index, tf.int64) + self.spec.low.astype(np.int64)
+        log_prob = self._unless_short(tf.reduce_sum(self._each_place(index)[0], axis=-1))
+        return Draw(tf.cast(value, layout.working_dtype(self.spec)), log_prob)
+
+    def score(self, value: tf.Tensor) -> tf.Tensor:
+        given = choices.indices(value, self.spec)
+        index = tf.minimum(tf.maximum(given, 0), self._count - 1)
+        log_probs = self._each_place(tf.cast(index, tf.int32))[0]
+        same = tf.equal(index[..., None], index[..., None, :])
+        is_repeat = tf.reduce_any(same & ~np.eye(self.spec.size, dtype=bool), axis=-1)
+        possible = tf.equal(given, index) & ~is_repeat & ~(log_probs < _GONE / 2)
+        return self._unless_short(tf.reduce_sum(tf.where(possible, log_probs, -np.inf), axis=-1))
+
+    def standard(self) -> Distribution:
+        return self.copy(logits=tf.zeros_like(self.logits))
+
+    def _legal_logits(self) -> tf.Tensor:
+        return self.logits if self.mask is None else tf.where(self.mask, self.logits, _GONE)
+
+    def _top(self, gumbel: TensorLike) -> tf.Tensor:
+        """int32 `[..., k]`. Even NaN logits must rank above every illegal item."""
+        keys = self.logits + gumbel
+        keys = tf.where(keys > _GONE / 2, keys, _GONE / 2)
+        keys = keys if self.mask is None else tf.where(self.mask, keys, _GONE)
+        return tf.math.top_k(keys, self.spec.size).indices
+
+    def _each_place(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The places' distributions, given the items `[..., k]`, in work of order `n + k * k`.
+
+        Returns:
+            The log-probs `[..., k]` of those items; at each place, the log-probs `[..., k, k + 1]`
+            of all `k` and of the others taken as one; and the others' logits `[..., n]`.
+        """
+        logits, size = self._legal_logits(), self.spec.size
+        logits += tf.zeros_like(index[..., :1], tf.float32)  # Both get the whole batch shape.
+        starts = tf.reshape(tf.range(0, tf.size(logits), self._count), tf.shape(logits[..., :1]))
+        places, flat = (starts + index)[..., None], tf.reshape(logits, [-1])
+        taken = tf.scatter_nd(places, tf.ones_like(places[..., 0], tf.float32), tf.shape(flat))
+        others = tf.where(tf.reshape(taken, tf.shape(logits)) > 0, _GONE, logits)
+        lumped = [tf.gather_nd(flat, places), tf.reduce_logsumexp(others, -1, keepdims=True)]
+        is_left = ~np.tri(size, size + 1, -1, dtype=bool)
+        table = tf.nn.log_softmax(tf.where(is_left, tf.concat(lumped, -1)[..., None, :], _GONE))
+        own = tf.reduce_sum(tf.where(np.eye(size, size + 1, dtype=bool), table, 0.0), axis=-1)
+        return own, table, others
+
+    def _unless_short(self, score: tf.Tensor) -> tf.Tensor:
+        if self.mask is None:
+            return score
+        legal = tf.reduce_sum(tf.cast(self.mask, tf.float32), axis=-1)
+        return tf.where(legal >= self.spec.size, score, np.nan)
+
+    def _entropy(self) -> tf.Tensor:
+        return -self._mean_log_ratio(None)
+
+    def _mean_log_ratio(self, other: PlackettLuce | None) -> tf.Tensor:
+        """The mean of the log-prob less that of `other`, if there is one."""
+        draws = min(max(_ITEMS_DRAWN // self._count, _FEWEST_DRAWS), _MOST_DRAWS)
+        rank = max(each.batch_shape.rank for each in (self, other) if each is not None)
+        levels = (stratified_noise(draws, self._count, rank).argsort(0) + 0.5) / draws
+        index = self._top(-np.log(-np.log(levels)).astype(np.float32))
+        own, table, others = self._each_place(index)
+        their_table = their_others = 0.0
+        if other is not None:
+            _, their_table, logits = other._each_place(index)
+            their_others = tf.nn.log_softmax(logits)
+
+        def mean(ours: tf.Tensor, theirs: TensorLike) -> tf.Tensor:
+            return tf.reduce_sum(tf.exp(ours) * tf.where(ours < _GONE / 2, 0.0, ours - theirs), -1)
+
+        within_others = mean(tf.nn.log_softmax(others), their_others)[..., None]
+        each_place = mean(table, their_table) + tf.exp(table[..., -1]) * within_others
+        # A draw passes no gradient, so these equal weights carry the score function's.
+        earlier = tf.cumsum(own, axis=-1, exclusive=True)
+        weights = tf.nn.softmax(earlier - tf.stop_gradient(earlier), axis=0)
+        return self._unless_short(tf.reduce_sum(weights * each_place, axis=[0, -1]))
+
+
+def item_count(spec: Spec) -> int:
+    """`n`, for a ranking's `MultiDiscrete([n] * k)`."""
+    is_vector = len(spec.shape) == 1 and spec.size and not spec.is_continuous
+    if (
+        not is_vector
+        or np.ptp(spec.low)
+        or np.ptp(spec.high)
+        or choices.counts(spec)[0] < spec.size
+    ):
+        raise ValueError(f"expected MultiDiscrete([n] * k) for k of n items, got {spec}.")
+    return int(choices.counts(spec)[0])
+
+
+@tfp.distributions.RegisterKL(PlackettLuce, PlackettLuce)
+def _ranking_kl(p: PlackettLuce, q: PlackettLuce, name: str | None = None) -> tf.Tensor:
+    require_same_spec(p.spec, q.spec)
+    only_in_p = (p._legal_logits() > _GONE) & (q._legal_logits() <= _GONE)
+    return tf.where(tf.reduce_any(only_in_p, axis=-1), np.inf, p._mean_log_ratio(q))
 
 
 @tfp.distributions.RegisterKL(Categorical, Categorical)

@@ -14,7 +14,7 @@ import tree
 from tfpolicies._math.quadrature import stratified_noise
 from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions.beta import Beta
-from tfpolicies.distributions.categorical import Categorical, Greedy
+from tfpolicies.distributions.categorical import Categorical, Greedy, PlackettLuce
 from tfpolicies.distributions.clipped_normal import ClippedNormal
 from tfpolicies.distributions.dependent import Conditional
 from tfpolicies.distributions.distribution import (
@@ -165,6 +165,8 @@ def uniform_like(leaf: Distribution) -> Distribution:
     if isinstance(leaf, Categorical):
         legal = leaf.mask if isinstance(leaf, Greedy) else leaf.legal()
         return Categorical(tf.zeros_like(leaf.logits_parameter()), mask=legal, spec=leaf.spec)
+    if isinstance(leaf, PlackettLuce):
+        return leaf.standard()
     if isinstance(leaf, WithinBounds):
         return leaf.copy(base=uniform_like(leaf.base), unit=None)
     if isinstance(leaf, Clamped) or not leaf.spec.is_continuous:

@@ -7,6 +7,7 @@ from tfpolicies.heads.head import Head
 from tfpolicies.heads.log_scale import LogScaleGaussian
 from tfpolicies.heads.mixture import Mixture
 from tfpolicies.heads.pointer import Pointer
+from tfpolicies.heads.ranking import Ranking
 
 __all__ = [
     "Bernoulli",
@@ -19,4 +20,5 @@ __all__ = [
     "LogScaleGaussian",
     "Mixture",
     "Pointer",
+    "Ranking",
 ]

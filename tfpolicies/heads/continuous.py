@@ -39,7 +39,8 @@ class ShiftAndScale(Head):
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         require_continuous(spec)
-        self.dense = output_layer(spec.size * (2 if self.scale == "predicted" else 1), feature_size)
+        blocks = 2 if self.scale == "predicted" else 1
+        self.dense = output_layer(blocks * spec.size, feature_size, cells=self.cells, blocks=blocks)
         if self.scale == "global":
             self.raw_scale = self.add_weight((spec.size,), "zeros", name="raw_scale")
 
@@ -104,7 +105,7 @@ class Beta(Head):
     def set_up(self, spec: Spec, feature_size: int) -> None:
         require_continuous(spec)
         distributions.Beta(tf.ones([spec.size]), 1.0, spec=spec)  # Checks the bounds.
-        self.dense = output_layer(2 * spec.size, feature_size)
+        self.dense = output_layer(2 * spec.size, feature_size, cells=self.cells, blocks=2)
 
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None
@@ -124,7 +125,7 @@ class Deterministic(Head):
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         require_continuous(spec)
-        self.dense = output_layer(spec.size, feature_size)
+        self.dense = output_layer(spec.size, feature_size, cells=self.cells)
 
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None

@@ -52,7 +52,7 @@ class Categorical(Head):
     def set_up(self, spec: Spec, feature_size: int) -> None:
         total = int(choices.counts(spec).sum())
         if self.inputs == "features":
-            self.dense = output_layer(total, feature_size)
+            self.dense = output_layer(total, feature_size, cells=self.cells)
         elif feature_size != total:
             raise ValueError(f"expected {total} {self.inputs} from the torso, got {feature_size}.")
         if self.learned_temperature == "global":
@@ -90,7 +90,7 @@ class Bernoulli(Head):
     def set_up(self, spec: Spec, feature_size: int) -> None:
         if np.any(choices.counts(spec) != 2):
             raise ValueError(f"expected two values for each element, got {spec}.")
-        self.dense = output_layer(spec.size, feature_size)
+        self.dense = output_layer(spec.size, feature_size, cells=self.cells)
 
     def distribution(
         self, features: tf.Tensor, temperature: tf.Tensor | None, mask: tf.Tensor | None

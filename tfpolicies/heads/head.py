@@ -37,9 +37,12 @@ class Head(attributes.FixedOnceMade, Layer):
 
     Attributes:
         spec: The action leaf's spec, set before `set_up` runs.
+        cells: If the embedding is a map `[N, *cells, C]`, their number; else 1. The features are
+            then that map, flattened. It is also set before `set_up` runs.
     """
 
     spec: Spec
+    cells = 1
 
     def __init__(self, *, embedding: str | None = None, **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", **kwargs})
@@ -73,14 +76,18 @@ def distribute(
     return adapt(given, head.spec, type(head).__name__, mask)
 
 
-def attach(head: Head, spec: Spec, feature_size: int, name: str) -> Head:
-    """`head`, or a copy if it is in use, set up for the action leaf called `name`."""
+def attach(head: Head, spec: Spec, feature_size: int, name: str, **sizes: int) -> Head:
+    """`head`, or a copy if it is in use, set up for the action leaf called `name`.
+
+    `sizes` are the head's attributes that say how the features are laid out.
+    """
     original = head
     if head.built:
         head = clone(head, reinitialize=True)
     try:
         with attributes.assignable(head):
             head.spec = spec
+            vars(head).update(sizes)
             head.set_up(spec, feature_size)
     except ValueError as error:
         raise ValueError(f"{name}: the {type(head).__name__} head does not fit: {error}") from None

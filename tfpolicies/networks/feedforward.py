@@ -114,12 +114,47 @@ class ConvNet(FixedOnceMade, Layer):
         return images
 
 
-def output_layer(units: int, features: int, gain: float = 0.01) -> keras.layers.Dense:
-    """A built linear layer whose weights start with standard deviation `gain / sqrt(features)`."""
-    initializer = keras.initializers.VarianceScaling(gain**2)
-    layer = keras.layers.Dense(units, kernel_initializer=initializer, dtype="float32")
+def output_layer(
+    units: int, features: int, gain: float = 0.01, *, cells: int = 1, blocks: int = 1
+) -> keras.layers.Dense:
+    """A built linear layer whose weights start with standard deviation `gain / sqrt(features)`.
+
+    Args:
+        units: The width of its output.
+        features: That of its input.
+        gain: See above.
+        cells: Both hold this many cells side by side, which all share one small kernel.
+        blocks: The output has this many blocks, such as shifts and scales, each with all the cells.
+    """
+    options = {
+        "kernel_initializer": keras.initializers.VarianceScaling(gain**2),
+        "dtype": "float32",
+    }
+    if units % (cells * blocks):
+        raise ValueError(f"its {units // blocks} outputs do not divide among {cells} cells.")
+    if cells == 1:
+        layer = keras.layers.Dense(units, **options)
+    else:
+        layer = _CellwiseDense(units // cells, cells, blocks, **options)
     layer.build((None, features))
     return layer
+
+
+class _CellwiseDense(keras.layers.Dense):
+    """A 1 x 1 convolution, from flat rows to flat rows."""
+
+    def __init__(self, units: int, cells: int, blocks: int, **kwargs: Any) -> None:
+        super().__init__(units, **kwargs)
+        self._cells, self._blocks = cells, blocks
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        super().build((None, input_shape[-1] // self._cells))
+        self.input_spec = None
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        outputs = super().call(tf.reshape(inputs, [-1, self.kernel.shape[0]]))
+        outputs = tf.reshape(outputs, [-1, self._cells, self._blocks, self.units // self._blocks])
+        return tf.reshape(tf.transpose(outputs, [0, 2, 1, 3]), [-1, self._cells * self.units])
 
 
 def _build_in_order(layers: Sequence[keras.Layer], shape: tuple[int | None, ...]) -> None:

@@ -179,7 +179,7 @@ class TorsoTest(parameterized.TestCase):
     @parameterized.parameters(
         (lambda: np.tanh, TypeError, "torso: expected a Keras 3"),
         (lambda: networks.ConvNet(), ValueError, r"(?s)torso: .*\(N, 2\).*preprocessors"),
-        (lambda: keras.layers.RepeatVector(2), ValueError, "torso: expected one embedding"),
+        (lambda: keras.layers.RepeatVector(3), ValueError, "action: expected an embedding"),
         (lambda: networks.MLP(64), TypeError, r"\(64,\)"),
         (lambda: networks.Recurrent(4, "rnn"), ValueError, "'gru' or 'lstm'"),
         (lambda: networks.Recurrent(cell=keras.layers.Dense(2)), TypeError, "state_size"),

@@ -43,8 +43,9 @@ class Trunk(keras.Layer):
         encodings: How to encode the Box leaves that should not follow their dtype.
 
     Attributes:
-        embedding_sizes: The width of each of the torso's embeddings, under its name or `None` for
-            a lone one.
+        embedding_shapes: A row's shape for each of the torso's embeddings, under its name or
+            `None` for a lone one.
+        embedding_sizes: The width of those that are vectors.
         entity_shapes: For the path of each `SetEncoder`'s branch, its slots and their width.
     """
 
@@ -96,20 +97,27 @@ class Trunk(keras.Layer):
     ) -> tuple[dict[str | Path | None, Any], Nest]:
         """The embeddings, and the next state.
 
-        The torso's are `[N, F]`, under their names or `None` for a lone one. Under the path of
-        each `SetEncoder`'s branch are its `Entities`.
+        The torso's are `[N, F]` or maps, under their names or `None` for a lone one. Under the path
+        of each `SetEncoder`'s branch are its `Entities`.
         """
         features, entities = self._encode(observation, action)
         embeddings, state = self._run_torso(features, state, timeline)
         return dict([*embeddings.items(), *entities.items()]), state
 
-    def embedding_size(self, name: str | None, reader: str) -> int:
-        """The width of the embedding that `reader` asks for."""
-        sizes = self.embedding_sizes
-        if name not in sizes:
-            offered = "one unnamed embedding" if None in sizes else f"the embeddings {list(sizes)}"
+    def embedding_shape(self, name: str | None, reader: str) -> tuple[int, ...]:
+        """The shape of one row of the embedding that `reader` asks for."""
+        known = self.embedding_shapes
+        if name not in known:
+            offered = "one unnamed embedding" if None in known else f"the embeddings {list(known)}"
             raise ValueError(f"{reader}: asks for embedding={name!r}; the torso returns {offered}.")
-        return sizes[name]
+        return known[name]
+
+    def embedding_size(self, name: str | None, reader: str) -> int:
+        """The width of that embedding, for a reader that takes no map."""
+        shape = self.embedding_shape(name, reader)
+        if len(shape) != 1:
+            raise ValueError(f"torso: expected one embedding (N, F) for the {reader}, got {shape}.")
+        return shape[0]
 
     def hold_statistics(self, asked_too: bool) -> None:
         """For a trained network: turns off each normaliser that nobody has fed.
@@ -156,7 +164,7 @@ class Trunk(keras.Layer):
             output = calls.call_layer(self.torso, features)
         named = output if isinstance(output, Mapping) else {None: output}
         for embedding in named.values():
-            if not tf.is_tensor(embedding) or embedding.shape.rank != 2:
+            if not tf.is_tensor(embedding) or embedding.shape.rank < 2:
                 raise ValueError(
                     "torso: expected one embedding (N, F) or a dict of them, "
                     f"got {tree.map_structure(np.shape, output)}."
@@ -184,7 +192,9 @@ class Trunk(keras.Layer):
                 f"The cause: {error}"
             ) from error
         # As read-only views, since Keras would wrap and track a dict.
-        self.embedding_sizes = MappingProxyType({k: x.shape[-1] for k, x in embeddings.items()})
+        shapes = {name: tuple(each.shape[1:]) for name, each in embeddings.items()}
+        self.embedding_shapes = MappingProxyType(shapes)
+        self.embedding_sizes = MappingProxyType({k: x[0] for k, x in shapes.items() if len(x) == 1})
         self.entity_shapes = MappingProxyType(
             {path: tuple(each.embeddings.shape[1:]) for path, each in entities.items()}
         )
@@ -198,7 +208,8 @@ class Trunk(keras.Layer):
         )
         leaves[index] = tf.constant(values, tf.float32)
         features, _ = self._encode(self._layout.unflatten(leaves), self._zero_action(len(values)))
-        return np.hstack(list(self._run_torso(features, state, None)[0].values()))
+        embeddings = self._run_torso(features, state, None)[0].values()
+        return np.hstack([np.reshape(each, (len(values), -1)) for each in embeddings])
 
     def _zero_action(self, rows: int) -> tf.Tensor | None:
         return tf.zeros([rows, self._action_size]) if self._action_size else None

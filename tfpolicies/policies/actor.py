@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tfpolicies._core.calls import Unpacked
 from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.legality.bounds import ActionBounds
 from tfpolicies._core.legality.dependencies import Dependencies, DependsOn, Table
-from tfpolicies._core.legality.masks import DEFAULT_KEY
+from tfpolicies._core.legality.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Rows, example_rows
 from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions import Distribution
@@ -48,7 +49,8 @@ class ActorPolicy(LeafwisePolicy):
         action_space: Likewise.
         torso: Any Keras 3 model from the encoded observation `[N, F]` to an embedding or a
             dict of named ones; or a `networks.Recurrent`. One with named inputs, or with
-            `input_keys`, gets the observation's parts by key. Default: `networks.MLP()`.
+            `input_keys`, gets the observation's parts by key. An embedding may be a map
+            `[N, *cells, C]` with the action's first axes. Default: `networks.MLP()`.
         head: One head for every action leaf, or a nest of heads like the action, in which
             any part may be left out. Default: Gaussian, Categorical or Bernoulli, by leaf.
         mask_key: Where the observation holds the action mask; `None` for nowhere. The
@@ -95,37 +97,41 @@ class ActorPolicy(LeafwisePolicy):
         clip_normalized: float = DEFAULT_CLIP,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, mask_key, depends_on, **kwargs)
+        # The masks come later, since their shapes depend on the heads.
+        super().__init__(observation_space, action_space, None, depends_on, **kwargs)
         specs, names = self._action.specs, self._action.names
         chosen = dict(enumerate(_choose_heads(self._action.nest, head, "action")))
         chosen = {index: each for index, each in chosen.items() if specs[index].size}
-        pointers = {i: each for i, each in chosen.items() if isinstance(each, heads.Pointer)}
+        pointers = {i for i, each in chosen.items() if isinstance(each, heads.Pointer)}
+        ranked = {i for i, each in chosen.items() if isinstance(each, heads.Ranking)}
+        self.mask_key = mask_key
+        self._masks = Masks(self._observation, self._action, mask_key, self._dependencies, ranked)
         bounds = ActionBounds(self._observation, self._dependencies, bounds_key)
         # Read as one vector, a table over entities would make their order matter.
         unseen = [
             path
             for path, bounded in bounds.paths.items()
-            if pointers.keys() & bounds.parents[self._action.paths.index(bounded)]
+            if pointers.intersection(bounds.parents[self._action.paths.index(bounded)])
         ]
         normalizing = read_options(normalize, magnify_sparse, clip_normalized)
         self._trunk = Trunk(
             self._observation, torso, observation_keys, [*self._masks.paths, *unseen],
             preprocessors, normalizing, encodings=encodings,
         )  # fmt: skip
+        cells, sets = {}, {}
         for index, each in chosen.items():
-            self._trunk.embedding_size(each.embedding, names[index])  # Checks the name.
-        sets = {
-            index: find_set(each, specs[index], names[index], self._trunk.entity_shapes)
-            for index, each in pointers.items()
-        }
+            shape = self._trunk.embedding_shape(each.embedding, names[index])
+            cells[index] = _count_cells(shape, specs[index], names[index], index in ranked)
+            path = find_set(each, specs[index], names[index], self._trunk.entity_shapes)
+            sets |= {} if path is None else {index: path}
         self._embeddings = [(index, each.embedding) for index, each in chosen.items()]
-        self._restrictions = Restrictions(self._dependencies, self._masks, bounds, sets)
+        self._restrictions = Restrictions(self._dependencies, self._masks, bounds, sets, ranked)
         self._is_restricted = bool(self._masks.names or bounds.paths or sets)
         bounded = {path: specs[self._action.paths.index(at)] for path, at in bounds.paths.items()}
         row = example_rows(observation_space, self._trunk.state_spec, bounded)
         example = self._head_inputs(row, self._trunk.embed(row.observation, row.state)[0])
         self._parts = [
-            ActionPart.set_up(index, self._dependencies, each, example[index])
+            ActionPart.set_up(index, self._dependencies, each, example[index], cells[index])
             for index, each in chosen.items()
         ]
         # Keras tracks and stores the layers through these two, since a part is no layer.
@@ -152,7 +158,9 @@ class ActorPolicy(LeafwisePolicy):
         paths = super().mask_paths
         for index, path in self._restrictions.sets.items():
             action, (slots, _) = self._action.paths[index], self._trunk.entity_shapes[path]
-            if self._dependencies.sizes([index]) == (slots,):  # Else the set may be empty.
+            if (
+                choices.counts(self._action.specs[index]).max() == slots
+            ):  # Else the set may be empty.
                 paths.setdefault((*path, "valid"), None if action in paths.values() else action)
         return paths
 
@@ -197,7 +205,7 @@ class ActorPolicy(LeafwisePolicy):
         return super()._network()._replace(trunk=self._trunk, heads=layers)
 
     def _head_inputs(self, rows: Rows, embeddings: Embeddings) -> dict[int, Inputs]:
-        inputs = {i: {"features": Table((), embeddings[key])} for i, key in self._embeddings}
+        inputs = {i: {"features": Table((), _flat(embeddings[key]))} for i, key in self._embeddings}
         if rows.temperature is not None:
             is_nest = isinstance(rows.temperature, (dict, tuple))
             temperatures = self._action.flatten(rows.temperature) if is_nest else None
@@ -234,9 +242,9 @@ class ActionPart:
 
     @classmethod
     def set_up(
-        cls, index: int, dependencies: Dependencies, head: Head, example: Inputs
+        cls, index: int, dependencies: Dependencies, head: Head, example: Inputs, cells: int
     ) -> ActionPart:
-        """Makes the weights, from the inputs for one valid row."""
+        """Makes the weights, from the inputs for one valid row and its embedding's cells."""
         action, seen = dependencies.action, dependencies.parents[index]
         spec, name = action.specs[index], action.names[index]
         table_parents = {key: table.parents for key, table in example.items()}
@@ -252,8 +260,13 @@ class ActionPart:
 
         size = part._features(part._look_up(context, rows, values), values).shape[-1]
         subject = f"{name}, whose features include its parents'" if seen else name
-        part.head = attach(head, unit_spec(spec) if "bounds" in example else spec, size, subject)
-        if "mask" in example:
+        is_ranking = isinstance(head, heads.Ranking)
+        sizes = {"cells": 1 if seen else cells}  # The parents' values belong to no cell.
+        if is_ranking and "candidates" in example:
+            sizes["entity_size"] = example["candidates"].entries.shape[-1]
+        head_spec = unit_spec(spec) if "bounds" in example else spec
+        part.head = attach(head, head_spec, size, subject, **sizes)
+        if "mask" in example and not is_ranking:
             require_masking(part.head, size, name)
         if "bounds" in example:
             _require_density_alone(distribute(part.head, tf.ones([1, size])), name)
@@ -323,6 +336,8 @@ class ActionPart:
         if "candidates" not in inputs:
             return features
         candidates = inputs["candidates"]
+        if isinstance(self.head, heads.Ranking):
+            return tf.concat([features, _flat(candidates)], axis=-1)
         count, width = candidates.shape[1], candidates.shape[2] + features.shape[1]
         beside_each = tf.concat([candidates, tf.tile(features[:, None], [1, count, 1])], axis=-1)
         return tf.reshape(beside_each, [-1, count * width])
@@ -354,6 +369,27 @@ def _choose_heads(action: Nest, head: Nest, name: str) -> list[heads.Head]:
         for key, part in parts.items()
         for each in _choose_heads(part, head.get(key), f"{name}/{key}")
     ]
+
+
+def _count_cells(shape: tuple[int, ...], spec: Spec, name: str, is_ranking: bool) -> int:
+    """How many cells an embedding of this shape has. Each must have a like share of the action."""
+    cells = shape if shape == spec.shape and len(shape) > 1 else shape[:-1]
+    count = math.prod(cells)
+    if not cells or is_ranking or (spec.size == 1 and not spec.is_continuous):
+        return count  # The head shares its choices among the cells.
+    fits = cells == spec.shape[: len(cells)] or (len(spec.shape) == 1 and not spec.size % count)
+    if fits and not spec.is_continuous:
+        fits = not np.ptp(choices.counts(spec).reshape(count, -1), axis=0).any()
+    if not fits:
+        raise ValueError(
+            f"{name}: expected an embedding (N, F), or a map (N, *cells, C) whose cells have like "
+            f"parts of {spec}, got rows of shape {shape}. Flatten it in the torso."
+        )
+    return count
+
+
+def _flat(rows: tf.Tensor) -> tf.Tensor:
+    return rows if rows.shape.rank == 2 else tf.reshape(rows, [-1, math.prod(rows.shape[1:])])
 
 
 def _encode(value: tf.Tensor, spec: Spec) -> tf.Tensor:

@@ -6,7 +6,7 @@ tables allow at all becomes one more mask for the latest leaf that indexes them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -34,6 +34,7 @@ def propagate(
     masks: Mapping[int, Sequence[Constraint]],
     intervals: Mapping[int, Constraint],
     checks: rows.RowChecks,
+    ranked: Collection[int] = (),
 ) -> dict[int, Table]:
     """One mask for each discrete leaf that has any, under which no draw can get stuck.
 
@@ -45,18 +46,25 @@ def propagate(
         masks: For each discrete leaf, what it must satisfy; entries are `[*S, K]`.
         intervals: For each continuous leaf that has bounds, which entries hold a value.
         checks: Those of the rows.
+        ranked: The leaves that take a different choice for each element, from one mask `[1, K]`.
     """
     buckets = {leaf: list(masks.get(leaf, ())) for leaf in dependencies.order}
     legal = {}
     for leaf in reversed(dependencies.order):
+        problem = "allows no action; each needs at least one"
         if leaf in intervals:
             possible = _joined(dependencies, [intervals[leaf]])
-        elif len(buckets[leaf]) == 1 and buckets[leaf][0].is_checked:
+        elif len(buckets[leaf]) == 1 and buckets[leaf][0].is_checked and leaf not in ranked:
             legal[leaf] = buckets[leaf][0].table
             continue
         elif buckets[leaf]:
             (parents, entries), sources, _ = _joined(dependencies, buckets[leaf])
             has_choice = tf.reduce_any(entries, axis=-1, keepdims=True)
+            if leaf in ranked:
+                places = dependencies.action.specs[leaf].size
+                count = tf.reduce_sum(tf.cast(entries, tf.float32), axis=-1, keepdims=True)
+                has_choice = count >= places
+                problem = f"allows fewer items than the ranking's {places} places"
             legal[leaf] = Table(parents, entries | ~has_choice if parents else entries)
             element_axes = list(range(2 if parents else 1, entries.shape.rank))
             possible = Constraint(Table(parents, tf.reduce_all(has_choice, element_axes)), sources)
@@ -65,10 +73,7 @@ def propagate(
         if possible.table.parents:
             buckets[possible.table.parents[-1]].append(_as_mask(dependencies, possible))
         else:
-            checks.add(
-                possible.table.entries,
-                f"{', '.join(possible.sources)}: a row allows no action; each needs at least one.",
-            )
+            checks.add(possible.table.entries, f"{', '.join(possible.sources)}: a row {problem}.")
     return legal
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import tensorflow as tf
@@ -31,6 +31,8 @@ class Masks:
     `ActionMaskWrapper` cannot declare which of the two its environment means. So in its masks a 1
     forces only beside a 2, and a 3 always does.
 
+    A ranking has one mask `[K]` for all its places, which is read as `[1, K]`.
+
     A leaf with parents may have a table: any of these forms, after an axis for each parent.
 
     Attributes:
@@ -47,6 +49,7 @@ class Masks:
         action: Layout | None,
         key: Key | None,
         dependencies: Dependencies | None = None,
+        ranked: Collection[int] = (),
     ) -> None:
         self._observation = observation
         self._readers: list[MaskReader | None] = []
@@ -69,7 +72,7 @@ class Masks:
             if found:
                 self.names[leaf] = name = path_name((observation.name, *mask_path))
                 self.parents[leaf], read = table_reader(
-                    observation, found, dependencies, leaf, name
+                    observation, found, dependencies, leaf, name, leaf in ranked
                 )
                 if np.all(choices.counts(spec) == 2):
                     self.forcing += [i for i in found if _is_gymnasium_s(observation.specs[i])]
@@ -104,10 +107,18 @@ class Masks:
 
 
 def table_reader(
-    observation: Layout, found: list[int], dependencies: Dependencies, leaf: int, name: str
+    observation: Layout,
+    found: list[int],
+    dependencies: Dependencies,
+    leaf: int,
+    name: str,
+    is_ranked: bool = False,
 ) -> tuple[tuple[int, ...], MaskReader]:
     """The parents that index an action leaf's mask, if any, and a `reader` for it."""
     action, parents = dependencies.action.specs[leaf], dependencies.table_parents(leaf)
+    if is_ranked:
+        action = Spec((1,), action.dtype, action.low.min(), action.high.max(), action.kind)
+        name = f"{name}, one mask for all of a ranking's places"
     specs, sizes = [observation.specs[index] for index in found], dependencies.sizes(parents)
     shapes = [spec.shape for spec in specs]
     entries = [shape[len(sizes) :] for shape in shapes if shape[: len(sizes)] == sizes]
