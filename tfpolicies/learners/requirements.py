@@ -24,7 +24,6 @@ from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.pool import ReplayPool
 from tfpolicies.specs import Nest
 from tfpolicies.values import StateValue
-from tfpolicies.values.critics import Critic
 
 _CELL_OPTIONS = ("dropout", "recurrent_dropout", "activity_regularizer")
 _OR_FREEZE = "or set its trainable=False to keep it as it is."
@@ -113,17 +112,6 @@ def _remembers_draws(policy: Policy) -> bool:
         if not np.allclose(taken.score(step.action), replayed.score(step.action), 1e-6, 1e-6):
             return True
     return False
-
-
-def require_critic(critic: Critic, kind: type[Critic], policy: Policy) -> None:
-    """The critic must be of this kind, and observe what the policy does."""
-    if not isinstance(critic, kind):
-        raise TypeError(f"critic: expected a values.{kind.__name__}, got {type(critic).__name__}.")
-    observed = critic.observation_spec
-    if masks.two_valued(observed) != masks.two_valued(policy.observation_spec):
-        raise ValueError(
-            f"critic: expected it to observe {policy.observation_spec}, got {observed}."
-        )
 
 
 def require_applied(*parts: keras.Layer) -> None:

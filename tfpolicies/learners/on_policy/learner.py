@@ -12,6 +12,7 @@ import tensorflow as tf
 import tree
 
 from tfpolicies import distributions, networks, values
+from tfpolicies._core.partial import part_of
 from tfpolicies._core.training import training_pass
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import critic_inputs, defaults, formulas, replicas, requirements, scaling
@@ -87,7 +88,8 @@ class OnPolicyLearner(Learner):
 
     def _use_critic(self, critic: values.StateValue) -> None:
         policy, self.critic = self.policy, critic
-        requirements.require_critic(critic, values.StateValue, policy)
+        observed = self.observation_spec, policy.observation_spec
+        critic_inputs.require_critic(critic, values.StateValue, *observed)
         if isinstance(critic, values.SharedValue) and critic.policy is not policy:
             raise ValueError(
                 "critic: expected it to share the policy that is trained, got another's."
@@ -100,8 +102,10 @@ class OnPolicyLearner(Learner):
 
     def _make_critic(self, shares_torso: bool) -> None:
         with self.seeded_weights():
-            make = values.SharedValue if shares_torso else _default_critic
-            self._use_critic(make(self.policy))
+            if shares_torso:
+                self._use_critic(values.SharedValue(self.policy))
+            else:
+                self._use_critic(_default_critic(self.policy, self.observation_spec))
 
     def _set_up(self) -> None:
         settings, policy = self.settings, self.policy
@@ -152,6 +156,8 @@ class OnPolicyLearner(Learner):
 
     def _scaled_rollout(self, steps: int) -> dict[str, Nest]:
         rollout = self.collect(steps)
+        for name in ("observation", "next_observation"):  # A critic sees all that its policy does.
+            rollout[name] = part_of(rollout[name], self.critic.observation_spec)
         if self.settings.normalize_rewards:
             self._reward_scale.update(rollout, self._replicas.gather)
             rollout["reward"] = self._reward_scale.normalize(rollout["reward"])
@@ -240,7 +246,7 @@ class OnPolicyLearner(Learner):
 
     def _distribution(self, batch: TensorDict) -> distributions.Distribution:
         """The policy's distribution now. With `info`, saturation cannot corrupt its ratios."""
-        given = batch["observation"], batch["state"]
+        given = part_of(batch["observation"], self.policy.observation_spec), batch["state"]
         options = {"first": batch["first"], "info": batch["info"]}
         if self._sequence_length > 1:
             return self.policy.unroll(*given, **options)[0]
@@ -291,8 +297,8 @@ def _sequence_length(rollout_steps: int) -> int:
     return max((n for n in range(8, 17) if rollout_steps % n == 0), default=16)
 
 
-def _default_critic(policy: Policy) -> values.StateValue:
+def _default_critic(policy: Policy, observed: Nest) -> values.StateValue:
     torso = networks.MLP((64, 64), "tanh", kernel_initializer=keras.initializers.Orthogonal(2**0.5))
     if policy.state_spec != ():
         torso = networks.Recurrent(64, after=torso)
-    return values.StateValue(policy.observation_spec, torso, **critic_inputs.critic_options(policy))
+    return values.StateValue(observed, torso, **critic_inputs.critic_options(policy, observed))

@@ -100,6 +100,7 @@ class PPO(OnPolicyLearner):
         if self._replicas.distributed:  # Each sees only its own choices, and all must cut alike.
             fitted["most_changed_choices"] = 0
         fitted["shares_torso"] &= critic is None and _suits_sharing(policy)
+        fitted["shares_torso"] &= self.observation_spec == policy.observation_spec
         if fitted["shares_torso"] or isinstance(critic, values.SharedValue):
             fitted["value_cost"] = _SHARED_VALUE_COST
         self._fit_defaults(PPOSettings, fitted)
