@@ -135,7 +135,7 @@ def _weightless():
 
 
 def _planner():
-    """With `_dependent`, it has the operations of all the others."""
+    """With `_dependent` and `_windows`, it has the operations of all the others."""
     image, mask = spaces.Box(0, 255, (4, 4, 1), np.uint8), {"option": spaces.MultiBinary(3)}
     plan = {"goal": _ACTION, "option": spaces.Discrete(3)}
     observed = {"image": image, "room": spaces.Discrete(3), "action_mask": mask}
@@ -183,6 +183,26 @@ def _named_inputs():
     return ActorPolicy(_STRUCTURED, spaces.Discrete(3), torso)
 
 
+def _windows():
+    """Windows of every dtype, beside a mask and a goal that have none."""
+    observed = {
+        "x": spaces.Box(-1, 1, (3, 2), np.float64),
+        "image": spaces.Box(0, 255, (3, 4, 4, 1), np.uint8),
+        "room": spaces.MultiDiscrete([3] * 3, start=[1] * 3),
+        "lights": tfpolicies.specs.Spec((3, 2), bool, kind="binary"),
+    }
+    now = {"goal": _VECTOR, "action_mask": spaces.MultiBinary(4)}
+    policy = ActorPolicy(observed | now, spaces.Discrete(4), _mlp(), encodings={"image": "raw"})
+    return tfpolicies.HistoryPolicy(policy, 3, keys=list(observed))
+
+
+def _chunks():
+    action = {"move": spaces.Box(-2, 2, (4, 2)), "tool": spaces.MultiDiscrete([3] * 4)}
+    flow = {"move": heads.Flow(couplings=1, hidden_sizes=(4,))}
+    policy = ActorPolicy(spaces.Box(-1, 1, (2, 3)), action, networks.Recurrent(4), flow)
+    return tfpolicies.ChunkedPolicy(tfpolicies.HistoryPolicy(policy), play=3)
+
+
 _POLICIES = {
     "gaussian": _normalized_gaussian,
     "flows": _flows,
@@ -202,9 +222,11 @@ _POLICIES = {
     "planner": _planner,
     "branches": _branches,
     "named inputs": _named_inputs,
+    "windows": _windows,
+    "chunks": _chunks,
 }
 # A runtime sees only operations, so these stand for all in the short suite.
-_COVERING = "dependent", "planner"
+_COVERING = "dependent", "planner", "windows"
 _MATHEMATICS = "shapes", "space", "seeds", "rescoring", "state", "saturation", "density"
 _CONVERTED = "xla", "litert", "onnx"
 # These run TensorFlow's own kernels, or share LiteRT's conversion, so one policy will do.
