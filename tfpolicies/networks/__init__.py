@@ -1,5 +1,6 @@
 """Keras networks that turn observations into features."""
 
+from tfpolicies.networks import saver_names  # noqa: F401  Policy files name its layer.
 from tfpolicies.networks.feedforward import MLP, ConvNet
 from tfpolicies.networks.prior import Prior
 from tfpolicies.networks.recurrent import Recurrent
