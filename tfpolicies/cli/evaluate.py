@@ -147,7 +147,8 @@ def _record(policy: Any, env: Any, path: pathlib.Path, how: dict[str, Any]) -> N
     frames = []
 
     def capture(_: int) -> None:
-        frames.append(Image.fromarray(_render(env)).quantize())
+        frame = _render(env)[0] if hasattr(env, "num_envs") else _render(env)
+        frames.append(Image.fromarray(frame).quantize())
 
     tfpolicies.learners.evaluate(policy, env, 1, **how, max_steps=_MOST_FRAMES, on_step=capture)
     milliseconds = max(1000 / env.metadata.get("render_fps", 30), 20)

@@ -109,6 +109,24 @@ class OwnTaskTest(parameterized.TestCase):
         with mock.patch.object(train, "_publish"):
             return self.succeed("train", "--out", self.out, *words)
 
+    @suite.long
+    def test_a_vector_environment_trains_resumes_and_is_scored(self):
+        task_flags = "--env=CartPole-v1", "--env-arg=num_envs=3", "--wrapper=ClipReward(0,0.5)"
+        run = "train", "--out", self.out, "--episodes=4"
+        said = self.succeed(
+            *run, *task_flags, "--num-envs=2", "--steps=40", "--eval-every=40", *_SMALL
+        )
+        self.assertIn("for 48 steps", said)
+        self.assertIn("over 4 greedy episodes", said)
+        self.assertIn("for 96 steps, from step 48", self.train("--resume", "--steps=90"))
+        self.assertIn(
+            "over 7 greedy", self.succeed("evaluate", self.out, "--episodes=7", "--video")
+        )
+        for flag in ("--processes", "--observation-keys=0"):
+            status, said = call("train", "--out", self.folder / "other", *task_flags, flag)
+            self.assertNotEqual(status, 0)
+            self.assertIn("vector", said)
+
     def rows(self):
         with open(self.out / "metrics.csv") as file:
             return list(csv.DictReader(file))

@@ -33,7 +33,7 @@ class Task(pydantic.BaseModel, frozen=True):
     """An environment, with all that is done to it.
 
     Attributes:
-        env: A Gymnasium id, `module:Name-v0`, or `module:Class`.
+        env: A Gymnasium id, `module:Name-v0`, or `module:Class`. It may be a vector environment.
         env_args: Keyword arguments for it.
         wrappers: Texts for `spellings.call`, innermost first.
         observation_keys: The parts of the observation to keep; empty for all.
@@ -83,6 +83,8 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
         masked: Whether to move an action mask, if it has one, into the observation.
         **options: More arguments for the environment, such as `render_mode`.
     """
+    import gymnasium
+
     from tfpolicies import specs
     from tfpolicies.environments.mask_wrapper import ActionMaskWrapper, offers_mask
     from tfpolicies.environments.selection import SelectObservation
@@ -93,11 +95,16 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
         on_failure.callback(lambda: env.close())
         for text in task.wrappers:
             env = _wrap(env, text)
+        is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+        if task.observation_keys and is_vector:
+            raise UserError(
+                f"--observation-keys: it is for single environments, and {task.env} is a vector."
+            )
         if task.observation_keys:
             env = SelectObservation(env, task.observation_keys, "--observation-keys")
         _require_fixed_shapes(env.observation_space)
         specs.from_space(env.action_space, "action")
-        env = ActionMaskWrapper(env) if masked and offers_mask(env) else env
+        env = ActionMaskWrapper(env) if masked and not is_vector and offers_mask(env) else env
         on_failure.pop_all()
     return env
 
@@ -137,11 +144,18 @@ def _make_plain(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
 def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
     import gymnasium
 
+    def make() -> Any:
+        spec = gymnasium.registry.get(env_id)
+        is_vector = (
+            spec and spec.vector_entry_point and (not spec.entry_point or "num_envs" in arguments)
+        )
+        return (gymnasium.make_vec if is_vector else gymnasium.make)(env_id, **arguments)
+
     with contextlib.suppress(gymnasium.error.UnregisteredEnv):
-        return gymnasium.make(env_id, **arguments)
+        return make()
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(_package_of(env_id) or "ale_py")
-    return gymnasium.make(env_id, **arguments)
+    return make()
 
 
 def _package_of(env_id: str) -> str | None:
@@ -154,7 +168,8 @@ def _wrap(env: gymnasium.Env, text: str) -> gymnasium.Env:
     from tfpolicies.environments.gym_api import require_env
 
     call = literals.call(text)
-    module = call.module or "gymnasium.wrappers"
+    is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+    module = call.module or ("gymnasium.wrappers.vector" if is_vector else "gymnasium.wrappers")
     try:
         wrapper = getattr(user_code.import_module(module), call.name, None)
         if not callable(wrapper):

@@ -128,7 +128,8 @@ def _announcement(learner: Learner, config: RunConfig, this_run: Run) -> str:
 
     settings, cluster = vars(learner.settings), json.loads(os.environ.get("TF_CONFIG") or "{}")
     workers = sum(len(cluster.get("cluster", {}).get(each, ())) for each in ("chief", "worker"))
-    rollout = settings["rollout_steps"] * config.options.num_envs * max(workers, 1)
+    rows = learner.collector.num_envs if learner.collector else 1
+    rollout = settings["rollout_steps"] * rows * max(workers, 1)
     last = learner.steps + rollout * math.ceil(
         max(config.options.steps - learner.steps, 0) / rollout
     )

@@ -208,9 +208,8 @@ class LearningTest(parameterized.TestCase):
                 policy, tfpolicies.TensorDict.stack(list(map(tfpolicies.TensorDict, rows)))
             ).learn(1000)
         else:
-            getattr(learners, algo.upper())(policy, env).learn(40_000)
+            getattr(learners, algo.upper())(policy, env).learn(16_000)
         played = learners.play_episodes(policy, env, 300, seed=10_000)
-        print(algo, played["return"].mean() / played["info"]["best"].mean())
         self.assertGreater(played["return"].mean() / played["info"]["best"].mean(), 0.9)
 
 

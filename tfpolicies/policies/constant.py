@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ class ConstantPolicy(LeafwisePolicy):
     Args:
         observation_space: As for `ActorPolicy`.
         action_space: As for `ActorPolicy`.
-        value: The action; where a mask forbids it, the first legal choice is taken.
-            Default: the first legal choice, the midpoint, the one bound, or zero.
+        value: The action; where a mask forbids it, the first legal choice is taken. Any part may
+            be left out, or be `None`. Default: the first legal choice, the midpoint, the one bound,
+            or zero.
         mask_key: As for `ActorPolicy`.
         **kwargs: For `keras.Layer`.
     """
@@ -42,7 +44,7 @@ class ConstantPolicy(LeafwisePolicy):
     ) -> None:
         super().__init__(observation_space, action_space, mask_key, **kwargs)
         layout = self._action
-        values, _ = layout.arrays(layout.map(_default) if value is None else value)
+        values, _ = layout.arrays(_completed(layout.nest, value))
         for leaf, spec, name in zip(values, layout.specs, layout.names, strict=True):
             if leaf.shape != spec.shape or not spec.contains(leaf) or not np.isfinite(leaf).all():
                 raise ValueError(f"{name}: expected one value of {spec}, got {leaf}.")
@@ -66,6 +68,18 @@ def _legal_point_mass(value: np.ndarray, spec: Spec, mask: tf.Tensor) -> Distrib
     order = tf.where(mask, np.where(wanted, np.float32(-1), position), np.float32(np.inf))
     only = mask & tf.equal(order, tf.reduce_min(order, axis=-1, keepdims=True))
     return Greedy(tf.where(only, 0.0, -np.inf), mask=mask, spec=spec)
+
+
+def _completed(specs: Nest, value: Nest) -> Nest:
+    """`value` with defaults for what it leaves out. What does not fit stays, for its error."""
+    if isinstance(specs, dict) and (value is None or isinstance(value, Mapping)):
+        given = dict(value or {})
+        return given | {key: _completed(part, given.get(key)) for key, part in specs.items()}
+    if isinstance(specs, tuple):
+        value = [None] * len(specs) if value is None else value
+        fits = isinstance(value, (tuple, list)) and len(value) == len(specs)
+        return tuple(map(_completed, specs, value)) if fits else value
+    return _default(specs) if value is None else value
 
 
 def _default(spec: Spec) -> np.ndarray:

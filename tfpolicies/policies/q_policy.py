@@ -11,7 +11,7 @@ from tfpolicies import distributions
 from tfpolicies._core.layers import register
 from tfpolicies._core.rows import Rows
 from tfpolicies.policies.policy import Policy
-from tfpolicies.specs import Nest, Path
+from tfpolicies.specs import Nest, Path, Spec
 from tfpolicies.values.critics import DiscreteActionValues
 
 
@@ -19,7 +19,7 @@ from tfpolicies.values.critics import DiscreteActionValues
 class QPolicy(Policy):
     """Draws legal actions by the softmax of their values. Its greedy action has the largest.
 
-    It shares the critic's weights, spaces, masks and state.
+    It shares the critic's weights, spaces, masks and state. Each element is drawn by itself.
 
     Args:
         critic: The Q-network.
@@ -54,8 +54,16 @@ class QPolicy(Policy):
         self.critic.update_normalizer(observations)
 
     def forward(self, rows: Rows) -> tuple[Nest, Nest]:
-        values, mask, state = self.critic.pure_values(rows)
+        values, masks, state = self.critic.pure_values(rows)
+        action, temperatures = self.caller.spaces["action"], rows.temperature
+        if not isinstance(temperatures, (dict, tuple)):
+            temperatures = action.map(lambda _: rows.temperature)
+        return action.map(self._softmax, values, masks, temperatures), state
+
+    def _softmax(
+        self, spec: Spec, values: tf.Tensor, mask: tf.Tensor | None, temperature: tf.Tensor | None
+    ) -> distributions.Distribution:
         logits = values / self.temperature
-        if rows.temperature is not None:
-            logits /= rows.temperature[:, tf.newaxis]
-        return distributions.Categorical(logits, mask=mask, spec=self.action_spec), state
+        if temperature is not None:
+            logits /= tf.reshape(temperature, [-1, *[1] * len(spec.shape), 1])
+        return distributions.Categorical(logits, mask=mask, spec=spec)

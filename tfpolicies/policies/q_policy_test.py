@@ -33,6 +33,25 @@ class QPolicyTest(absltest.TestCase):
         probs = policy.distribution(observations, temperature=3.0).probs_parameter()
         assert_allclose(probs, special.softmax(q / 1.5, axis=1), atol=1e-6)
 
+    def test_each_element_of_a_nested_action_has_its_own_values(self):
+        observed = {"x": _MASKED["x"], "action_mask": {"gears": spaces.MultiBinary(5)}}
+        action = {"gears": spaces.MultiDiscrete([2, 3]), "tool": spaces.Discrete(2, start=4)}
+        critic = values.DiscreteActionValues(observed, action, networks.MLP(()), dueling=True)
+        kernel, bias = critic.trainable_weights
+        x, mask = np.array([1.0, -2.0, 0.5]), [1, 1, 1, 0, 1]
+        value, *raw = x @ kernel.numpy() + bias.numpy()
+        gears = value + np.array([[*raw[:2], -np.inf], raw[2:5]])
+        gears -= [[np.mean(raw[:2])], [np.mean(raw[2:5:2])]]
+        tool = value + raw[5:] - np.mean(raw[5:])
+        given = {"x": x, "action_mask": {"gears": mask}}
+        assert_allclose(critic(given)["gears"], gears, atol=1e-5)
+        assert_allclose(critic(given)["tool"], tool, atol=1e-5)
+        temperature = {"gears": 2.0, "tool": 0.5}
+        parts = tfpolicies.QPolicy(critic).distribution(given, temperature=temperature).parts
+        gears[1, 1] = -np.inf
+        assert_allclose(parts["gears"].probs_parameter(), special.softmax(gears / 2, 1), atol=1e-6)
+        assert_allclose(parts["tool"].probs_parameter(), special.softmax(2 * tool), atol=1e-6)
+
     def test_mistakes_name_the_fix(self):
         with self.assertRaisesRegex(ValueError, "deterministic=True"):
             tfpolicies.QPolicy(self.critic, temperature=0)

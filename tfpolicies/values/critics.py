@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
+import tree
 
 from tfpolicies._core import choices, models
 from tfpolicies._core.calls import Unpacked, no_autograph
@@ -28,7 +30,7 @@ from tfpolicies.values import functions
 class _Outputs(NamedTuple):
     """What a critic computes for rows `[N, ...]`."""
 
-    values: tf.Tensor
+    values: Nest
     embedding: tf.Tensor
     state: Nest
 
@@ -96,7 +98,8 @@ class Critic(models.Model):
             if second == "states" and rows.timeline is not None:
                 rows = rows._replace(timeline=rows.timeline._replace(every_state=True))
             values, embedding, state = self._forward(rows, given.arguments.get("action"))
-            values = given._replace(is_valid=given.checks.passed()).mark_invalid(values)
+            mark_invalid = given._replace(is_valid=given.checks.passed()).mark_invalid
+            values = tree.map_structure(mark_invalid, values)
             if second == "state":
                 return given.unflatten(values), state
             return given.unflatten((values, embedding if second == "embedding" else state))
@@ -204,11 +207,14 @@ class SharedValue(StateValue):
 class DiscreteActionValues(ObservationCritic):
     """`Q(s, .)`: `critic(observations)` is `[..., K]`, with index 0 for the lowest action.
 
+    For other discrete actions it is a nest like the action, of `[..., *shape, K]`: each element has
+    values of its own (Tavakoli et al., 2018). One with fewer choices is padded with `-inf`.
+
     Args:
         observation_space: As for `ActorPolicy`.
-        action_space: One Discrete space.
+        action_space: Discrete, MultiDiscrete or MultiBinary spaces, nested freely.
         torso: As for `ActorPolicy`; it may be recurrent.
-        dueling: Whether to predict a value, and advantages centred over the legal actions.
+        dueling: Whether to predict one value, and advantages centred over the legal choices.
         normalize: As for `ActorPolicy`.
         encodings: As for `ActorPolicy`.
         **options: As for `StateValue`.
@@ -226,9 +232,9 @@ class DiscreteActionValues(ObservationCritic):
         **options: Any,
     ) -> None:
         action = Layout(action_space, "action")
-        if not isinstance(action.nest, Spec) or action.nest.shape or action.nest.is_continuous:
-            raise ValueError(f"action: expected one Discrete space, got {action.nest}.")
-        outputs = int(choices.counts(action.nest)) + dueling
+        if not action.specs or any(spec.is_continuous or not spec.size for spec in action.specs):
+            raise ValueError(f"action: expected only discrete spaces, got {action.nest}.")
+        outputs = sum(int(choices.counts(spec).sum()) for spec in action.specs) + dueling
         options.update(normalize=normalize, encodings=encodings)
         super().__init__(observation_space, action, torso, outputs=outputs, **options)
         self.dueling = dueling
@@ -238,18 +244,44 @@ class DiscreteActionValues(ObservationCritic):
         """As `Policy.mask_paths`."""
         return dict(self._masks.paths)
 
-    def pure_values(self, rows: Rows) -> tuple[tf.Tensor, tf.Tensor | None, Nest]:
-        """For a policy's `forward`: the values `[N, K]`, the mask if any, and the next state."""
-        values, _, state = self._linear(rows)
-        (mask,) = self._masks(rows.observation, rows.checks)
-        return _combined(values, mask) if self.dueling else values, mask, state
+    def pure_values(self, rows: Rows) -> tuple[Nest, Nest, Nest]:
+        """For a policy's `forward`: each leaf's values, its mask or `None`, and the next state.
+
+        The values are `[N, *shape, K]`, and their padding is finite.
+        """
+        outputs, _, state = self._linear(rows)
+        masks, action = self._masks(rows.observation, rows.checks), self.caller.spaces["action"]
+        return action.unflatten(self._by_leaf(outputs, masks)), action.unflatten(masks), state
 
     def _forward(self, rows: Rows, action: Nest) -> _Outputs:
-        outputs = self._linear(rows)
-        if not self.dueling:
-            return outputs
-        (mask,) = self._masks(rows.observation, rows.checks)
-        return outputs._replace(values=_combined(outputs.values, mask))
+        outputs, layout = self._linear(rows), self.caller.spaces["action"]
+        # Without dueling the masks are not read, so a final observation's may allow nothing.
+        masks = self._masks(rows.observation, rows.checks) if self.dueling else []
+        leaves = [
+            values if exists.all() else tf.where(exists, values, -np.inf)
+            for values, exists in zip(
+                self._by_leaf(outputs.values, masks), map(choices.exists, layout.specs)
+            )
+        ]
+        return outputs._replace(values=layout.unflatten(leaves))
+
+    def _by_leaf(self, outputs: tf.Tensor, masks: list[tf.Tensor | None]) -> list[tf.Tensor]:
+        """The last layer's outputs are a dueling critic's value, and then each leaf's choices."""
+        leaves, start = [], int(self.dueling)
+        for index, spec in enumerate(self.caller.spaces["action"].specs):
+            exists = choices.exists(spec)
+            stop = start + int(exists.sum())
+            is_all = stop - start == outputs.shape[1]
+            values = choices.pad(outputs if is_all else outputs[:, start:stop], spec)
+            if self.dueling:
+                legal = (
+                    tf.ones_like(values, tf.bool) & exists if masks[index] is None else masks[index]
+                )
+                value = tf.reshape(outputs[:, 0], [-1, *[1] * len(spec.shape)])
+                values = functions.combine_dueling(value, values, legal)
+            leaves.append(values)
+            start = stop
+        return leaves
 
 
 @register
@@ -340,13 +372,6 @@ def states_after(
     """As `unroll`, but gives the state after each step, `[B, T, ...]`. `actions` may be `None`."""
     given = {"action": actions, "state": state, "valid": valid}
     return critic._evaluate(observations, True, "states", **given)[1]
-
-
-def _combined(outputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """A dueling critic's values, from its value in the first column and the advantages after it."""
-    value, advantages = outputs[:, 0], outputs[:, 1:]
-    legal = tf.ones_like(advantages, tf.bool) if mask is None else mask
-    return functions.combine_dueling(value, advantages, legal)
 
 
 def _encode(action: tf.Tensor, spec: Spec, name: str, rows: Rows) -> tf.Tensor:

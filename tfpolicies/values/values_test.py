@@ -134,7 +134,7 @@ class CriticsTest(parameterized.TestCase):
         critic.set_weights([np.zeros((2, 4)), np.float32([10, 1, 50, 3])])
         for each in (critic, pickle.loads(pickle.dumps(critic))):
             assert_allclose(each({"x": [0, 0], "action_mask": [1, 0, 1]}).numpy()[[0, 2]], [9, 11])
-        with self.assertRaisesRegex(ValueError, "expected one Discrete"):
+        with self.assertRaisesRegex(ValueError, "expected only discrete"):
             values.DiscreteActionValues(_VECTOR, _VECTOR)
 
     def test_a_recurrent_critic_unrolls_as_it_steps(self):
