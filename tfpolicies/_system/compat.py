@@ -293,3 +293,9 @@ def custom_nest_type(value: Any, context: Any) -> Any:
     metadata, parts = value.__tf_flatten__()
     types = tuple(trace_type_builder.from_value(part, context) for part in parts)
     return custom_nest_trace_type.CustomNestTraceType(type(value), metadata, types)
+
+
+def action_spec_of(network: Any) -> Any:
+    """The action spec that a network of TF-Agents was constructed with, or `None`."""
+    arguments = network._saved_kwargs
+    return arguments.get("output_tensor_spec", arguments.get("action_spec"))
