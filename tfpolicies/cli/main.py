@@ -21,11 +21,14 @@ from tfpolicies._system.extras import ExtraMissing
 from tfpolicies.cli import check, evaluate, export, import_sb3, serve, train
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.compare import command as compare
+from tfpolicies.cli.logs import clone, estimate
 
 COMMANDS = {
     "train": (train, "Train a policy on a Gymnasium environment, and export it."),
     "evaluate": (evaluate, "Play episodes with an exported policy."),
     "compare": (compare, "Compare runs in a table and a plot, with intervals over their seeds."),
+    "estimate": (estimate, "Estimate a policy's return from the logs of another."),
+    "clone": (clone, "Train a policy to take the actions in logs, and export it."),
     "import-sb3": (import_sb3, "Import a Stable-Baselines3 agent, and export it."),
     "export": (export, "Export a saved policy for TF Serving, ONNX or LiteRT."),
     "check": (check, "Test an export against TF Serving's contract, and show how to call it."),

@@ -9,6 +9,7 @@ from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.evaluation import Evaluation, evaluate, play_episodes
 from tfpolicies.learners.factory import for_env
 from tfpolicies.learners.formulas import clipped_objective, generalized_advantages, polyak_update
+from tfpolicies.learners.from_logs.value_fitting import ValueFitting
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.on_policy.ppo import PPO
 from tfpolicies.learners.on_policy.trpo import TRPO
@@ -27,6 +28,7 @@ __all__ = [
     "Learner",
     "Optimizer",
     "Settings",
+    "ValueFitting",
     "clipped_objective",
     "clone",
     "evaluate",

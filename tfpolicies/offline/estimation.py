@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import statistics
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from tfpolicies.offline import clipping, scoring
 from tfpolicies.offline.importance import Estimator
 from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.policies.policy import Policy, require_policy
-from tfpolicies.replay import logs as reading
-from tfpolicies.replay.logs import Logs, Source
-from tfpolicies.specs import Array, Nest, Spec
+from tfpolicies.replay.logs import Block, Logs, Reader, Source
+from tfpolicies.specs import Array, Spec
+from tfpolicies.values.judging import Critic, require_critic
 
 _RESAMPLES = 1000
+_RESAMPLED_STEPS = 2**18  # So many steps of resamples are worked on at once.
 _FEWEST_EFFECTIVE = 30
 # The mean ratio may be this far from 1, and this many standard errors further.
 _SLACK, _STANDARD_ERRORS = 0.01, 4
@@ -59,7 +60,7 @@ def estimate(
     logs: Source,
     gamma: float = 1.0,
     *,
-    critic: scoring.Critic | None = None,
+    critic: Critic | None = None,
     self_normalized: bool = True,
     confidence: float = 0.95,
     seed: int = 0,
@@ -69,9 +70,9 @@ def estimate(
     Args:
         policy: Any policy with a density. To judge greedy choices, pass
             `ExploringPolicy(policy, temperature=0)`.
-        logs: As for `learners.Cloning`. Each row also has its `reward`, and the `log_prob` with
-            which its action was drawn. With that step's `info`, saturated actions score exactly.
-            If nothing marks episodes, each row is one.
+        logs: What `read_logs` takes or returns. Each row has its `observation`, `action` and
+            `reward`, and the `log_prob` with which the action was drawn. With that step's `info`,
+            saturated actions score exactly. If nothing marks episodes, each row is one.
         gamma: The discount.
         critic: A `values.DiscreteActionValues` or `ActionValue` for the policy's returns, fitted to
             other rows. The estimate is then doubly robust: the better the critic, the narrower
@@ -93,40 +94,64 @@ def estimate(
         raise ValueError(f"confidence: expected a number between 0 and 1, got {confidence}.")
     _require_propensities(policy)
     if critic is not None:
-        scoring.require_critic(critic, policy)
+        require_critic(critic, policy)
     random = np.random.default_rng(checks.integer(seed, "seed", least=0))
-    given = _read(policy, logs, expects_episodes=policy.has_memory or gamma < 1)
-    _require_ends(given, gamma)
-    used = given.only(given.has_start)
+    reader = Reader(logs, policy.observation_spec)
+    blocks, info = _read(policy, reader)
+    estimator, census = Estimator(gamma, self_normalized, random, len(blocks)), _Census()
+    actions, episodes = np.zeros((2, 3))
+    for load in blocks:
+        given = load()
+        _require_log_probs(policy, info, given)
+        census.add(given)
+        if given.has_start.any():
+            used = given if given.has_start.all() else given.only(given.has_start)
+            log_ratios, errors, values = _score(policy, critic, used, random)
+            actions += _moments(log_ratios)
+            episodes += _moments(estimator.add(used, log_ratios, errors, values))
 
-    log_probs, q, v = scoring.score(policy, critic, used, random)
-    used.require(log_probs < np.inf, "the policy's own log-prob is not a number")
-    used.require(np.isfinite(q + v), "the critic's values are not finite")
-    is_clipped = clipping.clipped_rows(policy, used)
-    if "info" not in used.rows:
-        used.require(
+    census.require_ends(gamma)
+    if policy.has_memory or gamma < 1:
+        reader.require_episodes(estimator.longest, "gamma is below 1 or the policy has a memory")
+    _require_overlap(actions, "actions")
+    _require_enough(estimator, count := int(episodes[0]))
+    _require_overlap(episodes, "episodes")
+    value = float(estimator(np.ones(estimator.groups)))
+    resampled = _resampled(estimator, random)
+    low, high = _interval(value, resampled, confidence, estimator.degrees_of_freedom)
+    unseen = value * estimator.unseen_share
+    low, high = low + min(unseen, 0.0), high + max(unseen, 0.0)
+    return Estimate(value, low, high, estimator.effective_size, count, census.notes())
+
+
+def _score(
+    policy: Policy, critic: Critic | None, logs: Logs, random: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """For each row: the log of the ratio, `reward - Q`, and `V`."""
+    log_probs, q, v = scoring.score(policy, critic, logs, random)
+    logs.require(log_probs < np.inf, "the policy's own log-prob is not a number")
+    logs.require(np.isfinite(q + v), "the critic's values are not finite")
+    is_clipped = clipping.clipped_rows(policy, logs)
+    if "info" not in logs.rows:
+        logs.require(
             ~is_clipped,
             "its action is on a bound, where only the step's info can tell a saturated action "
             "from a clipped one. Log the info",
         )
-    log_ratios = np.where(is_clipped, -np.inf, log_probs - used.rows["log_prob"])
-    errors = used.rows["reward"] - q
-    estimator = Estimator(used, log_ratios, errors, v, gamma, self_normalized, random)
-    _require_overlap(log_ratios, "actions")
-    _require_enough(estimator)
-    _require_overlap(estimator.log_weights, "episodes")
-    count = estimator.groups
-    value = estimator(np.ones(count))
-    resampled = [
-        estimator(np.bincount(random.integers(count, size=count), minlength=count))
-        for _ in range(_RESAMPLES)
-    ]
-    low, high = _interval(value, resampled, confidence, estimator.degrees_of_freedom)
-    return Estimate(value, low, high, estimator.effective_size, len(used.lengths), _notes(given))
+    log_ratios = np.where(is_clipped, -np.inf, log_probs - logs.rows["log_prob"])
+    return log_ratios, logs.rows["reward"] - q, v
+
+
+def _resampled(estimator: Estimator, random: np.random.Generator) -> Array:
+    size = estimator.groups
+    draws = (random.integers(size, size=size) for _ in range(_RESAMPLES))
+    counts = np.array([np.bincount(each, minlength=size) for each in draws], float)
+    parts = min(_RESAMPLES * estimator.longest // _RESAMPLED_STEPS + 1, _RESAMPLES)
+    return np.concatenate([estimator(part) for part in np.array_split(counts, parts)])
 
 
 def _interval(
-    value: float, resampled: list[float], confidence: float, degrees_of_freedom: float
+    value: float, resampled: Array, confidence: float, degrees_of_freedom: float
 ) -> list[float]:
     """The resamples' percentiles, widened as Student's t is wider than a normal, to first order."""
     tail = (1 - confidence) / 2
@@ -148,42 +173,18 @@ def _require_propensities(policy: Policy) -> None:
             )
 
 
-def _read(policy: Policy, source: Source, expects_episodes: bool) -> Logs:
-    source, number = reading.columns(source, policy.observation_spec), Spec((), np.float64)
-    info = reading.field(source, "info")
-    info = info if isinstance(info, Mapping) else {}
+def _read(policy: Policy, reader: Reader) -> tuple[list[Block], set[str]]:
+    """The blocks, and the keys of the logged info."""
+    number = Spec((), np.float64)
     fields = {"observation": policy.observation_spec, "action": policy.action_spec}
     fields |= {"log_prob": number, "reward": number}
     # Another kind of head may have another kind of record, and then does without.
-    if policy.info_spec and _shapes_fit(policy.info_spec, info):
+    if policy.info_spec and reader.holds("info", policy.info_spec):
         fields["info"] = policy.info_spec
-    reading.require_known_marks(source)
-    logs = reading.read(source, fields)
-    _require_same_draws(policy, set(info), logs)
-    if expects_episodes and logs.lengths.max() == 1 and reading.field(source, "first") is None:
-        raise ValueError(
-            "logs: each row would be an episode, although gamma is below 1 or the policy has a "
-            "memory. Log `first`, which is true for the first row of each episode."
-        )
-    actions = Layout(policy.action_spec, "action").specs
-    if "latent" not in info and not any(spec.is_continuous for spec in actions):
-        logged = logs.rows["log_prob"]
-        logs.require(logged <= _ROUNDING, "expected the log_prob of a choice, at most 0", logged)
-    return logs
+    return reader.read(fields), reader.info_keys({*policy.info_spec, "latent", _SMOOTHED})
 
 
-def _shapes_fit(specs: Nest, logged: Nest) -> bool:
-    """Whether a pool's specs, or a mapping's rows, hold these specs."""
-    layout = Layout(specs, "info")
-    try:
-        leaves = layout.flatten(logged)
-        shapes = [x.shape if isinstance(x, Spec) else np.shape(x)[1:] for x in leaves]
-    except (TypeError, ValueError):
-        return False
-    return shapes == [spec.shape for spec in layout.specs]
-
-
-def _require_same_draws(policy: Policy, logged: set[str], logs: Logs) -> None:
+def _require_log_probs(policy: Policy, logged: set[str], logs: Logs) -> None:
     """A log-prob that also counts a latent, or a proposal, can be set only against its like."""
     ours = set(policy.info_spec)
     if _SMOOTHED in ours | logged and logs.lengths.max() > 1:
@@ -198,28 +199,62 @@ def _require_same_draws(policy: Policy, logged: set[str], logs: Logs) -> None:
             "two log-probs may not be of the same draws. Log the steps' info and nothing else in "
             "it, and judge a policy of the same kind."
         )
+    actions, log_probs = Layout(policy.action_spec, "action").specs, logs.rows["log_prob"]
+    if "latent" not in logged and not any(spec.is_continuous for spec in actions):
+        problem = "expected the log_prob of a choice, at most 0"
+        logs.require(log_probs <= _ROUNDING, problem, log_probs)
 
 
-def _require_ends(logs: Logs, gamma: float) -> None:
-    """Nothing says what comes after the longest finished episode, so little may lie beyond it."""
-    finished = logs.lengths[logs.has_start & logs.has_end]
-    if not len(finished):
-        raise ValueError("logs: no episode has both its start and its end, so none has a return.")
-    longest = finished.max()
-    beyond = logs.lengths[~logs.has_end & (logs.lengths >= longest)]
-    # One that is not much longer is within what the interval allows for.
-    if beyond.sum() * gamma**longest >= 2 * longest:
-        raise ValueError(
-            f"logs: no finished episode has more than {longest:,} steps, and unfinished ones got "
-            f"that far ({len(beyond):,}), so the logs cannot say what long episodes earn. Log "
-            "until they end, or mark a time limit as `truncated`."
+class _Census:
+    """Counts the episodes that lack their start or their end."""
+
+    def __init__(self) -> None:
+        self._longest_whole = self._without_start = 0
+        self._unfinished = collections.Counter[tuple[int, bool]]()  # By length and `has_start`.
+
+    def add(self, logs: Logs) -> None:
+        whole, is_open = logs.lengths[logs.has_start & logs.has_end], ~logs.has_end
+        self._longest_whole = max(self._longest_whole, int(whole.max(initial=0)))
+        self._without_start += int(np.sum(~logs.has_start))
+        self._unfinished.update(
+            zip(logs.lengths[is_open].tolist(), logs.has_start[is_open].tolist())
         )
 
+    def require_ends(self, gamma: float) -> None:
+        """Nothing says what comes after the longest finished episode, so little may lie beyond."""
+        if not (longest := self._longest_whole):
+            raise ValueError(
+                "logs: no episode has both its start and its end, so none has a return."
+            )
+        beyond = [length for length, _ in self._unfinished.elements() if length >= longest]
+        # One that is not much longer is within what the interval allows for.
+        if sum(beyond) * gamma**longest >= 2 * longest:
+            raise ValueError(
+                f"logs: no finished episode has more than {longest:,} steps, and unfinished ones "
+                f"got that far ({len(beyond):,}), so the logs cannot say what long episodes earn. "
+                "Log until they end, or mark a time limit as `truncated`."
+            )
 
-def _require_overlap(log_ratios: Array, what: str) -> None:
-    """The ratios' mean is the chance that the policy does what the logging one could have."""
+    def notes(self) -> tuple[str, ...]:
+        longest = max([self._longest_whole, *(length for length, _ in self._unfinished)])
+        cut = sum(has_start and n < longest for n, has_start in self._unfinished.elements())
+        notes = {
+            "Episodes that lack their start were left out": self._without_start,
+            "Unfinished episodes count for the steps that they have": cut,
+        }
+        return tuple(f"{note}: {count:,}." for note, count in notes.items() if count)
+
+
+def _moments(log_ratios: Array) -> Array:
+    """The ratios' number, their sum, and that of their squares."""
     ratios = np.exp(np.minimum(log_ratios, 100.0))
-    mean, allowed = ratios.mean(), _SLACK + _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios))
+    return np.array([len(ratios), ratios.sum(), np.square(ratios).sum()])
+
+
+def _require_overlap(moments: Array, what: str) -> None:
+    """The ratios' mean is the chance that the policy does what the logging one could have."""
+    _, mean, square = moments / moments[0]
+    allowed = _SLACK + _STANDARD_ERRORS * np.sqrt(max(square - mean**2, 0.0) / moments[0])
     if mean < 1 - allowed:
         raise ValueError(
             f"logs: about {1 - mean:.0%} of the policy's {what} are ones that the logging policy "
@@ -232,21 +267,12 @@ def _require_overlap(log_ratios: Array, what: str) -> None:
         )
 
 
-def _require_enough(estimator: Estimator) -> None:
+def _require_enough(estimator: Estimator, episodes: int) -> None:
     size = min(estimator.effective_size, estimator.expected_size)
     if not estimator.effective_size:
         raise ValueError(f"logs: each episode has an action that the policy never takes. {_ADVICE}")
     if round(size) < _FEWEST_EFFECTIVE:
         raise ValueError(
-            f"logs: their {len(estimator.log_weights):,} episodes are worth {size:.1f} of the "
+            f"logs: their {episodes:,} episodes are worth {size:.1f} of the "
             f"policy's own, and an interval needs {_FEWEST_EFFECTIVE}. Log more episodes. {_ADVICE}"
         )
-
-
-def _notes(logs: Logs) -> tuple[str, ...]:
-    is_cut = logs.has_start & ~logs.has_end & (logs.lengths < logs.lengths.max())
-    notes = {
-        "Episodes that lack their start were left out": ~logs.has_start,
-        "Unfinished episodes count for the steps that they have": is_cut,
-    }
-    return tuple(f"{note}: {which.sum():,}." for note, which in notes.items() if which.any())

@@ -64,14 +64,18 @@ def _textbook(episodes, gamma, self_normalized):
     )
 
 
-def _estimator(episodes, gamma, self_normalized, unfinished=()):
+def _estimator(episodes, gamma, self_normalized, unfinished=(), blocks=1):
     ratios, errors, state_values = np.array(sum(episodes, []), float).T
     lengths = np.array(list(map(len, episodes)))
     has_end = ~np.isin(np.arange(len(lengths)), unfinished)
     logs = Logs({}, np.arange(len(ratios)), lengths, lengths > 0, has_end)
     with np.errstate(divide="ignore"):
-        random = np.random.default_rng(0)
-        return Estimator(logs, np.log(ratios), errors, state_values, gamma, self_normalized, random)
+        estimator = Estimator(gamma, self_normalized, np.random.default_rng(0), blocks)
+        for block in np.array_split(np.arange(len(lengths)), min(blocks, len(lengths))):
+            part = logs.only(np.isin(np.arange(len(lengths)), block))
+            rows = part.places
+            estimator.add(part, np.log(ratios[rows]), errors[rows], state_values[rows])
+    return estimator
 
 
 def _survival(streams, steps, seed=0):
@@ -102,9 +106,11 @@ class FormulaTest(absltest.TestCase):
         strategies.lists(strategies.lists(_STEP, min_size=1, max_size=5), min_size=1, max_size=5),
         strategies.sampled_from([0, 0.9, 1]),
         strategies.booleans(),
+        strategies.integers(1, 3),
     )
-    def test_ragged_episodes_and_their_resamples(self, episodes, gamma, self_normalized):
-        estimator, counts = _estimator(episodes, gamma, self_normalized), np.ones(len(episodes))
+    def test_ragged_episodes_and_their_resamples(self, episodes, gamma, self_normalized, blocks):
+        estimator = _estimator(episodes, gamma, self_normalized, blocks=blocks)
+        counts = np.ones(len(episodes))
         assert_allclose(estimator(counts), _textbook(episodes, gamma, self_normalized), atol=1e-9)
         counts[0] = 0
         counts[-1] += 1
@@ -302,7 +308,7 @@ class EstimateTest(parameterized.TestCase):
         cases = [
             (self.new, {"log_prob": None}, "'log_prob' is missing"),
             (self.new, {"info": {"latent": np.zeros(2000)}}, r"info has \['latent'\]"),
-            (self.new, {"is_last": np.ones(2000)}, "'is_last' may mark episodes"),
+            (self.new, {"finished": np.ones(2000)}, "'finished' may mark episodes"),
             (self.new, {"first": np.zeros(2000, bool)}, "no episode has both"),
             (_shaken(_X, _FORCE, heads.Deterministic()), {}, "noise_scale"),
             (tfpolicies.SmoothedPolicy(_shaken(_X, _FORCE)),

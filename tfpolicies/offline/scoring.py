@@ -6,34 +6,14 @@ import numpy as np
 import tree
 
 from tfpolicies._core import choices
-from tfpolicies._core.legality import masks
 from tfpolicies.distributions import Distribution, WithLatent
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.logs import Logs
 from tfpolicies.specs import Array, Nest
 from tfpolicies.values import ActionValue, DiscreteActionValues
+from tfpolicies.values.judging import Critic
 
-Critic = ActionValue | DiscreteActionValues
 _ACTION_SAMPLES = 16
-
-
-def require_critic(critic: Critic, policy: Policy) -> None:
-    """The critic must value the policy's actions."""
-    if not isinstance(critic, Critic):
-        raise TypeError(
-            "critic: expected a values.ActionValue or DiscreteActionValues, got "
-            f"{type(critic).__name__}."
-        )
-    for name in ("observation_spec", "action_spec"):
-        ours, theirs = getattr(policy, name), getattr(critic, name)
-        if masks.two_valued(ours) != masks.two_valued(theirs):
-            raise ValueError(f"critic: expected the policy's {name} {ours}, got {theirs}.")
-    if isinstance(critic, ActionValue) and critic.state_spec != ():
-        raise ValueError(
-            "critic: an ActionValue with memory cannot value actions that were not taken."
-        )
-    if policy.traits().has_latent:
-        raise ValueError("critic: it does not see the latent, so it cannot serve a LatentPolicy.")
 
 
 def score(
@@ -42,7 +22,7 @@ def score(
     """For each row: the action's log-prob and its Q, and the policy's V. Zeros without a critic."""
     remembers = any(each is not None and each.state_spec != () for each in (policy, critic))
     found = np.zeros((3, len(logs.places)))
-    for indices, valid in (logs if remembers else logs.cut(1)).blocks():
+    for indices, valid in (logs if remembers else logs.cut(1)).batches():
         rows = logs.take(indices)
         distribution, _ = policy.unroll(rows["observation"], info=rows.get("info"))
         if isinstance(distribution, WithLatent):

@@ -47,6 +47,7 @@ class OutputUnits:
             for index, head in enumerate(tree.flatten(actor.head) if is_known else ())
             # Within bounds from the observation, a head has a spec of its own, in ordinary units.
             if type(head) in _KNOWN and head.spec == leaves[index] and head.trainable_variables
+            if head.cells == 1  # The cells of a map share their outputs.
         }
         self.factors = [np.ones(head.dense.units, np.float32) for head in self._heads.values()]
 

@@ -23,7 +23,8 @@ _ROWS = {"observation": {"x": np.arange(10.0).reshape(5, 2)}, "action": np.arang
 
 
 def _read(source):
-    return logs.read(logs.columns(source, _FIELDS["observation"]), _FIELDS)
+    (load,) = logs.Reader(source, _FIELDS["observation"]).read(_FIELDS)
+    return load()
 
 
 def _episodes(source):

@@ -1,0 +1,1 @@
+"""What the learners of logs share, in `learner.py`; and the one that fits a critic."""

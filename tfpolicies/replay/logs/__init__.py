@@ -1,0 +1,11 @@
+"""Reads logged experience, from wherever it is held, as rows in the order of their episodes.
+
+`source.py` has the way: `tables.py` gives batches of named columns, `names.py` says which are
+which, `fields.py` checks them, `piles.py` deals large files into blocks, and `rows.py` finds the
+episodes.
+"""
+
+from tfpolicies.replay.logs.rows import Logs
+from tfpolicies.replay.logs.source import Block, Reader, Source, read_logs
+
+__all__ = ["Block", "Logs", "Reader", "Source", "read_logs"]

@@ -1,0 +1,200 @@
+"""Makes checked arrays for a policy's leaves from a table's columns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import tree
+
+from tfpolicies._core.layout import Layout, as_array, path_name
+from tfpolicies._core.partial import part_of
+from tfpolicies.replay.logs.names import Names
+from tfpolicies.replay.logs.rows import FLAGS
+from tfpolicies.specs import Array, Nest, Space, Spec
+
+Locate: TypeAlias = Callable[[int], str]
+# Odd, and 2**64 over the golden ratio, so that its multiples spread evenly.
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Fields:
+    """Which columns of one table hold the fields, and the marks of its episodes.
+
+    Args:
+        names: The table's.
+        fields: The specs of one row, by name.
+        has_ids: Whether to look for an episode's id and a time.
+
+    Attributes:
+        marks: The columns of each mark that the table has.
+        used: All the columns that are read.
+    """
+
+    def __init__(self, names: Names, fields: Mapping[str, Space], has_ids: bool = True) -> None:
+        self._layouts = {name: Layout(space, f"logs/{name}") for name, space in fields.items()}
+        # For each field, the column with its whole nest, or the columns of each leaf.
+        self._places: dict[str, str | list[list[str]]] = {}
+        self._is_propensity = "log_prob" in fields and names.has_propensities()
+        for name, layout in self._layouts.items():
+            field = "propensity" if name == "log_prob" and self._is_propensity else name
+            found = self._places[name] = [names.find(field, path) for path in layout.paths]
+            leaves = zip(layout.paths, layout.specs, found)
+            lacks = [path for path, spec, columns in leaves if spec.size and not columns]
+            if lacks and len(whole := names.find(field)) == 1:
+                self._places[name] = whole[0]
+            elif lacks:
+                reason = f"each row needs {', '.join(fields)}, and `columns` can say where they are"
+                raise names.missing(path_name((name, *lacks[0])) if any(found) else name, reason)
+        self.marks = {name: found for name in FLAGS if (found := names.find(name))}
+        if has_ids and names.find("episode"):
+            self.marks |= {x: found for x in ("episode", "time") if (found := names.find(x))}
+        if "last" in self.marks and names.find("reward"):
+            self.marks["reward"] = names.find("reward")
+        self.used = sorted(set(tree.flatten([self._places, self.marks])), key=str)
+
+    @property
+    def shows_every_end(self) -> bool:
+        """Whether the flags that are read leave nothing for another column to add."""
+        marks = self.marks.keys()
+        return bool(marks & {"first", "done", "last"}) or marks >= {"terminated", "truncated"}
+
+    def __call__(
+        self, batch: Mapping[str, Nest], locate: Locate
+    ) -> tuple[dict[str, Nest], dict[str, Array]]:
+        """A batch's fields and its marks, as arrays `[N, ...]`. `locate` names one of its rows."""
+        rows = {name: self._field(name, batch, locate) for name in self._layouts}
+        layout = Layout({name: each.nest for name, each in self._layouts.items()}, "logs")
+        shape = layout.batch_shape([leaf.shape for leaf in layout.flatten(rows)])
+        if len(shape) != 1 or not shape[0]:
+            raise ValueError(
+                f"logs: expected one or more rows along one axis, got the batch shape {shape}. "
+                "Put a collector's rollouts into a ReplayPool."
+            )
+        marks = {x: _mark(x, columns, batch, shape[0], locate) for x, columns in self.marks.items()}
+        return rows, marks
+
+    def _field(self, name: str, batch: Mapping[str, Nest], locate: Locate) -> Nest:
+        layout, place = self._layouts[name], self._places[name]
+        if isinstance(place, str):
+            nest = part_of(batch[place], layout.nest) if name == "observation" else batch[place]
+            leaves = zip(layout.paths, layout.flatten(nest))
+            parts = [{path_name((place, *path)): leaf} for path, leaf in leaves]
+        else:
+            parts = [{column: batch[column] for column in columns} for columns in place]
+        arrays = []
+        for columns, spec, leaf in zip(parts, layout.specs, layout.names, strict=True):
+            expected = f"a finite {leaf.removeprefix('logs/')}"
+            numbers = {x: _numbers(cells, x, expected, locate) for x, cells in columns.items()}
+            if not numbers:  # The leaf has no numbers, and needs no column.
+                numbers = {leaf: np.zeros((len(tree.flatten(batch[self.used[0]])[0]), 0))}
+            arrays.append(as_array(_joined(numbers, spec, leaf), spec, leaf))
+        if name == "log_prob" and self._is_propensity:
+            _require(arrays[0] > 0, arrays[0], place[0][0], "a propensity above 0", locate)
+            return np.log(arrays[0])
+        return layout.unflatten(arrays)
+
+
+def _joined(columns: dict[str, Array], spec: Spec, leaf: str) -> Array:
+    """One leaf from its column, in which it may be flattened, or from several side by side."""
+    arrays = list(columns.values())
+    if len(arrays) > 1:
+        if len({len(np.atleast_1d(each)) for each in arrays}) > 1:
+            raise ValueError(f"{leaf}: its columns {list(columns)} differ in length.")
+        arrays = [np.column_stack(arrays)]
+    (array,) = arrays
+    if array.ndim not in (1, 2) or array.shape[1:] == spec.shape:
+        return array
+    if array.size != len(array) * spec.size and (len(columns) > 1 or array.ndim == 1):
+        raise ValueError(
+            f"{leaf}: expected {spec.size} numbers in a row, got {array.size // max(len(array), 1)}"
+            f", from {list(columns)}."
+        )
+    return array.reshape(-1, *spec.shape) if array.size == len(array) * spec.size else array
+
+
+def _mark(
+    name: str, columns: list[str], batch: Mapping[str, Nest], count: int, locate: Locate
+) -> Array:
+    """Several columns of flags add up, and several ids make one."""
+    read = {"episode": _ids, "time": _times}.get(name, _flags)
+    arrays = [read(batch[column], column, locate).reshape(-1) for column in columns]
+    for column, array in zip(columns, arrays):
+        if len(array) != count:
+            kind = "flags" if read is _flags else "values"
+            raise ValueError(f"logs/{column}: expected {count} {kind}, got {len(array)}.")
+    if name == "time" and len(arrays) > 1:
+        raise ValueError(f"logs: expected one column for the time, got {columns}.")
+    if name == "episode":
+        return functools.reduce(lambda key, more: key * GOLDEN + more, arrays)
+    return functools.reduce(np.logical_or, arrays)
+
+
+def _flags(cells: Any, column: str, locate: Locate) -> Array:
+    return _numbers(cells, column, "0 or 1", locate) != 0
+
+
+def _ids(cells: Any, column: str, locate: Locate) -> Array:
+    """As uint64, which for text is a hash."""
+    cells = np.asarray(cells).reshape(-1)
+    if cells.dtype.kind in "biu":
+        return cells.astype(np.uint64)
+    values = cells.tolist()
+    codes = {x: hashlib.blake2b(repr(x).encode(), digest_size=8).digest() for x in set(values)}
+    if blanks := {x for x in codes if repr(x) in ("None", "nan", "<NA>", "''", "b''")}:
+        _require(np.array([x not in blanks for x in values]), cells, column, "an id", locate)
+    return np.frombuffer(b"".join(map(codes.__getitem__, values)), "<u8")
+
+
+def _times(cells: Any, column: str, locate: Locate) -> Array:
+    cells = np.asarray(cells)
+    if cells.dtype.kind in "OSU" and not any(isinstance(x, (int, float)) for x in cells.flat):
+        with contextlib.suppress(ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That the time zones are turned into UTC.
+            cells = cells.astype("datetime64[us]")
+    if cells.dtype.kind in "Mm":
+        cells = np.where(np.isnat(cells), np.nan, cells.astype(np.int64))
+    return _numbers(cells, column, "a number or an ISO date", locate).astype(np.float64)
+
+
+def _numbers(cells: Any, column: str, expected: str, locate: Locate) -> Array:
+    """Also stacks lists, as from JSON, and arrays of arrays, as from Parquet."""
+    if isinstance(cells, Mapping):
+        raise TypeError(f"logs/{column}: expected one array, got a mapping of {list(cells)}.")
+    if not isinstance(cells, list):
+        cells = np.asarray(cells)
+    if isinstance(cells, list) or (cells.ndim and cells.dtype.kind in "OSU"):
+        is_number = [x is not None and not isinstance(x, (str, bytes)) for x in cells]
+        _require(np.array(is_number, bool), cells, column, expected, locate)
+        try:
+            cells = np.array(_as_lists(cells))
+        except ValueError:
+            sizes = np.array([len(x) if hasattr(x, "__len__") else -1 for x in cells])
+            _require(sizes == np.median(sizes), cells, column, f"{expected} like the rest", locate)
+            raise ValueError(f"logs/{column}: its rows have different shapes.") from None
+    if cells.dtype.kind not in "biuf":
+        raise TypeError(f"logs/{column}: expected numbers, got {cells.dtype}.")
+    if cells.dtype.kind == "f" and cells.ndim and not np.isfinite(cells).all():
+        is_finite = np.isfinite(cells).reshape(len(cells), -1).all(axis=1)
+        _require(is_finite, cells, column, expected, locate)
+    return cells
+
+
+def _as_lists(value: Any) -> Any:
+    """NumPy stacks arrays that are in lists, but not those in an array of objects."""
+    holds_objects = getattr(value, "dtype", None) == np.dtype(object)
+    return list(map(_as_lists, value)) if holds_objects else value
+
+
+def _require(passes: Array, cells: Any, column: str, expected: str, locate: Locate) -> None:
+    if not passes.all():
+        row = int(passes.argmin())
+        got = repr(str(cells[row])) if isinstance(cells[row], str) else cells[row]
+        raise ValueError(
+            f"logs/{column}: {locate(row)} is blank or wrong; expected {expected}, got {got}."
+        )
