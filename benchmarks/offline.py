@@ -1,8 +1,10 @@
 """How far estimates from logs can be trusted, and how well logs are cloned."""
 
+import contextlib
+import itertools
+import json
 import pathlib
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ import tfpolicies
 from tfpolicies import ActorPolicy, ExploringPolicy, heads, learners, networks, offline, values
 from tfpolicies.interop import sb3
 
-_PARTS = flags.DEFINE_list("parts", ["coverage", "obp", "modes"], "Which to run.")
+_PARTS = flags.DEFINE_list("parts", ["coverage", "unfinished", "obp", "modes"], "Which to run.")
 _LOGS = flags.DEFINE_integer("logs", 200, "Simulated logs for each task.")
 _EXPERT = flags.DEFINE_string("expert", None, "Also clone this: the zoo's sac-HalfCheetah-v3.zip.")
 _PEERS = flags.DEFINE_string("peers_python", ".venv-peers/bin/python", "The peers' interpreter.")
@@ -26,6 +28,7 @@ _CHOICES = 5
 _MASKED = spaces.Dict(x=spaces.Box(-3, 3, (2,)), action_mask=spaces.MultiBinary(_CHOICES))
 _TASTES = np.random.default_rng(0).normal(0, 1.5, (2, _CHOICES))
 _GAMMA = 0.9
+_CAMPAIGNS = {"all": 80, "men": 34, "women": 46}  # And their items.
 
 Rows = dict[str, Any]
 
@@ -97,37 +100,78 @@ def coverage() -> None:
             print(f"| {task} | {kind} | {numbers} | {covered:.1%} |")
 
 
+def unfinished() -> None:
+    """Streams are logged for a fixed time. The choice sets the pay and the chance to end."""
+    pay, ending, chances = np.array([0.5, 1.5]), np.array([0.12, 0.08]), np.array([0.45, 0.55])
+    policy = ActorPolicy(spaces.Discrete(1), spaces.Discrete(2), networks.MLP(()))
+    policy.set_weights([np.zeros((1, 2)), np.log(chances)])
+    truth, random = (chances @ pay) / (chances @ ending), np.random.default_rng(7)
+    print("| streams | steps of each | unfinished | refused | covered |\n" + "|---" * 5 + "|")
+    for streams, steps in ((5, 260), (100, 60), (60, 40), (33, 30)):
+        covered, episodes = [], []
+        for _ in range(_LOGS.value):
+            action = random.integers(2, size=(streams, steps))
+            done = random.random(action.shape) < ending[action]
+            stream, time = np.indices(action.shape)
+            rows = dict(obs=0 * action, action=action, reward=pay[action], done=done, t=time)
+            rows |= dict(episode=stream, propensity=np.full(action.shape, 0.5))
+            episodes.append([np.sum(~done[:, -1]), done[:, :-1].sum() + streams])
+            with contextlib.suppress(ValueError):
+                found = offline.estimate(policy, {name: x.T.ravel() for name, x in rows.items()})
+                covered.append(found.low <= truth <= found.high)
+        cut, total = np.mean(episodes, axis=0)
+        shares = f"{1 - len(covered) / _LOGS.value:.0%} | {np.mean(covered):.1%}"
+        print(f"| {streams} | {steps} | {cut:.0f} of {total:.0f} | {shares} |")
+
+
+# Its own preprocessing of the contexts, which no estimator here reads, fails on today's pandas.
 _IN_OBP = """
-import sys, numpy
-from obp import ope
-rows = dict(numpy.load(sys.argv[1]))
-for kind in (ope.InverseProbabilityWeighting, ope.SelfNormalizedInverseProbabilityWeighting,
-             ope.DoublyRobust, ope.SelfNormalizedDoublyRobust):
-    print(kind.__name__, kind().estimate_policy_value(**rows))
+import json, sys, numpy
+from obp import dataset, ope, policy
+dataset.OpenBanditDataset.pre_process = lambda self: None
+for line in sys.stdin:
+    logger, campaign, values = json.loads(line)
+    data = dataset.OpenBanditDataset(logger, campaign)
+    size = dict(n_actions=data.n_actions, len_list=3, random_state=0)
+    judged = policy.BernoulliTS(is_zozotown_prior=True, campaign=campaign, **size)
+    judged = judged if logger == "random" else policy.Random(**size)
+    chances = judged.compute_batch_action_dist(n_rounds=data.n_rounds)
+    rows = {name: getattr(data, name) for name in ("reward", "action", "position", "pscore")}
+    rows["estimated_rewards_by_reg_model"] = numpy.transpose(values) + 0 * chances
+    kinds = (ope.InverseProbabilityWeighting, ope.SelfNormalizedInverseProbabilityWeighting,
+             ope.DoublyRobust, ope.SelfNormalizedDoublyRobust)
+    found = [kind().estimate_policy_value(action_dist=chances, **rows) for kind in kinds]
+    print(json.dumps([chances[0].T.tolist(), found]))
 """
 
 
 def obp() -> None:
-    policy = actor(1)
-    critic = shaken(
-        values.DiscreteActionValues(_MASKED, policy.action_spec, networks.MLP((8,))), 3, 0.3
+    """The Open Bandit Dataset's sample. Each of its policies is judged from the other's logs."""
+    ask = [_PEERS.value, "-c", "import obp; print(*obp.__path__)"]
+    folder = pathlib.Path(subprocess.check_output(ask, text=True).strip(), "dataset", "obd")
+    columns = {"observation": "position", "action": "item_id", "reward": "click"}
+    print(
+        "| logs | theirs: plain, self-normalised, both doubly robust | largest gap |\n|---|---|---|"
     )
-    logs = play(ExploringPolicy(actor(0), 0.3, temperature=0), 5000, np.random.default_rng(2), 1)
-    chances = policy.distribution(logs["observation"]).probs_parameter()
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(
-            path := pathlib.Path(folder, "rows.npz"), reward=logs["reward"], action=logs["action"],
-            position=np.zeros(5000, int), pscore=np.exp(logs["log_prob"], dtype=float),
-            action_dist=np.float64(chances)[..., None],
-            estimated_rewards_by_reg_model=np.float64(critic(logs["observation"]))[..., None],
-        )  # fmt: skip
-        said = subprocess.check_output([_PEERS.value, "-c", _IN_OBP, path], text=True)
-    print("| obp's estimator | theirs | ours less theirs |\n|---|---|---|")
-    options = [(given, normalized) for given in (None, critic) for normalized in (False, True)]
-    for line, (given, normalized) in zip(said.splitlines(), options, strict=True):
-        name, theirs = line.split()
-        ours = offline.estimate(policy, logs, critic=given, self_normalized=normalized).value
-        print(f"| {name} | {float(theirs):.8f} | {ours - float(theirs):.0e} |")
+    for logger, (campaign, items) in itertools.product(("random", "bts"), _CAMPAIGNS.items()):
+        logs = offline.read_logs(folder / logger / campaign / f"{campaign}.csv", columns)
+        given = spaces.Discrete(3, start=1), spaces.Discrete(items)
+        critic = values.DiscreteActionValues(*given, networks.MLP(()))
+        learners.ValueFitting(critic, logs, xla=False).learn(300)
+        asked = json.dumps([logger, campaign, critic([1, 2, 3]).numpy().tolist()])
+        said = subprocess.check_output([_PEERS.value, "-c", _IN_OBP], input=asked, text=True)
+        chances, theirs = json.loads(said)
+        policy = ActorPolicy(*given, networks.MLP(()))
+        policy.set_weights([np.log(np.maximum(chances, 1e-30)), np.zeros(items)])
+        try:
+            ours = [
+                offline.estimate(policy, logs, critic=each, self_normalized=normalized).value
+                for each, normalized in itertools.product((None, critic), (False, True))
+            ]
+            gap = f"{np.abs(np.subtract(ours, theirs)).max():.0e}"
+        except ValueError as error:
+            gap = str(error)
+        print(f"| {logger}/{campaign} | {', '.join(f'{x:.6f}' for x in theirs)} | {gap} |")
 
 
 def modes() -> None:
@@ -169,7 +213,7 @@ def expert() -> None:
 
 
 def main(_: Sequence[str]) -> None:
-    parts = {each.__name__: each for each in (coverage, obp, modes, expert)}
+    parts = {each.__name__: each for each in (coverage, unfinished, obp, modes, expert)}
     for name in [*_PARTS.value, *(["expert"] if _EXPERT.value else [])]:
         parts[name]()
         print(flush=True)
