@@ -13,6 +13,8 @@ def part_of(whole: Nest, declared: Nest) -> Nest:
     A dict with indices for keys picks from a tuple. Whatever does not fit comes back as it is, so
     that the caller's own check names it.
     """
+    if not isinstance(declared, (dict, tuple)):
+        return whole
     if isinstance(whole, (tuple, list)):
         if isinstance(declared, tuple) and len(declared) == len(whole):
             return tuple(map(part_of, whole, declared))

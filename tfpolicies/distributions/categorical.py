@@ -317,6 +317,11 @@ class PlackettLuce(Distribution):
         return self._unless_short(tf.reduce_sum(weights * each_place, axis=[0, -1]))
 
 
+def is_ranking(leaf: Distribution) -> bool:
+    """Whether it is a `PlackettLuce`, or a wrapper around one."""
+    return is_ranking(leaf.base) if hasattr(leaf, "base") else isinstance(leaf, PlackettLuce)
+
+
 def item_count(spec: Spec) -> int:
     """`n`, for a ranking's `MultiDiscrete([n] * k)`."""
     is_vector = len(spec.shape) == 1 and spec.size and not spec.is_continuous

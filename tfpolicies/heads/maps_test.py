@@ -27,10 +27,6 @@ def _policy(action, head=None, torso=None):
 
 
 class MapsTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(suite.op_by_op())
-
     @parameterized.parameters(
         (spaces.MultiDiscrete(np.full((2, 3), 4)), heads.Categorical),
         (spaces.MultiDiscrete(np.tile([2, 4], (2, 3, 1))), heads.Categorical),
@@ -43,7 +39,8 @@ class MapsTest(parameterized.TestCase):
     def test_each_cell_acts_on_its_own_features_by_one_rule(self, action, head):
         policy, order = _policy(action, head()), [4, 0, 5, 2, 1, 3]
         moved = _VIEW.reshape(6, 4)[order].reshape(2, 3, 4)
-        both = policy.distribution({"grid": np.stack([_VIEW, moved])})
+        with suite.op_by_op():
+            both = policy.distribution({"grid": np.stack([_VIEW, moved])})
         for moment in (both.mean(), both.variance()):
             plain, permuted = np.reshape(moment, (2, 6, -1))
             np.testing.assert_allclose(permuted, plain[order], atol=0.02)

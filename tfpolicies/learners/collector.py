@@ -242,7 +242,12 @@ def whole_observation(policy: Actor, offered: Nest) -> Nest:
 
 def require_mask_kept(whole: Nest, part: Nest) -> None:
     """A policy may do without any part of an observation but the mask."""
-    if isinstance(whole, Mapping) and MASK_KEY in whole and MASK_KEY not in part:
+    if (
+        part is not whole
+        and isinstance(whole, Mapping)
+        and MASK_KEY in whole
+        and MASK_KEY not in part
+    ):
         raise ValueError(
             f"The environment's observation has an {MASK_KEY!r}, and the policy's does not, so it "
             "would take illegal actions. Add that key to the policy's observation space."

@@ -135,12 +135,12 @@ def output_layer(
     if cells == 1:
         layer = keras.layers.Dense(units, **options)
     else:
-        layer = _CellwiseDense(units // cells, cells, blocks, **options)
+        layer = CellwiseDense(units // cells, cells, blocks, **options)
     layer.build((None, features))
     return layer
 
 
-class _CellwiseDense(keras.layers.Dense):
+class CellwiseDense(keras.layers.Dense):
     """A 1 x 1 convolution, from flat rows to flat rows."""
 
     def __init__(self, units: int, cells: int, blocks: int, **kwargs: Any) -> None:

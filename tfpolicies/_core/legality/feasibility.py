@@ -64,7 +64,7 @@ def propagate(
                 places = dependencies.action.specs[leaf].size
                 count = tf.reduce_sum(tf.cast(entries, tf.float32), axis=-1, keepdims=True)
                 has_choice = count >= places
-                problem = f"allows fewer items than the ranking's {places} places"
+                problem = f"allows fewer items than the {places} that are ranked"
             legal[leaf] = Table(parents, entries | ~has_choice if parents else entries)
             element_axes = list(range(2 if parents else 1, entries.shape.rank))
             possible = Constraint(Table(parents, tf.reduce_all(has_choice, element_axes)), sources)
