@@ -17,8 +17,8 @@ from tfpolicies.distributions.wrappers import Wrapper
 from tfpolicies.specs import Nest
 
 NEEDS_INFO = (
-    "info: the log-prob of a latent policy's action depends on the latent that was drawn. Store "
-    "the step's info, and pass it as info=."
+    "info: the log-prob of this policy's action depends on the latent or the chunk that was drawn. "
+    "Store the step's info, and pass it as info=."
 )
 
 
@@ -35,7 +35,7 @@ class WithLatent(Wrapper):
     Args:
         action: The decoder's distribution, given the latent.
         posterior: The distribution that the latent is drawn from.
-        prior: The prior over the latent; `None` if the latent is not random.
+        prior: The prior over the latent; `None` if it has none.
         latent: The latent that `action` is conditioned on.
         drawn: Whether each row drew its latent in this step; bool, with the batch shape.
         is_guess: Whether `latent` only stands in for the one that was drawn. Then `log_prob`

@@ -40,7 +40,7 @@ class Traits:
     Attributes:
         example_rows: One valid row in the initial state, in which every mask allows everything.
         example: The distribution for that row. Read its kind and its shapes, not its numbers.
-        has_latent: Whether it acts through a latent, which `info["latent"]` holds.
+        has_latent: Whether it acts through a latent, or a chunk, that its `info` holds.
         network: Its layers, for a summary.
     """
 
