@@ -17,7 +17,6 @@ from tfpolicies._core.layers import clone
 from tfpolicies._core.layout import MASK_KEY
 from tfpolicies._system import compat
 from tfpolicies._system.extras import ExtraMissing
-from tfpolicies.heads.pointer import choice_count
 from tfpolicies.policies.actor import ActorPolicy
 from tfpolicies.policies.policy import Policy, require_policy
 from tfpolicies.specs import Nest, Space, Spec
@@ -155,11 +154,13 @@ def _choose(only: Collection[str] | None, skip: Collection[str]) -> list[str]:
 def _policy_around(head: heads.Head, action_space: Space) -> Policy:
     action = specs.from_space(action_space, "action")
     observation: Nest = {"features": Spec((3,), low=-1, high=1)}
+    is_ranking = isinstance(head, heads.Ranking)
     if isinstance(action, Spec) and action.kind == "discrete":
-        observation[MASK_KEY] = Spec(choices.exists(action).shape, np.int8, kind="binary")
+        shape = choices.exists(action).shape
+        observation[MASK_KEY] = Spec(shape[-1:] if is_ranking else shape, np.int8, kind="binary")
     copy, sets = clone(head, reinitialize=True), {}
-    if isinstance(head, heads.Pointer):
-        key, slots = head.entities or "entities", choice_count(action)
+    if isinstance(head, heads.Pointer) or (is_ranking and head.entities):
+        key, slots = head.entities or "entities", choices.exists(action).shape[-1]
         valid = Spec((slots,), np.int8, kind="binary")
         observation[key] = {"features": Spec((slots, 2), low=-1, high=1), "valid": valid}
         sets[key] = networks.SetEncoder(8)

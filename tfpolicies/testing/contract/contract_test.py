@@ -72,7 +72,7 @@ def _discrete_from_images():
 
 
 def _dependent():
-    """A pointer, tables of masks and bounds, and a continuous parent, against the keys' order."""
+    """A pointer, a ranking, tables of masks and bounds, and parents against the keys' order."""
     observation = spaces.Dict(
         units=spaces.Dict(features=spaces.Box(-1, 1, (4, 2)), valid=spaces.MultiBinary(4)),
         action_mask=spaces.Dict(tool=spaces.MultiBinary([4, 3])),
@@ -80,6 +80,7 @@ def _dependent():
     )
     action = spaces.Dict(
         flags=spaces.MultiBinary(2),
+        order=spaces.MultiDiscrete([4, 4]),
         force=_ACTION,
         speed=spaces.Box(0, np.inf, ()),
         tool=spaces.Discrete(3, start=-1),
@@ -89,7 +90,11 @@ def _dependent():
         observation,
         action,
         _mlp(),
-        {"unit": heads.Pointer(hidden_size=8), "speed": heads.Beta()},
+        {
+            "unit": heads.Pointer(hidden_size=8),
+            "speed": heads.Beta(),
+            "order": heads.Ranking(hidden_size=8),
+        },
         preprocessors={"units": networks.SetEncoder(8)},
         depends_on={"tool": ["unit"], "force": ["unit", "tool"], "flags": ["force"]},
         bounds_key="limits",

@@ -10,6 +10,7 @@ from tfpolicies import distributions
 from tfpolicies._core import choices
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.bounded import Bounded, Source
+from tfpolicies.distributions.categorical import PlackettLuce
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.distributions.wrappers import WithinBounds
 from tfpolicies.specs import Spec
@@ -74,12 +75,12 @@ def _check_leaf(distribution: Distribution, name: str) -> None:
 
 
 def _estimates_entropy(distribution: Distribution) -> bool:
-    """Whether it is a flow or a mixture, whose entropy is itself an estimate."""
+    """Whether it is a flow, a mixture or a ranking, whose entropy is itself an estimate."""
     if isinstance(distribution, WithinBounds):
         return _estimates_entropy(distribution.base)
     if isinstance(distribution, Bounded):
         return distribution.flow is not None or type(distribution.source).entropy is Source.entropy
-    return isinstance(distribution, Explored)
+    return isinstance(distribution, (Explored, PlackettLuce))
 
 
 def _expect_mean(values: np.ndarray, wanted: float, subject: str, slack: float = 0.005) -> None:

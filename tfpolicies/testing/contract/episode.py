@@ -15,6 +15,8 @@ from tfpolicies._core import choices, examples
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.legality import masks
 from tfpolicies._core.legality.dependencies import Dependencies
+from tfpolicies.distributions.categorical import PlackettLuce, item_count
+from tfpolicies.distributions.wrappers import Wrapper
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.runtimes.interface import Arrays
@@ -51,7 +53,7 @@ class Episode:
     ) -> None:
         self.policy, self.custom_objects, self.directory = policy, custom_objects, directory
         self.interface = describe(policy)
-        layout = self.interface.observation
+        layout, self.ranked = self.interface.observation, _ranked(policy)
         self._pool = None if observations is None else _rows(layout, observations)
         random = np.random.default_rng(0)
         self.moments = [
@@ -70,7 +72,9 @@ class Episode:
         """Valid observations with this batch shape."""
         random, layout = np.random.default_rng(seed), self.interface.observation
         if self._pool is None:
-            made_up = examples.example(layout, batch_shape, random, with_zeros=True)
+            rankings = [self.interface.action.specs[index] for index in self.ranked]
+            can_spare_half = all(2 * spec.size <= item_count(spec) + 1 for spec in rankings)
+            made_up = examples.example(layout, batch_shape, random, with_zeros=can_spare_half)
             return self.interface.with_valid_bounds(made_up)
         rows = random.integers(len(self._pool[0]), size=batch_shape)
         return layout.unflatten(leaf[rows] for leaf in self._pool)
@@ -155,6 +159,9 @@ def expect_legal(
     dependencies = Dependencies(action, policy.parent_paths)
     expect(spec.contains(values[index]), f"{subject} is outside {spec}.")
 
+    if is_ranked := index in episode.ranked:
+        expect(np.diff(np.sort(values[index])), f"{subject} holds an item twice.")
+
     def places(leaf: int) -> Array:
         return np.asarray(choices.indices(values[leaf], action.specs[leaf]))
 
@@ -163,10 +170,11 @@ def expect_legal(
 
     restricted, bounded = policy.mask_paths, policy.bounds_paths
     if found := [i for i, at in enumerate(observation.paths) if restricted.get(at) == path]:
-        parents, read = masks.table_reader(observation, found, dependencies, index, subject)
-        table = np.reshape(
-            read(observed), (-1, *dependencies.sizes(parents), *choices.exists(spec).shape)
+        parents, read = masks.table_reader(
+            observation, found, dependencies, index, subject, is_ranked
         )
+        shape = (1, item_count(spec)) if is_ranked else choices.exists(spec).shape
+        table = np.reshape(read(observed), (-1, *dependencies.sizes(parents), *shape))
         legal = np.take_along_axis(entry(table, parents), places(index)[..., None], axis=-1)
         expect(legal, f"{subject} is one that the mask forbids.")
     for table, at in zip(observed, observation.paths, strict=True):
@@ -176,6 +184,17 @@ def expect_legal(
             low, high = np.moveaxis(pairs, 1, 0).astype(np.float32)
             value = values[index].astype(np.float32)
             expect((low <= value) & (value <= high), f"{subject} is outside its row's bounds.")
+
+
+def _ranked(policy: Policy) -> list[int]:
+    """The indices of the action's leaves that are rankings."""
+
+    def is_ranking(leaf: object) -> bool:
+        return (
+            is_ranking(leaf.base) if isinstance(leaf, Wrapper) else isinstance(leaf, PlackettLuce)
+        )
+
+    return [i for i, leaf in enumerate(policy.traits().example.leaves()) if is_ranking(leaf)]
 
 
 def _rows(layout: Layout, observations: Nest) -> list[np.ndarray]:
