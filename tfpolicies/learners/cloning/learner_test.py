@@ -62,6 +62,11 @@ class CloningTest(parameterized.TestCase):
         found = policy.actions(np.add(seen, [0, 0, 0.001]), deterministic=True)
         self.assertLess(np.abs(found - wanted).mean(), 3)
 
+    def test_an_action_that_is_always_on_its_bound_has_no_tiny_unit(self):
+        logs = {"observation": self.x, "action": np.full((2000, 1), 3.0)}
+        learner = learners.Cloning(_actor(_X, _FORCE), logs, xla=False).learn(1)
+        self.assertLess(learner.history[-1]["loss"], 100)
+
     def test_only_the_default_rate_falls(self):
         def rate_after(steps, **settings):
             policy, logs = (

@@ -60,8 +60,8 @@ class OutputUnits:
                 factors[:] = _CONCENTRATION
                 continue
             points = _unsquashed(head, tree.flatten(actions)[index][weights > 0])
-            _, centre, variance = Moments.empty(points.shape[1]).merged(points)
-            spread = np.sqrt(variance)
+            moments = Moments.empty(points.shape[1]).merged(points)
+            centre, spread = moments.mean, np.sqrt(moments.variance) * ~moments.is_constant
             is_far = (spread < _NARROW) | (np.maximum(spread, np.abs(centre)) > _WIDE)
             columns, bias = _centre_columns(head), head.dense.bias.numpy()
             factors[columns] = np.where(is_far & (spread > 0), spread, 1.0)
