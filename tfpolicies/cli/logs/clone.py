@@ -73,11 +73,11 @@ def _policy(options: argparse.Namespace) -> tfpolicies.Policy:
     if options.env:
         made = task.make_env(task.Task(env=options.env, imports=options.imports))
         with contextlib.closing(made) as env:
-            spaces = [env.observation_space, env.action_space]
+            observed, action = env.observation_space, env.action_space
     else:
-        spaces = list(map(_space, (options.observation_space, options.action_space)))
+        observed, action = _space(options.observation_space), _space(options.action_space)
     with seeded_weights(options.seed):
-        return tfpolicies.ActorPolicy(*spaces)
+        return tfpolicies.ActorPolicy(observed, action)
 
 
 def _space(call: literals.Call) -> Any:

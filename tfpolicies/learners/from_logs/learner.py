@@ -168,6 +168,7 @@ class LogLearner(Learner):
         if self._replicas.workers == 1:
             return logs.rows
         count = _SHARED_NUMBERS // sum(leaf[0].size for leaf in tree.flatten(logs.rows)) + 1
+        count = int(min(count, *self._replicas.gather(np.array([len(logs.places)]))))
         chosen = np.linspace(0, len(logs.places), count, endpoint=False).astype(int)
         return self._replicas.gather(logs.take(chosen))
 

@@ -82,7 +82,9 @@ class CsvFile:
                     batch = batch if is_kept.all() else batch.filter(is_kept)
                     columns = {name: trim(batch[self.names.index(name)]) for name in used}
                     numbers = [cells for name, cells in columns.items() if name not in labels]
-                    self._mark = self._mark or self._decimal_mark(pyarrow.chunked_array(numbers))
+                    self._mark = self._mark or self._decimal_mark(
+                        pyarrow.chunked_array(numbers, pyarrow.string())
+                    )
                     yield {name: self._values(x, name in labels) for name, x in columns.items()}
 
     def _decimal_mark(self, cells: Any) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ from tfpolicies.specs import Array, Nest, Space, Spec
 Locate: TypeAlias = Callable[[int], str]
 # Odd, and 2**64 over the golden ratio, so that its multiples spread evenly.
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_NUMBERS = int, float, np.generic, Sized  # What a cell may hold, unless it is text.
 
 
 class Fields:
@@ -37,6 +38,7 @@ class Fields:
     """
 
     def __init__(self, names: Names, fields: Mapping[str, Space], has_ids: bool = True) -> None:
+        self._layout = Layout(dict(fields), "logs")
         self._layouts = {name: Layout(space, f"logs/{name}") for name, space in fields.items()}
         # For each field, the column with its whole nest, or the columns of each leaf.
         self._places: dict[str, str | list[list[str]]] = {}
@@ -51,9 +53,9 @@ class Fields:
             elif lacks:
                 reason = f"each row needs {', '.join(fields)}, and `columns` can say where they are"
                 raise names.missing(path_name((name, *lacks[0])) if any(found) else name, reason)
-        self.marks = {name: found for name in FLAGS if (found := names.find(name))}
+        self.marks = {name: names.find(name) for name in FLAGS if names.find(name)}
         if has_ids and names.find("episode"):
-            self.marks |= {x: found for x in ("episode", "time") if (found := names.find(x))}
+            self.marks |= {x: names.find(x) for x in ("episode", "time") if names.find(x)}
         if "last" in self.marks and names.find("reward"):
             self.marks["reward"] = names.find("reward")
         self.used = sorted(set(tree.flatten([self._places, self.marks])), key=str)
@@ -68,18 +70,21 @@ class Fields:
         self, batch: Mapping[str, Nest], locate: Locate
     ) -> tuple[dict[str, Nest], dict[str, Array]]:
         """A batch's fields and its marks, as arrays `[N, ...]`. `locate` names one of its rows."""
-        rows = {name: self._field(name, batch, locate) for name in self._layouts}
-        layout = Layout({name: each.nest for name, each in self._layouts.items()}, "logs")
-        shape = layout.batch_shape([leaf.shape for leaf in layout.flatten(rows)])
+        layout = self._layout
+        leaves = [x for name in layout.nest for x in self._leaves(name, batch, locate)]
+        shape = layout.batch_shape([leaf if leaf is None else leaf.shape for leaf in leaves])
         if len(shape) != 1 or not shape[0]:
             raise ValueError(
                 f"logs: expected one or more rows along one axis, got the batch shape {shape}. "
                 "Put a collector's rollouts into a ReplayPool."
             )
         marks = {x: _mark(x, columns, batch, shape[0], locate) for x, columns in self.marks.items()}
-        return rows, marks
+        for index in (index for index, leaf in enumerate(leaves) if leaf is None):
+            leaves[index] = np.zeros(shape + layout.specs[index].shape, layout.specs[index].dtype)
+        return layout.unflatten(leaves), marks
 
-    def _field(self, name: str, batch: Mapping[str, Nest], locate: Locate) -> Nest:
+    def _leaves(self, name: str, batch: Mapping[str, Nest], locate: Locate) -> list[Any]:
+        """A field's arrays, with `None` for a leaf that has no numbers, and so no column."""
         layout, place = self._layouts[name], self._places[name]
         if isinstance(place, str):
             nest = part_of(batch[place], layout.nest) if name == "observation" else batch[place]
@@ -87,17 +92,15 @@ class Fields:
             parts = [{path_name((place, *path)): leaf} for path, leaf in leaves]
         else:
             parts = [{column: batch[column] for column in columns} for columns in place]
-        arrays = []
+        arrays: list[Any] = []
         for columns, spec, leaf in zip(parts, layout.specs, layout.names, strict=True):
             expected = f"a finite {leaf.removeprefix('logs/')}"
             numbers = {x: _numbers(cells, x, expected, locate) for x, cells in columns.items()}
-            if not numbers:  # The leaf has no numbers, and needs no column.
-                numbers = {leaf: np.zeros((len(tree.flatten(batch[self.used[0]])[0]), 0))}
-            arrays.append(as_array(_joined(numbers, spec, leaf), spec, leaf))
+            arrays.append(as_array(_joined(numbers, spec, leaf), spec, leaf) if numbers else None)
         if name == "log_prob" and self._is_propensity:
             _require(arrays[0] > 0, arrays[0], place[0][0], "a propensity above 0", locate)
-            return np.log(arrays[0])
-        return layout.unflatten(arrays)
+            return [np.log(arrays[0])]
+        return arrays
 
 
 def _joined(columns: dict[str, Array], spec: Spec, leaf: str) -> Array:
@@ -122,7 +125,7 @@ def _mark(
     name: str, columns: list[str], batch: Mapping[str, Nest], count: int, locate: Locate
 ) -> Array:
     """Several columns of flags add up, and several ids make one."""
-    read = {"episode": _ids, "time": _times}.get(name, _flags)
+    read = {"episode": _ids, "time": _times, "reward": _is_paid}.get(name, _flags)
     arrays = [read(batch[column], column, locate).reshape(-1) for column in columns]
     for column, array in zip(columns, arrays):
         if len(array) != count:
@@ -136,7 +139,13 @@ def _mark(
 
 
 def _flags(cells: Any, column: str, locate: Locate) -> Array:
-    return _numbers(cells, column, "0 or 1", locate) != 0
+    flags = _numbers(cells, column, "0 or 1", locate).reshape(-1)
+    _require((flags == 0) | (flags == 1), flags, column, "0 or 1", locate)
+    return flags != 0
+
+
+def _is_paid(cells: Any, column: str, locate: Locate) -> Array:
+    return _numbers(cells, column, "a finite reward", locate) != 0
 
 
 def _ids(cells: Any, column: str, locate: Locate) -> Array:
@@ -169,7 +178,7 @@ def _numbers(cells: Any, column: str, expected: str, locate: Locate) -> Array:
     if not isinstance(cells, list):
         cells = np.asarray(cells)
     if isinstance(cells, list) or (cells.ndim and cells.dtype.kind in "OSU"):
-        is_number = [x is not None and not isinstance(x, (str, bytes)) for x in cells]
+        is_number = [isinstance(x, _NUMBERS) and not isinstance(x, (str, bytes)) for x in cells]
         _require(np.array(is_number, bool), cells, column, expected, locate)
         try:
             cells = np.array(_as_lists(cells))

@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
+import tree
+
 from tfpolicies._core.layout import path_name
 from tfpolicies.specs import Nest, Path
 
@@ -32,6 +34,7 @@ _USUAL = {
     "episode": "episode_id eps_id episode_index episode",
     "time": "t step step_id timestep time_step frame_index time timestamp",
 }
+_NESTS = ("observation", "action", "info")
 _LIKE_A_MARK = re.compile(
     r"done|termina|trunc|time_?(out|limit)|episode|traj|^eps?_|step_?type|finish|game_?over"
     r"|_end(ed)?$|^end_of|^(is_?)?(first|last|start|end|ended|over|final|reset)s?$"
@@ -50,8 +53,8 @@ def read_given(columns: Mapping[str, Nest]) -> Given:
     """The `columns` of `read_logs`, with nested dicts flattened."""
     given = dict(_entries(columns, ()))
     for key, value in given.items():
-        if value is not None and not any(key[: len(words(x))] == words(x) for x in _USUAL):
-            raise ValueError(f"columns: {'/'.join(key)!r} is no field; those are {list(_USUAL)}.")
+        if value is not None and key not in map(words, _USUAL) and key[0] not in _NESTS:
+            raise ValueError(f"columns: {'_'.join(key)!r} is no field; those are {list(_USUAL)}.")
     return given
 
 
@@ -63,7 +66,7 @@ def _entries(value: Nest, path: Words) -> Iterator[tuple[Words, str | list[str] 
         raise TypeError(f"columns: expected a dict from fields to columns' names, got {value!r}.")
     else:
         is_several = isinstance(value, Iterable) and not isinstance(value, str)
-        yield path, list(value) if is_several else value
+        yield path, list(map(str, value)) if is_several else None if value is None else str(value)
 
 
 class Names:
@@ -103,8 +106,12 @@ class Names:
                         f"columns: {field} has parts, so name each one's, as {leaf!r}."
                     )
                 return [column for name in value for column in self._at(name)]
-        taken = {words(x) for x in self._given.values() if isinstance(x, str)}
+        # A column that is given another job is taken, but a policy may well observe a time.
+        others = [x for key, x in self._given.items() if key[0] not in _NESTS or field == "weight"]
+        taken = set(map(words, tree.flatten(others)))
         roots = [root for root in _USUAL[field].split() if words(root) not in taken]
+        if field not in _NESTS:
+            roots = [root for root in roots if words(root) in self._by_words]
         found = next(filter(None, (self._at(root, *path) for root in roots)), [])
         if path and not found and not self.find(field):  # The leaf's own name will do.
             is_a_field = any(words(*path) == words(x) for x in " ".join(_USUAL.values()).split())

@@ -100,7 +100,7 @@ def in_episodes(logs: Logs, marks: dict[str, Array]) -> Logs:
 
     Args:
         logs: A table is one stretch, and a pool has one for each episode that it knows of.
-        marks: Any of the `FLAGS`, `episode` and `time`; and with `last`, any `reward`.
+        marks: Any of the `FLAGS`, `episode` and `time`; with `last`, a flag for a `reward`.
     """
     if "episode" in marks:
         logs, marks = _by_id(logs, marks)

@@ -65,7 +65,8 @@ def read_logs(source: Source, columns: Mapping[str, Nest] | None = None) -> Name
         return dataclasses.replace(source, columns=source.columns | given)
     patterns = source if isinstance(source, (list, tuple)) and source else [source]
     if all(isinstance(each, (str, os.PathLike)) for each in patterns):
-        return NamedLogs([path for each in patterns for path in _files(each)], None, given)
+        paths = dict.fromkeys(path for each in patterns for path in _files(each))
+        return NamedLogs(list(paths), None, given)
     kinds = "columns", "as_numpy_iterator", "iterate_episodes"
     if not isinstance(source, (Mapping, ReplayPool)) and not any(hasattr(source, x) for x in kinds):
         raise TypeError(
@@ -82,11 +83,8 @@ def _files(pattern: files.PathLike) -> list[pathlib.Path]:
     if path.is_dir():  # Spark and its like leave notes such as _SUCCESS beside the parts.
         found = [each for each in path.iterdir() if each.name[0] not in "._"]
     else:
-        found = (
-            [path]
-            if path.exists()
-            else list(map(pathlib.Path, glob.glob(str(path), recursive=True)))
-        )
+        names = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
+        found = list(map(pathlib.Path, names))
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No such logs", str(path))
     list(map(tables.opener, found))  # Refuses a stray file now, and not after reading the rest.
@@ -152,7 +150,7 @@ class Reader:
         try:
             fields = Fields(self._names, {field: space}, has_ids=False)
             fields(next(iter(self._first.batches(fields.used, ())), {}), str)
-        except (KeyError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError):
             return False
         return True
 
@@ -252,7 +250,7 @@ def _batches(
 ) -> Iterator[tuple[dict[str, Nest], dict[str, Array]]]:
     start = 0
     for batch in table.batches(fields.used, fields.marks.get("episode", ())):
-        rows, marks = fields(batch, lambda row, start=start: locate(start + row))
+        rows, marks = fields(batch, lambda row: locate(start + row))  # noqa: B023 - Used at once.
         start += _length(rows)
         yield rows, marks
 

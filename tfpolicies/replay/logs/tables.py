@@ -113,9 +113,10 @@ def _parquet(path: pathlib.Path) -> Table:
 
     def batches(used: Collection[str], _: object) -> Iterator[Mapping[str, Nest]]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            size = sum(group.total_byte_size for group in groups)
-            rows = np.clip(_BATCH_BYTES * file.metadata.num_rows // (size + 1), 1, _MOST_ROWS)
+            about = file.metadata
+            groups = list(map(about.row_group, range(about.num_row_groups)))
+            size = sum(8 * x.column(n).num_values for x in groups for n in range(x.num_columns))
+            rows = np.clip(_BATCH_BYTES * about.num_rows // (size + 1), 1, _MOST_ROWS)
             for batch in file.iter_batches(int(rows), columns=list(used), use_threads=False):
                 table = flattened(pyarrow.table(batch))
                 yield {name: array(table[name].chunk(0)) for name in used}
@@ -152,9 +153,10 @@ def _tfrecord(path: pathlib.Path) -> Table:
 @contextlib.contextmanager
 def _naming(path: pathlib.Path, *errors: type[Exception]) -> Iterator[None]:
     """Turns a library's complaint about a file into a `ValueError` that names the file."""
+    errors += ValueError, OSError
     try:
         yield
-    except (ValueError, OSError, *errors) as error:
+    except errors as error:
         if isinstance(error, OSError) and error.errno:
             raise
         cause = re.sub(r"\{\{.*?\}\} ?| \[Op:.*", "", getattr(error, "message", str(error)))

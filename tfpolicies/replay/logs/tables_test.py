@@ -132,6 +132,14 @@ class FormatsTest(_WithFiles):
         pyarrow.parquet.write_table(pyarrow.table({"obs": [row, row]}), path)
         expected = {"grid": [[[1, 2]]] * 2, "arm": {"angle": [3, 3]}}
         assert_equal(_read(path, fields=fields).rows["observation"], expected)
+        assert_equal(
+            _read(path, {"observation": "obs.grid"}, {"observation": Spec((1, 2))}).rows,
+            {"observation": [[[1, 2]]] * 2},
+        )
+        pyarrow.parquet.write_table(
+            pyarrow.table({"obs.grid": [[1, 2]], "obs.arm.angle": [3]}), path
+        )
+        assert_equal(_read(path, fields=fields).rows["observation"]["grid"], [[[1, 2]]])
         for change in ({"grid": None}, {"grid": [[1.0, None]]}, {"grid": [[1.0]]}):
             pyarrow.parquet.write_table(pyarrow.table({"obs": [row, row, row | change]}), path)
             with self.assertRaisesRegex(ValueError, "obs.grid: (row 3 of|its rows have different)"):
@@ -176,13 +184,15 @@ class NamesTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ({"rewrad": "reward"}, "'rewrad' is no field"),
+        ({"episode_id": "action"}, "'episode_id' is no field"),
+        ({"done": "clicks"}, "row 2 .*expected 0 or 1, got 2"),
         ({"reward": "gain"}, "'gain' is missing"),
         ({"time": "reward"}, "no `episode`"),
         (["obs_0"], "expected a dict"),
     )
     def test_mistaken_columns(self, columns, message):
         with self.assertRaisesRegex((TypeError, ValueError), message):
-            _read(_numbered(3), columns)
+            _read(_numbered(3, clicks=[0, 1, 2]), columns)
 
     def test_a_column_that_looks_like_a_mark_is_named_or_skipped(self):
         rows = _numbered(3, game_over=[0, 1, 1])
