@@ -87,7 +87,8 @@ def attach(head: Head, spec: Spec, feature_size: int, name: str, **sizes: int) -
     try:
         with attributes.assignable(head):
             head.spec = spec
-            vars(head).update(sizes)
+            for attribute, size in sizes.items():
+                setattr(head, attribute, size)
             head.set_up(spec, feature_size)
     except ValueError as error:
         raise ValueError(f"{name}: the {type(head).__name__} head does not fit: {error}") from None

@@ -103,16 +103,18 @@ def play_episodes(
     env = as_gymnasium(env)
     episodes, max_steps = checks.integer(episodes, "episodes"), _longest_episode(env, max_steps)
     max_cut = None if max_cut is None else checks.integer(max_cut, "max_cut")
-    is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     size = _batch_size(env)
     actor: Actor = CompiledPolicy(policy, size) if isinstance(policy, Policy) else policy
     options = {"deterministic": deterministic, "seed": np.random.default_rng(seed)}
     player = _Player(actor, options, episodes, max_steps, on_step or (lambda _: None))
-    play = player.play_batch if is_vector else player.play_one
-    stepped, cut = adapters.adapt(env) if is_vector else env, 0
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        play = functools.partial(player.play_batch, adapters.Vector(env))
+    else:
+        play = functools.partial(player.play_one, env)
+    cut = 0
     for start in range(0, episodes, size):
         played, was_cut = min(start + size, episodes), bool(cut)
-        unfinished = play(stepped, start, seed + start)
+        unfinished = play(start, seed + start)
         cut += len(unfinished)
         if cut and not was_cut and played < episodes:  # Said at once, as the rest may take minutes.
             _logger.warning(

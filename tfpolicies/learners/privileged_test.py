@@ -106,12 +106,20 @@ class PrivilegedTest(parameterized.TestCase):
     def test_a_critic_of_your_own_may_see_all_or_what_the_policy_does(self):
         for make in (values.SharedValue, lambda _: values.StateValue(_WHOLE)):
             policy = _policy()
-            _make("ppo", policy, critic=make(policy)).learn(16)
+            critic = make(policy)
+            before = critic.trainable_weights[-1].numpy()
+            _make("ppo", policy, critic=critic).learn(16)
+            self.assertFalse(np.array_equal(before, critic.trainable_weights[-1].numpy()))
 
-    def test_a_student_clones_logs_with_more_leaves(self):
+    def test_a_student_clones_logs_with_more_leaves_as_it_does_its_own(self):
         logs = learners.Collector(_policy(observed=_WHOLE), _Secret(), 0).collect(8)
         logs = tfpolicies.TensorDict.from_nest(logs).select("observation", "action")[:, 0]
-        learners.Cloning(_policy(), logs)
+        own = {
+            "observation": {"arm": {"cue": logs["observation/arm/cue"]}},
+            "action": logs["action"],
+        }
+        students = [learners.Cloning(_policy(), x, xla=False).learn(2).policy for x in (logs, own)]
+        np.testing.assert_equal(*(each.get_weights() for each in students))
 
     def test_refusals(self):
         for observed in (spaces.Dict(other=_NUMBER), spaces.Dict(secret=spaces.Box(0, 1, (2,)))):

@@ -118,7 +118,8 @@ class ActorPolicy(LeafwisePolicy):
             self._observation, torso, observation_keys, [*self._masks.paths, *unseen],
             preprocessors, normalizing, encodings=encodings,
         )  # fmt: skip
-        cells, sets = {}, {}
+        cells: dict[int, int] = {}
+        sets: dict[int, Path] = {}
         for index, each in chosen.items():
             shape = self._trunk.embedding_shape(each.embedding, names[index])
             cells[index] = _count_cells(shape, specs[index], names[index], index in ranked)
