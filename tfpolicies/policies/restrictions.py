@@ -92,10 +92,12 @@ def find_set(
     head: heads.Head, spec: Spec, name: str, shapes: Mapping[Path, tuple[int, int]]
 ) -> Path | None:
     """The path of the set that the head chooses from, among sets of these `(slots, width)`."""
-    if not isinstance(head, (heads.Pointer, heads.Ranking)) or head.entities is False:
+    if not isinstance(head, (heads.Pointer, heads.Ranking)):
+        return None
+    is_ranking = isinstance(head, heads.Ranking)
+    if is_ranking and head.entities is False:
         return None
     found = [path for path in shapes if head.entities in (None, path, path_name(path), *path[-1:])]
-    is_ranking = isinstance(head, heads.Ranking)
     count = 0 if spec.is_continuous or not (is_ranking or spec.size == 1) else _count(spec)
     if is_ranking and head.entities is None:
         found = [path for path in found if count - spec.size <= shapes[path][0] <= count]
