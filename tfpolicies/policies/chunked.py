@@ -29,7 +29,8 @@ class ChunkedPolicy(PolicyWrapper):
     wrapped policy still runs at every step, so its memory misses no observation.
 
     The chunk is a held latent: `log_prob` is that of the whole chunk on the step that draws it,
-    and 0 on the others. `info` holds each step's `chunk`, which is played only if it was `drawn`.
+    and 0 on the others. `info` holds the `chunk` that the step proposed, whether it was `drawn`,
+    that is, taken, and the action that the step `played`.
 
     Args:
         policy: A policy that acts `[horizon, ...]`, with no masks, bounds_key or latent.
@@ -55,7 +56,7 @@ class ChunkedPolicy(PolicyWrapper):
         super().__init__(
             policy,
             state_space={"queue": queue, "steps_left": Spec((), "int32")},
-            info_space={"chunk": layout.nest, "drawn": Spec((), bool)},
+            info_space={"chunk": layout.nest, "drawn": Spec((), bool), "played": action},
             **kwargs,
         )
         self.horizon, self.play = horizon, play
@@ -71,16 +72,18 @@ class ChunkedPolicy(PolicyWrapper):
     def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:
         step = super().pure_step(rows, noise)
         action, drawn, own = self._play(rows, step.action)
-        info = {**step.info, "chunk": step.action, "drawn": drawn}
+        info = {**step.info, "chunk": step.action, "drawn": drawn, "played": action}
         return Step(action, tf.where(drawn, step.log_prob, 0.0), {**step.state, **own}, info)
 
     def pure_distribution(self, rows: Rows) -> tuple[Distribution, Nest]:
         chunks, state = super().pure_distribution(rows)
         if rows.info:  # A stored chunk is data: no gradient may flow back through it.
-            chunk = tree.map_structure(tf.stop_gradient, rows.info["chunk"])
+            stored = [rows.info[name] for name in ("chunk", "drawn", "played")]
+            chunk, drawn, action = tree.map_structure(tf.stop_gradient, stored)
+            *_, own = self._play(rows, chunk)
         else:
             chunk = chunks.draw(None).value
-        action, drawn, own = self._play(rows, chunk)
+            action, drawn, own = self._play(rows, chunk)
         points = self.caller.spaces["action"].map(
             lambda spec, leaf: distributions.Deterministic(flatten_event(leaf, spec), spec=spec),
             action,
