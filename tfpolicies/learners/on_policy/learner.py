@@ -14,12 +14,15 @@ import tree
 from tfpolicies import distributions, networks, values
 from tfpolicies._core.partial import part_of
 from tfpolicies._core.training import training_pass
+from tfpolicies._system import compat
 from tfpolicies.environments.adapters import Environments
 from tfpolicies.learners import critic_inputs, defaults, formulas, replicas, requirements, scaling
 from tfpolicies.learners.collector import Collector
 from tfpolicies.learners.learner import Learner
 from tfpolicies.learners.optimizer import Optimizer
 from tfpolicies.learners.settings import Count, Fraction, Settings, Weight
+from tfpolicies.networks.normalizer import Normalizer
+from tfpolicies.networks.trunk import is_trained
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Nest
 from tfpolicies.tensordict import TensorDict
@@ -62,6 +65,7 @@ class OnPolicyLearner(Learner):
     collector: Collector
     _optimizer: Optimizer
     _metric_names: Sequence[str]
+    _keeps_statistics = False
 
     def __init__(
         self,
@@ -136,6 +140,7 @@ class OnPolicyLearner(Learner):
     def iterate(self) -> Scalars:
         if not self.steps:
             self._check_layers()
+            self._keep_statistics(_is_used_to_statistics(self.policy))
         self._normalizers.begin()
         length = self.settings.rollout_steps
         rollout = self._scaled_rollout(length - self._calibrate(length))
@@ -145,6 +150,13 @@ class OnPolicyLearner(Learner):
         # Only now, so that the update saw the very function that acted.
         self._normalizers.update(rollout["observation"])
         return metrics
+
+    def _keep_statistics(self, keeps: bool) -> None:
+        """New statistics would change a trained policy as no trust region sees, and for no gain."""
+        if keeps != self._keeps_statistics:
+            fed = [self.critic] if keeps else [self.policy, self.critic]
+            self._normalizers = scaling.Normalizers(fed, self._replicas.gather)
+            self._keeps_statistics = keeps
 
     def _calibrate(self, length: int) -> int:
         """Spends the start of a run's first rollout on the statistics, and returns its steps."""
@@ -263,9 +275,14 @@ class OnPolicyLearner(Learner):
         return value_error(batch, predicted), replicas.part_of(losses)
 
     def get_state(self) -> dict[str, Any]:
-        return {"critic_state": self._critic_state, "reward_scale": self._reward_scale.get_state()}
+        return {
+            "critic_state": self._critic_state,
+            "reward_scale": self._reward_scale.get_state(),
+            "keeps_statistics": self._keeps_statistics,
+        }
 
     def set_state(self, state: Mapping[str, Any], episodes_continue: bool) -> None:
+        self._keep_statistics(state.get("keeps_statistics", False))
         self._normalizers.begin(is_restored=True)
         self._reward_scale.set_state(state["reward_scale"], episodes_continue)
         if episodes_continue:
@@ -280,6 +297,12 @@ def mean(batch: TensorDict, per_step: tf.Tensor) -> tf.Tensor:
 def value_error(batch: TensorDict, predicted: tf.Tensor) -> tf.Tensor:
     """This replica's part of the critic's mean squared error."""
     return mean(batch, tf.square(predicted - batch["target"]))
+
+
+def _is_used_to_statistics(policy: Policy) -> bool:
+    """Whether it has learned on standardised observations, and no part still waits for some."""
+    parts = [x for x in compat.all_layers(policy) if isinstance(x, Normalizer) and not x.is_held]
+    return bool(parts) and all(each.is_fed for each in parts) and is_trained(policy)
 
 
 def _padded(rollout: dict[str, Nest], length: int) -> dict[str, Nest]:

@@ -1,3 +1,5 @@
+import tempfile
+
 import gymnasium
 import keras
 import numpy as np
@@ -14,7 +16,7 @@ from tools import suite
 BOX = spaces.Box(-1, 1, (2,))
 OBSERVED = CountingEnv().observation_space
 TINY = dict(rollout_steps=16, batch_size=16, epochs=1, xla=False)
-FEW = slice(None if suite.IS_LONG else 2)
+FEW = slice(None if suite.IS_LONG else 3)
 
 
 def actor(action=BOX, head=None, torso=None, observed=OBSERVED, **options):
@@ -51,7 +53,15 @@ def saturated():
     return policy, env_for()
 
 
+def chunked():
+    window = gymnasium.vector.utils.batch_space(OBSERVED, 2)
+    inner = actor(spaces.Box(-1, 1, (4, 2)), observed=window, normalize=True)
+    env = PaysForAction(CountingEnv(6, action_space=BOX))  # A rollout is padded mid-episode.
+    return tfpolicies.ChunkedPolicy(tfpolicies.HistoryPolicy(inner), play=3), env
+
+
 CASES = {
+    "chunked": chunked,
     "masked_recurrent": masked_recurrent,
     "saturated": saturated,
     "flow": lambda: (actor(head=heads.Flow(hidden_sizes=(4,))), env_for()),
@@ -145,6 +155,34 @@ class LearningTest(parameterized.TestCase):
         self.assert_all_move(learner)
         self.assertEqual(learner.history[-1]["accepted"], 1)
         self.assertBetween(learner.history[-1]["kl"], 1e-5, 0.01)
+
+    @parameterized.parameters(True, False)
+    def test_only_a_policy_that_came_trained_keeps_its_statistics(self, is_trained):
+        def learner():
+            policy = actor(observed=spaces.Box(-99, 99, (1,)))
+            policy.update_normalizer(np.float32([[50], [70]]))
+            for weight in policy.trainable_weights if is_trained else ():
+                weight.assign_add(np.full(weight.shape, 0.1))
+            shown = lambda _: np.float32([3])
+            env = gymnasium.wrappers.TransformObservation(env_for(), shown, policy.observation_spec)
+            return learners.PPO(policy, env, **TINY)
+
+        def fed_rows(model):
+            return next(x.numpy() for x in model.weights if x.name == "count")
+
+        first, resumed = learner().learn(16), learner()
+        with tempfile.TemporaryDirectory() as folder:
+            first.save(f"{folder}/checkpoint.zip")
+            resumed.restore(f"{folder}/checkpoint.zip")
+        resumed.learn(16)
+        self.assertEqual(fed_rows(resumed.policy), 2 if is_trained else 34)
+        self.assertEqual(fed_rows(resumed.critic), 32)
+
+    @suite.long
+    def test_ppo_improves_the_actions_that_a_chunk_plays(self):
+        policy, env = chunked()
+        learners.PPO(policy, env, rollout_steps=256, batch_size=64, learning_rate=3e-3).learn(4000)
+        self.assertGreater(learners.evaluate(policy, env, 1)[0], 10)  # Of 12 at most.
 
     def test_short_minibatch_with_equal_advantages(self):
         env = CountingEnv(1)
