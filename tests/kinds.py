@@ -19,8 +19,10 @@ PAGE = pathlib.Path(__file__).absolute().parent.parent / "docs" / "policies.md"
 
 _FORCE, _CHOICE = spaces.Box(-1, 3, (2,)), spaces.Discrete(3)
 _PLAIN = {"x": spaces.Box(-5, 5, (2,))}
+_WINDOW = {"x": spaces.Box(-5, 5, (2, 2))}
 _MASKED = {**_PLAIN, "action_mask": spaces.MultiBinary(3)}
 _UNITS = spaces.Dict(features=spaces.Box(-1, 1, (3, 2)), valid=spaces.MultiBinary(3))
+_PARTIAL = "Only part of the observation"
 # What the environment shows under each key but "x".
 _SHOWN = {
     "action_mask": np.int8([1, 0, 1]),
@@ -60,10 +62,16 @@ KINDS: dict[str, Callable[[], tfpolicies.Policy]] = {
     "`Deterministic`": lambda: _actor(_PLAIN, _FORCE, heads.Deterministic()),
     "A masked choice, with memory": lambda: _actor(_MASKED, _CHOICE, torso=networks.Recurrent(4)),
     "A pointer, and an amount that depends on it": _dependent,
+    "`Ranking`": lambda: _actor(_MASKED, spaces.MultiDiscrete([3, 3]), heads.Ranking()),
+    _PARTIAL: lambda: _actor(_PLAIN, _FORCE),
     "Bounds from the observation": lambda: _actor(
         {"limits": spaces.Box(-1, 3, (2, 2)), **_PLAIN}, _FORCE, bounds_key="limits"
     ),
     "`LatentPolicy`": _latent,
+    "`HistoryPolicy`": lambda: tfpolicies.HistoryPolicy(_actor(_WINDOW, _FORCE)),
+    "`ChunkedPolicy`": lambda: tfpolicies.ChunkedPolicy(
+        tfpolicies.HistoryPolicy(_actor(_WINDOW, spaces.Box(-1, 3, (3, 2)))), play=2
+    ),
     "`SmoothedPolicy`": lambda: tfpolicies.SmoothedPolicy(_actor(_PLAIN, _FORCE)),
     "`ExploringPolicy` of a choice": lambda: tfpolicies.ExploringPolicy(
         _actor(_MASKED, _CHOICE), 0.2
@@ -76,10 +84,11 @@ KINDS: dict[str, Callable[[], tfpolicies.Policy]] = {
 
 
 class _Env(gymnasium.Env):
-    """Has a policy's spaces, random rewards, and episodes of four steps."""
+    """Has a policy's spaces and any more leaves, random rewards, and episodes of four steps."""
 
-    def __init__(self, policy: tfpolicies.Policy) -> None:
-        self.observation_space, self.action_space = policy.observation_spec, policy.action_spec
+    def __init__(self, policy: tfpolicies.Policy, **more: Any) -> None:
+        self.observation_space = policy.observation_spec | more
+        self.action_space = policy.action_spec
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -95,22 +104,23 @@ class _Env(gymnasium.Env):
         return {key: shown[key] for key in self.observation_space}
 
 
-def _logs(policy: tfpolicies.Policy) -> dict[str, Any]:
+def _logs(policy: tfpolicies.Policy, env: _Env) -> dict[str, Any]:
     """One episode of a policy with other weights."""
-    shown = [_Env(policy).reset(seed=seed)[0] for seed in range(4)]
+    shown = [env.reset(seed=seed)[0] for seed in range(4)]
     observations = keras.tree.map_structure(lambda *rows: np.stack(rows), *shown)
-    step = learners.clone(policy, reinitialize=True).act(observations, seed=0)
+    seen = {key: observations[key] for key in policy.observation_spec}
+    step = learners.clone(policy, reinitialize=True).act(seen, seed=0)
     return {"observation": observations, **step._asdict(), "first": np.arange(4) == 0}
 
 
 _SMALL = {"rollout_steps": 8, "batch_size": 8, "xla": False}
-_LEARNERS: dict[str, Callable[[tfpolicies.Policy], learners.Learner]] = {
-    "PPO": lambda policy: learners.PPO(policy, _Env(policy), epochs=1, **_SMALL),
-    "TRPO": lambda policy: learners.TRPO(policy, _Env(policy), epochs=1, **_SMALL),
-    "SAC": lambda policy: learners.SAC(
-        policy, _Env(policy), learning_starts=0, capacity=8, **_SMALL
+_LEARNERS: dict[str, Callable[[tfpolicies.Policy, _Env], learners.Learner]] = {
+    "PPO": lambda policy, env: learners.PPO(policy, env, epochs=1, **_SMALL),
+    "TRPO": lambda policy, env: learners.TRPO(policy, env, epochs=1, **_SMALL),
+    "SAC": lambda policy, env: learners.SAC(policy, env, learning_starts=0, capacity=8, **_SMALL),
+    "Cloning": lambda policy, env: learners.Cloning(
+        policy, _logs(policy, env), held_out=0, xla=False
     ),
-    "Cloning": lambda policy: learners.Cloning(policy, _logs(policy), held_out=0, xla=False),
 }
 
 
@@ -118,9 +128,10 @@ def learners_of(kind: str) -> dict[str, learners.Learner | None]:
     """Each learner around one policy of this kind; `None` where the constructor refuses it."""
     keras.utils.set_random_seed(0)
     policy, found = KINDS[kind](), dict.fromkeys(_LEARNERS)
+    more = {"units": _UNITS} if kind == _PARTIAL else {}
     for name, make in _LEARNERS.items():
         try:
-            found[name] = make(policy)
+            found[name] = make(policy, _Env(policy, **more))
         except ValueError as error:
             if not str(error).startswith(name):
                 raise

@@ -87,8 +87,8 @@ def _parts(policy: Policy) -> Iterator[_Part]:
     if not any(each.observation_spec == policy.observation_spec for each in inner):
         yield from _observations(policy, network)
     if (trunk := network.trunk) is not None:
-        sizes = trunk.embedding_sizes.items()
-        shape = ", ".join(f"{key}: ({size},)" if key else f"({size},)" for key, size in sizes)
+        shapes = trunk.embedding_shapes.items()
+        shape = ", ".join(f"{key}: {each}" if key else str(each) for key, each in shapes)
         yield _Part("torso", shape, _layer_name(trunk.torso), [trunk.torso])
     for layer in compat.held_layers(policy):
         name = next((key for key, value in vars(policy).items() if value is layer), None)

@@ -15,8 +15,7 @@ from tfpolicies._core import choices, examples
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.legality import masks
 from tfpolicies._core.legality.dependencies import Dependencies
-from tfpolicies.distributions.categorical import PlackettLuce, item_count
-from tfpolicies.distributions.wrappers import Wrapper
+from tfpolicies.distributions.categorical import is_ranking, item_count
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.compiled import CompiledPolicy
 from tfpolicies.runtimes.interface import Arrays
@@ -188,12 +187,6 @@ def expect_legal(
 
 def _ranked(policy: Policy) -> list[int]:
     """The indices of the action's leaves that are rankings."""
-
-    def is_ranking(leaf: object) -> bool:
-        return (
-            is_ranking(leaf.base) if isinstance(leaf, Wrapper) else isinstance(leaf, PlackettLuce)
-        )
-
     return [i for i, leaf in enumerate(policy.traits().example.leaves()) if is_ranking(leaf)]
 
 
