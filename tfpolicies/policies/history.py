@@ -67,6 +67,8 @@ class HistoryPolicy(PolicyWrapper):
             axis = -1 - len(spec.shape)
             return np.repeat(np.expand_dims(leaf, axis), self.steps, axis)
 
+        layout = self.caller.spaces["observation"]
+        layout.batch_shape([x if x is None else np.shape(x) for x in layout.flatten(observations)])
         self.policy.update_normalizer(self.map_windows(fill, observations))
 
     def pure_step(self, rows: Rows, noise: tf.Tensor | None) -> Step:

@@ -62,6 +62,8 @@ class HistoryPolicyTest(parameterized.TestCase):
         HistoryPolicy(fed).update_normalizer(rows)
         wanted.update_normalizer(np.stack([rows, rows], axis=2))
         np.testing.assert_equal(fed.get_weights(), wanted.get_weights())
+        with self.assertRaisesRegex(ValueError, r"expected shape \(..., 3\), got \(5, 4\)"):
+            HistoryPolicy(fed).update_normalizer(np.zeros((5, 4)))
 
     @parameterized.parameters(
         (spaces.Box(-1, 1, (3, 2)), {}, r"its observation to be \[2, ...\], got \(3, 2\)"),
