@@ -156,7 +156,7 @@ class LearningTest(parameterized.TestCase):
         self.assertEqual(learner.history[-1]["accepted"], 1)
         self.assertBetween(learner.history[-1]["kl"], 1e-5, 0.01)
 
-    @parameterized.parameters(True, False)
+    @parameterized.parameters(suite.cases([True], [False]))
     def test_only_a_policy_that_came_trained_keeps_its_statistics(self, is_trained):
         def learner():
             policy = actor(observed=spaces.Box(-99, 99, (1,)))
