@@ -61,6 +61,7 @@ def members(cls: type, objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         seen |= {"create_variables", "copy"}  # They only raise.
         # For our other packages alone.
         seen |= {"set_layouts", "list_weights", "traits", "distribution_and_embeddings"}
+        seen |= {"map_windows"}
     for base in cls.__mro__:
         for name, value in vars(base).items():
             value = getattr(value, "__func__", value)
