@@ -5,7 +5,7 @@ The bandit needs TF-Agents, and TF_USE_LEGACY_KERAS=1.
 
 import multiprocessing
 import pathlib
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -37,19 +37,26 @@ Rows = dict[str, Any]
 Agent = Callable[[Rows], Callable[[np.ndarray], Any]]
 
 
+def _megabytes(entry: str) -> float:
+    """From Linux. The peak that `resource` gives would include the parent's."""
+    return (
+        int(re.findall(rf"{entry}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[0])
+        / 1000
+    )
+
+
 def _cost(job: str, pattern: str) -> tuple[float, float]:
-    """CPU seconds on one thread, and the most memory above what a small job left, in MB."""
+    """CPU seconds on one thread, and the most memory above start-up, in MB."""
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     policy = ActorPolicy(_SEEN, _ARMS, networks.MLP((64, 64)))
     policy.act(np.zeros(8))
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    before, start = _megabytes("VmRSS"), time.process_time()
     if job == "estimate":
         offline.estimate(policy, pattern)
     else:
         learners.Cloning(policy, pattern).learn(2000)
-    after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return time.process_time() - start, (after - before) / 1000
+    return time.process_time() - start, _megabytes("VmHWM") - before
 
 
 def streaming() -> None:
