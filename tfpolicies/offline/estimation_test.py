@@ -1,10 +1,14 @@
 """Estimates against textbook sums, and against returns that are known."""
 
 import copy
+import tempfile
+from unittest import mock
 
 import hypothesis
 import keras
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 from absl.testing import absltest, parameterized
 from gymnasium import spaces
 from hypothesis import strategies
@@ -22,7 +26,7 @@ from tfpolicies import (
     values,
 )
 from tfpolicies.offline.importance import Estimator
-from tfpolicies.replay.logs import Logs
+from tfpolicies.replay.logs import Logs, piles
 from tfpolicies.specs import Spec
 from tools import suite
 
@@ -140,6 +144,14 @@ class FormulaTest(absltest.TestCase):
         error = rewards.std() / len(rewards) ** 0.5
         self.assertAlmostEqual(np.std(resampled), error, delta=0.1 * error)
 
+    def test_only_unfinished_episodes_of_uneven_lengths_leave_a_share_unseen(self):
+        episodes = [[(1, 1, 0)] * length for length in (1, 1, 1, 3)]
+        self.assertEqual(_estimator(episodes, 1, True).unseen_share, 0)
+        self.assertEqual(_estimator(episodes[2:], 1, True, unfinished=[0]).unseen_share, 0)
+        # The long one stands for two, so the lengths are 1, 1, 3, 3, and 4 more may be unseen.
+        found = _estimator(episodes, 0.9, True, unfinished=[0]).unseen_share
+        self.assertAlmostEqual(found, 4 / 4 * np.std([1, 1, 3, 3]) / 2 * 0.9**3)
+
     def test_weights_beyond_float64(self):
         for ratio in (1e-3, 1e3):
             estimator = _estimator([[(ratio, 1, 0)] * 500, [(ratio, 3, 0)] * 500], 1, True)
@@ -238,6 +250,22 @@ class EstimateTest(parameterized.TestCase):
             offline.estimate(uniform, _survival(200, 20))
         discounted = offline.estimate(uniform, _survival(200, 20), gamma=0.5, confidence=0.999)
         self.assertBetween(1 / (1 - 0.5 * 0.9), discounted.low, discounted.high)
+
+    def test_a_file_in_blocks_gives_the_estimate_of_its_rows(self):
+        rows = {name: self.logs[name] for name in ("observation", "action", "log_prob", "reward")}
+        ids = np.arange(2000) % 900
+        rows |= {"episode": ids, "done": (np.arange(2000) >= 1100) & (ids % 10 != 5)}
+        path = f"{self.enter_context(tempfile.TemporaryDirectory())}/logs.parquet"
+        pyarrow.parquet.write_table(pyarrow.table({k: x.tolist() for k, x in rows.items()}), path)
+        whole = offline.estimate(self.new, rows, 0.1)
+        self.assertEqual(offline.estimate(self.new, path, 0.1), whole)
+        with mock.patch.object(piles, "BLOCK_BYTES", 200_000):
+            found = offline.estimate(self.new, path, 0.1)
+        assert_allclose(
+            [found.value, found.effective_size], [whole.value, whole.effective_size], 1e-6
+        )
+        assert_allclose(found.high - found.low, whole.high - whole.low, 0.15)
+        self.assertEqual((found.episodes, found.warnings), (900, whole.warnings))
 
     def test_with_first_alone_the_last_episode_may_be_unfinished(self):
         for length in (10, 27):
