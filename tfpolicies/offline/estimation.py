@@ -165,7 +165,8 @@ def _require_propensities(policy: Policy) -> None:
         raise ValueError(
             "policy: no logged latent is exactly the mean. Judge it with mode='sample'."
         )
-    for leaf in policy.traits().example.leaves():
+    example = policy.traits().example
+    for leaf in (example.posterior if "chunk" in policy.info_spec else example).leaves():
         if leaf.spec.size and leaf.spec.is_continuous and not leaf.noise_size:
             raise ValueError(
                 "policy: no logged action is exactly that of a Deterministic head. Judge it with "
@@ -181,7 +182,7 @@ def _read(policy: Policy, reader: Reader) -> tuple[list[Block], set[str]]:
     # Another kind of head may have another kind of record, and then does without.
     if policy.info_spec and reader.holds("info", policy.info_spec):
         fields["info"] = policy.info_spec
-    return reader.read(fields), reader.info_keys({*policy.info_spec, "latent", _SMOOTHED})
+    return reader.read(fields), reader.info_keys({*policy.info_spec, "chunk", "latent", _SMOOTHED})
 
 
 def _require_log_probs(policy: Policy, logged: set[str], logs: Logs) -> None:

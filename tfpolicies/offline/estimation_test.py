@@ -288,6 +288,11 @@ class EstimateTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "greedy steps are mixed in"):
             offline.estimate(ExploringPolicy(self.new, temperature=0), logs)
 
+    def test_a_chunk_of_floats_has_a_propensity(self):
+        policy = tfpolicies.ChunkedPolicy(_shaken(_X, spaces.Box(0, 4, (2, 1))))
+        logs = _bandit(policy, 50, _pays) | {"first": np.ones(50, bool), "done": np.ones(50, bool)}
+        assert_allclose(offline.estimate(policy, logs).value, logs["reward"].mean(), rtol=1e-4)
+
     @suite.long
     def test_a_latent_policy_must_draw_its_latents_as_the_logs_did(self):
         option = spaces.Discrete(2)
