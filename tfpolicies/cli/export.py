@@ -8,16 +8,19 @@ watching DIR. An existing version is never overwritten.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import pathlib
 import zipfile
+from collections.abc import Callable
 
 import tfpolicies
 from tfpolicies._system import files
 from tfpolicies.cli import command, literals, policy_source, shell, user_code
 from tfpolicies.cli.command import SWITCH, UserError
+from tfpolicies.runs.directory import Run
 
 _FLAGS = {
-    "saved_model": ("version", "keep", "mark_bad_rows"),
+    "saved_model": ("version", "keep", "mark_bad_rows", "tf_agents_signatures"),
     "onnx": ("sample",),
     "litert": ("greedy_only", "batch_size", "quantize"),
 }
@@ -37,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep", type=command.whole(1), help=keep)
     mark = "Add the output `valid`, which is false for a bad row, so that it cannot fail its batch."
     add("--mark-bad-rows", action=SWITCH, help=mark)
+    old = "Add action and get_initial_state, for the clients of a TF-Agents PolicySaver."
+    add("--tf-agents-signatures", action=SWITCH, help=old)
     sample = "For ONNX: draw actions from the input `noise`, and not the greedy ones."
     add("--sample", action=SWITCH, help=sample)
     greedy = "For LiteRT: only the greedy signature, which also runs in TensorFlow Lite Micro."
@@ -65,6 +70,27 @@ def run(options: argparse.Namespace) -> None:
             raise UserError(str(error)) from error
 
 
+def write_imported(
+    load: Callable[[], tfpolicies.Policy], folder: pathlib.Path, tf_agents_signatures: bool = False
+) -> None:
+    """For the commands that import: saves and exports a policy, laid out as a run's."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is in use; expected a new or empty directory.")
+    saved, export = Run(folder).policy, Run(folder).export
+    with command.user_input():
+        policy = load()
+        try:
+            tfpolicies.save(policy, saved)
+            tfpolicies.export(policy, export, tf_agents_signatures=tf_agents_signatures)
+        except BaseException:  # Leaves the folder empty, so that the command can be run again.
+            saved.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                export.rmdir()
+            raise
+    policy.summary()
+    print(f"\nWrote {saved} and {export}\nServe it with:\n  {shell.serve_command(export)}")
+
+
 def _check_flags(options: argparse.Namespace, out: pathlib.Path) -> None:
     for other, names in _FLAGS.items():
         for name in names:
@@ -76,9 +102,8 @@ def _check_flags(options: argparse.Namespace, out: pathlib.Path) -> None:
 
 
 def _saved_model(policy: tfpolicies.Policy, out: pathlib.Path, options: argparse.Namespace) -> None:
-    path = tfpolicies.export(
-        policy, out, options.version, keep=options.keep, mark_bad_rows=bool(options.mark_bad_rows)
-    )
+    flags = {x: bool(getattr(options, x)) for x in ("mark_bad_rows", "tf_agents_signatures")}
+    path = tfpolicies.export(policy, out, options.version, keep=options.keep, **flags)
     print(f"Exported to {path}\nServe it with:\n  {shell.serve_command(out)}")
 
 

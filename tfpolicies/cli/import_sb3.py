@@ -4,15 +4,15 @@ It needs neither Stable-Baselines3 nor PyTorch, and runs no code from the files.
 or empty.
 """
 
+from __future__ import annotations
+
 import argparse
-import contextlib
 from typing import Any
 
 import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import command, literals, shell
-from tfpolicies.cli.command import SWITCH, UserError
-from tfpolicies.runs.directory import Run
+from tfpolicies.cli import export, literals
+from tfpolicies.cli.command import SWITCH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,24 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    folder = options.out
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is in use; expected a new or empty directory.")
+    def load() -> tfpolicies.Policy:
+        from tfpolicies.interop import sb3
 
-    from tfpolicies.interop import sb3
+        is_declined = options.normalizer and literals.is_none(options.normalizer)
+        normalizer: Any = False if is_declined else options.normalizer
+        return sb3.load(options.model, normalizer, channels_first=options.channels_first)
 
-    saved, export = Run(folder).policy, Run(folder).export
-    is_declined = options.normalizer and literals.is_none(options.normalizer)
-    normalizer: Any = False if is_declined else options.normalizer
-    with command.user_input():
-        policy = sb3.load(options.model, normalizer, channels_first=options.channels_first)
-        try:
-            tfpolicies.save(policy, saved)
-            tfpolicies.export(policy, export)
-        except BaseException:  # Leaves OUT empty, so that the command can be run again.
-            saved.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                export.rmdir()
-            raise
-    policy.summary()
-    print(f"\nWrote {saved} and {export}\nServe it with:\n  {shell.serve_command(export)}")
+    export.write_imported(load, options.out)

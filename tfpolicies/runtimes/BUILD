@@ -5,6 +5,7 @@ py_package(
     visibility = ["//tfpolicies:above_layer_5"],
     deps = [
         "//tfpolicies/_core",
+        "//tfpolicies/networks",
         "//tfpolicies/policies",
     ],
 )

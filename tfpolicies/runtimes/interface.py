@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 GREEDY, SAMPLE, LOG_PROB = "serving_default", "sample", "log_prob"
 # Exports of release 0.1 lack these two.
 RESCORE, PROBABILITIES = "rescore", "probabilities"
+TEMPERED = "tempered"  # Those of 0.2 lack this one too.
 PARTS = ("observation", "action", "state", "info")
 VALID = "valid"  # The output that an export has if it marks bad rows.
 
@@ -228,6 +229,7 @@ class Interface:
         marks_bad_rows: Whether it marks a row that breaks them, and does not fail.
         choices: The action tensors that `probabilities` describes, or `None` for an export that
             has only the first three signatures.
+        has_entropy: Whether `tempered` gives the entropy, or `None` for an export without it.
     """
 
     def __init__(
@@ -250,6 +252,7 @@ class Interface:
         self.rules = Rules.usual(self.observation.tensor_specs)
         self.marks_bad_rows = marks_bad_rows
         self.choices: list[str] | None = None
+        self.has_entropy: bool | None = None
 
         first = {"first": Row((), np.dtype(bool))} if self.has_state else {}
         given = {**self.observation.rows, **self.state.rows, **first}
@@ -282,8 +285,15 @@ class Interface:
         if choices:
             self.signatures[PROBABILITIES] = Signature(given, outputs)
 
+    def add_tempered(self, has_entropy: bool) -> None:
+        """Adds `tempered`, which is `sample` with a temperature for each row."""
+        self.has_entropy, number = has_entropy, Row((), np.dtype(np.float32))
+        inputs, outputs = self.signatures[SAMPLE]
+        entropy = {"entropy": number} if has_entropy else {}
+        self.signatures[TEMPERED] = Signature(inputs | {"temperature": number}, outputs | entropy)
+
     def example(self, batch_size: int) -> Arrays:
-        """Valid inputs of `sample` at the start of an episode. The same call gives the same ones.
+        """Valid inputs of `tempered` at an episode's start. The same call gives the same ones.
 
         Several rows vary; a lone one is all ones, which is short enough to show in a request.
         """
@@ -294,6 +304,7 @@ class Interface:
             **self.state.cast(self.state.zeros([batch_size])),
             "first": np.ones(batch_size, bool),
             "seed": np.arange(2 * batch_size, dtype=np.int64).reshape(batch_size, 2),
+            "temperature": np.linspace(1, 0.5, batch_size, dtype=np.float32),
         }
 
     def with_valid_bounds(self, observations: Nest) -> Nest:
@@ -315,6 +326,7 @@ class Interface:
             "marks_bad_rows": self.marks_bad_rows,
         }
         added |= {} if self.choices is None else {"choices": self.choices}
+        added |= {} if self.has_entropy is None else {"has_entropy": self.has_entropy}
         manifest = {formats.VERSION_KEY: FORMAT_VERSION, **nests, **added}
         return json.dumps(manifest, separators=(",", ":"))
 
@@ -330,4 +342,6 @@ class Interface:
                 found.rules = Rules.from_json(data["rules"], found.observation.tensor_specs)
             if "choices" in data:
                 found.add_scoring(data["choices"])
+            if "has_entropy" in data:
+                found.add_tempered(bool(data["has_entropy"]))
             return found

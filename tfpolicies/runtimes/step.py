@@ -20,6 +20,7 @@ from tfpolicies._core.rows import reset_state, select_rows, shape_of
 from tfpolicies._math import special
 from tfpolicies._system import compat
 from tfpolicies.distributions import Categorical, Distribution
+from tfpolicies.distributions.categorical import is_ranking
 from tfpolicies.distributions.dependent import Conditional, Dependent
 from tfpolicies.distributions.explored import Explored
 from tfpolicies.networks.normalizer import Normalizer, is_bookkeeping
@@ -30,11 +31,13 @@ from tfpolicies.runtimes.interface import (
     PROBABILITIES,
     RESCORE,
     SAMPLE,
+    TEMPERED,
     VALID,
     DtypeOf,
     Interface,
     Mask,
     Part,
+    Row,
     Rules,
     chances_of,
     served_dtype,
@@ -67,19 +70,20 @@ class NamedStep:
 
     def __call__(self, signature: str, inputs: Mapping[str, Any]) -> Tensors:
         """A signature's outputs, from the live weights."""
-        given = self._unpack(inputs)
+        given, wanted = self._unpack(inputs), self.interface.signatures[signature].outputs
         with portable.operations(self.policy):
             if signature == PROBABILITIES:
                 outputs = self._probabilities(given)
             elif signature in (LOG_PROB, RESCORE):
                 outputs = self._score(given, inputs, has_info=signature == RESCORE)
             else:
-                outputs = self._step(given, self._noise(given, inputs, signature == SAMPLE))
+                noise = self._noise(given, inputs, signature in (SAMPLE, TEMPERED))
+                outputs = self._step(given, noise, "entropy" in wanted)
         if self.interface.marks_bad_rows:
             outputs = self._marked(outputs, given, inputs)
         elif self._for_server:
             given.checks.require()
-        return {name: outputs[name] for name in self.interface.signatures[signature].outputs}
+        return {name: outputs[name] for name in wanted}
 
     def trace(
         self,
@@ -87,10 +91,12 @@ class NamedStep:
         batch_size: int | None,
         function: Function | None = None,
         fed: Mapping[str, keras.Variable] | None = None,
+        rows: Mapping[str, Row] | None = None,
     ) -> calls.Concrete:
         """The graph to write: the signature's own, or that of a `function` which calls it.
 
-        The weights in `fed` are further inputs of those names, in place of constants.
+        The weights in `fed` are further inputs of those names, in place of constants. `rows`
+        are the function's inputs, if they are not the signature's.
         """
         constants = _statistics(self.policy) if self._for_server else step_weights(self.policy)
         names = {id(weight): name for name, weight in (fed or {}).items()}
@@ -101,7 +107,7 @@ class NamedStep:
             with substitution.with_weights(constants, values):
                 return (function or functools.partial(self, signature))(inputs)
 
-        rows = self.interface.signatures[signature].inputs
+        rows = rows or self.interface.signatures[signature].inputs
         specs = {name: tf.TensorSpec((batch_size, *x.shape), x.dtype) for name, x in rows.items()}
         specs |= {name: tf.TensorSpec(x.shape, x.dtype) for name, x in (fed or {}).items()}
         return trace(signature, with_constants, specs, for_converter=not self._for_server)
@@ -142,19 +148,20 @@ class NamedStep:
             if not inputs.keys().isdisjoint(part.rows)
         }
         observations = interface.observation.gather(inputs, fill)
-        call = caller.read(
-            observations, first=inputs.get("first"), seed=inputs.get("seed"), **nests
-        )
-        return caller.unpack(call, mend=interface.marks_bad_rows)
+        nests |= {name: inputs.get(name) for name in ("first", "seed", "temperature")}
+        return caller.unpack(caller.read(observations, **nests), mend=interface.marks_bad_rows)
 
     def _noise(self, given: Unpacked, inputs: Mapping[str, Any], draws: bool) -> tf.Tensor | None:
         if "noise" in inputs:
             return tf.convert_to_tensor(inputs["noise"])
         return given.noise(self.policy.noise_size) if draws else None
 
-    def _step(self, given: Unpacked, noise: tf.Tensor | None) -> Tensors:
+    def _step(self, given: Unpacked, noise: tf.Tensor | None, entropy: bool = False) -> Tensors:
         step = given.step(self.policy.pure_step, noise)
         outputs: Tensors = {}
+        if entropy:  # With the step's info, it is that under the latent that was drawn.
+            distribution, _ = self.policy.pure_distribution(given.rows._replace(info=step.info))
+            outputs["entropy"] = tf.cast(distribution.entropy(), tf.float32)
         for part in (self.interface.action, self.interface.state, self.interface.info):
             outputs |= self._named(part, getattr(step, part.name))
         return {**outputs, "log_prob": _as_log_prob(step.log_prob)}
@@ -262,6 +269,14 @@ def choices(policy: Policy, interface: Interface) -> list[str]:
     ]
 
 
+def has_entropy(policy: Policy) -> bool:
+    """A user's own distribution may lack one."""
+    try:
+        return isinstance(policy.traits().example.entropy(), tf.Tensor)
+    except NotImplementedError:
+        return False
+
+
 def _conditional_paths(distribution: Distribution) -> list[Path]:
     """The leaves that wait for others. A child's table can tie two leaves that have no parents."""
     if isinstance(distribution, Explored):
@@ -317,8 +332,9 @@ def _possible_masks(policy: Policy, interface: Interface) -> Iterator[Mask]:
             width = spec.shape[-1] if spec.shape else 1
             starts = np.arange(0, spec.size, width)
             yield Mask([name], starts.tolist(), (starts + width).tolist())
+    leaves = dict(zip(interface.action.paths, policy.traits().example.leaves()))
     for path, names in by_action.items():
-        if actions[path].is_continuous:
+        if actions[path].is_continuous or is_ranking(leaves[path]):  # No mask for each element.
             continue
         sizes = counts(actions[path]).reshape(-1)
         size = sum(part.tensor_specs[name].size for name in names)

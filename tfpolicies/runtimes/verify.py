@@ -14,6 +14,7 @@ from tfpolicies.runtimes.interface import (
     PROBABILITIES,
     RESCORE,
     SAMPLE,
+    TEMPERED,
     Arrays,
     Interface,
     Runtime,
@@ -23,7 +24,7 @@ from tfpolicies.runtimes.step import NamedStep
 BATCH_SIZE = 5
 
 # So `rescore` gets a sampled step, and `log_prob` a greedy action, which every policy can score.
-_ORDER = (SAMPLE, RESCORE, GREEDY, LOG_PROB, PROBABILITIES)
+_ORDER = (SAMPLE, RESCORE, GREEDY, LOG_PROB, PROBABILITIES, TEMPERED)
 
 
 def verify(

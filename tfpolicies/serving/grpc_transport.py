@@ -45,7 +45,7 @@ class GrpcTransport:
 
     def __init__(self, endpoint: Endpoint) -> None:
         forks.require_own_grpc()
-        url, model_name, version, headers, ca_file = endpoint
+        url, model_name, version, label, headers, ca_file = endpoint
         self._metadata = [(name.lower(), value) for name, value in headers.items()]
         if url.scheme == "grpcs":
             roots = None if ca_file is None else pathlib.Path(ca_file).read_bytes()
@@ -55,7 +55,7 @@ class GrpcTransport:
             self._channel = grpc.insecure_channel(url.netloc, _OPTIONS)
         forks.grpc_users.add(self)
         self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
-        self._model = model_pb2.ModelSpec(name=model_name)
+        self._model = model_pb2.ModelSpec(name=model_name, version_label=label)
         if version is not None:
             self._model.version.value = version
 

@@ -53,6 +53,8 @@ class RemotePolicy(client.Client):
         url: `http://host:port` for REST or `grpc://host:port`; `https` and `grpcs` use TLS.
         model_name: The model's name on the server.
         version: The version to call. Default: the newest that the server has at each call.
+        label: In place of `version`, a version label such as `"stable"`. Each step goes to the
+            version that has it then.
         timeout: The seconds that one request may take, retries included.
         retries: How many more times to try while the server is unavailable or busy. A retry
             carries the same seeds, so it cannot change the action.
@@ -67,6 +69,7 @@ class RemotePolicy(client.Client):
         model_name: str,
         *,
         version: int | None = None,
+        label: str | None = None,
         timeout: float = 10.0,
         retries: int = 3,
         headers: Mapping[str, str] | None = None,
@@ -76,6 +79,10 @@ class RemotePolicy(client.Client):
         address = transport.checked_url(url)
         versions.require_model_name(model_name)
         version = None if version is None else checks.integer(version, "version", least=0)
+        if label is not None:
+            versions.require_label(label)
+            if version is not None:
+                raise ValueError("Expected either a version or a label, got both.")
         self._retries = checks.integer(retries, "retries", least=0)
         if not isinstance(timeout, (int, float, numbers.Real)):
             raise TypeError(f"timeout: expected a number of seconds, got {timeout!r}.")
@@ -87,7 +94,7 @@ class RemotePolicy(client.Client):
         self._most_rows = sys.maxsize  # Until the server names a limit.
         headers = transport.checked_headers(headers, token)
         trusted = transport.checked_ca_file(ca_file, address)
-        endpoint = Endpoint(address, model_name, version, headers, trusted)
+        endpoint = Endpoint(address, model_name, version, label, headers, trusted)
         connect = GrpcTransport if address.scheme.startswith("grpc") else RestTransport
         self._transport: transport.Transport = connect(endpoint)
         try:
@@ -103,7 +110,7 @@ class RemotePolicy(client.Client):
     ) -> tuple[Step, int | None]:
         """The step of `act`, and the version that took it, to log beside it.
 
-        A REST reply names no version, so unless one is pinned this first asks for the newest.
+        A REST reply names no version, so unless one is pinned this first asks which it is.
         The version is `None` for no rows.
         """
         answered: list[int | None] = [None]

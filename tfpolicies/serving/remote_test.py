@@ -318,5 +318,27 @@ class FailureTest(parameterized.TestCase):
             tfpolicies.RemotePolicy(**{"url": url, "model_name": "p", **arguments})
 
 
+class LabelTest(parameterized.TestCase):
+    @parameterized.parameters(*_PROTOCOLS)
+    def test_a_client_follows_its_label(self, protocol):
+        label = "a/é: b"
+        with StandInServer(_base("echo"), labels={label: 1, "canary": 2}) as server:
+            url = getattr(server, protocol)
+            remote = self.enter_context(tfpolicies.RemotePolicy(url, "policy", label=label))
+            for version in (1, 2, 1):
+                server.relabel({label: version, "canary": 2})
+                self.assertEqual(remote.act(_AWKWARD).log_prob, -version)
+                step, answered = remote.act_and_version(_AWKWARD, deterministic=True)
+                self.assertEqual((step.log_prob, answered), (-version, version))
+            with self.assertRaisesRegex(ValueError, "Unrecognized servable version label: stable"):
+                tfpolicies.RemotePolicy(url, "policy", label="stable")
+            with self.assertRaisesRegex(ValueError, "either a version or a label"):
+                tfpolicies.RemotePolicy(url, "policy", version=1, label=label)
+            with self.assertRaisesRegex(ValueError, "has no version 3"):
+                server.relabel({label: 3})
+            with self.assertRaisesRegex(ValueError, "its distribution has none"):
+                remote.act_and_entropy(_AWKWARD)
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -54,7 +54,7 @@ class RestTransport:
         return dict(found.signature_def)
 
     def version_to_pin(self, timeout: float) -> int | None:
-        reply = self._request(f"{self._route}/metadata", None, timeout)
+        reply = self._request(f"{self._at(None)}/metadata", None, timeout)
         try:
             return int(reply["model_spec"]["version"])
         except (KeyError, TypeError, ValueError):
@@ -85,6 +85,8 @@ class RestTransport:
         self._pool.close()
 
     def _at(self, version: int | None) -> str:
+        if version is None and self._endpoint.label is not None:
+            return f"{self._route}/labels/{urllib.parse.quote(self._endpoint.label, safe='')}"
         return self._route if version is None else f"{self._route}/versions/{version}"
 
     def _request(self, route: str, body: bytes | None, timeout: float) -> Any:

@@ -39,6 +39,27 @@ class ModelConfigTest(absltest.TestCase):
         with self.assertRaisesRegex(ValueError, "named by a number"):
             serving.model_config({"a": (base / "3").rename(base / "best")})
 
+    def test_labels_keep_their_versions_loaded(self):
+        models, labels = {"a": "/m/a", "b": "/m/b"}, {"a": {"stable": 3, "canary": 7, "old": 3}}
+        labelled, plain = _configs(serving.model_config(models, labels=labels))
+        self.assertEqual(dict(labelled.version_labels), labels["a"])
+        self.assertEqual(list(labelled.model_version_policy.specific.versions), [3, 7])
+        self.assertFalse(plain.version_labels or plain.HasField("model_version_policy"))
+        every, _ = _configs(serving.model_config(models, labels=labels, all_versions=True))
+        self.assertTrue(every.model_version_policy.HasField("all") and every.version_labels)
+
+    def test_bad_labels(self):
+        models = {"a": self.enter_context(tempfile.TemporaryDirectory())}
+        for labels, message in (
+            ({"stable": 1}, r"keys among \['a'\]"),
+            ({"a": ["stable"]}, "expected a mapping such as"),
+            ({"a": {"": 1}}, "label such as"),
+            ({"a": {"stable": "1"}}, "labels/stable"),
+            ({"a": {"stable": 1}}, "has no version 1"),
+        ):
+            with self.assertRaisesRegex((TypeError, ValueError), message):
+                serving.model_config(models, labels=labels)
+
     def test_bad_input(self):
         self.assertRaisesRegex(TypeError, "mapping", serving.model_config, "/m/p")
         self.assertRaisesRegex(ValueError, "at least one", serving.model_config, {})

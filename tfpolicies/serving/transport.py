@@ -20,6 +20,7 @@ class Endpoint(NamedTuple):
     url: urllib.parse.SplitResult
     model_name: str
     version: int | None
+    label: str | None
     headers: dict[str, str]
     ca_file: str | None
 
@@ -51,10 +52,10 @@ class Transport(Protocol):
         """The model's `SignatureDef`s."""
 
     def version_to_pin(self, timeout: float) -> int | None:
-        """The newest version, for several calls to share; `None` if the first reply names it."""
+        """The label's version or the newest, for calls to share; `None` if a reply names it."""
 
     def predict(self, signature: str, inputs: Arrays, version: int | None, timeout: float) -> Reply:
-        """Calls that version, or the newest. `signature_defs` must have been called."""
+        """Calls that version, else the label's or the newest. `signature_defs` comes first."""
 
     def after_fork(self) -> None:
         """Gives a forked child its own connections, or raises `RuntimeError`."""

@@ -71,11 +71,14 @@ def check_ops(graph_def: tf.compat.v1.GraphDef) -> None:
             raise ValueError(refusal.format(", ".join(found)))
 
 
-def write_warmup(model: SessionModel, interface: Interface) -> None:
-    """Stores one request for each signature, which a server replays before it takes traffic."""
+def write_warmup(model: SessionModel, interface: Interface, others: dict[str, Arrays]) -> None:
+    """Stores one request for each signature, which a server replays before it takes traffic.
+
+    `others` has those for the signatures that the interface does not list.
+    """
     calls = play(model.run, interface, interface.signatures, interface.example(1))
     with tf.io.TFRecordWriter(str(model.path / versions.WARMUP)) as writer:
-        for signature, inputs in {signature: inputs for signature, inputs, _ in calls}.items():
+        for signature, inputs in ({name: inputs for name, inputs, _ in calls} | others).items():
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request
             request.model_spec.signature_name = signature

@@ -21,6 +21,7 @@ from tfpolicies.runtimes.interface import (
     PROBABILITIES,
     RESCORE,
     SAMPLE,
+    TEMPERED,
     VALID,
     Arrays,
     Interface,
@@ -65,23 +66,17 @@ class Client(abc.ABC):
         *,
         first: TensorLike | None = None,
         seed: Seed = None,
-        temperature: float = 1.0,
+        temperature: TensorLike = 1.0,
         deterministic: bool = False,
     ) -> Step:
         """One step, with the actions that the live policy gives for the same seed.
 
-        An export has no temperature input, so `temperature` must be 1. A deterministic step
-        has an empty `info`, and its log-prob is that of `log_probs`, from a second call.
+        `temperature` is one number, or one for each row. A deterministic step takes none, has an
+        empty `info`, and its log-prob is that of `log_probs`, from a second call.
         """
-        interface = self._interface
         inputs, batch = self._inputs(observations, state, first)
         outputs = self._step(inputs, batch, seed, temperature, deterministic, scored=True)
-        return Step(
-            _nest(interface.action, outputs, batch),
-            outputs["log_prob"].reshape(batch)[()],
-            _nest(interface.state, outputs, batch),
-            {} if deterministic else _nest(interface.info, outputs, batch),
-        )
+        return self._as_step(outputs, batch, deterministic)
 
     def actions(
         self,
@@ -90,7 +85,7 @@ class Client(abc.ABC):
         *,
         first: TensorLike | None = None,
         seed: Seed = None,
-        temperature: float = 1.0,
+        temperature: TensorLike = 1.0,
         deterministic: bool = False,
     ) -> Nest:
         """The action of `act`."""
@@ -140,6 +135,22 @@ class Client(abc.ABC):
         found = {name: outputs.get(chances_of(name)) for name in part.rows}
         return part.gather(found, lambda _, x: x if x is None else x.reshape(*batch, *x.shape[1:]))
 
+    def act_and_entropy(
+        self,
+        observations: Nest,
+        state: Nest = None,
+        *,
+        first: TensorLike | None = None,
+        seed: Seed = None,
+        temperature: TensorLike = 1.0,
+    ) -> tuple[Step, Array]:
+        """The step of `act`, and the entropy of the distribution that it was drawn from."""
+        if self._interface.has_entropy is False:
+            raise ValueError("This export has no entropy, since its distribution has none.")
+        inputs, batch = self._inputs(observations, state, first)
+        outputs = self._draw(TEMPERED, inputs | self._temperatures(temperature, batch), batch, seed)
+        return self._as_step(outputs, batch, False), outputs["entropy"].reshape(batch)[()]
+
     def initial_state(self, batch_size: BatchSize = None) -> Nest:
         """The state before the first step, for an int, a batch shape or, by default, no batch."""
         return self._interface.state.zeros(as_batch_shape(batch_size))
@@ -185,19 +196,48 @@ class Client(abc.ABC):
         inputs: Arrays,
         batch: tuple[int, ...],
         seed: Seed,
-        temperature: float,
+        temperature: TensorLike,
         deterministic: bool,
         scored: bool,
     ) -> Arrays:
         is_usual = type(temperature) is float and temperature == 1  # Far quicker than NumPy's test.
-        if not is_usual and np.any(np.asarray(temperature) != 1):
-            raise ValueError(f"temperature: an export acts only at 1, got {temperature}.")
+        is_usual = is_usual or bool(np.all(np.asarray(temperature) == 1))
         if type(deterministic) is not bool and np.ndim(deterministic):
             raise ValueError("deterministic: an export takes one flag for the whole batch.")
+        if deterministic and not is_usual:
+            raise ValueError(
+                f"temperature: an export's greedy step takes none, got {temperature!r}."
+            )
         if deterministic:
             return self._call([GREEDY, LOG_PROB] if scored else [GREEDY], inputs, batch)
+        if is_usual:
+            return self._draw(SAMPLE, inputs, batch, seed)
+        return self._draw(TEMPERED, inputs | self._temperatures(temperature, batch), batch, seed)
+
+    def _draw(self, signature: str, inputs: Arrays, batch: tuple[int, ...], seed: Seed) -> Arrays:
         row_seeds = seeds.row_seeds(seed, batch).reshape(-1, 2)
-        return self._call([SAMPLE], {**inputs, "seed": row_seeds}, batch)
+        return self._call([signature], {**inputs, "seed": row_seeds}, batch)
+
+    def _temperatures(self, temperature: TensorLike, batch: tuple[int, ...]) -> Arrays:
+        """Checked here, since a bad row would fail other clients' rows too."""
+        if TEMPERED not in self._signatures:
+            raise ValueError("This export is too old to take a temperature or give an entropy.")
+        values = layout.as_array(temperature, Spec(), "temperature")
+        if values.shape not in ((), batch) or not np.all((values > 0) & (values < np.inf)):
+            raise ValueError(
+                f"temperature: expected one positive, finite number, or one for each row of the "
+                f"batch shape {batch}, got {temperature!r}."
+            )
+        return {"temperature": np.full(batch, values).reshape(-1)}
+
+    def _as_step(self, outputs: Arrays, batch: tuple[int, ...], deterministic: bool) -> Step:
+        interface = self._interface
+        return Step(
+            _nest(interface.action, outputs, batch),
+            outputs["log_prob"].reshape(batch)[()],
+            _nest(interface.state, outputs, batch),
+            {} if deterministic else _nest(interface.info, outputs, batch),
+        )
 
     def _call(self, signatures: Sequence[str], inputs: Arrays, batch: tuple[int, ...]) -> Arrays:
         if not math.prod(batch):  # A server that batches never answers a request with no rows.

@@ -15,7 +15,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tfpolicies._system import checks, files
@@ -193,6 +193,21 @@ def require_model_name(name: object) -> None:
         raise TypeError(f"Expected a model's name as a string, got {name!r}.")
     if not name:
         raise ValueError("A model's name cannot be empty.")
+
+
+def require_label(label: object) -> None:
+    """Raises unless `label` can be a version's label."""
+    if not isinstance(label, str) or not label:
+        raise ValueError(f"Expected a version label such as 'stable', got {label!r}.")
+
+
+def checked_labels(labels: Mapping[str, int]) -> dict[str, int]:
+    """The version that each label stands for."""
+    if not isinstance(labels, Mapping):
+        raise TypeError(f"labels: expected a mapping such as {{'stable': 1}}, got {labels!r}.")
+    for label in labels:
+        require_label(label)
+    return {x: checks.integer(version, f"labels/{x}", least=0) for x, version in labels.items()}
 
 
 def _digests(path: pathlib.Path, manifest: dict[str, Any]) -> dict[str, str]:

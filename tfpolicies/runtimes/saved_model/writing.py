@@ -14,8 +14,15 @@ from tfpolicies._core.layers import tf_variables
 from tfpolicies._system.files import PathLike
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.interface import Interface
-from tfpolicies.runtimes.saved_model import checking, metadata, session, versions
-from tfpolicies.runtimes.step import NamedStep, Tensors, choices, refuse_nan, without_name_warnings
+from tfpolicies.runtimes.saved_model import checking, metadata, policy_saver, session, versions
+from tfpolicies.runtimes.step import (
+    NamedStep,
+    Tensors,
+    choices,
+    has_entropy,
+    refuse_nan,
+    without_name_warnings,
+)
 from tfpolicies.runtimes.verify import BATCH_SIZE, verify
 
 
@@ -26,6 +33,7 @@ def export(
     *,
     keep: int | None = None,
     mark_bad_rows: bool = False,
+    tf_agents_signatures: bool = False,
 ) -> str:
     """Publishes the whole policy as a new version, which runs with TensorFlow alone.
 
@@ -40,6 +48,8 @@ def export(
         mark_bad_rows: Give each signature the bool output `valid`, which is false for a row
             with a bad observation or state. By default such a row fails its batch, which on a
             server that batches holds other clients' rows too.
+        tf_agents_signatures: Add `action` and `get_initial_state`, for the clients of a TF-Agents
+            `PolicySaver`. They get the greedy action.
 
     Returns:
         The version's directory.
@@ -48,25 +58,32 @@ def export(
         FileExistsError: `version` is taken.
         ValueError: TF Serving could not run the policy, or its outputs are NaN.
     """
-    if not isinstance(mark_bad_rows, (bool, np.bool_)):
-        raise TypeError(f"mark_bad_rows: expected True or False, got {mark_bad_rows!r}.")
+    flags = {"mark_bad_rows": mark_bad_rows, "tf_agents_signatures": tf_agents_signatures}
+    for name, flag in flags.items():
+        if not isinstance(flag, (bool, np.bool_)):
+            raise TypeError(f"{name}: expected True or False, got {flag!r}.")
     step = NamedStep(policy, for_server=True, marks_bad_rows=bool(mark_bad_rows))
-    return str(versions.publish(functools.partial(_write_checked, step), base_dir, version, keep))
+    saver = policy_saver.Signatures(policy) if tf_agents_signatures else None
+    write = functools.partial(_write_checked, step, saver)
+    return str(versions.publish(write, base_dir, version, keep))
 
 
-def _write_checked(step: NamedStep, path: pathlib.Path) -> None:
+def _write_checked(
+    step: NamedStep, saver: policy_saver.Signatures | None, path: pathlib.Path
+) -> None:
     interface = step.interface
     interface.rules = step.find_rules()
     interface.add_scoring(choices(step.policy, interface))
-    _write(step, path)
+    interface.add_tempered(has_entropy(step.policy))
+    functions = {name: _trace(step, name) for name in interface.signatures}
+    _write(step, functions | (saver.trace(_checked_shapes) if saver else {}), path)
     with contextlib.closing(session.SessionModel(path)) as model:
         checking.check(model, interface)
         verify(step, model.run, interface.signatures, interface.example(BATCH_SIZE), "The export")
-        checking.write_warmup(model, interface)
+        checking.write_warmup(model, interface, saver.verify(model.run) if saver else {})
 
 
-def _write(step: NamedStep, path: pathlib.Path) -> None:
-    functions = {name: _trace(step, name) for name in step.interface.signatures}
+def _write(step: NamedStep, functions: dict[str, Concrete], path: pathlib.Path) -> None:
     # Only plain variables: a module that tracks a Keras model does not load in the server.
     module = tf.Module()
     module.weights = _variables(step.policy, functions)

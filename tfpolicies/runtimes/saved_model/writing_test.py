@@ -20,7 +20,7 @@ from tfpolicies.specs import Spec
 from tools import suite
 
 _TRACES = itertools.count()
-_SIGNATURES = ("serving_default", "sample", "log_prob", "rescore", "probabilities")
+_SIGNATURES = ("serving_default", "sample", "log_prob", "rescore", "probabilities", "tempered")
 
 
 class _Doubler(tfpolicies.Policy):
@@ -85,13 +85,14 @@ class WholePolicyTest(parameterized.TestCase):
         info = {key for key in found["sample"].outputs if key.startswith("info/")}
         given = {"observation/joint.x20.angle", "observation/room", "observation/action_mask/gear"}
         given |= {"first", *state}
-        action = {"action/arm", "action/gear"}
+        action, scores = {"action/arm", "action/gear"}, {"log_prob", "entropy"}
         self.assertNotEmpty(state)
         for name, inputs, outputs in (
             ("serving_default", given, action | state),
             ("sample", given | {"seed"}, action | state | info | {"log_prob"}),
             ("log_prob", given | action, state | {"log_prob"}),
             ("rescore", given | action | info, {"log_prob"}),
+            ("tempered", given | {"seed", "temperature"}, action | state | info | scores),
         ):
             self.assertCountEqual(found[name].inputs, inputs)
             self.assertCountEqual(found[name].outputs, outputs)
@@ -113,6 +114,18 @@ class WholePolicyTest(parameterized.TestCase):
                 live.log_prob,
             )
             state = live.state
+
+    def test_each_row_takes_a_temperature_and_gives_its_entropy(self):
+        observations, warmth = self.observations(2, 3), np.geomspace([0.1] * 3, [1, 2, 5])[[0, -1]]
+        live = self.policy.act(observations, seed=3, temperature=warmth)
+        _assert_close(self.exported.act(observations, seed=3, temperature=warmth), live)
+        step, entropy = self.exported.act_and_entropy(observations, seed=3, temperature=warmth)
+        _assert_close(step, live)
+        _assert_close(entropy, self.policy.distribution(observations, temperature=warmth).entropy())
+        many = self.observations()
+        many = tree.map_structure(lambda x: np.broadcast_to(x, (20_000, *np.shape(x))), many)
+        step, entropy = self.exported.act_and_entropy(many, seed=0, temperature=0.3)
+        self.assertAlmostEqual(entropy[0], -step.log_prob.mean(), delta=0.03)
 
     def test_the_live_policy_rescores_a_served_step(self):
         observations = self.observations(4)
@@ -147,7 +160,10 @@ class WholePolicyTest(parameterized.TestCase):
 
     def test_bad_options_are_refused(self):
         for options, message in (
-            (dict(temperature=0.5), "temperature"),
+            (dict(temperature=0.5, deterministic=True), "temperature: .* greedy step takes none"),
+            (dict(temperature=[1, 0]), "temperature: expected one positive"),
+            (dict(temperature=np.nan), "temperature: expected one positive"),
+            (dict(temperature=[2, 2, 2]), "temperature: .* batch shape"),
             (dict(first=[True] * 3), "first"),
             (dict(state=self.exported.initial_state(3)), "state: expected batch shape"),
             (dict(deterministic=[True, False]), "deterministic"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 
 from tfpolicies._system import checks
 from tfpolicies._system.files import PathLike
@@ -30,6 +31,7 @@ class StandInServer:
         rest_port: The port for REST. Default: any free one.
         grpc_port: The port for gRPC. Default: any free one.
         all_versions: Serve every version. By default, as in TF Serving, only the newest.
+        labels: The version of each label. As with `model_config`, those are then the ones served.
         batching: As `--enable_batching`: concurrent requests run as one batch, and one bad row
             fails them all.
         max_batch_size: With `batching`, the most rows in a request. The default is TF Serving's.
@@ -49,6 +51,7 @@ class StandInServer:
         rest_port: int = 0,
         grpc_port: int = 0,
         all_versions: bool = False,
+        labels: Mapping[str, int] | None = None,
         batching: bool = False,
         max_batch_size: int = 1000,
         grpc_threads: int | None = None,
@@ -60,13 +63,18 @@ class StandInServer:
         threads = 4 * (os.cpu_count() or 1) if grpc_threads is None else grpc_threads
         threads = checks.integer(threads, "grpc_threads")
         batcher = Batcher(max_batch_size) if batching else None
-        served = ServedModel(directory, model_name, all_versions, batcher)
+        self._served = served = ServedModel(directory, model_name, all_versions, batcher)
+        self.relabel({} if labels is None else labels)
         with contextlib.ExitStack() as stack:
             rest_port = stack.enter_context(rest_api.serving(served, _LOOPBACK, rest_port))
             grpc_port = stack.enter_context(grpc_api.serving(served, _LOOPBACK, grpc_port, threads))
             self._running = stack.pop_all()
         self.rest_url = f"http://{_LOOPBACK}:{rest_port}"
         self.grpc_url = f"grpc://{_LOOPBACK}:{grpc_port}"
+
+    def relabel(self, labels: Mapping[str, int]) -> None:
+        """Replaces the version labels, as a new model config does."""
+        self._served.relabel(versions.checked_labels(labels))
 
     def close(self) -> None:
         """Stops serving and frees the ports. Leaving a `with` block does the same."""

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._system.files import PathLike
+from tfpolicies.networks.saver_names import INITIAL_STATE
 from tfpolicies.runtimes.interface import GREEDY, Arrays, Signature
 from tfpolicies.runtimes.saved_model import checking, session, versions
 
@@ -87,6 +88,9 @@ class Servable(NamedTuple):
             raise Refusal(f'Serving signature key "{name}" not found.', Code.FAILED_PRECONDITION)
         signature = self.model.signatures[name]
         _check_inputs(inputs, signature)
+        if name == INITIAL_STATE and self.batcher is None:  # Its input is a scalar, if it has one.
+            return self._run(name, inputs) if signature.outputs else {}
+        _check_rows(inputs)
         if len(set(output_filter)) < len(output_filter):
             raise Refusal("duplicate output tensor alias")
         if unknown := set(output_filter) - set(signature.outputs):
@@ -103,8 +107,8 @@ class Servable(NamedTuple):
         except tf.errors.OpError as error:
             code = next(code for code in Code if code.value[0] == error.error_code)
             raise Refusal(error.message, code) from None
-        batch_size = len(next(iter(inputs.values())))
-        if any(array.shape[:1] != (batch_size,) for array in outputs.values()):
+        sizes = {array.shape[:1] for array in (*inputs.values(), *outputs.values())}
+        if len(sizes) > 1 and name != INITIAL_STATE:
             raise Refusal(
                 "A batched output's 0th dimension does not match the inputs'",
                 Code.FAILED_PRECONDITION,
@@ -123,11 +127,17 @@ class ServedModel:
         versions.warn_if_pattern(self._base)
         self._batcher = batcher
         self._name, self._all_versions = model_name, all_versions
+        self._labels: dict[str, int] = {}
         self._lock = threading.Lock()
         self._failed: set[int] = set()
         # Loaded here, so that a broken export raises instead of being logged.
         version = max(self._wanted())
         self._loaded = {version: _load(version, newest, batcher)}
+
+    def relabel(self, labels: dict[str, int]) -> None:
+        if missing := set(labels.values()) - versions.under(self._base).keys():
+            raise ValueError(f"labels: {self._base} has no version {min(missing)}.")
+        self._labels = labels
 
     def available(self, name: str) -> list[int]:
         """The versions that would answer now."""
@@ -137,7 +147,8 @@ class ServedModel:
         """The version that a request asks for."""
         if not name:
             raise Refusal("ModelSpec has no name specified.")
-        if label:
+        version = self._labels.get(label) if label else version
+        if label and version is None:
             raise Refusal(f"Unrecognized servable version label: {label}")
         loaded = self._refresh() if name == self._name else {}
         chosen = max(loaded, default=-1) if version is None else version
@@ -148,8 +159,9 @@ class ServedModel:
 
     def _wanted(self) -> dict[int, pathlib.Path]:
         found = versions.under(self._base)
-        if self._pin is not None:
-            return {version: path for version, path in found.items() if version == self._pin}
+        if self._pin is not None or (self._labels and not self._all_versions):
+            kept = {self._pin, *self._labels.values()}
+            return {version: path for version, path in found.items() if version in kept}
         return found if self._all_versions else dict(list(found.items())[-1:])
 
     def _refresh(self) -> dict[int, Servable]:
@@ -200,7 +212,10 @@ def _check_inputs(inputs: Arrays, signature: Signature) -> None:
             raise Refusal(
                 f"Expects {name} to be {signature.inputs[name].dtype} but {array.dtype} is provided"
             )
-        if not array.ndim:
-            raise Refusal("Batching Run() input tensors must have at least one dimension")
+
+
+def _check_rows(inputs: Arrays) -> None:
+    if not inputs or not all(array.ndim for array in inputs.values()):
+        raise Refusal("Batching Run() input tensors must have at least one dimension")
     if len({len(array) for array in inputs.values()}) > 1:
         raise Refusal("Batching Run() input tensors must have equal 0th-dimension size")

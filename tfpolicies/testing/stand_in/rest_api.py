@@ -117,7 +117,7 @@ def _answer(model: ServedModel, method: str, path: str, body: bytes) -> dict[str
     name, version = urllib.parse.unquote(route[1]), int(route[2]) if route[2] else None
     if not route[4]:
         return _status(model, name, version)
-    servable = model.servable(name, version, route[3] or "")
+    servable = model.servable(name, version, urllib.parse.unquote(route[3] or ""))
     if method == "POST":
         signature, inputs, in_rows = _parse(body, servable.model.signatures)
         return _reply(servable.predict(signature, inputs), in_rows)
