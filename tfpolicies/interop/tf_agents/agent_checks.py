@@ -29,8 +29,8 @@ def check_policy(policy: Policy) -> None:
     if policy.traits().has_latent:
         raise TypeError(
             f"policy: agents have no way to hand a {kind} its stored latent, so they would "
-            "score actions under another one. Train it with tfpolicies.learners; as_tf_policy "
-            "can still act with it."
+            "score actions under another one. Train as_actor_network(policy.encoder) in "
+            "as_py_environment(env, latent_policy=policy), or all of it with tfpolicies.learners."
         )
     if policy.sub_policies:
         raise TypeError(

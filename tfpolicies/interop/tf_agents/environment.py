@@ -13,29 +13,36 @@ from tf_agents.trajectories import TimeStep, time_step
 
 from tfpolicies._core.layout import Layout
 from tfpolicies.environments import gym_api
+from tfpolicies.environments.py_environment import as_gymnasium
 from tfpolicies.environments.statistics import Statistics
+from tfpolicies.interop.tf_agents.decoding import Decoding
 from tfpolicies.interop.tf_agents.tensor_specs import as_tensor_spec
+from tfpolicies.policies.latent import LatentPolicy
 from tfpolicies.specs import Nest
 
 
-def as_py_environment(env: gym_api.Env, *, seed: int | None = None) -> PyEnvironment:
+def as_py_environment(
+    env: gym_api.Env, *, seed: int | None = None, latent_policy: LatentPolicy | None = None
+) -> PyEnvironment:
     """One environment, whose `step` returns five values or four, as a `PyEnvironment`.
 
     A terminated episode ends with discount 0. A truncated one ends with discount 1, so that
     agents bootstrap through a time limit. The step after an episode's end resets.
 
     Args:
-        env: A Gymnasium or `gym` environment.
+        env: A Gymnasium or `gym` environment, or a `PyEnvironment`.
         seed: Seeds the first reset.
+        latent_policy: If given, the action is its latent, so that an agent can train its
+            `encoder`. A step plays the decoder for `hold` steps, and adds up their rewards.
     """
-    gym_api.require_env(env)
+    gym_api.require_env(env := as_gymnasium(env))
     if any(base.__name__ == "VectorEnv" for base in type(env).__mro__):
         raise TypeError(
             "env: expected one environment, got a vector of them. Convert each one, and join "
             "them with tf_agents.environments.BatchedPyEnvironment."
         )
     Statistics(env).require_raw_observations()
-    return _Environment(env, seed)
+    return _Environment(env if latent_policy is None else Decoding(env, latent_policy), seed)
 
 
 class _Environment(PyEnvironment):

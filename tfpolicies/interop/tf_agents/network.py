@@ -226,6 +226,10 @@ class CriticNetwork(SharedWeights):
     """What `as_critic_network` returns."""
 
     def __init__(self, critic: AnyCritic, name: str) -> None:
+        if isinstance(critic, DiscreteActionValues) and getattr(critic.action_spec, "shape", True):
+            raise ValueError(
+                f"critic: a q_network has one Discrete action, got {critic.action_spec}."
+            )
         spec = critic.observation_spec
         spec = (spec, critic.action_spec) if isinstance(critic, ActionValue) else spec
         layout = Layout(spec, f"the inputs of this {type(critic).__name__}")
