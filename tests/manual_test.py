@@ -28,6 +28,7 @@ if not suite.IS_LONG:  # The long suite also shows that each page imports what i
 EXAMPLES = {
     "closed_loop.py": (["--rounds=1", "--visitors=2000"], "published"),
     "dispatch.py": (["--steps=1", "--checks=100"], '"action/job"'),
+    "leave_tf_agents.py": (["--steps=40", "--episodes=1"], "after the move"),
     "remote_episode.py": ([], "same"),
     "safety_clamp.py": ([], "the contract holds"),
     "td3.py": (["--steps=600"], "mean return"),
@@ -40,7 +41,7 @@ EXAMPLES = {
 # Other tests of the short suite train what these do.
 LONG_EXAMPLES = {
     *("closed_loop.py", "dispatch.py", "remote_episode.py", "safety_clamp.py", "td3.py"),
-    *("tf_agents_ppo_masked.py", "tf_agents_sac_flow.py"),
+    *("leave_tf_agents.py", "tf_agents_ppo_masked.py", "tf_agents_sac_flow.py"),
 }
 # What TensorFlow says of the machine when it starts its devices, and XLA.
 OF_TENSORFLOW = (

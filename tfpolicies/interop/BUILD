@@ -7,6 +7,7 @@ py_package(
     visibility = ["//tfpolicies:above_layer_5"],
     deps = [
         "//tfpolicies/_core",
+        "//tfpolicies/bijectors",
         "//tfpolicies/environments",
         "//tfpolicies/heads",
         "//tfpolicies/networks",

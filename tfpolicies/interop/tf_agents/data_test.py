@@ -241,7 +241,7 @@ import json, os, sys
 
 def failure():
     try:
-        from tfpolicies.interop import tf_agents
+        from tfpolicies.interop.tf_agents import as_tf_policy
     except ImportError as error:
         return str(error)
 
