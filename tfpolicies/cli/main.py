@@ -18,7 +18,7 @@ from typing import NoReturn
 import tfpolicies
 from tfpolicies._system import notices, tracebacks
 from tfpolicies._system.extras import ExtraMissing
-from tfpolicies.cli import check, evaluate, export, import_sb3, serve, train
+from tfpolicies.cli import check, evaluate, export, import_sb3, import_tf_agents, serve, train
 from tfpolicies.cli.command import UserError
 from tfpolicies.cli.compare import command as compare
 from tfpolicies.cli.logs import clone, estimate
@@ -30,6 +30,7 @@ COMMANDS = {
     "estimate": (estimate, "Estimate a policy's return from the logs of another."),
     "clone": (clone, "Train a policy to take the actions in logs, and export it."),
     "import-sb3": (import_sb3, "Import a Stable-Baselines3 agent, and export it."),
+    "import-tf-agents": (import_tf_agents, "Import a policy that TF-Agents saved, and export it."),
     "export": (export, "Export a saved policy for TF Serving, ONNX or LiteRT."),
     "check": (check, "Test an export against TF Serving's contract, and show how to call it."),
     "serve": (serve, "Serve an export over REST and gRPC."),
