@@ -137,6 +137,10 @@ _EARLIER_SETTINGS: dict[str, dict[str, Any]] = {
         "learning_starts": 100,
         "tau": 0.005,
         "critic_warmup": 0,
+        "embedding_width": 0,
+        "huber_threshold": 0.0,
+        "priority_exponent": 0.0,
+        "importance_exponent": 0.4,
         "normalize_rewards": False,
     },
 }
@@ -153,7 +157,7 @@ _EARLIER_OPTIONS = {
     "shares_torso": False,
     "eval_episodes": 20,
 }
-_EARLIER_SAC_OPTIONS = {"sequence_length": 16, "burn_in": 8, "importance_exponent": 0.4}
+_EARLIER_SAC_OPTIONS = {"sequence_length": 16, "burn_in": 8}
 _FIRST_CHECKPOINT_WITH_RECORD = 3
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _FIXED_AT_START = (
     *("hidden_sizes", "activation", "rms_norm", "init_scale", "memory", "shares_torso"),
-    *("normalize", "magnify_sparse", "encodings", "capacity", "temperature"),
+    *("normalize", "magnify_sparse", "encodings", "capacity", "temperature", "embedding_width"),
 )
 # SAC's checkpoint depends on whether these are on.
 _ON_OR_OFF_FROM_START = ("weight_decay", "dynamics_cost", "normalize_rewards")
@@ -102,8 +102,6 @@ def _following(before: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any
     following: dict[str, Any] = {}
     if "decay" in changes or "decay_steps" in changes:  # Each ends the other.
         following |= {"decay": False, "decay_steps": None}
-    if changes.get("priority_exponent"):  # Both choose the rows.
-        following["recency"] = 0.0
     count, old_count = changes.get("num_envs", before["num_envs"]), before["num_envs"]
     if count != old_count and "rollout_steps" in before and "rollout_steps" not in changes:
         # The environments share a rollout of the same size, and each step keeps its updates.

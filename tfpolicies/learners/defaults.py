@@ -36,6 +36,18 @@ _PPO_FOR_PICTURES: Defaults = {"gamma": 0.99, "epochs": 3, "learning_rate": 3e-4
 _PPO_FOR_TRAINED: Defaults = {"learning_rate": 3e-4, "target_kl": 0.005, "entropy_cost": 0.0}
 # Exploration in many dimensions costs much reward, and a sum of several rewards would count it.
 _SAC_FOR_MANY_DIMENSIONS: Defaults = {"n_step": 1, "target_pessimism": 0.8, "actor_pessimism": 0.0}
+_EMBEDDING_WIDTH = 128
+# Normalised values reach about 5, and critics on embeddings count them in hundredths.
+_NORMALIZED_UNIT = 0.01
+_SAC_ON_EMBEDDINGS: Defaults = {
+    "n_step": None,
+    "temperature": 0.001,
+    "actor_pessimism": 0.0,
+    "weight_decay": 0.0,
+    "dynamics_cost": 0.0,
+    "priority_exponent": 0.4,
+    "importance_exponent": 0.0,
+}
 # Discrete choices must stay open, and a sum of several rewards would count those that explore.
 _SAC_FOR_CHOICES: Defaults = {"temperature": 0.1, "log_barrier": 0.1, "n_step": 1}
 # Steps towards another goal say little about this one, and sparse rewards have no scale to measure.
@@ -48,7 +60,7 @@ _SAC_FOR_GOALS: Defaults = {
     "tau": 0.02,
 }
 # Rows that came from elsewhere need not follow each other, and the first may be the best.
-_SAC_FOR_A_GIVEN_POOL: Defaults = {"n_step": 1, "recency": 0.0}
+_SAC_FOR_A_GIVEN_POOL: Defaults = {"n_step": 1, "recency": 0.0, "priority_exponent": 0.0}
 
 
 class Situation(NamedTuple):
@@ -142,6 +154,8 @@ def ppo(situation: Situation, given: Mapping[str, Any]) -> Defaults:
 def sac(situation: Situation, given: Mapping[str, Any], has_own_pool: bool) -> Defaults:
     """For SAC, beside the settings that the user has `given`."""
     defaults = _rounds(situation, given) | _start(situation, given)
+    if given.get("embedding_width"):
+        defaults |= {**_SAC_ON_EMBEDDINGS, "huber_threshold": value_unit(given)}
     if situation.dimensions > _MOST_FEW_DIMENSIONS:
         defaults |= {**_SAC_FOR_MANY_DIMENSIONS, "target_entropy": -float(situation.dimensions)}
     elif situation.dimensions:
@@ -149,12 +163,27 @@ def sac(situation: Situation, given: Mapping[str, Any], has_own_pool: bool) -> D
     defaults |= _SAC_FOR_CHOICES if situation.has_choices else {}
     defaults |= _SAC_FOR_GOALS if given.get("hindsight") else {}
     defaults |= _SAC_FOR_A_GIVEN_POOL if has_own_pool else {}
-    if given.get("priority_exponent"):  # Both choose the rows.
-        defaults["recency"] = 0.0
     # The dynamics' loss is weighed against values of about 1, and needs a critic of actions.
     if not (situation.dimensions and {**defaults, **given}.get("normalize_rewards", True)):
         defaults["dynamics_cost"] = 0.0
     return defaults
+
+
+def embedding_width(policy: Policy, observed: Nest, given: Mapping[str, Any]) -> int:
+    """That of SAC's own critics, beside the settings `given`; 0 where plain ones suit better."""
+    situation = Situation.of(policy, 0)
+    is_odd = situation.has_choices or has_pictures(observed) or policy.has_memory
+    # They take longer to reach the values' size than a warm start waits.
+    is_warm = situation.is_trained or given.get("critic_warmup")
+    wants_plain = given.get("hindsight") or given.get("dynamics_cost")
+    suits = given.get("normalize_rewards", True) and not (is_odd or is_warm or wants_plain)
+    return given.get("embedding_width", _EMBEDDING_WIDTH if suits else 0)
+
+
+def value_unit(given: Mapping[str, Any]) -> float:
+    """What critics on embeddings count in, and the least error that raises a row's priority."""
+    is_normalized = given.get("normalize_rewards", not given.get("hindsight"))
+    return _NORMALIZED_UNIT if is_normalized else 1.0
 
 
 def _rounds(situation: Situation, given: Mapping[str, Any]) -> Defaults:

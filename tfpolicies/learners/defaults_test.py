@@ -245,7 +245,7 @@ class ForEnvTest(parameterized.TestCase):
 
     def test_mixed_actions_under_sac_depend_on_their_choices(self):
         learner = learners.for_env(testing.HybridEnv(), algo="SAC", priority_exponent=0.6)
-        self.assertEqual((learner.target_entropy, learner.settings.recency), (-0.5, 0))
+        self.assertEqual((learner.target_entropy, learner.settings.recency), (-0.5, 1))
         self.assertEqual(list(learner.policy.parent_paths[("force",)]), [("tool",)])
 
     def test_pictures_get_ppo_on_a_cpu_and_incremental_checkpoints_under_sac(self):

@@ -20,7 +20,7 @@ from tfpolicies.learners.collector import env_id, whole_observation
 from tfpolicies.learners.learner import Learner, seeded_weights
 from tfpolicies.learners.on_policy.ppo import PPO
 from tfpolicies.learners.on_policy.trpo import TRPO
-from tfpolicies.learners.sac import goals, soft_values
+from tfpolicies.learners.sac import critics, goals, soft_values
 from tfpolicies.learners.sac.learner import SAC
 from tfpolicies.learners.settings import declared
 from tfpolicies.policies.actor import ActorPolicy
@@ -134,7 +134,7 @@ def build(
         if "critic" in settings and options.get("shares_torso"):
             raise ValueError("shares_torso: it chooses the critic, so give only one of the two.")
         if "critic" not in settings:
-            settings["critic"] = _critic(policy, whole_observation(policy, observed), algo, options)
+            settings["critic"] = _critic(policy, env, algo, options)
     return LEARNERS[algo](policy, env, seed, **settings)
 
 
@@ -206,17 +206,22 @@ def _torso(algo: str, options: Mapping[str, Any], cell: str | None) -> keras.Lay
     return networks.Recurrent(sizes[0] if sizes else _CELL_SIZE, cell, after=layers)
 
 
-def _critic(policy: Policy, observed: Nest, algo: str, options: Mapping[str, Any]) -> keras.Layer:
+def _critic(
+    policy: Policy, env: Environments, algo: str, options: Mapping[str, Any]
+) -> keras.Layer:
     if options.get("shares_torso"):
         if algo != "ppo":
             raise ValueError(f"shares_torso: only PPO's critic can, got the algorithm {algo}.")
         return values.SharedValue(policy)
     torso = _torso(algo, options, (options["memory"] or "gru") if policy.has_memory else None)
+    observed = whole_observation(policy, _spaces(env)[0])
     reading = critic_inputs.critic_options(policy, observed)
     if not (options["normalize"] or scaling.normalizes(policy)):
         reading["normalize"] = False
     if algo == "sac":
-        return soft_values.for_policy(policy, None).default_critic(torso, reading, observed)
+        given = {"hindsight": "hindsight" not in options and goals.suits(env), **options}
+        given["embedding_width"] = defaults.embedding_width(policy, observed, given)
+        return critics.new(soft_values.for_policy(policy, None), observed, torso, given, reading)
     return values.StateValue(observed, torso, **reading)
 
 

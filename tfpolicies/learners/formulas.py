@@ -91,8 +91,9 @@ def polyak_update(
     shapes = [[tuple(weight.shape) for weight in weights] for weights in (slow, fast)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"target: expected weights of shapes {shapes[1]}, got {shapes[0]}.")
+    pairs = {id(old): (old, new) for old, new in zip(slow, fast)}  # Layers may share weights.
     # Raw operations on handles change each replica's own copy, with no exchange between them.
-    for old, new in zip(slow, fast, strict=True):
+    for old, new in pairs.values():
         if new.trainable:
             step = tau * (new.value - old.value)
             tf.raw_ops.AssignAddVariableOp(resource=old.value.handle, value=step)

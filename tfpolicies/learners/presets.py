@@ -13,6 +13,7 @@ _TASKS: dict[tuple[str, str], dict[str, Any]] = {
     ("sac", "Pendulum"): dict(
         steps=10_000, hidden_sizes=[64, 64], learning_rate=3e-3, tau=0.03, temperature=0.05,
         learning_starts=300, gamma=0.98, n_step=1, recency=0.0, dynamics_cost=0.0,
+        embedding_width=0,
     ),
     ("sac", "CartPole"): dict(
         steps=50_000, hidden_sizes=[64, 64], learning_rate=2e-3, n_step=10, tau=0.02,

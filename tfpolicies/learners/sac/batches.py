@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tfpolicies._core import training
 from tfpolicies._core.partial import part_of
 from tfpolicies._core.rows import rebatch, select_rows, shape_of
 from tfpolicies.distributions import Distribution
+from tfpolicies.learners.sac.embeddings import EmbeddedValue
 from tfpolicies.learners.sac.settings import SACSettings
 from tfpolicies.policies.policy import Policy
 from tfpolicies.replay.hindsight import Hindsight
@@ -34,6 +36,7 @@ class Sampler:
     settings: SACSettings
     hindsight: Hindsight | None
     has_memory: bool
+    n_step: int
 
     @property
     def size(self) -> int:
@@ -80,11 +83,18 @@ class Sampler:
             batch[name] = random.standard_normal((*discount.shape, noise_size), np.float32)
         return batch, ids
 
+    def as_batch(self, rows: dict[str, Nest]) -> Transitions:
+        """One batch's tensors, as the losses read them."""
+        if self.has_memory:
+            return Sequences(rows, self.settings.burn_in, self.n_step)
+        return Transitions(rows)
+
     def set_priorities(self, ids: Array, errors: Array) -> None:
         """Takes the ids that `draw` gave, and the critics' absolute error for each."""
         ids = ids.ravel()
         known = (ids >= 0) & np.isfinite(errors)  # `learn` reports a run that has diverged.
-        sizes = errors[known].astype(np.float64) + _LEAST_ERROR
+        sizes, threshold = errors[known].astype(np.float64), self.settings.huber_threshold
+        sizes = np.maximum(sizes / threshold, 1.0) if threshold else sizes + _LEAST_ERROR
         self.pool.set_priorities(ids[known], sizes**self.settings.priority_exponent)
 
     def _from_pool(self, count: int, random: np.random.Generator) -> dict[str, Nest]:
@@ -98,19 +108,25 @@ class Sampler:
             return self.pool.random_sequence_batch(
                 count, self.length, random, burn_in=settings.burn_in, **options
             )
-        return self.pool.random_n_step_batch(
-            count, settings.n_step, settings.gamma, random, **options
-        )
+        return self.pool.random_n_step_batch(count, self.n_step, settings.gamma, random, **options)
 
 
-class CriticInState(NamedTuple):
-    """A critic, and its state before each row, which is `()` without memory."""
+class Twins(NamedTuple):
+    """The two critics, and their states before each row, which are `()` without memory.
 
-    critic: Any
-    state: Nest = ()
+    With `are_judges` they run in inference mode, and add no losses of their own.
+    """
 
-    def __call__(self, *inputs: Nest) -> tf.Tensor:
-        return self.critic(*inputs, self.state or None)
+    critics: Sequence[Any]
+    states: Sequence[Nest] = ((), ())
+    are_judges: bool = False
+
+    def __call__(self, *inputs: Nest) -> list[tf.Tensor]:
+        with training.inference() if self.are_judges else contextlib.nullcontext():
+            if isinstance(self.critics[0], EmbeddedValue):
+                return self.critics[0].values_of(self.critics, *inputs)
+            pairs = zip(self.critics, self.states, strict=True)
+            return [critic(*inputs, state or None) for critic, state in pairs]
 
 
 class Transitions:
@@ -133,13 +149,13 @@ class Transitions:
     def next_distribution(self, policy: Policy) -> Distribution:
         return policy.distribution(part_of(self.successor, policy.observation_spec))
 
-    def before(self, critics: Sequence[Critic]) -> list[CriticInState]:
+    def before(self, critics: Sequence[Critic]) -> Twins:
         """The critics, ready to value each row's observation."""
-        return list(map(CriticInState, critics))
+        return Twins(critics)
 
-    def after(self, critics: Sequence[Critic]) -> list[CriticInState]:
+    def after(self, critics: Sequence[Critic]) -> Twins:
         """The critics, ready to value each row's successor."""
-        return list(map(CriticInState, critics))
+        return Twins(critics)
 
     def returns(self, next_values: tf.Tensor) -> tf.Tensor:
         """Each row's rewards, and the discounted value of what follows them."""
@@ -153,8 +169,8 @@ class Sequences(Transitions):
     et al., 2019). Padding after an episode's end follows all that counts, so it needs no mask.
     """
 
-    def __init__(self, steps: dict[str, Nest], settings: SACSettings) -> None:
-        self._steps, self._burn_in, self._n_step = steps, settings.burn_in, settings.n_step
+    def __init__(self, steps: dict[str, Nest], burn_in: int, n_step: int) -> None:
+        self._steps, self._burn_in, self._n_step = steps, burn_in, n_step
         self._learned = _during(steps, slice(self._burn_in, None))
         self._shape = shape_of(self._learned["valid"])
         self._size = self._shape[0] * self._shape[1]
@@ -171,7 +187,7 @@ class Sequences(Transitions):
         successors = rebatch(self.successor, 1, self._shape)
         return self._unroll(policy, self._burn_in + 1, successors)
 
-    def before(self, critics: Sequence[Critic]) -> list[CriticInState]:
+    def before(self, critics: Sequence[Critic]) -> Twins:
         def states(critic: Critic) -> Nest:
             start = critic.initial_state(self._shape[0])
             if self._burn_in:
@@ -185,7 +201,7 @@ class Sequences(Transitions):
 
         return self._in_states(critics, states)
 
-    def after(self, critics: Sequence[Critic]) -> list[CriticInState]:
+    def after(self, critics: Sequence[Critic]) -> Twins:
         learned = slice(self._burn_in, None)
         return self._in_states(critics, lambda q: _during(_states(q, self._steps), learned))
 
@@ -209,10 +225,8 @@ class Sequences(Transitions):
             state = tree.map_structure(tf.stop_gradient, state)
         return distributions.reshape(policy.unroll(observations, state)[0], [self._size])
 
-    def _in_states(
-        self, critics: Sequence[Critic], states: Callable[[Critic], Nest]
-    ) -> list[CriticInState]:
-        return [CriticInState(q, self._flat(states(q)) if q.state_spec else ()) for q in critics]
+    def _in_states(self, critics: Sequence[Critic], states: Callable[[Critic], Nest]) -> Twins:
+        return Twins(critics, [self._flat(states(q)) if q.state_spec else () for q in critics])
 
     def _flat(self, nest: Nest) -> Nest:
         return rebatch(nest, 2, [self._size])

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import networks, values
-from tfpolicies.learners.sac.batches import Sampler, Sequences
+from tfpolicies.learners.sac.batches import Sampler
 from tfpolicies.learners.sac.settings import SACSettings
 
 BOX = spaces.Box(-2, 2, (2,))
@@ -24,8 +24,9 @@ def drawn(burn_in, n_step=1, episodes=(2, 5, 11)):
     settings = SACSettings(
         batch_size=50, sequence_length=LENGTH, burn_in=burn_in, n_step=n_step, gamma=0.5, recency=0
     )
-    steps, _ = Sampler(pool, settings, None, has_memory=True).draw(1, 2, random)
-    return steps, Sequences(tree.map_structure(tf.constant, steps), settings)
+    sampler = Sampler(pool, settings, None, has_memory=True, n_step=settings.n_step)
+    steps, _ = sampler.draw(1, 2, random)
+    return steps, sampler.as_batch(tree.map_structure(tf.constant, steps))
 
 
 class SequencesTest(parameterized.TestCase):
@@ -41,9 +42,9 @@ class SequencesTest(parameterized.TestCase):
         everywhere = np.tile(asked, (len(seen), 1))
         found = np.stack([
             batch.distribution(policy).log_prob(everywhere),
-            batch.before([critic])[0](seen, everywhere),
+            batch.before([critic])(seen, everywhere)[0],
             batch.next_distribution(policy).log_prob(everywhere),
-            batch.after([critic])[0](batch.successor, everywhere),
+            batch.after([critic])(batch.successor, everywhere)[0],
         ], axis=1).reshape(-1, LENGTH, 4)  # fmt: skip
         self.assertFalse(steps["valid"].all())
         for sequence, valid in enumerate(steps["valid"]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -22,9 +22,11 @@ from tfpolicies.learners.formulas import polyak_update
 from tfpolicies.learners.learner import Learner, Metrics
 from tfpolicies.learners.optimizer import Optimizer, OptimizerLike
 from tfpolicies.learners.parts import Groups
+from tfpolicies.learners.sac import critics as new_critics
 from tfpolicies.learners.sac import goals, soft_values
-from tfpolicies.learners.sac.batches import CriticInState, Sampler, Sequences, Transitions
+from tfpolicies.learners.sac.batches import Sampler, Transitions, Twins
 from tfpolicies.learners.sac.dynamics import DynamicsHeads
+from tfpolicies.learners.sac.embeddings import EmbeddedValue
 from tfpolicies.learners.sac.reference import ReferencePolicy
 from tfpolicies.learners.sac.settings import SACSettings
 from tfpolicies.policies.policy import Policy
@@ -50,6 +52,9 @@ _KL_WEIGHT = 0.5
 # That KL holds the entropy up, so a temperature with no floor would sink out of reach. This is the
 # floor, in units of the KL's weight.
 _TEMPERATURE_FLOOR = 0.1
+_EMBEDDER_TAU = 0.004  # For each update of the critics.
+_STEPS_TO_A_FALL = 3
+_BOTH_ENDS = ("observation", "next_observation")
 _CRITIC_TORSO = {"hidden_sizes": [128, 128], "rms_norm": True}
 
 _Tensors = dict[str, tf.Tensor]
@@ -88,8 +93,9 @@ class SAC(Learner):
         env: An environment, a list of them, or a Gymnasium vector environment.
         seed: Seeds the environments, the noise, the batches and the critics' weights.
         critic: A `values.ActionValue`; if all actions are discrete, a `values.DiscreteActionValues`
-            over their combinations. The second is a copy with fresh weights. Default: two ReLU
-            layers of 128; for a policy with memory, a GRU of 64 between layers of 64 and 128.
+            over their combinations. The second is a copy with fresh weights. Default: as
+            `embedding_width` says, or else two ReLU layers of 128; for a policy with memory, a GRU
+            of 64 between layers of 64 and 128.
         pool: A pool with at least the fields of `ReplayPool.for_transitions`, empty or not. With
             no `env` or `collector`, SAC learns from it alone, one round of updates a step.
         collector: In place of `env`; its policy may be a wrapper that explores.
@@ -109,6 +115,7 @@ class SAC(Learner):
     pool: ReplayPool
     _metrics: dict[str, float]
     _algorithm = "sac"
+    _has_terminated = False  # Whether any episode has.
     _new_weights: tf.Tensor | None = None  # The policy's, as the last update returned them.
 
     def __init__(
@@ -132,6 +139,8 @@ class SAC(Learner):
         self._set_up_pool(pool)
         self._given_parts = _Given(critic, optimizer)
         found: defaults.Defaults = {"hindsight": "future"} if has_goals else {}
+        width = defaults.embedding_width(policy, self.observation_spec, found | self._given)
+        found["embedding_width"] = width if critic is None else _embedding_width(critic)
         fitted = defaults.sac(self._situation(), found | self._given, has_own_pool=pool is not None)
         if isinstance(optimizer, keras.Optimizer):
             fitted["weight_decay"] = 0.0
@@ -174,30 +183,32 @@ class SAC(Learner):
         return batch.returns(following.total(temperature))
 
     def _critic_loss(
-        self, batch: Transitions, critics: Sequence[CriticInState], target: tf.Tensor
+        self, batch: Transitions, critics: Twins, target: tf.Tensor
     ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
         """The mean of `(Q - target)^2`, and more; its metrics; and each row's absolute error."""
         rows, dynamics_error = batch.rows, 0.0
         given = rows["observation"], rows["action"]
         with training.training_pass(*self.critics) as layer_losses:
             if self._dynamics is None:
-                predicted = [self._actions.q(each, *given) for each in critics]
+                predicted = self._actions.q(critics, *given)
             else:
-                outputs = [q.critic.values_and_embeddings(*given, q.state or None) for q in critics]
+                pairs = zip(critics.critics, critics.states, strict=True)
+                outputs = [q.values_and_embeddings(*given, state or None) for q, state in pairs]
                 predicted, embeddings = map(list, zip(*outputs, strict=True))
                 errors = self._dynamics.errors(embeddings, given[0], rows["next_observation"])
                 dynamics_error = self._mean(batch, errors)
-        squares = sum(tf.square(q - target) for q in predicted)
+        sizes, threshold = [tf.abs(q - target) for q in predicted], self.settings.huber_threshold
+        squares = sum(_huber(each, threshold) if threshold else tf.square(each) for each in sizes)
         squares = squares * rows["importance"] if "importance" in rows else squares
         error = self._mean(batch, squares) / len(predicted)
         extra = self.settings.dynamics_cost * dynamics_error + replicas.part_of(layer_losses)
-        row_errors = sum(tf.abs(q - target) for q in predicted) / len(predicted)
+        row_errors = tf.maximum(*sizes) if threshold else sum(sizes) / len(sizes)
         return error + extra, {"critic_loss": error}, row_errors
 
     def _actor_loss(
         self,
         batch: Transitions,
-        critics: Sequence[CriticInState],
+        critics: Twins,
         temperature: tf.Tensor,
         kl_weight: tf.Tensor | None,
     ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
@@ -206,8 +217,7 @@ class SAC(Learner):
         `kl_weight` is in units of the mean |Q|, or `None` while the actor is frozen.
         """
         rows, settings = batch.rows, self.settings
-        # The critics judge in inference mode, and add no losses of their own.
-        judges = [each._replace(critic=training.inference()(each.critic)) for each in critics]
+        judges = critics._replace(are_judges=True)
         with training.training_pass(*[] if kl_weight is None else [self.policy]) as layer_losses:
             now = self._actions.value(
                 batch.distribution(self.policy), judges, rows["observation"], rows["noise"],
@@ -256,10 +266,22 @@ class SAC(Learner):
             actor_optimizer.apply(gradients)
             for optimizer in temperature_optimizers if self.settings.learn_temperature else ():
                 optimizer.apply([excess])
+        if self._embedder is not None and is_actors_turn:
+            self._train_embedder(batch)
         tau = max(self.settings.tau, _WARMUP_TAU) if warming_up else self.settings.tau
         polyak_update(self.target_critics, self.critics, tau)
         metrics = replicas.total(metrics | actor_metrics)
         return metrics | _by_kind("temperature", temperature), row_errors
+
+    def _train_embedder(self, batch: Transitions) -> None:
+        """Its frozen copy, which the critics read, follows slowly."""
+        rows, critic = batch.rows, self.critics[0]
+        inputs = [critic.encode(rows[each], rows["action"]) for each in _BOTH_ENDS]
+        with tf.GradientTape() as tape:
+            loss = self._mean(batch, self._embedder.errors(*inputs))
+        self._embedder_optimizer.minimize(tape, loss)
+        tau = 1 - (1 - _EMBEDDER_TAU) ** self.settings.actor_delay
+        polyak_update(critic.embedder, self._embedder, tau)
 
     def _mean(self, batch: Transitions, per_row: tf.Tensor) -> tf.Tensor:
         """This replica's part of the mean over all workers' rows, without padding."""
@@ -271,7 +293,7 @@ class SAC(Learner):
         sampler, settings = self._sampler(), self.settings
         rows, ids = sampler.draw(self._updates_per_call, self._actions.noise_size, self.random)
         if settings.normalize_rewards:
-            rows["reward"] = self._reward_scale.bound(rows["reward"], settings.n_step)
+            rows["reward"] = self._reward_scale.bound(rows["reward"], sampler.n_step)
         rows["reward"] = rows["reward"].astype(np.float32, copy=False)
         # Whether the actor takes part in each update of a cycle, which the call repeats.
         cycle = range(
@@ -299,7 +321,7 @@ class SAC(Learner):
             metrics: _Tensors = {}
             for position, is_actors_turn in enumerate(turns):
                 part = self._replicas.local_part(batches[index][position]).to_dict()
-                batch = Sequences(part, self.settings) if self._has_memory else Transitions(part)
+                batch = sampler.as_batch(part)
                 own, new = self._train_step(batch, is_actors_turn, warming_up, kl_weight)
                 metrics |= own
                 if errors:  # A queue, which the last update fills.
@@ -331,6 +353,7 @@ class SAC(Learner):
         if self._hindsight and (problem := goals.disagreement(self._hindsight, rollout)):
             raise ValueError(problem)
         self.pool.add_rollout(rollout)
+        self._has_terminated = self._has_terminated or bool(rollout["terminated"].any())
         self._update_normalizers(rollout["observation"])
         if self.settings.normalize_rewards:
             self._reward_scale.update(rollout, self._replicas.gather)
@@ -356,7 +379,8 @@ class SAC(Learner):
         return self.settings.critic_warmup > 0 and self.steps <= self.settings.critic_warmup
 
     def _sampler(self) -> Sampler:
-        return Sampler(self.pool, self.settings, self._hindsight, self._has_memory)
+        n_step = self.settings.n_step or (_STEPS_TO_A_FALL if self._has_terminated else 1)
+        return Sampler(self.pool, self.settings, self._hindsight, self._has_memory, n_step)
 
     def checkpoint_variables(self) -> Groups:
         groups = super().checkpoint_variables()
@@ -369,6 +393,7 @@ class SAC(Learner):
         own = {  # The format calls the reference policy the anchor.
             "updates": self._updates,
             "metrics": self._metrics,
+            "has_terminated": self._has_terminated,
             "reward_scale": self._reward_scale.get_state(),
             "anchor": reference.get() if reference is not None and reference.is_set else None,
         }
@@ -378,6 +403,7 @@ class SAC(Learner):
         self._normalizers.begin(is_restored=True)
         own = state.get("sac", {})  # Older checkpoints have none.
         self._updates, self._metrics = own.get("updates", 0), dict(own.get("metrics", {}))
+        self._has_terminated = own.get("has_terminated", False)
         if own:
             self._reward_scale.set_state(own["reward_scale"], episodes_continue)
         if "temperature" in self._given and not self.settings.learn_temperature:
@@ -404,13 +430,16 @@ class SAC(Learner):
         self.target_entropy = self._actions.target_entropy
         with self.seeded_weights():
             first = self._first_critic()
-            self.critics = [first, clone(first, reinitialize=True)]
-            self.target_critics = list(map(clone, self.critics))
+            self.critics, self.target_critics = new_critics.with_twin_and_targets(first)
+            self._embedder: Any = clone(first.embedder) if settings.embedding_width else None
             self._dynamics = DynamicsHeads(self.critics) if settings.dynamics_cost else None
         self._has_memory = policy.has_memory or first.state_spec != ()
+        if settings.n_step is None and (self._has_memory or collector is None):
+            raise ValueError("n_step: with memory or without an environment, expected a number.")
         # The target critics take their statistics from the critics, in each update.
-        self._normalizers = scaling.Normalizers([policy, *self.critics], self._replicas.gather)
-        self._critic_normalizers = scaling.Normalizers(self.critics, self._replicas.gather)
+        readers = [first.reader] if settings.embedding_width else self.critics
+        self._normalizers = scaling.Normalizers([policy, *readers], self._replicas.gather)
+        self._critic_normalizers = scaling.Normalizers(readers, self._replicas.gather)
         self._reward_scale = scaling.RewardScale(
             settings.gamma, collector.num_envs if collector else 1
         )
@@ -418,9 +447,11 @@ class SAC(Learner):
         start = math.log(settings.temperature)
         self._log_temperature = tf.Variable([start, start] if is_mixed else start)
         self._optimizers = self._make_optimizers(self._given_parts.optimizer)
+        self._embedder_optimizer = self._embedder and self.make_optimizer(self._embedder.weights)
         self._reference = ReferencePolicy(policy) if settings.critic_warmup else None
 
-        suits = defaults.suits_xla(policy, is_small=first.count_params() < _XLA_WEIGHTS)
+        is_small = settings.embedding_width or first.count_params() < _XLA_WEIGHTS
+        suits = defaults.suits_xla(policy, bool(is_small))
         xla, alone = suits if settings.xla is None else settings.xla, not self._replicas.distributed
         self._updates_per_call = _updates_per_call(settings) if xla and alone else 1
         self._update = self.compile(self._train, xla=xla)
@@ -431,7 +462,7 @@ class SAC(Learner):
         self._updates, self._metric_names = 0, _MIXED_METRICS if is_mixed else _METRICS
         self._metrics = {}
 
-    def _first_critic(self) -> Critic:
+    def _first_critic(self) -> Any:
         critic = self._given_parts.critic
         if critic is None:
             if self.policy.has_memory:
@@ -439,7 +470,11 @@ class SAC(Learner):
                 torso = networks.Recurrent(64, before=before, after=after)
             else:
                 torso = networks.MLP(**self._defaults["critic_torso"])
-            critic = self._actions.default_critic(torso, observed=self.observation_spec)
+            critic = new_critics.new(
+                self._actions, self.observation_spec, torso, vars(self.settings)
+            )
+        elif (width := _embedding_width(critic)) != self.settings.embedding_width:
+            raise ValueError(f"embedding_width: the critic that is given has {width}.")
         critic_inputs.require_critic(critic, self._actions.critic_type, self.observation_spec)
         if critic.action_spec != (wanted := self._actions.critic_actions):
             raise ValueError(f"critic: expected the actions {wanted}, got {critic.action_spec}.")
@@ -452,7 +487,10 @@ class SAC(Learner):
         decay, is_own = self.settings.weight_decay or None, isinstance(given, keras.Optimizer)
         if decay and is_own:
             raise ValueError("weight_decay: the optimizer has its own; set it there.")
-        critics = [each for critic in self.critics for each in critic.trainable_variables]
+        frozen = set(map(id, self.critics[0].embedder.weights if self._embedder else ()))
+        critics = [
+            x for each in self.critics for x in each.trainable_variables if id(x) not in frozen
+        ]
         critics += [] if self._dynamics is None else self._dynamics.trainable_variables
         actor, temperature = self.policy.trainable_variables, [self._log_temperature]
         if not (decay or is_own):
@@ -482,12 +520,21 @@ class SAC(Learner):
 
     def _check_settings(self) -> None:
         settings = self.settings
-        if settings.priority_exponent and settings.recency:
-            raise ValueError("priority_exponent: it needs recency=0, since both choose the rows.")
+        if settings.embedding_width and settings.dynamics_cost:
+            raise ValueError("dynamics_cost: it is for plain critics; set embedding_width=0.")
         if self.collector and 0 < settings.critic_warmup <= settings.learning_starts:
             raise ValueError("critic_warmup: it must go on past learning_starts, to have updates.")
         if settings.log_barrier and not self._situation().has_choices:
             raise ValueError("log_barrier: it is for discrete actions, and these are continuous.")
+
+
+def _huber(error: tf.Tensor, threshold: float) -> tf.Tensor:
+    """Quadratic up to the threshold, and from there on with a slope of 1."""
+    return tf.where(error < threshold, tf.square(error) / (2 * threshold), error - threshold / 2)
+
+
+def _embedding_width(critic: object) -> int:
+    return critic.embedder.width if isinstance(critic, EmbeddedValue) else 0
 
 
 def _by_kind(name: str, value: tf.Tensor) -> _Tensors:

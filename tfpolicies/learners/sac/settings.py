@@ -20,7 +20,9 @@ class SACSettings(Settings):
             share of 32, or 1 if `updates` is given.
         updates: The updates in a round. Under XLA they run as one loop, so long rounds are faster.
             Default: one for each step.
-        n_step: How many rewards a target sums before it bootstraps.
+        n_step: How many rewards a target sums before it bootstraps. With `None`, 1 until an episode
+            has terminated, and from then on 3: a sum carries the news of a fall back sooner, but
+            also counts the cost of exploring.
         tau: How far the target critics move towards the critics in each update.
         temperature: The entropy's weight at the start.
         learn_temperature: Whether that weight is tuned to meet `target_entropy`.
@@ -46,8 +48,13 @@ class SACSettings(Settings):
             from 0 at the oldest to 1 at the newest. 0 is uniform.
         normalize_rewards: Whether to divide rewards by the running scale of the discounted
             return. Values and the temperature are then in that unit, and the pool's rewards not.
-        dynamics_cost: The weight of a second loss, for continuous actions: each critic also
-            predicts how the observation's floats change, each in units of its usual change.
+        embedding_width: The width of the embeddings that the critics read, and of their layers.
+            A network learns them by predicting the next observation's embedding. 0 for plain
+            critics. Default: 128, for continuous actions without pictures, memory or goals.
+        huber_threshold: Beyond this error the critics' loss grows linearly, and below it all rows
+            have the same priority. 0 for the squared error.
+        dynamics_cost: The weight of a second loss, for plain critics of continuous actions: each
+            also predicts how the observation's floats change, in units of their usual change.
             It suits values of about 1, as `normalize_rewards` gives. The critics then learn
             through `values_and_embeddings`.
         sequence_length: For a policy or a critic with memory, how far gradients flow back.
@@ -66,7 +73,7 @@ class SACSettings(Settings):
     learning_starts: Steps = 500
     rollout_steps: Count = 32
     updates: Count = 32
-    n_step: Count = 3
+    n_step: Count | None = 3
     tau: Fraction = 0.01
     temperature: Positive = 0.01
     learn_temperature: bool = True
@@ -86,6 +93,8 @@ class SACSettings(Settings):
     hindsight: str | Hindsight | None = None
     priority_exponent: Fraction = 0.0
     importance_exponent: Fraction = 0.4
+    embedding_width: Steps = 0
+    huber_threshold: Weight = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

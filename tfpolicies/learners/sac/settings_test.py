@@ -174,7 +174,6 @@ class SettingsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("dynamics_cost: it needs continuous", {"dynamics_cost": 1.0}),
-        ("priority_exponent: it needs recency=0", {"priority_exponent": 0.6, "recency": 1.0}),
         ("actor_delay: expected a positive", {"actor_delay": 0}),
         ("actor_pessimism: expected a number from 0 to 1", {"actor_pessimism": 2}),
     )

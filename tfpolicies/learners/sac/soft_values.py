@@ -19,7 +19,7 @@ from tfpolicies._core.legality.dependencies import topological_order
 from tfpolicies._core.rows import shape_of
 from tfpolicies.distributions import Distribution
 from tfpolicies.learners import critic_inputs
-from tfpolicies.learners.sac.batches import CriticInState
+from tfpolicies.learners.sac.batches import Twins
 from tfpolicies.policies.policy import Policy
 from tfpolicies.specs import Array, Nest, Spec
 from tfpolicies.values.critics import Critic
@@ -85,20 +85,20 @@ class Continuous(_Actions):
         dimensions = float(sum(each.free.sum() for each in bounds))
         self.target_entropy = -dimensions if target_entropy is None else target_entropy
 
-    def q(self, critic: CriticInState, observation: Nest, action: Nest) -> tf.Tensor:
-        return critic(observation, action)
+    def q(self, critics: Twins, observation: Nest, action: Nest) -> list[tf.Tensor]:
+        return critics(observation, action)
 
     def value(
         self,
         distribution: Distribution,
-        critics: Sequence[CriticInState],
+        critics: Twins,
         observation: Nest,
         noise: tf.Tensor,
         pessimism: float,
     ) -> SoftValue:
         action, log_prob, _ = distribution.draw(noise)
         entropy = -log_prob - self._log_volume
-        q = _combine([critic(observation, action) for critic in critics], pessimism)
+        q = _combine(critics(observation, action), pessimism)
         return SoftValue(q, entropy, entropy - self.target_entropy)
 
 
@@ -157,23 +157,23 @@ class Discrete(_Actions):
         self.target_entropy = self._all.target_entropy
         self.critic_actions = Spec((), np.int64, 0, self._all.count - 1, "discrete")
 
-    def q(self, critic: CriticInState, observation: Nest, action: Nest) -> tf.Tensor:
+    def q(self, critics: Twins, observation: Nest, action: Nest) -> list[tf.Tensor]:
         pairs = zip(self._layout.flatten(action), self._layout.specs, strict=True)
         digits = [tf.reshape(choices.indices(x, s), [-1, s.size]) for x, s in pairs if s.size]
         index = tf.reduce_sum(tf.concat(digits, axis=1) * self._all.strides, axis=1)
-        q_values = critic(observation)
-        return tf.reduce_sum(q_values * tf.one_hot(index, q_values.shape[-1]), axis=1)
+        is_taken = tf.one_hot(index, self._all.count)
+        return [tf.reduce_sum(q_values * is_taken, axis=1) for q_values in critics(observation)]
 
     def value(
         self,
         distribution: Distribution,
-        critics: Sequence[CriticInState],
+        critics: Twins,
         observation: Nest,
         noise: tf.Tensor,
         pessimism: float,
     ) -> SoftValue:
         log_probs = tf.transpose(distribution.log_prob(self._layout.unflatten(self._all.values)))
-        q_values = _combine([critic(observation) for critic in critics], pessimism)
+        q_values = _combine(critics(observation), pessimism)
         entropy, q = distribution.entropy(), tf.reduce_sum(tf.exp(log_probs) * q_values, axis=1)
         entropy_error = entropy - self._all.target(log_probs, axis=1)
         return SoftValue(q, entropy, entropy_error, _barrier(log_probs, axis=1))
@@ -207,14 +207,14 @@ class Mixed(Continuous):
     def value(
         self,
         distribution: Distribution,
-        critics: Sequence[CriticInState],
+        critics: Twins,
         observation: Nest,
         noise: tf.Tensor,
         pessimism: float,
     ) -> SoftValue:
         action, log_mass, log_density = self._draw_for_each_combination(distribution, noise)
-        repeated = [each._replace(state=self._repeat(each.state)) for each in critics]
-        q = _combine([each(self._repeat(observation), action) for each in repeated], pessimism)
+        repeated = critics._replace(states=self._repeat(critics.states))
+        q = _combine(repeated(self._repeat(observation), action), pessimism)
         chances, legal = tf.exp(log_mass), log_mass > -np.inf
 
         def expected(quantity: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import tfpolicies
 from tfpolicies import networks
 from tfpolicies.learners.sac import soft_values
-from tfpolicies.learners.sac.batches import CriticInState
+from tfpolicies.learners.sac.batches import Twins
 
 ACTION = spaces.Dict(
     amount=spaces.Box(2, 12, (1,)), flag=spaces.MultiBinary(1), kind=spaces.Discrete(3, start=-1)
@@ -42,7 +42,7 @@ class MixedTest(parameterized.TestCase):
         }
         noise = tf.constant(random.normal(size=(DRAWS, mixed.noise_size)), tf.float32)
         with tf.GradientTape() as tape:
-            found = mixed.value(policy.distribution(seen), [CriticInState(critic)], seen, noise, 1)
+            found = mixed.value(policy.distribution(seen), Twins([critic, critic]), seen, noise, 1)
             total = found.total(tf.constant([0.5, 2.0]))
         for gradient in tape.gradient(total, policy.trainable_variables):
             self.assertTrue(np.isfinite(gradient).all() and np.any(gradient))
