@@ -96,7 +96,7 @@ class LogLearner(Learner):
         if weights is None and reader.has("weight"):
             fields = fields | {"weight": Spec((), np.float64)}
         worker, workers = self._replicas.worker, self._replicas.workers
-        self._blocks = reader.read(fields, needs_marks or not reader.is_bare, worker, workers)
+        self._blocks = reader.read(fields, needs_marks, worker, workers)
         self._weights = None if weights is None else _row_weights(weights, reader)
         self._length = self.settings.sequence_length if has_memory else 1
         self._longest, self._rows, weight, checksum = 0, np.zeros(len(self._blocks), int), 0.0, 0

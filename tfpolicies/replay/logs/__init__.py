@@ -6,6 +6,6 @@ episodes.
 """
 
 from tfpolicies.replay.logs.rows import Logs
-from tfpolicies.replay.logs.source import Block, Reader, Source, read_logs
+from tfpolicies.replay.logs.source import Block, Reader, Source, by_name, read_logs
 
-__all__ = ["Block", "Logs", "Reader", "Source", "read_logs"]
+__all__ = ["Block", "Logs", "Reader", "Source", "by_name", "read_logs"]

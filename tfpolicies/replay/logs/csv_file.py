@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import itertools
 import pathlib
 import re
 from collections.abc import Collection, Iterator
@@ -14,7 +15,8 @@ import numpy as np
 from tfpolicies.specs import Array
 
 _BATCH_BYTES = 2**21  # No line may be longer.
-_TWO_CELLS = re.compile(r"\w.*[,;\t|].*\w")
+_TWO_CELLS = re.compile(r"\W*\w[^,;\t|]*[,;\t|]\W*\w")
+_A_VALUE = re.compile(r"(?i)(^|[,;\t|])\W*(\d|(true|false|yes|no)\W*($|[,;\t|]))")
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 # A number with each decimal mark, whose thousands may be set apart by the other, or by a gap.
@@ -25,7 +27,7 @@ _NUMBER = {
 
 
 class CsvFile:
-    """A file in UTF-8 whose first line with two cells names the columns.
+    """A file in UTF-8, in which the line before the first row of values names the columns.
 
     Attributes:
         names: Those of the columns.
@@ -37,8 +39,10 @@ class CsvFile:
         with pyarrow.input_stream(path) as file:
             lines = file.read(_BATCH_BYTES).splitlines()
         texts = (line.decode("utf-8-sig", "replace") for line in lines)
-        headers = ((n, text) for n, text in enumerate(texts) if _TWO_CELLS.search(text))
-        number, header = next(headers, (0, "\0"))
+        rows = ((n, text) for n, text in enumerate(texts) if _TWO_CELLS.match(text))
+        number, header = next(rows, (0, "\0"))
+        for row in itertools.takewhile(lambda row: not _A_VALUE.search(row[1]), rows):
+            number, header = row  # The one before it was a title.
         if "\0" in header:
             raise ValueError("found no line that names columns. Save it as CSV in UTF-8")
         self._path, self._skipped, self._mark = path, number + 1, ""

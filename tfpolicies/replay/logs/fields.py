@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sized
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +23,9 @@ from tfpolicies.specs import Array, Nest, Space, Spec
 Locate: TypeAlias = Callable[[int], str]
 # Odd, and 2**64 over the golden ratio, so that its multiples spread evenly.
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_NUMBERS = int, float, np.generic, Sized  # What a cell may hold, unless it is text.
+_NUMBERS = int, float, Decimal, np.generic, Sized  # What a cell may hold, unless it is text.
+_BLANKS = {b"", b"None", b"nan", b"NaN", b"NA", b"<NA>", b"NULL", b"null"}
+_WHOLE = re.compile(rb"(0|-?[1-9]\d{0,19})(\.0)?")
 
 
 class Fields:
@@ -51,20 +55,23 @@ class Fields:
             if lacks and len(whole := names.find(field)) == 1:
                 self._places[name] = whole[0]
             elif lacks:
-                reason = f"each row needs {', '.join(fields)}, and `columns` can say where they are"
+                needed = ", ".join(fields).replace("log_prob", "log_prob or propensity")
+                reason = f"each row needs {needed}, and `columns` can say where they are"
                 raise names.missing(path_name((name, *lacks[0])) if any(found) else name, reason)
-        self.marks = {name: names.find(name) for name in FLAGS if names.find(name)}
+        seen, taken = (tree.flatten(self._places.get(x, [])) for x in ("observation", "action"))
+        if both := [column for column in taken if column in seen]:
+            raise ValueError(
+                f"logs: {both[0]!r} would be both observation and action. Say in `columns` where "
+                "each is."
+            )
+        # RLDS may flag the step before the last as terminal too, and that ends nothing.
+        flags = ("first", "last") if names.find("last") else FLAGS
+        self.marks = {name: names.find(name) for name in flags if names.find(name)}
         if has_ids and names.find("episode"):
             self.marks |= {x: names.find(x) for x in ("episode", "time") if names.find(x)}
         if "last" in self.marks and names.find("reward"):
             self.marks["reward"] = names.find("reward")
         self.used = sorted(set(tree.flatten([self._places, self.marks])), key=str)
-
-    @property
-    def shows_every_end(self) -> bool:
-        """Whether the flags that are read leave nothing for another column to add."""
-        marks = self.marks.keys()
-        return bool(marks & {"first", "done", "last"}) or marks >= {"terminated", "truncated"}
 
     def __call__(
         self, batch: Mapping[str, Nest], locate: Locate
@@ -149,15 +156,23 @@ def _is_paid(cells: Any, column: str, locate: Locate) -> Array:
 
 
 def _ids(cells: Any, column: str, locate: Locate) -> Array:
-    """As uint64, which for text is a hash."""
+    """As uint64. An id has one code, whether a file holds it as a number, as text or as bytes."""
     cells = np.asarray(cells).reshape(-1)
     if cells.dtype.kind in "biu":
         return cells.astype(np.uint64)
     values = cells.tolist()
-    codes = {x: hashlib.blake2b(repr(x).encode(), digest_size=8).digest() for x in set(values)}
-    if blanks := {x for x in codes if repr(x) in ("None", "nan", "<NA>", "''", "b''")}:
-        _require(np.array([x not in blanks for x in values]), cells, column, "an id", locate)
-    return np.frombuffer(b"".join(map(codes.__getitem__, values)), "<u8")
+    texts = {x: x if isinstance(x, bytes) else str(x).encode() for x in set(values)}
+    if not _BLANKS.isdisjoint(texts.values()):
+        is_given = np.array([texts[value] not in _BLANKS for value in values])
+        _require(is_given, cells, column, "an id", locate)
+    codes = {value: _code(text) for value, text in texts.items()}
+    return np.array([codes[value] for value in values], np.uint64)
+
+
+def _code(text: bytes) -> int:
+    if whole := _WHOLE.fullmatch(text):
+        return int(whole[1]) % 2**64
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
 def _times(cells: Any, column: str, locate: Locate) -> Array:
@@ -196,6 +211,8 @@ def _numbers(cells: Any, column: str, expected: str, locate: Locate) -> Array:
 
 def _as_lists(value: Any) -> Any:
     """NumPy stacks arrays that are in lists, but not those in an array of objects."""
+    if isinstance(value, Decimal):  # As databases export money.
+        return float(value)
     holds_objects = getattr(value, "dtype", None) == np.dtype(object)
     return list(map(_as_lists, value)) if holds_objects else value
 

@@ -31,12 +31,13 @@ _USUAL = {
     "truncated": "truncated truncations timeouts timeout truncateds",
     "done": "done dones",
     "last": "is_last",
-    "episode": "episode_id eps_id episode_index episode",
+    "episode": "episode_id eps_id episode_index trajectory_id traj_id episode",
     "time": "t step step_id timestep time_step frame_index time timestamp",
 }
 _NESTS = ("observation", "action", "info")
+_LIKE_A_LIMIT = re.compile(r"trunc|time_?(out|limit)")
 _LIKE_A_MARK = re.compile(
-    r"done|termina|trunc|time_?(out|limit)|episode|traj|^eps?_|step_?type|finish|game_?over"
+    rf"{_LIKE_A_LIMIT.pattern}|done|termina|episode|traj|^eps?_|step_?type|finish|game_?over"
     r"|_end(ed)?$|^end_of|^(is_?)?(first|last|start|end|ended|over|final|reset)s?$"
 )
 _ESCAPE = re.compile(r"\.x([0-9a-f]+)\.")  # As in the name of an export's tensor.
@@ -139,12 +140,18 @@ class Names:
         )
 
     def require_known_marks(self, used: Collection[str]) -> None:
-        """Refuses a column that may mark episodes, and is not among those that are read."""
+        """Refuses a column that is not read, and may mark ends that the flags do not show."""
+        has_ends, has_limits = self.find("done") or self.find("terminated"), self.find("truncated")
+        if self.find("first") or self.find("last") or (has_ends and has_limits):
+            return
+        # Some mean every end by `done`, and others leave the time limits to another column.
+        suspect = _LIKE_A_LIMIT if self.find("done") else _LIKE_A_MARK
         for name in self._all:
-            if name not in used and _LIKE_A_MARK.search("_".join(words(name))):
+            if name not in used and suspect.search("_".join(words(name))):
+                flag = "truncated" if _LIKE_A_LIMIT.search(str(name).lower()) else "done"
                 raise ValueError(
                     f"{self._table}: {name!r} may mark episodes, but is not read. Say in `columns` "
-                    f"what it is, as in {{'done': {name!r}}}, or skip it: {{{name!r}: None}}."
+                    f"what it is, as in {{{flag!r}: {name!r}}}, or skip it: {{{name!r}: None}}."
                 )
 
     def _begins(self, *parts: object) -> bool:

@@ -133,7 +133,8 @@ def _by_id(logs: Logs, marks: dict[str, Array]) -> tuple[Logs, dict[str, Array]]
     if "time" in marks:
         gaps, beginnings = np.diff(marks["time"], prepend=0), marks["time"][is_new]
         problem = "its episode has another row with the same time. Do ids repeat among the files?"
-        logs.require(is_new | (gaps > 0), f"{problem} If the time is too coarse, name a finer one")
+        advice = "If the time is too coarse, name a finer one in `columns`, or None for none"
+        logs.require(is_new | (gaps > 0), f"{problem} {advice}")
         # A time that counts each episode's steps shows which are missing.
         if (usual := np.median(beginnings)) in (0, 1) and np.sum(gaps == 1) > np.sum(~is_new) / 2:
             logs.require(is_new | (gaps == 1), "the step before it in its episode is missing")

@@ -10,7 +10,7 @@ import glob
 import os
 import pathlib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ from tfpolicies.specs import Array, Nest, Space
 Source: TypeAlias = Any  # What `read_logs` takes, or what it returns.
 Block: TypeAlias = Callable[[], Logs]  # Loads whole episodes, few enough to hold in memory.
 _ROUNDING = 1e-4
+_OPTIONAL = (*FLAGS, "episode", "time", "weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,6 @@ def read_logs(source: Source, columns: Mapping[str, Nest] | None = None) -> Name
 
 
 def _files(pattern: files.PathLike) -> list[pathlib.Path]:
-    """In the order of their names, with `part-2` before `part-10`."""
     path = files.expand(pattern)
     if path.is_dir():  # Spark and its like leave notes such as _SUCCESS beside the parts.
         found = [each for each in path.iterdir() if each.name[0] not in "._"]
@@ -88,7 +88,12 @@ def _files(pattern: files.PathLike) -> list[pathlib.Path]:
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No such logs", str(path))
     list(map(tables.opener, found))  # Refuses a stray file now, and not after reading the rest.
-    return sorted(found, key=lambda each: re.sub(r"\d+", lambda x: x[0].zfill(20), str(each)))
+    return by_name(found)
+
+
+def by_name(paths: Iterable[pathlib.Path]) -> list[pathlib.Path]:
+    """Sorts them, with `part-2` before `part-10`."""
+    return sorted(paths, key=lambda each: re.sub(r"\d+", lambda x: x[0].zfill(20), str(each)))
 
 
 class Reader:
@@ -99,7 +104,6 @@ class Reader:
         observation: The specs of the observation.
 
     Attributes:
-        is_bare: Whether the source is an object in memory that did not pass through `read_logs`.
         paths: The files, if any.
         count: Without files, the number of rows that `read` has found.
     """
@@ -107,7 +111,7 @@ class Reader:
     def __init__(self, source: Source, observation: Nest) -> None:
         named = read_logs(source)
         self.paths, self._given, held = named.paths, named.columns, named.held
-        self.is_bare, self._observation = held is source, Layout(observation, "observation")
+        self._is_bare, self._observation = held is source, Layout(observation, "observation")
         self._stretches: Logs | None = None
         if isinstance(held, ReplayPool):
             contents = contents_of(held)
@@ -157,7 +161,7 @@ class Reader:
     def read(
         self,
         specs: Mapping[str, Space],
-        checks_marks: bool = True,
+        needs_marks: bool = True,
         worker: int = 0,
         workers: int = 1,
     ) -> list[Block]:
@@ -168,15 +172,16 @@ class Reader:
 
         Args:
             specs: Those of one row, by field.
-            checks_marks: Whether to refuse a column that may mark episodes, and is not read.
+            needs_marks: Whether misread episodes would change the result. If not, an object that
+                did not pass through `read_logs` may have unread columns that look like marks.
             worker: Whose share of the files to read.
             workers: How many share them.
         """
-        fields = Fields(self._names, specs, has_ids=self._stretches is None)
-        if checks_marks and not fields.shows_every_end:
-            self._names.require_known_marks(fields.used)
         if self.paths:
-            return self._read_files(specs, fields.marks.keys(), worker, workers)
+            return self._read_files(specs, worker, workers)
+        fields = Fields(self._names, specs, has_ids=self._stretches is None)
+        if needs_marks or not self._is_bare:
+            self._names.require_known_marks(fields.used)
         pool = self._stretches
         parts = list(
             _batches(self._first, fields, lambda x: f"row {pool.places[x] if pool else x}")
@@ -189,20 +194,20 @@ class Reader:
         logs = _checked(in_episodes(dataclasses.replace(logs, rows=rows), marks), specs)
         return [lambda: logs]
 
-    def _read_files(
-        self, specs: Mapping[str, Space], marked: Collection[str], worker: int, workers: int
-    ) -> list[Block]:
+    def _read_files(self, specs: Mapping[str, Space], worker: int, workers: int) -> list[Block]:
         # An id may be in any file, so then all workers read all, and each keeps its own episodes.
-        shares_files = "episode" not in marked and len(self.paths) >= workers
+        shares_files = not self.has("episode") and len(self.paths) >= workers
         paths = self.paths
         if shares_files:
             paths = paths[len(paths) * worker // workers : len(paths) * (worker + 1) // workers]
         piles, keys, starts = Piles(), _Keys(), []
         for path in paths:
             table = tables.opener(path)(path)
-            fields = Fields(Names(table.names, self._given, str(path)), specs)
-            if odd := fields.marks.keys() ^ marked:
-                raise ValueError(f"logs: only one of {self.paths[0]} and {path} has `{min(odd)}`.")
+            names = Names(table.names, self._given, str(path))
+            if odd := [x for x in _OPTIONAL if bool(names.find(x)) != self.has(x)]:
+                raise ValueError(f"logs: only one of {self.paths[0]} and {path} has `{odd[0]}`.")
+            fields = Fields(names, specs)
+            names.require_known_marks(fields.used)
             starts.append(piles.count)
             for rows, marks in _batches(table, fields, functools.partial(_in_file, [path], [0])):
                 piles.add((rows, marks), keys(marks, _length(rows)))

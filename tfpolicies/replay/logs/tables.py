@@ -38,6 +38,8 @@ def of_mapping(rows: Mapping[str, Nest]) -> Table:
 
 def of_frame(frame: Any) -> Table:
     """For a DataFrame of pandas or Polars, or a table of pyarrow."""
+    if hasattr(type(frame), "reset_index"):  # An index with a name is a column, such as an id.
+        frame = frame.reset_index([x for x in frame.index.names if x and x not in frame.columns])
     names = list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
     return Table(names, lambda used, _: [{name: frame[name].to_numpy() for name in used}])
 
@@ -80,17 +82,23 @@ def opener(path: pathlib.Path) -> Callable[[pathlib.Path], Table]:
     """The function that opens a file, by its name, which may go on as in `a.tfrecord-00001`."""
     kinds = {"csv": _csv, "tsv": _csv, "txt": _csv, "parquet": _parquet, "pq": _parquet}
     kinds |= {"tfrecord": _tfrecord, "tfrecords": _tfrecord}
-    for suffix in reversed(re.findall(r"\.([a-z]+)", path.name.lower())):
-        if suffix in kinds:
-            return kinds[suffix]
-    raise ValueError(f"{path}: expected the name of a .csv, .tsv, .parquet or .tfrecord file.")
+    # Not `a.csv.bak`, whose rows would count twice.
+    found = re.search(rf"\.({'|'.join(kinds)})([-_.](\d+|of|gz|bz2|zst))*$", path.name.lower())
+    if not found:
+        raise ValueError(f"{path}: expected the name of a .csv, .tsv, .parquet or .tfrecord file.")
+    return kinds[found[1]]
 
 
 def _csv(path: pathlib.Path) -> Table:
     extras.require("arrow", "Reading CSV", "pyarrow")
     with _naming(path):
         file = csv_file.CsvFile(path)
-    return Table(file.names, _naming_errors(path, file.batches))
+
+    def batches(used: Collection[str], labels: Collection[str]) -> Iterator[Mapping[str, Nest]]:
+        with _naming(path):
+            yield from file.batches(used, labels)
+
+    return Table(file.names, batches)
 
 
 def _parquet(path: pathlib.Path) -> Table:
@@ -112,7 +120,8 @@ def _parquet(path: pathlib.Path) -> Table:
         return column.to_numpy(zero_copy_only=False)
 
     def batches(used: Collection[str], _: object) -> Iterator[Mapping[str, Nest]]:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
+        options = {"buffer_size": 2**16, "pre_buffer": False}
+        with _naming(path), pyarrow.parquet.ParquetFile(path, **options) as file:
             about = file.metadata
             groups = list(map(about.row_group, range(about.num_row_groups)))
             size = sum(8 * x.column(n).num_values for x in groups for n in range(x.num_columns))
@@ -123,7 +132,7 @@ def _parquet(path: pathlib.Path) -> Table:
 
     with _naming(path):
         names = flattened(pyarrow.parquet.read_schema(path).empty_table()).column_names
-    return Table(names, _naming_errors(path, batches))
+    return Table(names, batches)
 
 
 def _tfrecord(path: pathlib.Path) -> Table:
@@ -144,10 +153,11 @@ def _tfrecord(path: pathlib.Path) -> Table:
 
     def batches(used: Collection[str], _: object) -> Iterator[Mapping[str, Nest]]:
         wanted = {name: like_the_first(name) for name in used}
-        for batch in records.batch(np.clip(_BATCH_BYTES // len(first), 1, _MOST_ROWS)):
-            yield {name: x.numpy() for name, x in tf.io.parse_example(batch, wanted).items()}
+        with _naming(path, *errors):
+            for batch in records.batch(np.clip(_BATCH_BYTES // len(first), 1, _MOST_ROWS)):
+                yield {name: x.numpy() for name, x in tf.io.parse_example(batch, wanted).items()}
 
-    return Table(sorted(features), _naming_errors(path, batches, *errors))
+    return Table(sorted(features), batches)
 
 
 @contextlib.contextmanager
@@ -161,13 +171,3 @@ def _naming(path: pathlib.Path, *errors: type[Exception]) -> Iterator[None]:
             raise
         cause = re.sub(r"\{\{.*?\}\} ?| \[Op:.*", "", getattr(error, "message", str(error)))
         raise ValueError(f"{path}: {cause.strip().rstrip('.')}.") from None
-
-
-def _naming_errors(
-    path: pathlib.Path, batches: Callable[..., Iterable[Any]], *errors: type[Exception]
-) -> Callable[..., Iterator[Any]]:
-    def named(*arguments: Any) -> Iterator[Any]:
-        with _naming(path, *errors):
-            yield from batches(*arguments)
-
-    return named

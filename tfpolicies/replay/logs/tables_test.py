@@ -1,8 +1,10 @@
 """Files, in other people's columns, give the rows that arrays do."""
 
+import decimal
 import gzip
 import pathlib
 import tempfile
+import types
 from unittest import mock
 
 import hypothesis
@@ -84,6 +86,8 @@ class FormatsTest(_WithFiles):
         _CLEAN.replace(",", " , "),
         _CLEAN.upper().replace(",", ";").replace(".", ","),
         "sep=;\nOur logs;;\n\n" + _CLEAN.replace(",", ";").replace("\n", "\n;;;;\n \n"),
+        "Clicks, by day\nShop;North;;;\n" + _CLEAN.replace(",", ";"),
+        "Logs\n# Exported on 2026-01-02, 10:00\n\n" + _CLEAN,
         'Obs 1,Obs 2,Action,Reward,Done\n0.5,-1,1,"1,234.5",FALSE\n1.25,2,0,0,TRUE\n0,3,2,-2,True',
         "obs[1];obs[0];action;reward;done\n−1;0,5;1,0;1.234,5;no\n2;1,25;0;0;yes\n3;0;2;-2;yes",
         ',obs,actions,rewards,dones,note\n0,"[0.5, -1]",1,1234.5,0,"a\nb"\n1,[1.25  2.],0,0,1,\n'
@@ -100,6 +104,7 @@ class FormatsTest(_WithFiles):
         (_CLEAN.replace("1.25", '"1,25"'), "two decimal marks, in .*5 and 1,25"),
         ("obs_0;obs_1;action;reward\n1;2;0;1,234\n", "1,234 may have decimals or thousands"),
         (_CLEAN.replace("done", "Finished"), "'Finished' may mark episodes"),
+        ("obs_0,obs_1,action,reward,done,is_truncated\n1,2,0,3,0,1\n", "{'truncated': 'is_trunc"),
         (_CLEAN.replace("done", "Reward ").replace("reward", "REWARD"), "named alike"),
         (_CLEAN.replace("done", "obs_2"), "expected 2 numbers in a row, got 3"),
         (_CLEAN.replace("reward", "click"), "'reward' is missing.*'click'"),
@@ -145,7 +150,7 @@ class FormatsTest(_WithFiles):
             with self.assertRaisesRegex(ValueError, "obs.grid: (row 3 of|its rows have different)"):
                 _read(path, fields=fields)
 
-    @parameterized.parameters("logs.parquet", "logs.tfrecord", "logs.csv.gz", "logs.xlsx")
+    @parameterized.parameters("logs.parquet", "logs.tfrecord", "logs.csv.gz", "logs.csv.bak")
     def test_a_file_of_another_kind_is_named(self, name):
         with self.assertRaisesRegex(ValueError, name):
             _read(self.write(_CLEAN, name))
@@ -155,6 +160,10 @@ class FormatsTest(_WithFiles):
             read_logs(self.folder / "*.csv")
         with self.assertRaisesRegex(ValueError, "only one of .* has `done`"):
             _read([self.write(_CLEAN), self.write(_CLEAN.replace("done", "x"), "b.csv")])
+        plain = self.write(_CLEAN.replace("done", "x"))
+        for name, message in (("weight", "has `weight`"), ("finished", "b.csv: 'finished' may")):
+            with self.assertRaisesRegex(ValueError, message):
+                _read([plain, self.write(_CLEAN.replace("done", name), "b.csv")])
 
 
 class NamesTest(parameterized.TestCase):
@@ -199,20 +208,34 @@ class NamesTest(parameterized.TestCase):
         assert_equal(_read(rows, {"done": "game_over"}).lengths, [2, 1])
         assert_equal(_read(rows, {"game_over": None}).lengths, [1, 1, 1])
 
+    def test_an_action_is_not_taken_from_the_observation_s_column(self):
+        fields = {"observation": {"speed": Spec()}, "action": {"speed": Spec()}}
+        rows = {"speed": [1], "wanted": [2]}
+        with self.assertRaisesRegex(ValueError, "'speed' would be both"):
+            _read(rows, fields=fields)
+        assert_equal(_read(rows, {"action/speed": "wanted"}, fields).rows["action"], {"speed": [2]})
+
     def test_a_data_frame(self):
         class Frame:  # Importing pandas would slow every test's import of Keras.
-            columns = list(_numbered(3))
+            index = types.SimpleNamespace(names=[None, "action"])
+            columns = ["obs_0", "obs_1", "reward"]
+
+            def reset_index(self, levels):
+                self.columns = levels + self.columns
+                return self
 
             def __getitem__(self, name):
                 return pyarrow.array(_numbered(3)[name])
 
         for source in (Frame(), pyarrow.table(_numbered(3))):
             assert_equal(_read(source).rows["action"], [0, 1, 2])
+        prices = pyarrow.table(_numbered(1, reward=[decimal.Decimal("1.25")]))
+        assert_equal(_read(prices).rows["reward"], [1.25])
 
     def test_rlds_has_a_last_row_that_is_no_step_unless_it_pays(self):
         steps = _numbered(6, is_first=[1, 0, 0] * 2, is_last=[0, 0, 1] * 2, is_terminal=[0] * 6)
         self.assertEqual([x[0] for x in _episodes(_blocks(steps))], [[0, 1, 2], [3, 4, 5]])
-        steps["reward"] = [1, 1, 0] * 2
+        steps |= {"reward": [1, 1, 0] * 2, "is_terminal": [0, 0, 1, 0, 1, 1]}
         episodes = tf.data.Dataset.from_tensor_slices(steps).batch(3)
         episodes = episodes.map(lambda x: {"steps": tf.data.Dataset.from_tensor_slices(x)})
         self.assertEqual(_episodes(_blocks(episodes)), [([0, 1], True, True), ([3, 4], True, True)])
@@ -227,6 +250,12 @@ class OrderTest(_WithFiles):
         self.assertEqual(_episodes(_blocks(rows)), [([1, 3], True, True), ([2, 0], True, True)])
         found = _episodes(_blocks(rows | {"terminated": [1, 0, 0, 0]}))
         self.assertEqual(found, [([1, 3], True, False), ([2, 0], True, True)])
+
+    def test_a_large_id_is_the_same_in_any_kind_of_file(self):
+        rows = _numbered(4, episode_id=2**62 + np.array([0, 1, 1, 0]), t=[0, 0, 1, 1])
+        pyarrow.csv.write_csv(pyarrow.table(rows)[:2], self.folder / "a.csv")
+        pyarrow.parquet.write_table(pyarrow.table(rows)[2:], self.folder / "b.parquet")
+        self.assertEqual([x[0] for x in _episodes(_blocks(self.folder))], [[0, 3], [1, 2]])
 
     def test_a_step_counter_shows_a_missing_start(self):
         found = _read(_numbered(6, eps_id=[7, 7, 8, 8, 9, 9], t=[4, 5, 0, 1, 0, 1]))
