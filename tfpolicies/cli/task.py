@@ -86,6 +86,7 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
     import gymnasium
 
     from tfpolicies import specs
+    from tfpolicies.environments.gym_api import spaces_of
     from tfpolicies.environments.mask_wrapper import ActionMaskWrapper, offers_mask
     from tfpolicies.environments.selection import SelectObservation
 
@@ -102,9 +103,16 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
             )
         if task.observation_keys:
             env = SelectObservation(env, task.observation_keys, "--observation-keys")
-        _require_fixed_shapes(env.observation_space)
-        specs.from_space(env.action_space, "action")
-        env = ActionMaskWrapper(env) if masked and not is_vector and offers_mask(env) else env
+        observed, action = spaces_of(env)
+        _require_fixed_shapes(observed)
+        specs.from_space(action, "action")
+        if masked and offers_mask(env):
+            if is_vector:
+                raise UserError(
+                    f"{task.env} offers an action mask, which a vector environment must have in "
+                    "its observation, under the key 'action_mask'."
+                )
+            env = ActionMaskWrapper(env)
         on_failure.pop_all()
     return env
 

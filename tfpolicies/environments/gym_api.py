@@ -51,6 +51,13 @@ def require_env(env: object) -> None:
             )
 
 
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """The spaces of one observation and of one action, also for a vector environment."""
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
 def reset(env: Env, seed: int | None = None) -> tuple[Nest, Mapping[str, Any]]:
     """The first observation and its info."""
     if isinstance(env, gymnasium.Env):

@@ -125,11 +125,13 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         return values * _FORCED if is_three_valued and not has_two else values
 
 
-def offers_mask(env: gymnasium.Env) -> bool:
+def offers_mask(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> bool:
     """Whether the environment has a mask that is not yet in its observation. Resets it."""
-    space = env.observation_space
+    space, _ = gym_api.spaces_of(env)
     if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
         return False
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return hasattr(env.unwrapped, "action_masks") or MASK_KEY in env.reset()[1]
     return env.has_wrapper_attr("action_masks") or MASK_KEY in gym_api.reset(env)[1]
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import tree
 
-from tfpolicies._core.layout import MASK_KEY, Layout
+from tfpolicies._core.layout import MASK_KEY, Layout, path_name
 from tfpolicies._core.legality import masks
 from tfpolicies._core.partial import part_of
 from tfpolicies._system import checks
@@ -241,17 +241,14 @@ def whole_observation(policy: Actor, offered: Nest) -> Nest:
 
 
 def require_mask_kept(whole: Nest, part: Nest) -> None:
-    """A policy may do without any part of an observation but the mask."""
-    if (
-        part is not whole
-        and isinstance(whole, Mapping)
-        and MASK_KEY in whole
-        and MASK_KEY not in part
-    ):
-        raise ValueError(
-            f"The environment's observation has an {MASK_KEY!r}, and the policy's does not, so it "
-            "would take illegal actions. Add that key to the policy's observation space."
-        )
+    """A policy may do without any part of an observation but a mask, or a part of one."""
+    kept = {path for path, _ in tree.flatten_with_path(part)}
+    for path, _ in tree.flatten_with_path(whole):
+        if MASK_KEY in path and path not in kept:
+            raise ValueError(
+                f"The environment's observation has {path_name(path)!r}, and the policy's does "
+                "not, so it would take illegal actions. Add that to the policy's observation space."
+            )
 
 
 def require_same_spaces(ours: Nest, theirs: Layout) -> None:

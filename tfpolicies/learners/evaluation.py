@@ -147,6 +147,7 @@ class _Player:
 
     def play_one(self, env: gym_api.Env, episode: int, seed: int) -> list[int]:
         observation, state = gym_api.reset(env, seed)[0], None
+        require_mask_kept(observation, part_of(observation, self._observed))
         for _ in itertools.islice(itertools.count(), self._max_steps):
             self._on_step(episode)
             action, state = self._act(observation, state)
@@ -160,6 +161,7 @@ class _Player:
     def play_batch(self, env: adapters.Vector, start: int, seed: int) -> list[int]:
         """Only each member's first episode counts, or those that end sooner would count more."""
         env.reset(seed)
+        require_mask_kept(env.observation, part_of(env.observation, self._observed))
         running, state = list(range(min(*env.batch_shape, len(self._returns) - start))), None
         for _ in itertools.islice(itertools.count(), self._max_steps):
             self._on_step(start + running[0])
@@ -187,7 +189,6 @@ class _Player:
 
     def _act(self, whole: Nest, state: Nest, **restarts: Nest) -> tuple[Nest, Nest]:
         actor, observation = self._actor, part_of(whole, self._observed)
-        require_mask_kept(whole, observation)
         require_finite(observation, "observation")
         if actor.state_spec == ():  # An export's greedy log-prob would take a second call.
             return actor.actions(observation, **self._options), None

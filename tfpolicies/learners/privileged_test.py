@@ -136,6 +136,20 @@ class PrivilegedTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, "would take illegal actions"):
                 use(policy, env)
 
+    def test_nor_a_nested_mask_or_a_part_of_one(self):
+        flags, choice = spaces.MultiBinary(2), spaces.Discrete(2)
+        env = gymnasium.Env()
+        env.action_space = spaces.Dict(a=choice, b=choice)
+        masks = spaces.Dict(action_mask=spaces.Dict(a=flags, b=flags), x=_NUMBER)
+        for whole, seen, left_out in (
+            (masks, {"action_mask": {"a": flags}, "x": _NUMBER}, "action_mask/b"),
+            (spaces.Dict(own=masks), {"own": {"x": _NUMBER}}, "own/action_mask/a"),
+        ):
+            env.observation_space, env.reset = whole, lambda seed, x=whole: (x.sample(), {})
+            for use in (learners.Collector, learners.evaluate):
+                with self.assertRaisesRegex(ValueError, f"'{left_out}'.*illegal actions"):
+                    use(tfpolicies.UniformPolicy(seen, env.action_space), env)
+
     def test_indices_pick_from_a_tuple(self):
         env = gymnasium.make("Blackjack-v1")
         sticks = tfpolicies.ConstantPolicy({0: env.observation_space[0]}, env.action_space, 0)

@@ -159,9 +159,8 @@ class ActorPolicy(LeafwisePolicy):
         paths = super().mask_paths
         for index, path in self._restrictions.sets.items():
             action, (slots, _) = self._action.paths[index], self._trunk.entity_shapes[path]
-            if (
-                choices.counts(self._action.specs[index]).max() == slots
-            ):  # Else the set may be empty.
+            count = choices.counts(self._action.specs[index]).max()
+            if count == slots:  # Else the set may be empty.
                 paths.setdefault((*path, "valid"), None if action in paths.values() else action)
         return paths
 

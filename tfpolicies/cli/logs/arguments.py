@@ -6,14 +6,15 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 
+from tfpolicies._system import files
 from tfpolicies.cli import command, literals, user_code
 from tfpolicies.cli.command import UserError
 
 
 def add(parser: argparse.ArgumentParser) -> None:
     """Adds LOGS, `--column`, `--seed` and `--import`."""
-    logs = "CSV, Parquet or TFRecord files, folders of them, or globs."
-    parser.add_argument("logs", metavar="LOGS", nargs="+", help=logs)
+    logs = "CSV, Parquet or TFRecord files, folders of them, or globs; read in order of name."
+    parser.add_argument("logs", metavar="LOGS", nargs="+", type=files.expand, help=logs)
     column = (
         "The columns of a field that lacks a usual name, as in observation=x,y or reward=click. "
         "NAME= leaves a column unread. May be repeated."
@@ -28,13 +29,14 @@ def add(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def logs(options: argparse.Namespace) -> Iterator[object]:
     """Yields the logs, in a block where a `ValueError` is about what the user gave."""
-    from tfpolicies.replay.logs import read_logs
+    from tfpolicies.replay.logs import by_name, read_logs
 
     if len(columns := dict(options.column)) < len(options.column):
         raise UserError("--column: a field is given twice. Put commas between its columns.")
     try:
         with command.user_input():
-            yield read_logs(options.logs, columns)
+            # A shell expands a glob with `part-10` before `part-2`, which would mix episodes up.
+            yield read_logs(by_name(options.logs), columns)
     except UserError as error:
         if "`columns`" not in str(error):
             raise

@@ -66,6 +66,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _policy(options: argparse.Namespace) -> tfpolicies.Policy:
+    from tfpolicies.environments.gym_api import spaces_of
     from tfpolicies.learners.learner import seeded_weights
 
     if options.init:
@@ -73,7 +74,7 @@ def _policy(options: argparse.Namespace) -> tfpolicies.Policy:
     if options.env:
         made = task.make_env(task.Task(env=options.env, imports=options.imports))
         with contextlib.closing(made) as env:
-            observed, action = env.observation_space, env.action_space
+            observed, action = spaces_of(env)
     else:
         observed, action = _space(options.observation_space), _space(options.action_space)
     with seeded_weights(options.seed):

@@ -1,19 +1,25 @@
 """Clones a spreadsheet's logs, and judges the clone, from the shell."""
 
+import argparse
 import contextlib
+import functools
 import io
 import pathlib
 import shlex
 import tempfile
 
+import gymnasium
 import numpy as np
 from absl.testing import absltest
 
 import tfpolicies
 from tfpolicies.cli import main
+from tfpolicies.cli.logs import arguments
 
 _COLUMNS = "--column observation=age,price --column action=item"
 _SPACES = "--observation-space 'Box([0, 0], [99, 9])' --action-space 'Discrete(3)'"
+poles = functools.partial(gymnasium.make_vec, "CartPole-v1", 3)
+taxis = functools.partial(gymnasium.make_vec, "Taxi-v4", 2)
 
 
 class CommandsTest(absltest.TestCase):
@@ -55,6 +61,14 @@ class CommandsTest(absltest.TestCase):
         said = self.command(f"{estimate} --column reward=click --greedy")
         self.assertGreater(float(said.split()[0]), 0.95)
 
+    def test_files_that_a_shell_lists_are_put_in_order(self):
+        parser = argparse.ArgumentParser()
+        arguments.add(parser)
+        paths = [self.folder / name for name in ("part-10.csv", "part-9.csv")]
+        list(map(pathlib.Path.touch, paths))
+        with arguments.logs(parser.parse_args(list(map(str, paths)))) as logs:
+            self.assertEqual(logs.paths, paths[::-1])
+
     def test_mistakes_leave_nothing_behind(self):
         for words, message in (
             ("@a.csv", "Expected --init, or --env"),
@@ -63,6 +77,8 @@ class CommandsTest(absltest.TestCase):
             (f"@a.csv {_COLUMNS} {_SPACES.replace('(3)', '(2)')}", "row .* of .*action within"),
             (f"@a.csv {_COLUMNS} {_SPACES.replace('Discrete', 'Text')}", "one of Box"),
             (f"@a.csv {_COLUMNS} --env CartPole-v1", "expected 4 numbers in a row, got 2"),
+            (f"@a.csv {_COLUMNS} --env {__name__}:poles", "expected 4 numbers in a row, got 2"),
+            (f"@a.csv --env {__name__}:taxis", "offers an action mask"),
         ):
             self.assertRegex(self.command(f"clone {words} --out @run", 1), message)
             self.assertFalse((self.folder / "run").exists())

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("policy", metavar="POLICY", type=files.expand)
     arguments.add(parser)
     add("--gamma", type=number, help="The discount. Default: 1.")
-    add("--greedy", action=SWITCH, help="Judge the policy's greedy choices, and not its samples.")
+    add("--greedy", action=SWITCH, help="Judge the greedy choices. Any floats are still sampled.")
     critic = "A saved critic of the policy's returns, for the doubly robust estimate."
     add("--critic", metavar="FILE", type=files.expand, help=critic)
     add("--self-normalized", action=SWITCH, help="Divide the weights by their mean. Default: yes.")
