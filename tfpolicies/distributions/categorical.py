@@ -24,6 +24,7 @@ from tfpolicies.specs import Spec, TensorLike
 
 # The score of an item that is illegal or taken: far below all others, with room for differences.
 _GONE = np.finfo(np.float32).min / 4
+_CERTAIN = 1000.0  # An item that scores this much less than another has no chance, even in float64.
 # A ranking's entropy and KL take as many fixed draws as hold this many items, within these limits.
 _ITEMS_DRAWN, _FEWEST_DRAWS, _MOST_DRAWS = 2048, 8, 64
 
@@ -255,6 +256,12 @@ class PlackettLuce(Distribution):
 
     def standard(self) -> Distribution:
         return self.copy(logits=tf.zeros_like(self.logits))
+
+    def greedy(self) -> PlackettLuce:
+        """All mass on the top `k`. Its `mask` still says which other items were legal."""
+        is_chosen = tf.equal(self._top(0.0)[..., None], np.arange(self._count, dtype=np.int32))
+        levels = _CERTAIN * np.arange(self.spec.size, 0, -1, dtype=np.float32)[:, None]
+        return self.copy(logits=tf.reduce_sum(tf.where(is_chosen, levels, 0.0), axis=-2))
 
     def _legal_logits(self) -> tf.Tensor:
         return self.logits if self.mask is None else tf.where(self.mask, self.logits, _GONE)
