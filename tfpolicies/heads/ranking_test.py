@@ -151,6 +151,10 @@ class RankingTest(parameterized.TestCase):
         mixed = 0.7 * np.exp(_log_probs(logits)) + 0.3 * np.exp(_log_probs(0 * logits))
         explored = tfpolicies.ExploringPolicy(policy, 0.3).distribution(given)
         np.testing.assert_allclose(explored.prob(_ALL), mixed, 1e-4)
+        is_top = np.all(_ALL == policy.actions(given, deterministic=True).numpy(), axis=-1)
+        greedy = tfpolicies.ExploringPolicy(policy, 0.3, temperature=0).distribution(given)
+        mixed = 0.7 * is_top + 0.3 * np.exp(_log_probs(0 * logits))
+        np.testing.assert_allclose(greedy.prob(_ALL), mixed, 1e-4)
         with self.assertRaisesRegex(ValueError, "action_mask: a row allows fewer items than.* 3"):
             policy.act(given | {"action_mask": [1, 0, 0, 1, 0]})
 

@@ -13,7 +13,7 @@ from tfpolicies._core.layers import register
 from tfpolicies._core.rows import Rows
 from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions import Distribution
-from tfpolicies.distributions.categorical import Greedy
+from tfpolicies.distributions.categorical import Greedy, PlackettLuce
 from tfpolicies.distributions.explored import Explored, map_leaves, uniform_like
 from tfpolicies.policies.policy import Policy, record_info, require_policy
 from tfpolicies.policies.wrapper import PolicyWrapper
@@ -108,13 +108,15 @@ class ExploringPolicy(PolicyWrapper):
             return Greedy.of(leaf.draw(None).value, spec, None)
         if isinstance(leaf, distributions.Categorical) and not self.temperature:
             return Greedy.of(leaf.draw(None).value, spec, uniform_like(leaf).mask)
+        if isinstance(leaf, PlackettLuce) and not self.temperature:
+            return leaf.greedy()
         return leaf
 
     def _require_fit(self, leaves: list[Distribution]) -> None:
         leaves = [leaf for leaf in leaves if leaf.spec.size]
         discrete = [leaf for leaf in leaves if not leaf.spec.is_continuous]
         points = [leaf for leaf in leaves if leaf.spec.is_continuous and not leaf.noise_size]
-        can_be_greedy = (distributions.Categorical, distributions.Deterministic)
+        can_be_greedy = (distributions.Categorical, distributions.Deterministic, PlackettLuce)
         if not self.temperature and not (
             discrete and all(isinstance(x, can_be_greedy) for x in discrete)
         ):
