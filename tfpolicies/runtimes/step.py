@@ -17,7 +17,7 @@ from tfpolicies._core import calls, layout, portable, substitution
 from tfpolicies._core.calls import Unpacked
 from tfpolicies._core.choices import counts
 from tfpolicies._core.rows import reset_state, select_rows, shape_of
-from tfpolicies._math import special
+from tfpolicies._math import seeds, special
 from tfpolicies._system import compat
 from tfpolicies.distributions import Categorical, Distribution
 from tfpolicies.distributions.categorical import is_ranking
@@ -154,7 +154,10 @@ class NamedStep:
     def _noise(self, given: Unpacked, inputs: Mapping[str, Any], draws: bool) -> tf.Tensor | None:
         if "noise" in inputs:
             return tf.convert_to_tensor(inputs["noise"])
-        return given.noise(self.policy.noise_size) if draws else None
+        size = self.policy.noise_size if draws else 0
+        if size and self._for_server and "seed" in inputs and not tf.executing_eagerly():
+            return _seeded_noise(size)(given.arguments["seed"])
+        return given.noise(size)
 
     def _step(self, given: Unpacked, noise: tf.Tensor | None, entropy: bool = False) -> Tensors:
         step = given.step(self.policy.pure_step, noise)
@@ -275,6 +278,12 @@ def has_entropy(policy: Policy) -> bool:
         return isinstance(policy.traits().example.entropy(), tf.Tensor)
     except NotImplementedError:
         return False
+
+
+@functools.lru_cache(maxsize=16)
+def _seeded_noise(size: int) -> calls.Concrete:
+    """One graph for all signatures, since it has more operations than a small policy has."""
+    return calls.trace(lambda rows: seeds.normal(rows, size), [tf.TensorSpec([None, 2], tf.int64)])
 
 
 def _conditional_paths(distribution: Distribution) -> list[Path]:

@@ -110,6 +110,8 @@ def _restore(
     # -1 runs ops on the calling thread; handing small ones to a pool takes longer than they do.
     config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, allow_soft_placement=True)
     config.device_count.update({} if may_use_gpu else {"GPU": 0})
+    # This pass converts the graph to MLIR and back, which takes a third of a first call.
+    config.graph_options.rewrite_options.disable_tfg_optimizer = True
     session = tf.compat.v1.Session(graph=graph, config=config)
     saver = meta_graph.saver_def
     with versions.loadable(path.absolute() / "variables") as weights:
@@ -121,5 +123,7 @@ def _restore(
             for asset in meta_graph.asset_file_def
         }
         initializer = meta_graph.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE]
-        session.run(graph.as_graph_element(initializer.name), assets, options)
+        operation = graph.as_graph_element(initializer.name)
+        if operation.type != "NoOp" or operation.control_inputs:  # Even an empty run is slow.
+            session.run(operation, assets, options)
     return session
