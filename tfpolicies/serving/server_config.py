@@ -51,8 +51,8 @@ def model_config(
                     "with [ or \\ as a pattern. Rename the directory, or give a link to it."
                 )
             config.base_path = str(base)
-            if base.is_dir() and (missing := kept - versions.under(base).keys()):
-                raise ValueError(f"labels: {base} has no version {min(missing)}.")
+            if base.is_dir():
+                versions.require_labelled(base, config.version_labels)
         if all_versions and pinned is None:
             config.model_version_policy.all.SetInParent()
         elif kept := kept if pinned is None else kept | {pinned}:

@@ -210,6 +210,12 @@ def checked_labels(labels: Mapping[str, int]) -> dict[str, int]:
     return {x: checks.integer(version, f"labels/{x}", least=0) for x, version in labels.items()}
 
 
+def require_labelled(base: pathlib.Path, labels: Mapping[str, int]) -> None:
+    """Raises unless the base directory has each label's version."""
+    if missing := set(labels.values()) - under(base).keys():
+        raise ValueError(f"labels: {base} has no version {min(missing)}.")
+
+
 def _digests(path: pathlib.Path, manifest: dict[str, Any]) -> dict[str, str]:
     text = json.dumps(manifest, sort_keys=True)
     digests = {MANIFEST: hashlib.sha256(text.encode()).hexdigest()}
