@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import pathlib
 import zipfile
-from collections.abc import Callable
 
 import tfpolicies
 from tfpolicies._system import files
@@ -70,15 +69,18 @@ def run(options: argparse.Namespace) -> None:
             raise UserError(str(error)) from error
 
 
-def write_imported(
-    load: Callable[[], tfpolicies.Policy], folder: pathlib.Path, tf_agents_signatures: bool = False
-) -> None:
-    """For the commands that import: saves and exports a policy, laid out as a run's."""
+def require_unused(folder: pathlib.Path) -> None:
+    """For the commands that import, before they start TensorFlow."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is in use; expected a new or empty directory.")
+
+
+def write_imported(
+    policy: tfpolicies.Policy, folder: pathlib.Path, tf_agents_signatures: bool = False
+) -> None:
+    """Saves and exports an imported policy, laid out as a run's."""
     saved, export = Run(folder).policy, Run(folder).export
     with command.user_input():
-        policy = load()
         try:
             tfpolicies.save(policy, saved)
             tfpolicies.export(policy, export, tf_agents_signatures=tf_agents_signatures)

@@ -4,14 +4,11 @@ It needs neither Stable-Baselines3 nor PyTorch, and runs no code from the files.
 or empty.
 """
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
-import tfpolicies
 from tfpolicies._system import files
-from tfpolicies.cli import export, literals
+from tfpolicies.cli import command, export, literals
 from tfpolicies.cli.command import SWITCH
 
 
@@ -28,11 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    def load() -> tfpolicies.Policy:
-        from tfpolicies.interop import sb3
+    export.require_unused(options.out)
 
-        is_declined = options.normalizer and literals.is_none(options.normalizer)
-        normalizer: Any = False if is_declined else options.normalizer
-        return sb3.load(options.model, normalizer, channels_first=options.channels_first)
+    from tfpolicies.interop import sb3
 
-    export.write_imported(load, options.out)
+    is_declined = options.normalizer and literals.is_none(options.normalizer)
+    normalizer: Any = False if is_declined else options.normalizer
+    with command.user_input():
+        policy = sb3.load(options.model, normalizer, channels_first=options.channels_first)
+    export.write_imported(policy, options.out)

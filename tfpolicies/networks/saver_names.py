@@ -24,6 +24,8 @@ class SaverNames(Layer):
         step_type: The input that marks an episode's first step.
         unread: The other inputs, such as the reward.
         batch_size: If it was fixed, `get_initial_state` takes no input.
+        draws: Whether the old `action` drew its action, and was not greedy.
+        unmatched: What else it did that ours cannot, if anything, as the end of a sentence.
         **kwargs: For `keras.Layer`.
     """
 
@@ -35,11 +37,14 @@ class SaverNames(Layer):
         step_type: str,
         unread: Mapping[str, Spec],
         batch_size: int | None = None,
+        draws: bool = False,
+        unmatched: str = "",
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"dtype": "float32", **kwargs})
         self.observation, self.action, self.state = observation, action, state
         self.step_type, self.unread, self.batch_size = step_type, unread, batch_size
+        self.draws, self.unmatched = draws, unmatched
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return inputs

@@ -326,7 +326,7 @@ class LabelTest(parameterized.TestCase):
             url = getattr(server, protocol)
             remote = self.enter_context(tfpolicies.RemotePolicy(url, "policy", label=label))
             for version in (1, 2, 1):
-                server.relabel({label: version, "canary": 2})
+                server.relabel({label: version, "previous": 1, "canary": 2})
                 self.assertEqual(remote.act(_AWKWARD).log_prob, -version)
                 step, answered = remote.act_and_version(_AWKWARD, deterministic=True)
                 self.assertEqual((step.log_prob, answered), (-version, version))
@@ -336,6 +336,9 @@ class LabelTest(parameterized.TestCase):
                 tfpolicies.RemotePolicy(url, "policy", version=1, label=label)
             with self.assertRaisesRegex(ValueError, "has no version 3"):
                 server.relabel({label: 3})
+            server.relabel({label: 1})
+            with self.assertRaisesRegex(ValueError, "only to a version that it has loaded"):
+                server.relabel({label: 2})
             with self.assertRaisesRegex(ValueError, "its distribution has none"):
                 remote.act_and_entropy(_AWKWARD)
 

@@ -11,6 +11,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tfpolicies._core import examples
 from tfpolicies._system import compat
+from tfpolicies.networks.saver_names import ACTION
 from tfpolicies.runtimes.interface import GREEDY, LOG_PROB, SAMPLE, Arrays, Interface
 from tfpolicies.runtimes.saved_model import versions
 from tfpolicies.runtimes.saved_model.session import SessionModel, reason
@@ -27,6 +28,8 @@ _REFUSED = {
         "The policy uses {}, which a server without a GPU cannot run. Make its LSTM and GRU "
         "layers with use_cudnn=False."
     ),
+}
+_UNSEEDED = {
     "Random(?!Dataset)|Multinomial|(Parameterized)?TruncatedNormal|Rng|NonDeterministicInts"
     "|Stateful(Random|StandardNormal|TruncatedNormal|Uniform)": (
         "The policy draws random numbers that no seed controls ({}). All noise must come from "
@@ -38,7 +41,7 @@ _KERAS_XLA_CONVOLUTION = re.compile("_conv_xla|_run_conv")
 
 def check(model: SessionModel, interface: Interface) -> None:
     """Raises `ValueError` for the first rule that a loaded version breaks."""
-    check_ops(model.meta_graph.graph_def)
+    check_ops(model.meta_graph.graph_def, may_draw=ACTION in model.signatures)
     _check_signatures(model, interface)
     try:
         _check_behaviour(model, interface)
@@ -49,8 +52,11 @@ def check(model: SessionModel, interface: Interface) -> None:
     replay_warmup(model)
 
 
-def check_ops(graph_def: tf.compat.v1.GraphDef) -> None:
-    """Raises if the graph holds an op that a server cannot run, or would run differently."""
+def check_ops(graph_def: tf.compat.v1.GraphDef, may_draw: bool = False) -> None:
+    """Raises if the graph holds an op that a server cannot run, or would run differently.
+
+    `may_draw` allows random numbers without a seed, which TF-Agents' `action` does not take.
+    """
     functions = graph_def.library.function
     nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
     ops = sorted({node.op for node in nodes})
@@ -66,7 +72,7 @@ def check_ops(graph_def: tf.compat.v1.GraphDef) -> None:
         raise ValueError(
             "The policy uses XLA, which TF Serving has switched off. Remove jit_compile=True."
         )
-    for pattern, refusal in _REFUSED.items():
+    for pattern, refusal in (_REFUSED if may_draw else _REFUSED | _UNSEEDED).items():
         if found := [op for op in ops if re.match(pattern, op)]:
             raise ValueError(refusal.format(", ".join(found)))
 

@@ -221,7 +221,10 @@ class Client(abc.ABC):
     def _temperatures(self, temperature: TensorLike, batch: tuple[int, ...]) -> Arrays:
         """Checked here, since a bad row would fail other clients' rows too."""
         if TEMPERED not in self._signatures:
-            raise ValueError("This export is too old to take a temperature or give an entropy.")
+            raise ValueError(
+                "This export takes no temperature and gives no entropy: it is too old, or its "
+                "policy refused one."
+            )
         values = layout.as_array(temperature, Spec(), "temperature")
         if values.shape not in ((), batch) or not np.all((values > 0) & (values < np.inf)):
             raise ValueError(

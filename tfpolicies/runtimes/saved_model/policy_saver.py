@@ -1,4 +1,4 @@
-"""The signatures that TF-Agents' `PolicySaver` writes, on top of our greedy step."""
+"""The signatures that TF-Agents' `PolicySaver` writes, on top of our own."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tfpolicies._core.calls import Concrete
 from tfpolicies._system import compat
 from tfpolicies.networks.saver_names import ACTION, INITIAL_STATE, SaverNames, joined
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes.interface import GREEDY, Arrays, Interface, Row, Runtime
+from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays, Interface, Row, Runtime
 from tfpolicies.runtimes.step import Function, NamedStep, Tensors, trace
 from tfpolicies.runtimes.verify import BATCH_SIZE, require_close
 from tfpolicies.specs import Spec
@@ -23,6 +23,8 @@ class Signatures:
     def __init__(self, policy: Policy) -> None:
         # It never marks bad rows, since these clients would not read the mark.
         self._step = NamedStep(policy, for_server=True)
+        if cause := refusal(policy):
+            raise ValueError(f"tf_agents_signatures: {cause}")
         interface = self._step.interface
         self._names = names = _names(policy, interface)
         state = interface.state.by_name(list(names.state))
@@ -39,7 +41,7 @@ class Signatures:
         def act(inputs: Tensors) -> Tensors:
             given = {name: inputs[theirs] for name, theirs in self._inputs.items()}
             given |= {"first": tf.equal(inputs[names.step_type], _FIRST)} if self._state else {}
-            outputs = self._step(GREEDY, check_shapes(given))
+            outputs = self._step(SAMPLE if names.draws else GREEDY, check_shapes(given))
             return {
                 theirs: tf.ensure_shape(outputs[name], (None, *ours.outputs[name].shape))
                 for name, theirs in self._outputs.items()
@@ -60,7 +62,7 @@ class Signatures:
         }
 
     def verify(self, run: Runtime) -> dict[str, Arrays]:
-        """Raises unless an export's `action` is its greedy step. Returns a request to warm up."""
+        """Raises unless `action` gives the greedy step, but for draws. Returns a warm-up call."""
         interface, names = self._step.interface, self._names
         ours = interface.inputs_of(GREEDY, interface.example(BATCH_SIZE))
         is_first = np.arange(BATCH_SIZE) == 1
@@ -70,10 +72,21 @@ class Signatures:
         request = {theirs: ours[name] for name, theirs in self._inputs.items()}
         request |= {x: np.zeros((BATCH_SIZE, *y.shape), y.dtype) for x, y in names.unread.items()}
         request[names.step_type] = np.where(is_first, _FIRST, _MID).astype(np.int32)
-        greedy = run(GREEDY, ours)
-        wanted = {theirs: greedy[name] for name, theirs in self._outputs.items()}
-        require_close(run(ACTION, request), wanted, f"The export's {ACTION} differs from {GREEDY}")
+        reply, fixed = run(ACTION, request), self._state if names.draws else self._outputs
+        got = {name: reply[theirs] for name, theirs in fixed.items()}
+        require_close(got, run(GREEDY, ours), f"The export's {ACTION} differs from {GREEDY}")
         return {ACTION: {name: rows[:1] for name, rows in request.items()}}
+
+
+def refusal(policy: Policy) -> str | None:
+    """Why the clients of an imported policy's original would get other replies, if they would."""
+    for layer in compat.all_layers(policy):
+        if isinstance(layer, SaverNames) and layer.unmatched:
+            return (
+                f"The original's {ACTION} {layer.unmatched}, which ours cannot. Move its clients "
+                f"to the signature {SAMPLE}, or import the agent's evaluation policy."
+            )
+    return None
 
 
 def _names(policy: Policy, interface: Interface) -> SaverNames:

@@ -12,8 +12,9 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tfpolicies._core.calls import Concrete
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system.files import PathLike
+from tfpolicies._system.notices import warn_once
 from tfpolicies.policies.policy import Policy
-from tfpolicies.runtimes.interface import Interface
+from tfpolicies.runtimes.interface import TEMPERED, Interface
 from tfpolicies.runtimes.saved_model import checking, metadata, policy_saver, session, versions
 from tfpolicies.runtimes.step import (
     NamedStep,
@@ -49,14 +50,15 @@ def export(
             with a bad observation or state. By default such a row fails its batch, which on a
             server that batches holds other clients' rows too.
         tf_agents_signatures: Add `action` and `get_initial_state`, for the clients of a TF-Agents
-            `PolicySaver`. They get the greedy action.
+            `PolicySaver`. They get the greedy action, unless an import's original drew.
 
     Returns:
         The version's directory.
 
     Raises:
         FileExistsError: `version` is taken.
-        ValueError: TF Serving could not run the policy, or its outputs are NaN.
+        ValueError: TF Serving could not run the policy, or its outputs are NaN; or the `action` of
+            an import's original cannot be matched.
     """
     flags = {"mark_bad_rows": mark_bad_rows, "tf_agents_signatures": tf_agents_signatures}
     for name, flag in flags.items():
@@ -74,8 +76,14 @@ def _write_checked(
     interface = step.interface
     interface.rules = step.find_rules()
     interface.add_scoring(choices(step.policy, interface))
-    interface.add_tempered(has_entropy(step.policy))
     functions = {name: _trace(step, name) for name in interface.signatures}
+    try:
+        interface.add_tempered(has_entropy(step.policy))
+        functions[TEMPERED] = _trace(step, TEMPERED)
+    except (NotImplementedError, TypeError, ValueError) as error:  # A user's policy may take none.
+        interface.signatures.pop(TEMPERED, None)
+        interface.has_entropy = None
+        warn_once(f"The export takes no temperature, and has no signature {TEMPERED}: {error}")
     _write(step, functions | (saver.trace(_checked_shapes) if saver else {}), path)
     with contextlib.closing(session.SessionModel(path)) as model:
         checking.check(model, interface)

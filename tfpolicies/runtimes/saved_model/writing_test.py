@@ -216,6 +216,19 @@ class PublishingTest(parameterized.TestCase):
         tfpolicies.export(_Doubler(), base, keep=1)
         self.assertEqual(os.listdir(base), ["6"])
 
+    def test_a_policy_that_refuses_a_temperature_keeps_the_other_signatures(self):
+        class Cold(_Doubler):
+            def forward(self, rows):
+                if rows.temperature is not None:
+                    raise NotImplementedError("it is cold")
+                return super().forward(rows)
+
+        with self.assertLogs("tfpolicies", "WARNING"):
+            exported = serving.load_export(tfpolicies.export(Cold(), self.base))
+        self.assertEqual(exported.actions([1, 2]).tolist(), [2, 4])
+        with self.assertRaisesRegex(ValueError, "takes no temperature"):
+            exported.actions([1, 2], temperature=0.5)
+
     def test_a_variable_that_the_policy_does_not_list_is_exported(self):
         shift = tf.Variable(10.0)
         version = tfpolicies.export(_Doubler(lambda x: x + shift), self.base)

@@ -135,8 +135,13 @@ class ServedModel:
         self._loaded = {version: _load(version, newest, batcher)}
 
     def relabel(self, labels: dict[str, int]) -> None:
-        if missing := set(labels.values()) - versions.under(self._base).keys():
-            raise ValueError(f"labels: {self._base} has no version {min(missing)}.")
+        versions.require_labelled(self._base, labels)
+        for label in labels.keys() & self._labels.keys():
+            if labels[label] != self._labels[label] and labels[label] not in self._refresh():
+                raise ValueError(
+                    f"labels: TF Serving moves {label!r} only to a version that it has loaded. "
+                    f"Give version {labels[label]} a new label first."
+                )
         self._labels = labels
 
     def available(self, name: str) -> list[int]:
@@ -184,7 +189,7 @@ class ServedModel:
 
 def _load(version: int, path: pathlib.Path, batcher: Batcher | None) -> Servable:
     model = session.SessionModel(path)
-    checking.check_ops(model.meta_graph.graph_def)
+    checking.check_ops(model.meta_graph.graph_def, may_draw=True)
     checking.replay_warmup(model)
     return Servable(version, model, batcher)
 

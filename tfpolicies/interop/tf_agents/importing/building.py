@@ -15,7 +15,7 @@ from tfpolicies import heads, networks, values
 from tfpolicies._core.layout import Layout
 from tfpolicies._system import compat
 from tfpolicies.interop.tf_agents.importing import comparing, layers, outputs
-from tfpolicies.interop.tf_agents.importing.graph import Graph
+from tfpolicies.interop.tf_agents.importing.graph import MOST_NUMBERS, Graph
 from tfpolicies.interop.tf_agents.importing.original import Original
 from tfpolicies.interop.tf_agents.importing.outputs import Output
 from tfpolicies.networks import encodings
@@ -37,14 +37,18 @@ class _Dense(NamedTuple):
 
 def build(original: Original) -> Policy:
     """Raises `ValueError` for what cannot be matched, with the end of a sentence."""
-    examples = original.examples(original.batch_size or _ROWS, np.random.default_rng(0))
+    rows = original.batch_size or _ROWS
+    if max(rows, comparing.ROWS) * sum(x.size for x in original.specs.values()) > MOST_NUMBERS:
+        raise ValueError(f"comparing it would take more than {MOST_NUMBERS:,} numbers as inputs")
+    examples = original.examples(rows, np.random.default_rng(0))
     examples = {original.inputs[name]: rows for name, rows in examples.items()}
     with contextlib.closing(Graph(original.graph_def, examples, original.weights)) as graph:
         specs = original.action.specs
-        found = [
-            outputs.read(graph, graph.tensor(original.outputs[name]), spec, len(specs) == 1)
-            for name, spec in zip(original.action_names, specs, strict=True)
-        ]
+        actions = [graph.tensor(original.outputs[name]) for name in original.action_names]
+        found = [outputs.read(graph, *x, len(specs) == 1) for x in zip(actions, specs, strict=True)]
+        if original.draws is None:
+            kinds = [kind for each in actions for kind in graph.draws_of(each)]
+            original.draws, original.explores = bool(kinds), any("Uniform" in x for x in kinds)
         policy, state = _policy(graph, original, found)
         comparing.require_same(policy, graph, original, found, state)
     return policy

@@ -1,6 +1,6 @@
 """A stored graph with its calls inlined, its weights as constants and its noise under control.
 
-Operations that keep state, or that read or write a file, are never run.
+Only operations from numbers to numbers are run: none that keeps state or can be given a path.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _MOVES = (
     *("Tile", "Transpose", "Unpack"),
 )
 _DRAW = re.compile("(Stateless)?Random(StandardNormal|Normal|Uniform(Int|FullInt)?)(V2)?")
+_MOST_OPERATIONS = 50_000
+MOST_NUMBERS = 2**28  # In one tensor.
 
 
 class Graph:
@@ -40,6 +42,7 @@ class Graph:
     Attributes:
         rows: How many there are.
         draws: For each operation that replaces a random one, the type of that.
+        kernels: The value of each float weight that has several axes.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Graph:
         self.graph = tf.Graph()
         self._functions = {each.signature.name: each for each in graph_def.library.function}
         self._values: dict[tf.Tensor, Array] = {}
+        self._copies = 0
         self._origins: dict[tf.Tensor, tuple[tf.Tensor, Array]] = {}
         self._ancestors: dict[tf.Operation, frozenset[tf.Operation]] = {}
         with self.graph.as_default():
@@ -60,6 +64,9 @@ class Graph:
             }
             constants = {name: tf.constant(value) for name, value in weights.items()}
         self._weights = {each.op for each in constants.values()}
+        self.kernels = {
+            constants[k]: x for k, x in weights.items() if x.ndim > 1 and x.dtype.kind == "f"
+        }
         self._examples = dict(zip(given.values(), inputs.values(), strict=True))
         self._top = _Scope(self, graph_def.node, given | constants)
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
@@ -78,7 +85,7 @@ class Graph:
         return found
 
     def run(self, tensors: Any, inputs: Mapping[tf.Tensor, Array], noise: float = 0.0) -> Any:
-        """A nest of tensors, for other values of some inputs."""
+        """A nest of tensors, for other values of some inputs or kernels."""
         return self._session.run(tensors, {**self._examples, **inputs, self._noise: noise})
 
     def value(self, tensor: tf.Tensor) -> Array:
@@ -108,6 +115,10 @@ class Graph:
     def varies(self, tensor: tf.Tensor) -> bool:
         """Whether it depends on an input or on a draw."""
         return any(op.type == "Placeholder" or op in self.draws for op in self.ancestors(tensor))
+
+    def draws_of(self, tensor: tf.Tensor) -> list[str]:
+        """The types of the random operations that it depends on."""
+        return [self.draws[op] for op in self.ancestors(tensor) if op in self.draws]
 
     def is_learned(self, tensor: tf.Tensor) -> bool:
         return not self._weights.isdisjoint(self.ancestors(tensor))
@@ -175,6 +186,9 @@ class Graph:
 
     def copy(self, node: Any, inputs: Sequence[tf.Tensor | str]) -> Sequence[tf.Tensor | str] | str:
         """A node's outputs. A string names the operation that stands in the way of one, or all."""
+        self._copies += 1
+        if self._copies > _MOST_OPERATIONS:
+            raise ValueError(f"its action has more than {_MOST_OPERATIONS:,} operations")
         if node.op in _CALLS:
             function = self._functions[node.attr["f"].func.name]
             arguments = [each.name for each in function.signature.input_arg]
@@ -201,11 +215,14 @@ class Graph:
             self.draws[drawn.op] = node.op
             return [drawn]
         attributes = {key: value for key, value in node.attr.items() if not key.startswith("_")}
-        is_control_flow = any(value.HasField("func") for value in attributes.values())
-        if is_control_flow or node.op == "Placeholder" or not hasattr(tf.raw_ops, node.op):
+        if node.op == "Placeholder" or not hasattr(tf.raw_ops, node.op):
             return str(node.op)
-        op = self.graph.create_op(node.op, list(inputs), attrs=attributes)
-        return str(node.op) if op.op_def.is_stateful or "File" in node.op else op.outputs
+        if not _only_computes(self.graph.op_def_for_type(node.op), inputs):
+            return str(node.op)
+        outputs = self.graph.create_op(node.op, list(inputs), attrs=attributes).outputs
+        if any((each.shape.num_elements() or 0) > MOST_NUMBERS for each in outputs):
+            raise ValueError(f"its operation {node.op} gives more than {MOST_NUMBERS:,} numbers")
+        return outputs
 
 
 class _Scope:
@@ -231,6 +248,16 @@ class _Scope:
         if len(rest) == 2 and self._nodes[name].op not in (*_CALLS, *_ALIASES) and len(outputs) > 1:
             index += [each.name for each in outputs[0].op.op_def.output_arg].index(rest[0])
         return outputs[index]
+
+
+def _only_computes(definition: Any, inputs: Sequence[Any]) -> bool:
+    """Some operations without state read or write files. Those get their path as text."""
+    takes_text_or_code = any(
+        "func" in each.type or ("string" in each.type and not each.HasField("allowed_values"))
+        for each in definition.attr
+    )
+    takes_numbers = all(each.dtype.is_numeric or each.dtype.is_bool for each in inputs)
+    return takes_numbers and not (definition.is_stateful or takes_text_or_code)
 
 
 def _mixing(op: tf.Operation) -> ValueError:

@@ -33,7 +33,7 @@ _ELEMENTWISE: dict[str, Callable[..., Rows]] = {
     **{
         name: getattr(ops, name.lower())
         for name in (
-            *("Abs", "Add", "Ceil", "Cos", "Elu", "Erf", "Exp", "Floor", "Log", "Log1p"),
+            *("Abs", "Add", "Ceil", "Cos", "Elu", "Exp", "Floor", "Log", "Log1p"),
             *("Maximum", "Minimum", "Relu", "Relu6", "Round", "Rsqrt", "Selu", "Sigmoid", "Sign"),
             *("Sin", "Softmax", "Softplus", "Softsign", "Sqrt", "Square", "Tanh"),
         )
@@ -43,7 +43,6 @@ _ELEMENTWISE: dict[str, Callable[..., Rows]] = {
     "ClipByValue": lambda x, low, high: ops.maximum(ops.minimum(x, high), low),
     "DivNoNan": ops.divide_no_nan,
     "Equal": _as_numbers(ops.equal),
-    "Erfc": lambda x: 1.0 - ops.erf(x),
     "Greater": _as_numbers(ops.greater),
     "GreaterEqual": _as_numbers(ops.greater_equal),
     "Less": _as_numbers(ops.less),
@@ -111,6 +110,8 @@ class Translator:
         product, bias = _without_bias(graph, tensor)
         if product.op.type in ("MatMul", "Conv2D", "BatchToSpaceND"):
             return self._linear(product, bias)
+        if (entering := _gelu_input(graph, op)) is not None:
+            return ops.gelu(self(entering), approximate=False)
         if op.type in _ELEMENTWISE:
             rank = len(graph.row_shape(tensor))
             return _ELEMENTWISE[op.type](*(self._operand(each, rank) for each in op.inputs))
@@ -212,6 +213,15 @@ def _without_bias(graph: Graph, tensor: tf.Tensor) -> tuple[tf.Tensor, Array | N
     (product, places), bias = graph.origin(tensor.op.inputs[0]), graph.value(tensor.op.inputs[1])
     is_whole = np.array_equal(places, np.arange(graph.value(product).size // graph.rows))
     return (product, bias) if is_whole else (tensor, None)
+
+
+def _gelu_input(graph: Graph, op: tf.Operation) -> tf.Tensor | None:
+    """The `x` of `0.5 * x * erfc(...)` or `0.5 * x * (1 + erf(...))`. LiteRT has only the whole."""
+    if op.type != "Mul":
+        return None
+    half, gate = (each.op for each in op.inputs)
+    has_erf = gate.type == "Erfc" or any(each.op.type == "Erf" for each in gate.inputs)
+    return next(filter(graph.varies, half.inputs), None) if has_erf and half.type == "Mul" else None
 
 
 def _kernel(graph: Graph, op: tf.Operation) -> Array:

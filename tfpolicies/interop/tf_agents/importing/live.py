@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tree
 from tf_agents import policies, trajectories
@@ -29,7 +30,8 @@ def from_agent(agent: TFAgent | policies.TFPolicy | Network, *, action_spec: Nes
 
     Args:
         agent: An agent, its policy, or its actor network or Q-network. Only the first two have
-            PPO's statistics, and any `observation_and_action_constraint_splitter`.
+            PPO's statistics, and any `observation_and_action_constraint_splitter`. An export's
+            `action` is greedy, unless this is a policy that draws.
         action_spec: For a network that was not made with one, such as a `Sequential`.
 
     Returns:
@@ -42,7 +44,13 @@ def from_agent(agent: TFAgent | policies.TFPolicy | Network, *, action_spec: Nes
     if any(isinstance(each, ActorNetwork) for each in policy.submodules):
         raise TypeError("agent: it trains a policy of tfpolicies already, which needs no import.")
     with formats.reading(f"This {type(agent).__name__}", "cannot be imported", building.reason):
-        return building.build(_traced(policy))
+        original = _traced(policy)
+        original.draws = False
+        if isinstance(agent, policies.TFPolicy):  # Its clients get what it gives, wrappers and all.
+            original.draws = None if agent is policy else False
+            original.explores = isinstance(agent, policies.EpsilonGreedyPolicy)
+            original.info = names("info", agent.info_spec)
+        return building.build(original)
 
 
 def _acting(agent: object, action_spec: Nest) -> policies.TFPolicy:
@@ -101,7 +109,7 @@ def _traced(policy: policies.TFPolicy) -> Original:
     variables = {id(each.handle): each for each in traced.variables}
     original.graph_def = traced.graph.as_graph_def()
     original.weights = {
-        inner.op.name: variables.get(id(outer), outer).numpy()
+        inner.op.name: np.asarray(variables.get(id(outer), outer))
         for outer, inner in traced.graph.captures
         if outer.dtype != tf.resource or id(outer) in variables
     }

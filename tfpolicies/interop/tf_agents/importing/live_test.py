@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 from absl.testing import absltest, parameterized
+from scipy import stats
 from tf_agents import agents, networks, policies, trajectories
 from tf_agents.agents.ddpg import actor_network, actor_rnn_network
 from tf_agents.agents.ppo.ppo_actor_network import PPOActorNetwork
@@ -27,6 +28,7 @@ from tf_agents.policies.q_policy import QPolicy
 from tf_agents.specs import BoundedTensorSpec
 
 import tfpolicies
+from tfpolicies import testing
 from tfpolicies.interop import tf_agents
 from tfpolicies.interop.tf_agents.importing import layers as translation
 from tfpolicies.runtimes.saved_model.session import SessionModel
@@ -35,6 +37,7 @@ from tools import suite
 layers = tf.keras.layers
 ROWS = 24
 VECTOR = BoundedTensorSpec((4,), tf.float32, -3, 3)
+UNBOUNDED = tf.TensorSpec((4,))
 BOARD = BoundedTensorSpec((3, 3), tf.int32, -1, 1)
 PICTURE = BoundedTensorSpec((12, 12, 3), tf.uint8, [0], [255])
 ARM = BoundedTensorSpec((2,), tf.float32, [-2, 0], [2, 5])
@@ -126,6 +129,34 @@ LONG = {
     "sigmoid": sigmoid,
 }
 Q_NETWORKS = ("convolutions", "q_with_lstm", "one_hot", "distributional")
+
+
+def far_statistics():
+    """Near zero, PPO clips all of its normalised observations to the same number."""
+    steps, value = trajectories.time_step_spec(UNBOUNDED), ValueNetwork(UNBOUNDED)
+    agent = agents.PPOClipAgent(steps, ARM, None, actor(UNBOUNDED), value)
+    agent.collect_policy.observation_normalizer.update(tf.random.normal([50, 4], 1e3, 1.0))
+    return agent
+
+
+def wide_bounds():
+    network = networks.Sequential([layers.Dense(8, "relu"), layers.Dense(2)], VECTOR)
+    wide = BoundedTensorSpec((2,), tf.float32, -1e6, 1e6)
+    return policies.ActorPolicy(trajectories.time_step_spec(VECTOR), wide, network)
+
+
+def raw_pixels():
+    return actor(PICTURE, GEAR, preprocessing_layers=layers.Lambda(lambda x: tf.cast(x, "float32")))
+
+
+STEEPER = {"Relu": lambda x: keras.ops.relu(x) * 1.0002}
+FAULTS = {
+    "sac": (SHORT["sac"], STEEPER),
+    "far_statistics": (far_statistics, {"Minimum": lambda x, y: keras.ops.minimum(x, 0.0)}),
+    "unbounded": (lambda: actor(UNBOUNDED), {"Relu": keras.ops.relu6}),
+    "wide_bounds": (wide_bounds, STEEPER),
+    "raw_pixels": (raw_pixels, STEEPER),
+}
 
 
 def acting(source):
@@ -272,10 +303,65 @@ class FromAgentTest(parameterized.TestCase):
             with self.subTest(message), self.assertRaisesRegex((TypeError, ValueError), message):
                 tf_agents.from_agent(source)
 
-    def test_a_part_that_is_rebuilt_wrongly_is_caught(self):
-        with mock.patch.dict(translation._ELEMENTWISE, Relu=lambda x: keras.ops.relu(x) * 1.001):
-            with self.assertRaisesRegex(ValueError, "gives the greedy action as .* not its own"):
-                tf_agents.from_agent(SHORT["sac"]())
+    @parameterized.parameters(list(FAULTS) if suite.IS_LONG else ["wide_bounds", "unbounded"])
+    def test_a_part_that_is_rebuilt_wrongly_is_caught(self, name):
+        make, fault = FAULTS[name]
+        source = make()
+        acting(source)
+        tf_agents.from_agent(source)
+        with mock.patch.dict(translation._ELEMENTWISE, fault):
+            with self.assertRaisesRegex(ValueError, "rebuilt from its graph, .* not its own"):
+                tf_agents.from_agent(source)
+
+    @parameterized.parameters(suite.cases([(2, 6)], [(-2, 2), (-9, -7), (4, 6)]))
+    def test_choices_that_tf_agents_clips_to_their_spec(self, low, high):
+        spec = BoundedTensorSpec((2,), tf.int64, low, high)
+        network, steps = actor(action=spec), trajectories.time_step_spec(VECTOR)
+        greedy = policies.GreedyPolicy(acting(policies.ActorPolicy(steps, spec, network)))
+        policies.PolicySaver(greedy).save(str(self.folder))
+        policy, given = tf_agents.load(self.folder), time_step(greedy, 0)
+        got = policy.actions(given.observation, deterministic=True)
+        np.testing.assert_array_equal(got, greedy.action(given).action)
+        reached = np.clip(np.arange(high - low + 1), low, high)
+        self.assertContainsSubset(np.unique(policy.actions(given.observation, seed=0)), reached)
+
+    @suite.long
+    def test_gelu_converts_to_litert(self):
+        policy = tf_agents.from_agent(actor(activation_fn=tf.nn.gelu))
+        tfpolicies.export_litert(policy, self.folder / "policy.tflite")  # It compares the two.
+        self.assertTrue((self.folder / "policy.tflite").is_file())
+
+    def test_the_clients_of_a_policy_that_drew_still_get_draws(self):
+        theirs = acting(SHORT["sac"]())
+        tfpolicies.save(tf_agents.from_agent(theirs), self.folder / "policy.keras")
+        policy = tfpolicies.load(self.folder / "policy.keras")
+        new = tfpolicies.export(policy, self.folder / "new", tf_agents_signatures=True)
+        given = trajectories.restart(tf.ones([4000, 4]), 4000)
+        request = {f"0/{name}": leaf.numpy() for name, leaf in given._asdict().items()}
+        model = SessionModel(pathlib.Path(new))
+        drawn, again = (model.run("action", request)["action"] for _ in range(2))
+        self.assertFalse(np.allclose(drawn, again))
+        distances = stats.ks_2samp(drawn, theirs.action(given).action.numpy()).statistic
+        self.assertLess(distances.max(), 0.07)  # Equal distributions fail once in 1e8 runs.
+        testing.StandInServer(new).close()
+
+    @parameterized.parameters(suite.cases(["live"], ["saved"]))
+    def test_replies_that_would_differ_are_refused(self, way):
+        exploring = policies.EpsilonGreedyPolicy(acting(QNetwork(VECTOR, GEAR, **SMALL)), 0.1)
+        for source, message in (
+            (exploring, "explores with uniform actions"),
+            (ppo(actor()).collect_policy, "returns info/dist_params/loc, info/dist_params/scale"),
+        ):
+            if way == "saved":
+                policies.PolicySaver(source).save(str(self.folder / "old"))
+            policy = (
+                tf_agents.from_agent(source)
+                if way == "live"
+                else tf_agents.load(self.folder / "old")
+            )
+            with self.assertRaisesRegex(ValueError, message):
+                tfpolicies.export(policy, self.folder / "new", tf_agents_signatures=True)
+            self.assertFalse((self.folder / "new").exists())
 
 
 if __name__ == "__main__":

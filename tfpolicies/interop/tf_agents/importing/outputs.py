@@ -54,10 +54,16 @@ def read(graph: Graph, action: tf.Tensor, spec: Spec, is_alone: bool) -> Output:
 
 def _discrete(graph: Graph, action: tf.Tensor, spec: Spec, is_alone: bool) -> Output:
     found = graph.in_order(graph.ancestors(action), "ArgMax")
-    found = [op.inputs[0] for op in found if graph.is_learned(op.inputs[0])]
-    if not found or graph.value(found[-1]).size != graph.rows * choices.counts(spec).sum():
+    found = [op for op in found if graph.is_learned(op.inputs[0])]
+    if (
+        not found
+        or graph.value(found[-1].inputs[0]).size != graph.rows * choices.counts(spec).sum()
+    ):
         raise ValueError(f"no network gives a logit or a value for each choice of {spec}")
-    logits, op = found[-1], graph.origin(found[-1])[0].op
+    logits = found[-1].inputs[0]
+    if np.any(spec.low) and (merged := _clipped(graph, action, spec, found[-1])) is not None:
+        return Output(partial(heads.Categorical, inputs="logits"), [merged], logits=merged)
+    op = graph.origin(logits)[0].op
     is_masked = op.type in ("Select", "SelectV2") and not graph.varies(op.inputs[2])
     if not (is_masked and np.all(graph.value(op.inputs[2]) <= MASKED)):
         return Output(heads.Categorical, [logits], logits=logits)
@@ -71,6 +77,28 @@ def _discrete(graph: Graph, action: tf.Tensor, spec: Spec, is_alone: bool) -> Ou
     # A splitter computes the mask from the observation, and so does our torso.
     masked = tf.where(legal, plain, 10 * MASKED)
     return Output(partial(heads.Categorical, inputs="logits"), [masked], logits=logits)
+
+
+def _clipped(graph: Graph, action: tf.Tensor, spec: Spec, argmax: tf.Operation) -> tf.Tensor | None:
+    """The logit of each value of the spec, if those are not simply the choices in order.
+
+    TF-Agents' actors count from 0 wherever the spec starts, and their policies then clip. So
+    several choices give one bound, whose logit is their largest, and some values never come.
+    """
+    (choice,), count = argmax.outputs, int(choices.counts(spec).max())
+    fed = ({choice: np.full_like(graph.value(choice), index)} for index in range(count))
+    played = np.stack([graph.run(action, each)[0].ravel() for each in fed], -1)
+    values = np.reshape(spec.low, (-1, 1)) + np.arange(count)
+    if np.all(played == values):
+        return None
+    if argmax in graph.draws:
+        raise ValueError(
+            f"it counts from 0 where {spec} starts elsewhere, so its log-probs are not those of "
+            "its actions. Save its GreedyPolicy with PolicySaver, and load that"
+        )
+    penalty = np.where(played[:, None] == values[..., None], 0, 10 * MASKED).astype(np.float32)
+    logits = tf.reshape(argmax.inputs[0], [graph.rows, spec.size, 1, count])
+    return tf.reduce_max(logits + penalty, -1)
 
 
 def _drawn(graph: Graph, action: tf.Tensor, spec: Spec, noise: tf.Operation) -> Output:
@@ -145,4 +173,4 @@ def _unsquashed(
         if theirs.size == wanted.size and np.allclose(theirs, wanted, atol=1e-5):
             return op.inputs[0]
     unit = tf.clip_by_value(unit, -_BELOW_ONE, _BELOW_ONE)
-    return 0.5 * (tf.math.log(1 + unit) - tf.math.log(1 - unit))
+    return 0.5 * (tf.math.log1p(unit) - tf.math.log1p(-unit))

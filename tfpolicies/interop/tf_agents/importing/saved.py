@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
+import math
 import pathlib
-import shutil
 import tempfile
 from typing import Any
 
@@ -22,6 +22,8 @@ from tfpolicies.specs import Array, Nest
 
 _GRAPH, _SPECS = "saved_model.pb", "policy_specs.pbtxt"
 _WEIGHTS = "variables/variables"
+_MOST_BYTES = {_SPECS: 2**24, _GRAPH: 2**28, f"{_WEIGHTS}.*": 2**30}
+_MOST_NUMBERS = 2**20
 
 
 class ArraySpec:
@@ -30,9 +32,13 @@ class ArraySpec:
     def __init__(self, stored: Any) -> None:
         self.name, self.dtype = stored.name, tf.as_dtype(stored.dtype)
         self.shape = tf.TensorShape(stored.shape)
-        if hasattr(stored, "minimum"):
-            bounds = map(tf.make_ndarray, (stored.minimum, stored.maximum))
-            self.minimum, self.maximum = (x.reshape(()) if x.size == 1 else x for x in bounds)
+        bounds = (stored.minimum, stored.maximum) if hasattr(stored, "minimum") else ()
+        for shape in (stored.shape, *(each.tensor_shape for each in bounds)):
+            if math.prod(axis.size for axis in shape.dim) > _MOST_NUMBERS:
+                raise ValueError(f"expected specs of at most {_MOST_NUMBERS:,} numbers each")
+        if bounds:
+            arrays = map(tf.make_ndarray, bounds)
+            self.minimum, self.maximum = (x.reshape(()) if x.size == 1 else x for x in arrays)
 
 
 def load(directory: files.PathLike) -> Policy:
@@ -48,7 +54,7 @@ def load(directory: files.PathLike) -> Policy:
 
     Raises:
         FileNotFoundError: One of the directory's files is missing.
-        ValueError: A file is damaged, or the policy has a part that cannot be matched.
+        ValueError: A file is damaged or too large, or the policy has a part that cannot be matched.
     """
     path = files.expand(directory)
     for name in (_GRAPH, _SPECS, f"{_WEIGHTS}.index"):
@@ -56,6 +62,12 @@ def load(directory: files.PathLike) -> Policy:
             raise FileNotFoundError(
                 f"{path} has no {name}; expected the directory that PolicySaver.save wrote. For "
                 "a checkpoint, restore the agent and call from_agent."
+            )
+    for pattern, most in _MOST_BYTES.items():
+        found = list(path.glob(pattern))
+        if not all(x.is_file() for x in found) or sum(x.stat().st_size for x in found) > most:
+            raise ValueError(
+                f"{path / pattern}: expected ordinary files of at most {most >> 20} MiB."
             )
     with formats.reading(path / _SPECS):
         text = (path / _SPECS).read_text("utf-8-sig")
@@ -66,7 +78,7 @@ def load(directory: files.PathLike) -> Policy:
             (path / _GRAPH).read_bytes()
         ).meta_graphs[0]
     with tempfile.TemporaryDirectory() as scratch:  # TensorFlow takes a [ in a path for a pattern.
-        shutil.copytree(path / "variables", pathlib.Path(scratch, "variables"))
+        pathlib.Path(scratch, "variables").symlink_to(path.absolute() / "variables", True)
         with formats.reading(path / "variables", "is damaged", building.reason):
             weights = _weights(meta_graph, pathlib.Path(scratch))
     with formats.reading(path, "cannot be imported", building.reason):
@@ -82,6 +94,7 @@ def load(directory: files.PathLike) -> Policy:
         original.graph_def, original.weights = meta_graph.graph_def, weights
         original.inputs = {name: each.name for name, each in signature.inputs.items()}
         original.outputs = {name: each.name for name, each in signature.outputs.items()}
+        original.info = sorted(x for x in signature.outputs if x not in original.output_names)
         original.batch_size = tf.TensorShape(signature.inputs[original.step_type].tensor_shape)[0]
         children = (x for node in meta_graph.object_graph_def.nodes for x in node.children)
         original.has_values = any(each.local_name == "_q_network" for each in children)
