@@ -43,8 +43,14 @@ class FormatsTest(parameterized.TestCase):
         policy = tfpolicies.load(TESTDATA / release / f"{name}.keras")
         self.assert_recorded(samples.outputs(policy), release, name)
 
+    @parameterized.parameters("chunked", "ranking", "imported")
+    def test_unreleased_policy(self, name):
+        policy = tfpolicies.load(TESTDATA / UNRELEASED / f"{name}.keras")
+        self.assert_recorded(samples.outputs(policy), UNRELEASED, name)
+
     @parameterized.parameters(
-        (SECOND, "state_value"), (SECOND, "action_value"), (UNRELEASED, "shared_value")
+        *((SECOND, name) for name in ("state_value", "action_value")),
+        *((UNRELEASED, name) for name in ("shared_value", "embedded_value")),
     )
     def test_critic(self, folder, name):
         critic = tfpolicies.load(TESTDATA / folder / f"{name}.keras")

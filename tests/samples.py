@@ -23,7 +23,10 @@ from tfpolicies._core.layout import Layout
 from tfpolicies.cli import planning
 from tfpolicies.cli.run_files import score_json
 from tfpolicies.heads import log_scale
+from tfpolicies.learners.sac.embeddings import EmbeddedValue
+from tfpolicies.networks.saver_names import SaverNames
 from tfpolicies.runs.directory import Run
+from tfpolicies.specs import Spec
 
 BOX = spaces.Box(-1, 1, (2,))
 
@@ -67,7 +70,26 @@ def policies() -> dict[str, tfpolicies.Policy]:
         "constant": tfpolicies.ConstantPolicy(BOX, BOX, [0.25, -1]),
         "dependent": dependent(),
         "exploring": tfpolicies.PolicyWrapper(tfpolicies.ExploringPolicy(q_policy(), 0.25, 2)),
+        "chunked": chunked(),
+        "ranking": tfpolicies.ActorPolicy(
+            BOX, spaces.MultiDiscrete([4, 4]), networks.MLP((2,)), heads.Ranking()
+        ),
+        "imported": imported(),
     }
+
+
+def chunked() -> tfpolicies.Policy:
+    window, chunk = spaces.Box(-1, 1, (2, 3)), spaces.Box(-1, 1, (4, 2))
+    planner = tfpolicies.ActorPolicy(window, chunk, networks.MLP((4,)))
+    return tfpolicies.ChunkedPolicy(tfpolicies.HistoryPolicy(planner, steps=2), play=2)
+
+
+def imported() -> tfpolicies.Policy:
+    """As an import from TF-Agents, which keeps the names that its clients use."""
+    unread = {"0/reward": Spec()}
+    names = SaverNames(["0/observation"], ["action"], [], "0/step_type", unread)
+    torso = keras.Sequential([names, keras.layers.Dense(2)])
+    return tfpolicies.ActorPolicy(BOX, spaces.Discrete(2), torso)
 
 
 def dependent() -> tfpolicies.Policy:
@@ -102,6 +124,7 @@ def critics() -> dict[str, Any]:
             tfpolicies.ActorPolicy(BOX, BOX, networks.MLP((2,), "tanh"))
         ),
         "action_value": values.ActionValue(BOX, BOX, networks.MLP((2,), "tanh")),
+        "embedded_value": EmbeddedValue.on(values.ActionValue(BOX, BOX, networks.MLP(())), 2, 0.5),
     }
 
 

@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+os.environ["TF_USE_LEGACY_KERAS"] = "1"  # For the TF-Agents adapters, before TensorFlow loads.
+
 import tfpolicies
 from tfpolicies._core import models
 from tfpolicies.cli import main
@@ -23,7 +25,6 @@ _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Yields):$")
 
 def public_objects() -> Iterator[tuple[str, Any]]:
     """Every public class and function, under the name that users write."""
-    os.environ["TF_USE_LEGACY_KERAS"] = "1"
     members = {name: getattr(tfpolicies, name) for name in tfpolicies.__all__}
     submodules = [each for each in members.values() if inspect.ismodule(each)]
     for module in (tfpolicies, *submodules, *map(importlib.import_module, _INTEROP)):

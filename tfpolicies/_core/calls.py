@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import numpy as np
@@ -38,10 +38,10 @@ from tfpolicies._core.rows import (
 )
 from tfpolicies._math import seeds
 from tfpolicies._system import compat, forks, migrations
+from tfpolicies._system.compat import Concrete
 from tfpolicies.specs import MAX_DEPTH, BatchSize, Nest, Path, Seed, Space, Spec, TensorLike
 from tfpolicies.step import Step
 
-Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 no_autograph = tf.autograph.experimental.do_not_convert
 _T = TypeVar("_T")
 _FEW_ROWS = 64

@@ -11,7 +11,7 @@ import copy
 import hashlib
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -24,7 +24,7 @@ from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute, record
 from tensorflow.python.framework import config
 
-Concrete = tf.types.experimental.ConcreteFunction
+Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 Way = Literal["fused", "unfused", "inline"]
 _NAMING_ATTRIBUTES = ("_user_specified_name", "_class", "_gradient_op_type")
 

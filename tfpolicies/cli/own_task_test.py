@@ -224,7 +224,7 @@ class OwnTaskTest(parameterized.TestCase):
         options = run_json.read(self.out).options
         self.assertEqual((options.rollout_steps, options.updates), (6, 30))  # Still one a step.
         for change, message in {
-            "weight_decay=0": "Cannot turn weight_decay on or off",
+            "weight_decay=0.01": "Cannot turn weight_decay on or off",
             "normalize_rewards=false": "Cannot turn normalize_rewards on or off",
             "rms_norm=false": "Cannot resume with rms_norm",
         }.items():

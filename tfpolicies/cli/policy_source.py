@@ -51,14 +51,14 @@ def _members(path: pathlib.Path) -> list[str]:
 
 
 def _policy_of_run(directory: pathlib.Path) -> tfpolicies.Policy:
+    from tfpolicies.environments.gym_api import spaces_of
     from tfpolicies.learners import factory
 
     config = run_json.read(directory)
     if (policy := first_policy(config, Run(directory))) is not None:
         return policy
     with contextlib.closing(task.make_env(config)) as env:
-        spaces = env.observation_space, env.action_space
-        return factory.new_policy(*spaces, config.algo, config.for_library())
+        return factory.new_policy(*spaces_of(env), config.algo, config.for_library())
 
 
 def first_policy(config: run_json.RunConfig, run: Run | None) -> tfpolicies.Policy | None:

@@ -87,7 +87,7 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
 
     from tfpolicies import specs
     from tfpolicies.environments.gym_api import spaces_of
-    from tfpolicies.environments.mask_wrapper import ActionMaskWrapper, offers_mask
+    from tfpolicies.environments.mask_wrapper import with_mask
     from tfpolicies.environments.selection import SelectObservation
 
     user_code.import_all(task.imports)
@@ -106,13 +106,7 @@ def make_env(task: Task, *, masked: bool = True, **options: Any) -> gymnasium.En
         observed, action = spaces_of(env)
         _require_fixed_shapes(observed)
         specs.from_space(action, "action")
-        if masked and offers_mask(env):
-            if is_vector:
-                raise UserError(
-                    f"{task.env} offers an action mask, which a vector environment must have in "
-                    "its observation, under the key 'action_mask'."
-                )
-            env = ActionMaskWrapper(env)
+        env = with_mask(env) if masked else env
         on_failure.pop_all()
     return env
 

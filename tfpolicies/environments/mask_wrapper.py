@@ -125,14 +125,24 @@ class ActionMaskWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         return values * _FORCED if is_three_valued and not has_two else values
 
 
-def offers_mask(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> bool:
-    """Whether the environment has a mask that is not yet in its observation. Resets it."""
+def with_mask(env: Any) -> Any:
+    """The environment, in an `ActionMaskWrapper` if it offers a mask beside its observation.
+
+    Resets it to find out.
+    """
     space, _ = gym_api.spaces_of(env)
     if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
-        return False
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        return hasattr(env.unwrapped, "action_masks") or MASK_KEY in env.reset()[1]
-    return env.has_wrapper_attr("action_masks") or MASK_KEY in gym_api.reset(env)[1]
+        return env
+    if not isinstance(env, gymnasium.vector.VectorEnv):
+        is_offered = env.has_wrapper_attr("action_masks") or MASK_KEY in gym_api.reset(env)[1]
+        return ActionMaskWrapper(env) if is_offered else env
+    if hasattr(env.unwrapped, "action_masks") or MASK_KEY in env.reset()[1]:
+        raise ValueError(
+            "env: it offers an action mask, which a vector environment must have in its "
+            f"observation, under the key {MASK_KEY!r}. Put each of its environments in an "
+            "ActionMaskWrapper."
+        )
+    return env
 
 
 def _mask_space(action: spaces.Space, first_mask: Callable[[], Any]) -> spaces.Space | None:

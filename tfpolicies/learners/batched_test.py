@@ -96,6 +96,11 @@ class EvaluationTest(parameterized.TestCase):
 
 
 class AdaptersTest(absltest.TestCase):
+    def test_for_env_refuses_a_mask_that_its_policy_would_not_see(self):
+        taxi = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+        with self.assertRaisesRegex(ValueError, "offers an action mask"):
+            learners.for_env(gymnasium.make_vec(taxi, 2))
+
     def test_a_list_of_vectors_gives_true_steps_and_replays(self):
         def make():
             modes = zip([[2, 3], [4], [1, 2, 5]], AutoresetMode)

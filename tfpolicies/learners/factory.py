@@ -161,8 +161,8 @@ def takes_mask(observation_spec: Nest) -> bool:
 def _with_masks(env: Any) -> Any:
     if isinstance(env, (list, tuple)):
         return list(map(_with_masks, env))
-    is_offered = isinstance(env, gymnasium.Env) and mask_wrapper.offers_mask(env)
-    return mask_wrapper.ActionMaskWrapper(env) if is_offered else env
+    is_gymnasium = isinstance(env, (gymnasium.Env, gymnasium.vector.VectorEnv))
+    return mask_wrapper.with_mask(env) if is_gymnasium else env
 
 
 def _spaces(env: Any) -> tuple[Nest, Nest, int]:

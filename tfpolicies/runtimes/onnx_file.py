@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfpolicies._core import rows
-from tfpolicies._core.calls import Concrete
 from tfpolicies._system import extras, files
+from tfpolicies._system.compat import Concrete
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes import onnx_gaps
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays, Row, Runtime

@@ -92,7 +92,7 @@ class NamedStep:
         function: Function | None = None,
         fed: Mapping[str, keras.Variable] | None = None,
         rows: Mapping[str, Row] | None = None,
-    ) -> calls.Concrete:
+    ) -> compat.Concrete:
         """The graph to write: the signature's own, or that of a `function` which calls it.
 
         The weights in `fed` are further inputs of those names, in place of constants. `rows`
@@ -223,7 +223,7 @@ def describe(
 
 def trace(
     name: str, function: Function, specs: Mapping[str, tf.TensorSpec], for_converter: bool
-) -> calls.Concrete:
+) -> compat.Concrete:
     """The graph of a function of named tensors. A converter gets special functions spelled out."""
 
     def signature(*leaves: tf.Tensor) -> Tensors:
@@ -281,7 +281,7 @@ def has_entropy(policy: Policy) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _seeded_noise(size: int) -> calls.Concrete:
+def _seeded_noise(size: int) -> compat.Concrete:
     """One graph for all signatures, since it has more operations than a small policy has."""
     return calls.trace(lambda rows: seeds.normal(rows, size), [tf.TensorSpec([None, 2], tf.int64)])
 

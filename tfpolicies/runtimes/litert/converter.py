@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfpolicies._core.calls import Concrete
 from tfpolicies._system import compat
+from tfpolicies._system.compat import Concrete
 from tfpolicies.runtimes.interface import Arrays, Runtime
 from tfpolicies.runtimes.litert import converter_logs
 from tfpolicies.runtimes.step import without_name_warnings

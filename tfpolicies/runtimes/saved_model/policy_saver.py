@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies._core.calls import Concrete
 from tfpolicies._system import compat
+from tfpolicies._system.compat import Concrete
 from tfpolicies.networks.saver_names import ACTION, INITIAL_STATE, SaverNames, joined
 from tfpolicies.policies.policy import Policy
 from tfpolicies.runtimes.interface import GREEDY, SAMPLE, Arrays, Interface, Row, Runtime

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfpolicies._core.calls import Concrete
 from tfpolicies._core.layers import tf_variables
+from tfpolicies._system.compat import Concrete
 from tfpolicies._system.files import PathLike
 from tfpolicies._system.notices import warn_once
 from tfpolicies.policies.policy import Policy
