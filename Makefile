@@ -52,8 +52,9 @@ bench: dev $(PEERS)/.installed
 scores: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/scores.py
 	"$(BIN)/python" benchmarks/offline.py --peers_python $(PEERS)/bin/python
+	TF_USE_LEGACY_KERAS=1 "$(BIN)/python" benchmarks/logs.py
 	"$(BIN)/python" benchmarks/off_policy.py --seeds $(SEEDS)
-	"$(BIN)/python" benchmarks/returns.py --seeds $(SEEDS) --peers_python $(PEERS)/bin/python
+	"$(BIN)/python" benchmarks/returns.py --seeds $(SEEDS)
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed
 	$(INSTALL) ".[mujoco]" gymnasium-robotics --quiet
