@@ -447,8 +447,8 @@ class SAC(Learner):
         start = math.log(settings.temperature)
         self._log_temperature = tf.Variable([start, start] if is_mixed else start)
         self._optimizers = self._make_optimizers(self._given_parts.optimizer)
-        if self._embedder is not None:
-            self._embedder_optimizer = self.make_optimizer(self._embedder.weights)
+        embedder = self._embedder
+        self._embedder_optimizer: Any = embedder and self.make_optimizer(embedder.weights)
         self._reference = ReferencePolicy(policy) if settings.critic_warmup else None
 
         is_small = settings.embedding_width or first.count_params() < _XLA_WEIGHTS
