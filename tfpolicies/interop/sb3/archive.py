@@ -24,6 +24,7 @@ _MAX_PICKLE_BYTES = 2**26
 
 # The arrays of a Dict space in its own order, or a lone array under `None`.
 SpecsByKey = dict[str | None, Spec]
+RowsByKey = dict[str | None, Array]
 
 
 class Agent(NamedTuple):
@@ -37,6 +38,7 @@ class Agent(NamedTuple):
         weights: The policy's state dict.
         uses_sde: Whether it explored with gSDE.
         had_normalizer: Whether the file shows that it was trained under `VecNormalize`.
+        original_shapes: Each array's shape before any `VecNormalize`, if the file shows it.
     """
 
     policy_class: str
@@ -46,6 +48,7 @@ class Agent(NamedTuple):
     weights: dict[str, Array]
     uses_sde: bool
     had_normalizer: bool
+    original_shapes: dict[str | None, tuple[int, ...]]
 
 
 class Statistics(NamedTuple):
@@ -66,6 +69,7 @@ def read_agent(path: pathlib.Path) -> Agent:
         data = json.loads(torch_file.read_member(archive, "data"))
         options = dict(_entry(data, "policy_kwargs") or {})
         observation = _arrays(_entry(data, "observation_space"))
+        original = _last_rows(data, "_last_original_obs", observation)
         weights = torch_file.read(torch_file.read_member(archive, "policy.pth"), MAX_BYTES)
         return Agent(
             _class_name(_entry(data, "policy_class")),
@@ -75,7 +79,8 @@ def read_agent(path: pathlib.Path) -> Agent:
             # `torch.compile` holds the policy, or any part of it, under this attribute.
             {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()},
             bool(data.get("use_sde") or options.get("use_sde")),
-            _had_normalizer(data, observation),
+            _had_normalizer(data, observation, original),
+            {key: rows.shape[1:] for key, rows in original.items()},
         )
 
 
@@ -136,7 +141,17 @@ def _option(value: Any) -> Any:
     return _class_name(value) if isinstance(value, (type, pickles.Inert)) else value
 
 
-def _had_normalizer(data: dict[str, Any], observation: SpecsByKey) -> bool:
+def _last_rows(data: dict[str, Any], name: str, observation: SpecsByKey) -> RowsByKey:
+    """An observation that the model kept, or nothing if it is unreadable: acting needs none."""
+    try:
+        kept = _entry(data, name)
+        rows = {key: pickles.plain(kept if key is None else kept[key]) for key in observation}
+    except pickles.MALFORMED:
+        return {}
+    return {key: each for key, each in rows.items() if isinstance(each, np.ndarray)}
+
+
+def _had_normalizer(data: dict[str, Any], observation: SpecsByKey, original: RowsByKey) -> bool:
     """An on-policy agent keeps an original observation only under `VecNormalize`.
 
     An off-policy one always does. There it shows only if what the agent saw last has another dtype
@@ -146,11 +161,11 @@ def _had_normalizer(data: dict[str, Any], observation: SpecsByKey) -> bool:
         return False
     if "buffer_size" not in data:
         return True
-    with contextlib.suppress(*pickles.MALFORMED):  # Acting does not need these entries.
-        both = [_entry(data, name) for name in ("_last_obs", "_last_original_obs")]
+    seen = _last_rows(data, "_last_obs", observation)
+    with contextlib.suppress(*pickles.MALFORMED):
         for key, spec in observation.items():
-            seen, original = (pickles.plain(each if key is None else each[key]) for each in both)
-            if seen.dtype != original.dtype or spec.contains(original) > spec.contains(seen):
+            before, after = original[key], seen[key]
+            if before.dtype != after.dtype or spec.contains(before) > spec.contains(after):
                 return True
     return False
 

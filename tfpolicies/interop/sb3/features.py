@@ -85,7 +85,7 @@ class Features:
         self._statistics = statistics
         self._leaves: dict[Path, _Leaf] = {}
         scales_images = agent.options.get("normalize_images", True)
-        for key, array in trace_back(agent.observation, statistics, channels_first).items():
+        for key, array in trace_back(agent, statistics, channels_first).items():
             if key is None:
                 path: Path = (_LONE,) if is_masked else ()
                 name = extractor
@@ -136,14 +136,16 @@ class Features:
 
 
 def trace_back(
-    spaces: dict[str | None, Spec], statistics: Statistics | None, channels_first: bool
+    agent: Agent, statistics: Statistics | None, channels_first: bool
 ) -> dict[str | None, Observed]:
     """What the environment gives, for each array that the agent saw through its wrappers."""
+    spaces = agent.observation
     found = {key: _plain(spec, channels_first) for key, spec in spaces.items()}
     if statistics is None:
         return found
     for key, moments in statistics.moments.items():
-        fitted = _normalized(spaces[key], moments, statistics.clip) if key in spaces else None
+        seen, original = spaces.get(key), agent.original_shapes.get(key)
+        fitted = None if seen is None else _normalized(seen, original, moments, statistics.clip)
         if fitted is None:
             raise ValueError(
                 f"the normalizer does not fit it: that has statistics of shape {moments.mean.shape}"
@@ -171,7 +173,9 @@ def _plain(seen: Spec, channels_first: bool) -> Observed:
     return Observed(seen, seen, None, False)
 
 
-def _normalized(seen: Spec, moments: Moments, clip: float) -> Observed | None:
+def _normalized(
+    seen: Spec, original: tuple[int, ...] | None, moments: Moments, clip: float
+) -> Observed | None:
     """The statistics have the shape that the environment gives. `None` if they cannot be its."""
     shape = moments.mean.shape
     if seen.kind != "box" or len(shape) != len(seen.shape):
@@ -183,11 +187,12 @@ def _normalized(seen: Spec, moments: Moments, clip: float) -> Observed | None:
     if _is_image(seen) and shape == _channels_last(seen.shape):
         return Observed(seen, Spec(shape, np.uint8), moments, True)
     frames, rest = divmod(seen.shape[-1], max(shape[-1], 1))
-    if rest or shape[:-1] != seen.shape[:-1]:
+    # Another task's statistics may divide the shape too, so the file must show a frame like these.
+    if rest or shape[:-1] != seen.shape[:-1] or shape != original:
         return None
     warn_once(
-        f"The normalizer is taken to be that of one frame in a stack of {frames}. VecFrameStack "
-        "pads an episode's start after normalising, so pad it with the mean observation to match."
+        f"The normalizer is that of one frame in a stack of {frames}. VecFrameStack pads an "
+        "episode's start after normalising, so pad it with the mean observation to match."
     )
     mean, variance = np.tile(moments.mean, frames), np.tile(moments.variance, frames)
     return Observed(seen, seen, Moments(moments.count, mean, variance), False)

@@ -134,10 +134,21 @@ class AgentsTest(parameterized.TestCase):
     def test_the_space_is_the_environments_own(self, seen, normalized, given):
         mean = np.arange(np.prod(normalized or 1), dtype=float).reshape(normalized or ())
         statistics = normalized and archive.Statistics({None: archive.Moments(1, mean, mean)}, 5, 0)
-        found = features.trace_back({None: seen}, statistics, channels_first=False)[None]
+        agent = mock.Mock(observation={None: seen}, original_shapes={None: normalized})
+        found = features.trace_back(agent, statistics, channels_first=False)[None]
         self.assertEqual(found.given, given)
         if normalized == (2,):  # A stack of three frames.
             self.assertEqual(found.moments.mean.tolist(), [0, 1] * 3)
+
+    def test_smaller_statistics_are_a_frames_only_if_the_file_shows_such_a_frame(self):
+        self.assertEqual(archive.read_agent(_DATA / "ppo.zip").original_shapes, {None: (3,)})
+        frame = archive.Statistics({None: archive.Moments(1, np.ones(1), np.ones(1))}, 5, 0)
+        with mock.patch.object(archive, "read_statistics", return_value=frame):
+            with self.assertRaisesRegex(ValueError, "normalizer does not fit"):
+                _load("ppo")
+            with self.assertLogs("tfpolicies") as logs:
+                sb3.load(self.changed("ppo", _last_original_obs=np.ones((2, 1))), "frame.pkl")
+        self.assertIn("a stack of 3", logs.output[0])
 
     def test_a_masked_agent_takes_the_wrappers_observations(self):
         env = _Drift()
