@@ -33,7 +33,6 @@ DtypeOf: TypeAlias = Callable[[Spec], np.dtype[Any]]
 
 # A dot is special only where it could be read as the start of an escape.
 _SPECIAL = re.compile(r"[^A-Za-z0-9_.-]|\.(?=x[0-9a-f]*(?:[^A-Za-z0-9_-]|\Z))")
-_ESCAPE = re.compile(r"\.x([0-9a-f]*)\.")
 _NOTHING = ".x."
 
 
@@ -52,14 +51,6 @@ def tensor_names(root: str, paths: Iterable[Path]) -> list[str]:
         taken.add(_as_argument(name))
         names.append(name)
     return names
-
-
-def keys_of(name: str) -> tuple[str, ...]:
-    """The root and the keys, as text, that a tensor's name was made from."""
-    return tuple(
-        _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else "", part)
-        for part in name.split("/")
-    )
 
 
 def _escape(key: str) -> str:

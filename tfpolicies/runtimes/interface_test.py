@@ -29,13 +29,12 @@ class NamesTest(parameterized.TestCase):
         derandomize=True, deadline=None, database=None, max_examples=300 if suite.IS_LONG else 40
     )
     @hypothesis.given(st.lists(st.lists(_KEYS, min_size=1, max_size=2).map(tuple), max_size=6))
-    def test_names_are_valid_distinct_and_reversible(self, paths):
+    def test_names_are_valid_and_distinct(self, paths):
         found = interface.tensor_names("state", paths)
         as_arguments = {"".join(c if c.isalnum() else "_" for c in name) for name in found}
         self.assertLen(as_arguments, len(paths))
-        for name, path in zip(found, paths):
+        for name in found:
             self.assertRegex(name, r"\A[A-Za-z0-9.][A-Za-z0-9_./-]*\Z")
-            self.assertEqual(interface.keys_of(name), ("state", *map(str, path)))
 
 
 if __name__ == "__main__":

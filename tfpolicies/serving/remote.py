@@ -43,7 +43,7 @@ class RemotePolicy(client.Client):
 
     The specs come from the server's metadata, which is read once, here. The server holds no
     state: pass `Step.state` back in as usual. A policy may be shared between threads, and
-    over REST between forked processes.
+    over REST between forked processes. It uses no proxy and follows no redirect.
 
     Every call can raise `ValueError` (the server rejected the request, or has no such model),
     `PermissionError`, `ConnectionError`, `TimeoutError` or `RuntimeError`. Each has the
@@ -99,8 +99,8 @@ class RemotePolicy(client.Client):
         self._transport: transport.Transport = connect(endpoint)
         try:
             signature_defs = self._with_retries(self._transport.signature_defs)
-            self._served = metadata.read(signature_defs, self._source)
-            super().__init__(self._served, metadata.signatures(signature_defs))
+            interface = metadata.read(signature_defs, self._source)
+            super().__init__(interface, metadata.signatures(signature_defs))
         except BaseException:
             self.close()
             raise
@@ -131,7 +131,7 @@ class RemotePolicy(client.Client):
             self._transport.after_fork()
             self._process, self._throttle = os.getpid(), Throttle()
         try:  # Before it is sent, because a bad row would fail other clients' rows too.
-            self._served.rules.require(inputs, self._served.observation)
+            self._interface.rules.require(inputs, self._interface.observation)
         except ValueError as error:
             raise ValueError(f"{self._source}: {error}") from None
         size = len(next(iter(inputs.values())))
@@ -161,7 +161,7 @@ class RemotePolicy(client.Client):
             return outputs
 
         def joined() -> Arrays:
-            results = [client.in_turn(pinned, self._served, signatures, part) for part in parts]
+            results = [client.in_turn(pinned, self._interface, signatures, part) for part in parts]
             return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
 
         if version is not None:
@@ -171,6 +171,8 @@ class RemotePolicy(client.Client):
             try:
                 return joined()
             except (NotFound, PermissionError):
+                if version is None:  # The request named none, so the version is not the cause.
+                    raise
                 gone.add(version)
         if len(gone) > 1:
             raise RuntimeError(f"{self._source} changes versions too fast for one step; pin one.")

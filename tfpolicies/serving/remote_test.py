@@ -24,11 +24,9 @@ from hypothesis import strategies as st
 
 import tfpolicies
 from tfpolicies import networks, serving
-from tfpolicies.runtimes.saved_model import metadata
-from tfpolicies.serving import rest_transport
+from tfpolicies.serving import grpc_transport, rest_transport
 from tfpolicies.specs import Spec
 from tfpolicies.testing.stand_in import StandInServer
-from tools import suite
 
 _PROTOCOLS = ("rest_url", "grpc_url")
 _REAL_SERVER = shutil.which("tensorflow_model_server")
@@ -288,14 +286,20 @@ class FailureTest(parameterized.TestCase):
             self.assertEqual(patient.act(_AWKWARD).log_prob, -2)
         self.assertRaisesRegex(ValueError, "closed", patient.act, _AWKWARD)
 
-    @suite.long
-    def test_works_from_names_alone_when_the_manifest_is_stripped(self):
-        with mock.patch.object(metadata, "attach"):
-            version = tfpolicies.export(_masked, _base("stripped"))
-        server = self.enter_context(StandInServer(version))
+    def test_metadata_that_has_lost_the_specs_is_refused(self):
+        signatures = {"signature_def": {"sample": {"inputs": {"seed": {"dtype": "DT_INT64"}}}}}
+        url, _ = self.scripted_server(
+            (200, json.dumps({"metadata": {"signature_def": signatures}}))
+        )
+        self.assertRaisesRegex(ValueError, "lost its specs", tfpolicies.RemotePolicy, url, "p")
+
+    def test_a_step_of_several_requests_reports_rejected_credentials(self):
+        server = self.enter_context(StandInServer(_base("echo")))
         remote = self.enter_context(tfpolicies.RemotePolicy(server.grpc_url, "policy"))
-        observations = _observations(2)
-        _assert_close(remote.act(observations, seed=1)[:2], _masked.act(observations, seed=1)[:2])
+        expired = PermissionError("the token has expired")
+        with mock.patch.object(grpc_transport.GrpcTransport, "predict", side_effect=expired):
+            with self.assertRaisesRegex(PermissionError, "has expired"):
+                remote.act(_AWKWARD, deterministic=True)
 
     @parameterized.parameters(
         (dict(url="127.0.0.1:8501"), ValueError),

@@ -293,8 +293,9 @@ def load_export(directory: PathLike) -> ExportedPolicy:
         directory: One version, or a base directory, whose newest version is taken.
 
     Returns:
-        A policy with `act`, `actions`, `actions_and_log_probs`, `log_probs`, `initial_state`
-        and the specs. It takes and gives NumPy arrays.
+        A policy with the specs and the methods of `RemotePolicy`, except `act_and_version`. It
+        uses a GPU if there is one. It also runs in a forked child, unless a call was under way at
+        the fork, or the parent is itself a fork that ran an export.
 
     Raises:
         FileNotFoundError: There is no export.

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfpolicies.runtimes.interface import PARTS, SAMPLE, Interface, Row, Signature, keys_of
-from tfpolicies.specs import Nest, Spec
+from tfpolicies.runtimes.interface import SAMPLE, Interface, Row, Signature
 
 # A model's `SignatureDef` messages, by name.
 SignatureDefs: TypeAlias = Mapping[str, Any]
@@ -24,26 +23,20 @@ def attach(signature_defs: SignatureDefs, interface: Interface) -> None:
 
 
 def read(signature_defs: SignatureDefs, source: str) -> Interface:
-    """The interface that `SignatureDef`s describe.
-
-    Where a tool has dropped the manifest, the specs are made from the tensors, without bounds.
-    """
+    """The interface that `SignatureDef`s describe; `source` is what errors call the export."""
     sample = signature_defs.get(SAMPLE)
     if sample is None or "seed" not in sample.inputs:
         raise ValueError(
             f"{source} is not a tfpolicies export: it has no signature 'sample' that takes a "
             f"'seed'. Its signatures are {sorted(signatures(signature_defs))}."
         )
-    for axis in sample.inputs["seed"].tensor_shape.dim[:1]:
-        if axis.name:
-            return Interface.from_json(axis.name, source)
-    found = signatures(signature_defs)[SAMPLE]
-    leaves = {
-        keys_of(name): Spec(row.shape, row.dtype)
-        for name, row in {**found.inputs, **found.outputs}.items()
-    }
-    nests = {"observation": (), "action": (), "state": (), "info": {}, **_nest(leaves)}
-    return Interface(*(nests[part] for part in PARTS))
+    axes = sample.inputs["seed"].tensor_shape.dim
+    if not (axes and axes[0].name):
+        raise ValueError(
+            f"{source} has lost its specs, which an export stores as the name of the first axis "
+            "of 'seed'. Serve the export as it was written, and let any gateway pass its metadata."
+        )
+    return Interface.from_json(axes[0].name, source)
 
 
 def signatures(signature_defs: SignatureDefs) -> dict[str, Signature]:
@@ -63,14 +56,3 @@ def _rows(infos: Mapping[str, tf.compat.v1.TensorInfo]) -> dict[str, Row]:
         )
         for name, info in sorted(infos.items())
     }
-
-
-def _nest(leaves: dict[tuple[str, ...], Spec]) -> Nest:
-    if () in leaves:
-        return leaves[()]
-    parts = {
-        key: _nest({path[1:]: spec for path, spec in leaves.items() if path[0] == key})
-        for key in {path[0] for path in leaves}
-    }
-    indices = [str(index) for index in range(len(parts))]
-    return tuple(parts[index] for index in indices) if set(parts) == set(indices) else parts

@@ -46,6 +46,7 @@ def export(
         base_dir: The local directory that holds the versions; it is made if need be.
         version: The number to publish. Default: one more than the highest there, from 1.
         keep: If given, delete this library's versions but the highest `keep` and the new one.
+            That includes any version that a server's config pins or labels.
         mark_bad_rows: Give each signature the bool output `valid`, which is false for a row
             with a bad observation or state. By default such a row fails its batch, which on a
             server that batches holds other clients' rows too.
