@@ -3,6 +3,7 @@
 The pin holds today's names, so that a change to them shows in a review.
 """
 
+import collections
 import dataclasses
 import importlib
 import inspect
@@ -106,11 +107,31 @@ def pin() -> list[str]:
     return sorted(lines)
 
 
+def method_entries(cls: type, objects: dict[str, Any], homes: dict[Any, str]) -> list[str]:
+    """The paragraphs on a class's methods. `homes` has the class under which each first stood.
+
+    Classes that have a method from one private base only refer to that first one.
+    """
+    parts, shared = [], collections.defaultdict(list)
+    for member, function in members(cls, objects):
+        name, text = member.partition("(")[0], function.__doc__
+        inherited = [getattr(base, name, None).__doc__ for base in public_bases(cls, objects)]
+        if not text or text in inherited or "Additional documentation from" in text:
+            continue
+        if function in homes:
+            shared[homes[function]].append(f"`{name}`")
+        else:
+            homes[function] = cls.__name__
+            parts += [f"**`.{member}`**", markdown(text)]
+    return [f"For {', '.join(names)}, see `{home}`." for home, names in shared.items()] + parts
+
+
 def reference() -> str:
     """The manual's page, from the docstrings."""
     objects = dict(public_objects())
     parts = ["# API reference", "Built from the docstrings by `python -m tools.api`."]
     heading = ""
+    homes: dict[Any, str] = {}
     for name, value in objects.items():
         module, _, short = name.rpartition(".")
         if module != heading:
@@ -120,9 +141,7 @@ def reference() -> str:
             continue
         if bases := public_bases(value, objects):
             parts.append(f"It has the methods of `{bases[0].__name__}`.")
-        for member, function in members(value, objects):
-            if function.__doc__ and "Additional documentation from" not in function.__doc__:
-                parts += [f"**`.{member}`**", markdown(function.__doc__)]
+        parts += method_entries(value, objects, homes)
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
