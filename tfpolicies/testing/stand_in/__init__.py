@@ -20,10 +20,20 @@ class StandInServer:
 
     It runs the export in a Session behind the official gRPC `Predict` and `GetModelMetadata`
     methods and the REST predict, metadata and status routes. It rejects the inputs that TF
-    Serving rejects. It looks for new versions at each request, where TF Serving polls.
+    Serving rejects, though not always in the same words.
 
         with StandInServer(base_dir) as server:
             policy = tfpolicies.RemotePolicy(server.rest_url, "policy")
+
+    It differs from TF Serving in these ways:
+
+    - It looks for new versions at each request, where TF Serving polls each second.
+    - It skips a version that is broken or fails its checksums. TF Serving reads no checksums, and
+      a broken version holds back a later good one for five minutes.
+    - It merges the requests that arrive within 5 ms, and its queue is never full.
+    - It refuses inputs without a common batch axis even when it does not batch.
+    - It reads float64 from JSON exactly, where TF Serving may be off in the last place.
+    - It takes no gzip or chunked bodies, and lacks gRPC's `GetModelStatus`.
 
     Args:
         directory: A base directory, or one version.
