@@ -62,6 +62,14 @@ class HindsightTest(parameterized.TestCase):
             self.assertEqual(found.tolist(), [*range(step + 1, 7), FAR])
             self.assertGreater(scipy.stats.chisquare(counts[:-1]).pvalue, 0.001)
 
+    def test_a_pool_that_is_restored_in_place_forgets_its_old_episodes(self):
+        pool, stored, options = filled(), filled(streams=3), dict(hindsight=Hindsight(pay))
+        pool.random_n_step_batch(1, 1, 0.9, **options)
+        pool.__setstate__(stored.__getstate__())  # As `Learner.restore` does.
+        np.testing.assert_equal(
+            *(each.random_n_step_batch(50, 1, 0.9, 0, **options) for each in (pool, stored))
+        )
+
     def test_the_final_goal_of_a_running_episode_is_its_newest(self):
         hindsight = Hindsight(pay, strategy="final", share=1)
         seen = filled(16).random_n_step_batch(200, 1, 0.9, 0, hindsight=hindsight)["observation"]

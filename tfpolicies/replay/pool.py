@@ -49,12 +49,12 @@ class ReplayPool:
 
     A picture or a frame of a stack that repeats from one step to the next is stored once.
 
+    A dataset may be read while rows are added. Any other use from several threads needs a lock.
+
     Args:
         fields: A nest of spaces that describes one row, usually a dict.
         capacity: The most rows to keep.
     """
-
-    _episode_index: episodes.Episodes | None = None  # Made for the first hindsight.
 
     def __init__(self, fields: Space, capacity: int) -> None:
         capacity = checks.integer(capacity, "capacity")
@@ -72,6 +72,7 @@ class ReplayPool:
             if len(path) == 1 and path[0] in END_FIELDS and layout.specs[leaf].size == 1
         ]
         self._contents = Contents(layout, self._ring)
+        self._episode_index: episodes.Episodes | None = None  # Made for the first hindsight.
         self._lock = threading.Lock()  # tf.data reads from a thread of its own.
 
     @classmethod
@@ -124,7 +125,8 @@ class ReplayPool:
             parts = [state[name] for name in ("_layout", "_ring", "_tails", "_saved", "_last_file")]
             state["_contents"] = Contents(*parts)
             state["_contents"].priorities = state.get("_ring_priorities")
-        vars(self).update(state, _lock=threading.Lock())
+        # A learner restores its pool in place, where an index of the old rows would remain.
+        vars(self).update(state, _episode_index=None, _lock=threading.Lock())
 
     def add_samples(
         self,
@@ -133,6 +135,9 @@ class ReplayPool:
         streams: npt.ArrayLike | None = None,
     ) -> None:
         """Appends rows. Each goes on with its stream's episode.
+
+        Floats may be rounded to their field's dtype; any other cast that changes a value is
+        refused. Bounds and NaNs are not checked.
 
         Args:
             rows: `[n, ...]` for each field. `n` may exceed the capacity.
@@ -380,7 +385,13 @@ class ReplayPool:
         """Appends the rows of one of our files, or of a gzipped pickle from softlearning.
 
         Episodes that span consecutive files of one pool are joined when the files are read in
-        order. `add_samples` never goes on with an episode that was read here.
+        order. `add_samples` never goes on with an episode that was read here. The rows count as
+        new ones, without their priorities.
+
+        A pickle must have protocol 3 or later, and only numeric arrays and plain containers. A
+        field is found under its own name or under softlearning's, such as `terminals`. Episodes
+        follow `terminals` and `episode_index_forwards`, and `truncated` is set where one ends
+        without `terminals`.
         """
         with self._lock:
             self._contents.append_file(files.expand(path))
