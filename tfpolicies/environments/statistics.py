@@ -22,11 +22,6 @@ _MOMENTS = ("mean", "var", "count")
 _RETURNS = ("discounted_reward", "accumulated_reward", "returns")
 # How Gymnasium's own wrappers are recognised in another process.
 _REMOTE = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
-_LEFT_BEHIND = (
-    "{} keeps its statistics in the environment, so a saved or exported policy lacks them and acts "
-    "wrongly on raw observations. Drop the wrapper: a policy with normalize=True keeps its own, "
-    "which are saved and exported."
-)
 
 
 class Statistics:
@@ -82,12 +77,12 @@ class Statistics:
     def require_raw_observations(self) -> None:
         """Raises `ValueError` if a policy that is trained here would not work without a wrapper."""
         if self._of_observations:
-            raise ValueError(_LEFT_BEHIND.format(min(self._of_observations)))
-
-    def warn_if_observations_are_scaled(self) -> None:
-        """Says the same, for a stored run that has to go on as it was."""
-        if self._of_observations:
-            notices.warn_once(_LEFT_BEHIND.format(min(self._of_observations)))
+            raise ValueError(
+                f"{min(self._of_observations)} keeps its statistics in the environment, so a saved "
+                "or exported policy would act wrongly on raw observations. Drop the wrapper: a "
+                "policy with normalize=True keeps its own. To go on with a stored run, set the "
+                "wrapper's update_running_mean to False, and apply it wherever the policy acts."
+            )
 
     def _add(self, layer: object, holder: str) -> None:
         wrapper, own = type(layer).__name__, _attributes(layer)

@@ -69,27 +69,17 @@ class StatisticsTest(parameterized.TestCase):
         learner.save(self.path)
         return learner
 
-    def begin_as_release_0_2(self, env):
-        """That release trained under NormalizeObservation."""
-        Idle(self.policy, env).save(self.path)
-        state = checkpoint.read(self.path)
-        del state["collector"]["may_be_normalized"]
-        checkpoint.write(self.path, state)
-        return Idle(self.policy, env).restore(self.path)
-
     @parameterized.parameters(zip(_NORMALIZED if suite.IS_LONG else _NORMALIZED[:1]))
-    def test_a_new_run_is_refused_and_a_stored_one_resumes_exactly(self, make):
+    def test_a_new_run_and_a_stored_one_are_refused(self, make):
         refused = Idle(self.policy, make())
         refused.save(self.path)
         for learner in (refused, Idle(self.policy, make()).restore(self.path)):
             with self.assertRaisesRegex(ValueError, "NormalizeObservation.*export.*normalize=True"):
                 learner.learn(1)
-        with self.assertLogs("tfpolicies", "WARNING") as logs:
-            first = self.begin_as_release_0_2(make()).learn(1)
-            first.save(self.path)
-            resumed = Idle(self.policy, make()).restore(self.path)
-        self.assertLen(logs.output, 1)
-        self.assertRegex(logs.output[0], "NormalizeObservation.*export.*normalize=True")
+
+    def test_a_run_with_scaled_rewards_resumes_exactly(self):
+        first = self.train(wrappers.NormalizeReward(pendulum()))
+        resumed = Idle(self.policy, wrappers.NormalizeReward(pendulum())).restore(self.path)
         np.testing.assert_equal(resumed.collect(9), first.collect(9))
 
     @parameterized.parameters(*_NORMALIZED)
@@ -97,16 +87,16 @@ class StatisticsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "NormalizeObservation"):
             Statistics(make()).require_raw_observations()
 
-    def test_statistics_that_are_fixed_are_like_any_wrapper(self):
-        env = wrappers.NormalizeObservation(pendulum())
-        env.update_running_mean = False
-        found = Statistics(env)
-        found.require_raw_observations()
-        self.assertEqual(found.wrappers, {"NormalizeObservation"})
+    def test_a_stored_run_goes_on_once_its_statistics_are_fixed(self):
+        env, fixed = (wrappers.NormalizeObservation(pendulum()) for _ in range(2))
+        Idle(self.policy, env).save(self.path)
+        fixed.update_running_mean = False
+        Idle(self.policy, fixed).restore(self.path).learn(1)
+        np.testing.assert_equal(vars(fixed.obs_rms), vars(env.obs_rms))
 
     def test_statistics_are_kept_when_the_episodes_restart(self):
-        env, fresh = normalized_vector(), normalized_vector()
-        self.begin_as_release_0_2(env).learn(1).save(self.path)
+        env, fresh = (wrappers.vector.NormalizeReward(SyncVectorEnv([pendulum] * 2)) for _ in "ab")
+        self.train(env)
         state = checkpoint.read(self.path)
         state["collector"]["history"] = None  # As after a long run.
         checkpoint.write(self.path, state)

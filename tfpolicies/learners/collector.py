@@ -48,8 +48,6 @@ class Collector:
 
     _state: Nest
     _running: np.ndarray
-    # Whether this goes on with a stored run from when wrappers could normalise observations.
-    _may_be_normalized = False
 
     def __init__(
         self, policy: Policy, env: adapters.Environments, seed: GeneratorSeed = None
@@ -100,10 +98,7 @@ class Collector:
                 would lack.
         """
         steps = checks.integer(steps, "steps")
-        if self._may_be_normalized:  # Not known before now: a checkpoint is restored later.
-            self.statistics.warn_if_observations_are_scaled()
-        else:
-            self.statistics.require_raw_observations()
+        self.statistics.require_raw_observations()  # Only now, so that a stored run still opens.
         env, rows = self._env, []
         act = self._act_on_part if self._is_partial else self.actor.act
         stateful, batched = bool(self._states.specs), bool(env.batch_shape)
@@ -148,14 +143,12 @@ class Collector:
             "running": self._running,
             "statistics": self.statistics.read(),
             "info": self._info_means.read(),
-            "may_be_normalized": self._may_be_normalized,
         }
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """Takes back what `get_state` gave. Returns whether the episodes go on."""
         self._random.bit_generator.state = state["random"]
         self.is_collecting, history = False, state["history"]
-        self._may_be_normalized = state.get("may_be_normalized", True)
         self._info_means.write(state.get("info") or infos.Means().read())
         stored = [state["running"], *state["state"]]
         own = [self._running, *self._states.flatten(self._state)]
@@ -176,7 +169,6 @@ class Collector:
         """Starts new episodes, with seeds that are drawn next, or else from `seed`."""
         if seed is not None:  # A worker resumes, and the checkpoint has nothing of its own.
             self._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
-            self._may_be_normalized = True  # The chief has the checkpoint, and decides.
             warn_lost(self.statistics.wrappers | self.statistics.remote_wrappers)
         self._env.reset(int(self._random.integers(2**31)))
         self._state = self._states.zeros(self._env.batch_shape)
