@@ -40,7 +40,7 @@ def user_input() -> Iterator[None]:
 
 
 def flag_type(read: Callable[..., Any], *arguments: Any) -> Callable[[str], Any]:
-    """A function of `spellings` as the type of a flag, so that argparse shows its message."""
+    """A function of `literals` as the type of a flag, so that argparse shows its message."""
 
     def convert(text: str) -> Any:
         try:

@@ -35,7 +35,7 @@ class Task(pydantic.BaseModel, frozen=True):
     Attributes:
         env: A Gymnasium id, `module:Name-v0`, or `module:Class`. It may be a vector environment.
         env_args: Keyword arguments for it.
-        wrappers: Texts for `spellings.call`, innermost first.
+        wrappers: Texts for `literals.call`, innermost first.
         observation_keys: The parts of the observation to keep; empty for all.
         imports: Modules to import first.
     """

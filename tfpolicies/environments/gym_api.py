@@ -193,15 +193,10 @@ def _refuse_other_apis(env: object) -> None:
     if not (hasattr(env, "step") and hasattr(env, "reset")):
         raise TypeError(f"{expected}, got {env!r}.")
     space = getattr(env, "observation_space", None)
-    if hasattr(env, "possible_agents") and not specs.is_space(space):
+    if inspect.ismethod(space) or (hasattr(env, "possible_agents") and not specs.is_space(space)):
         raise TypeError(
             f"{expected}, got {type(env).__name__}, which has PettingZoo's API for several "
-            "agents. Wrap it in a gymnasium.Env that plays one of them."
-        )
-    if inspect.ismethod(space):
-        raise TypeError(
-            f"{expected}, whose observation_space is a space. That of {type(env).__name__} is a "
-            "method, as in PettingZoo's API for several agents."
+            "agents. Wrap it in a vector environment with a row for each, as docs/recipes.md shows."
         )
     if space is None and hasattr(env, "observation_spec"):
         raise TypeError(

@@ -157,5 +157,5 @@ def _fetch(file: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
     if "__pool__" in entry:
         with tempfile.TemporaryDirectory() as folder, files.named_errors(folder):
             path = pathlib.Path(file.extract(entry["__pool__"], folder))
-            return storage.read_copy(ReplayPool, path, entry, _rows_folder(str(file.filename)))
+            return storage.read_copy(path, entry, _rows_folder(str(file.filename)))
     return entry

@@ -220,6 +220,9 @@ class Evaluation:
     `best.keras`. A policy that comes trained is also scored before its first step. It leaves
     training as it would be without it, and a new one goes on where the last left off.
 
+    Episodes with a non-finite reward are left out and counted in `eval_broken_episodes`. Such an
+    evaluation chooses no best policy.
+
     Args:
         env: One environment or one vector environment, which training does not use.
         every: It plays at the first logged row at or after each multiple of this many steps,

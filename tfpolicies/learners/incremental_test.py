@@ -142,7 +142,7 @@ class IncrementalTest(absltest.TestCase):
             notes = storage.write_copy(self.pool, file, None)
         with mock.patch.object(ring, "Ring", side_effect=MemoryError):
             with self.assertRaisesRegex(MemoryError, "capacity 64"):
-                storage.read_copy(ReplayPool, self.folder / "pool", notes, self.rows)
+                storage.read_copy(self.folder / "pool", notes, self.rows)
 
     def test_damaged_rows_are_written_again_and_stay_private(self):
         add(self.pool, 3)

@@ -258,7 +258,8 @@ class Learner:
 
         Episodes in progress are replayed from their seeds, so training continues bit for
         bit. Where that does not bring an environment back, its episode restarts. Settings that
-        you did not give take the defaults that the run began with.
+        you did not give take the defaults that the run began with. The statistics of wrappers such
+        as `NormalizeReward` are restored too.
 
         Raises:
             ValueError: The file is damaged, or was made by other networks, optimizers or logs.

@@ -65,7 +65,7 @@ def natural_step(
     def product(vector: Vector) -> Vector:
         return fisher_vector_product(kl, variables, vector, damping)
 
-    _, gradient = vectors.gradient(lambda: vectors.scalar(surrogate, "surrogate"), variables)
+    gradient = vectors.gradient(lambda: vectors.scalar(surrogate, "surrogate"), variables)
     direction = conjugate_gradient(product, gradient, cg_steps)
     # The residual of conjugate gradient is orthogonal to d, so d.F d = d.g: one product fewer.
     # A zero direction makes the step NaN, which the line search rejects.
@@ -94,10 +94,10 @@ def fisher_vector_product(
     vector = vectors.like(vector, variables, "vector")
 
     def directional_derivative() -> tf.Tensor:
-        _, gradient = vectors.gradient(lambda: vectors.scalar(kl, "kl"), variables)
+        gradient = vectors.gradient(lambda: vectors.scalar(kl, "kl"), variables)
         return vectors.dot(gradient, vector)
 
-    _, product = vectors.gradient(directional_derivative, variables)
+    product = vectors.gradient(directional_derivative, variables)
     return vectors.add_scaled(product, damping, vector)
 
 

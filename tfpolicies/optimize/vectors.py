@@ -49,13 +49,13 @@ def scalar(closure: Closure, name: str) -> tf.Tensor:
     return tf.ensure_shape(value, ())
 
 
-def gradient(closure: Closure, variables: Sequence[tf.Variable]) -> tuple[tf.Tensor, Vector]:
-    """The closure's value and dense gradient, with zeros for variables that it does not use."""
+def gradient(closure: Closure, variables: Sequence[tf.Variable]) -> Vector:
+    """The closure's dense gradient, with zeros for variables that it does not use."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(variables)
         value = closure()
     parts = tape.gradient(value, variables)
-    return value, [
+    return [
         tf.zeros(v.shape, v.dtype) if part is None else tf.convert_to_tensor(part)
         for part, v in zip(parts, variables)
     ]

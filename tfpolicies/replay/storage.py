@@ -48,9 +48,7 @@ def write_copy(pool: ReplayPool, file: IO[bytes], folder: pathlib.Path | None) -
     return notes if folder is None else {**notes, "segments": _write_segments(contents, folder)}
 
 
-def read_copy(
-    kind: type[ReplayPool], path: pathlib.Path, notes: dict[str, Any], folder: pathlib.Path
-) -> ReplayPool:
+def read_copy(path: pathlib.Path, notes: dict[str, Any], folder: pathlib.Path) -> ReplayPool:
     """The pool as it was, or with the rows that remain if some of its segments are gone.
 
     Release 0.1 made no `notes`, and then no row counts as saved.
@@ -59,7 +57,7 @@ def read_copy(
     segments = [Segment(*each) for each in notes.get("segments", ())]
     found = [place for each in segments if (place := _find_segment(folder, each.name))]
     source, parts = (folder, map(_read_segment, found)) if is_incremental else (path, [whole])
-    pool = empty_like(kind, whole, source)
+    pool = empty_like(ReplayPool, whole, source)
     contents = contents_of(pool)
     if len(found) < len(segments):
         _salvage(contents, whole.header, parts)
