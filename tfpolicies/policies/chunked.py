@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from tfpolicies import distributions
+from tfpolicies import distributions, heads
 from tfpolicies._core.layers import register
 from tfpolicies._core.rows import Rows
-from tfpolicies._system import checks
+from tfpolicies._system import checks, compat
 from tfpolicies.distributions import Distribution
 from tfpolicies.distributions.distribution import flatten_event
 from tfpolicies.policies import time_axis
@@ -110,10 +110,12 @@ class ChunkedPolicy(PolicyWrapper):
 
 def _require_plain(policy: Policy) -> None:
     require_policy(policy, "policy")
-    if policy.mask_paths or policy.bounds_paths:
+    # A ranking with more items than its set has slots obeys `valid`, but lists no mask.
+    rankings = [each for each in compat.all_layers(policy) if isinstance(each, heads.Ranking)]
+    if policy.mask_paths or policy.bounds_paths or any(each.entity_size for each in rankings):
         raise ValueError(
-            "policy: a chunk's later actions would outlive its masks and bounds, so it can have "
-            "neither."
+            "policy: a chunk's later actions would outlive its masks, its bounds and the entities "
+            "that it chooses among, so it can have none of them."
         )
     if policy.traits().has_latent:
         raise ValueError(

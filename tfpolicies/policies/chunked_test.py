@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from tfpolicies import ActorPolicy, ChunkedPolicy, heads, networks
+from tfpolicies import ActorPolicy, ChunkedPolicy, LatentPolicy, heads, networks
 
 _VECTOR = spaces.Box(-1, 1, (3,))
 _CHUNK = spaces.Box(-np.inf, np.inf, (4, 2))
@@ -75,6 +75,27 @@ class ChunkedPolicyTest(parameterized.TestCase):
         ]:
             with self.assertRaisesRegex(ValueError, message):
                 ChunkedPolicy(inner, play)
+
+    def test_a_ranking_of_entities_is_refused_also_with_spare_items(self):
+        units = {"features": spaces.Box(-1, 1, (3, 2)), "valid": spaces.MultiBinary(3)}
+        action, reader = spaces.MultiDiscrete([5, 5]), {"units": networks.SetEncoder(4)}
+        inner = ActorPolicy({"units": units}, action, head=heads.Ranking(), preprocessors=reader)
+        with self.assertRaisesRegex(ValueError, "the entities that it chooses among"):
+            ChunkedPolicy(inner)
+
+    def test_an_encoder_must_not_draw_between_two_latents(self):
+        latent = spaces.Box(-np.inf, np.inf, (2,))
+        observed = {"observation": _VECTOR, "latent": latent}
+        decoder = _inner(observed, latent)
+        options = LatentPolicy(_inner(action=latent), decoder, hold=2)
+        for encoder in (ChunkedPolicy(_inner(), play=2), options):
+            for hold in (1, 2, 4):
+                LatentPolicy(encoder, decoder, hold)
+            with self.assertRaisesRegex(ValueError, "draws every 2 steps.*multiple of hold=3"):
+                LatentPolicy(encoder, decoder, hold=3)
+        remembering = ActorPolicy(observed, latent, networks.Recurrent(2))
+        with self.assertRaisesRegex(ValueError, "multiple of hold=2"):
+            LatentPolicy(LatentPolicy(options.encoder, remembering), decoder, hold=2)
 
 
 if __name__ == "__main__":

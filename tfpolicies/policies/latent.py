@@ -16,7 +16,7 @@ from tfpolicies._core.layers import Cache, register
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.legality.masks import DEFAULT_KEY
 from tfpolicies._core.rows import Rows, select_rows
-from tfpolicies._system import checks
+from tfpolicies._system import checks, migrations
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks import Prior
 from tfpolicies.policies.policy import Policy, record_info, require_policy
@@ -44,12 +44,13 @@ class LatentPolicy(Policy):
     Args:
         encoder: A policy whose action is the latent. Freeze it with `trainable = False`.
         decoder: A policy that observes `{"observation": ..., "latent": ...}`.
-        hold: For how many steps a latent is kept. `first` restarts the row's timer.
+        hold: For how many steps a latent is kept. `first` restarts the row's timer. An encoder
+            that holds a latent or a chunk of its own should hold it for a multiple of this.
         prior: `None` for N(0, I), or for the uniform if the latent is discrete or Beta; or
             a `networks.Prior`, to whose mean the encoder adds a residual.
         mode: Where a new latent comes from: a `"sample"` of the posterior, its `"mean"`
             (the greedy latent), a sample of the `"prior"`, or `"given"` in an observation
-            like the decoder's.
+            like the decoder's. A given latent is not drawn, so `log_prob` has no part for it.
         **kwargs: For `keras.Layer`.
     """
 
@@ -69,6 +70,8 @@ class LatentPolicy(Policy):
         _check_parts(encoder, decoder, prior, mode)
         self.encoder, self.decoder, self.prior = encoder, decoder, prior
         self.hold, self.mode = checks.integer(hold, "hold"), mode
+        if self._draws_latent:
+            _require_draws_counted(encoder, self.hold)
         if prior is not None:
             prior.set_up(encoder.observation_spec, encoder.action_spec.size)
         if mode == "prior":
@@ -339,6 +342,22 @@ def _check_parts(encoder: Policy, decoder: Policy, prior: Prior | None, mode: Mo
             "observation. Expected an ActorPolicy with head=heads.Gaussian(scale='global') "
             "or scale='fixed' as the encoder."
         )
+
+
+def _require_draws_counted(part: Policy, hold: int) -> None:
+    """The encoder's log-prob counts only when a latent is due, so no other draw may matter."""
+    if not part.needs_info:
+        return
+    own = part.hold if isinstance(part, LatentPolicy) else getattr(part, "play", 1)
+    is_remembered = isinstance(part, LatentPolicy) and part.decoder.has_memory
+    if own % hold and (hold % own or is_remembered):
+        message = (
+            f"encoder: a {type(part).__name__} in it draws every {own} steps, and log_prob would "
+            f"miss the draws between two latents. Make that a multiple of hold={hold}."
+        )
+        migrations.refuse_if_new(ValueError(message))
+    for inner in part.sub_policies:
+        _require_draws_counted(inner, hold)
 
 
 def _require_prior_to_sample(posterior: Distribution) -> None:
