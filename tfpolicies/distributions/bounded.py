@@ -422,23 +422,8 @@ class Bounded(Distribution):
         return tf.where(tf.reduce_any(outside, axis=-1), impossible, log_prob)
 
 
-class SquashedNormal(Bounded):
-    """`bounds(loc + scale * noise)` for standard normal noise; the last axis is the event.
-
-    It is `Transformed` with no bijector. `sample_and_log_prob` is exact however far the sample
-    saturates. `log_prob` of a value on a bound is finite. Entropy, mean and variance are those
-    of the squashed value, by quadrature.
-
-    Args:
-        loc: The mean before squashing, `[..., D]`, float32 or float64.
-        scale: The standard deviation before squashing, broadcast with `loc`.
-        low: Constant lower bounds, a scalar or `[D]`; may be infinite.
-        high: Constant upper bounds, likewise.
-        spec: In place of `low` and `high`, a spec of `D` numbers, which also gives
-            values their shape and dtype.
-        record: See `with_record`.
-        name: The distribution's name.
-    """
+class BoundedNormal(Bounded):
+    """A diagonal normal that a subclass squashes or clips into the bounds."""
 
     _parameter_properties = declare(loc=1, scale=1, record=2)
     source: Normal
@@ -459,14 +444,33 @@ class SquashedNormal(Bounded):
         given = dict(loc=self.loc, scale=self.scale, low=low, high=high, spec=spec)
         super().__init__(normal, own, record=record, name=name, parameters=given)
 
+    def standard(self) -> Distribution:
+        loc, scale = self.source.broadcast()
+        return self.copy(loc=tf.zeros_like(loc), scale=tf.ones_like(scale), record=None)
+
+
+class SquashedNormal(BoundedNormal):
+    """`bounds(loc + scale * noise)` for standard normal noise; the last axis is the event.
+
+    It is `Transformed` with no bijector. `sample_and_log_prob` is exact however far the sample
+    saturates. `log_prob` of a value on a bound is finite. Entropy, mean and variance are those
+    of the squashed value, by quadrature.
+
+    Args:
+        loc: The mean before squashing, `[..., D]`, float32 or float64.
+        scale: The standard deviation before squashing, broadcast with `loc`.
+        low: Constant lower bounds, a scalar or `[D]`; may be infinite.
+        high: Constant upper bounds, likewise.
+        spec: In place of `low` and `high`, a spec of `D` numbers, which also gives
+            values their shape and dtype.
+        record: See `with_record`.
+        name: The distribution's name.
+    """
+
     @property
     def bijector(self) -> tfp.bijectors.Bijector:
         """The whole chain that takes standard normal noise `[..., D]` to a flat value."""
         return tfb.Chain([self.bounds, *self.source.bijectors()])
-
-    def standard(self) -> Distribution:
-        loc, scale = self.source.broadcast()
-        return self.copy(loc=tf.zeros_like(loc), scale=tf.ones_like(scale), record=None)
 
 
 @tfp.distributions.RegisterKL(Bounded, Bounded)

@@ -9,16 +9,13 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfpolicies._math import special
-from tfpolicies.distributions.bounded import Bounded, Normal, make_source
+from tfpolicies.distributions.bounded import BoundedNormal
 from tfpolicies.distributions.distribution import (
-    Distribution,
     Draw,
-    declare,
     flatten_event,
     require_same_spec,
     unflatten_event,
 )
-from tfpolicies.specs import Spec, TensorLike
 
 # Stands in for an infinite bound, in standard deviations.
 _FAR = 40.0
@@ -31,7 +28,7 @@ class _Pieces(NamedTuple):
     moments: tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
-class ClippedNormal(Bounded):
+class ClippedNormal(BoundedNormal):
     """`clip(loc + scale * noise, low, high)`. Takes the arguments of `SquashedNormal`.
 
     A value on a bound scores the whole mass of the tail beyond it, so log-probs, entropy,
@@ -41,28 +38,6 @@ class ClippedNormal(Bounded):
     """
 
     _has_mass_on_bounds = True
-    _parameter_properties = declare(loc=1, scale=1, record=2)
-    source: Normal
-
-    def __init__(
-        self,
-        loc: TensorLike,
-        scale: TensorLike,
-        low: TensorLike = -1.0,
-        high: TensorLike = 1.0,
-        *,
-        spec: Spec | None = None,
-        record: tf.Tensor | None = None,
-        name: str | None = None,
-    ) -> None:
-        normal, own = make_source(Normal, loc, scale, low, high, spec)
-        self.loc, self.scale = normal.loc, normal.scale
-        given = dict(loc=self.loc, scale=self.scale, low=low, high=high, spec=spec)
-        super().__init__(normal, own, record=record, name=name, parameters=given)
-
-    def standard(self) -> Distribution:
-        loc, scale = self.source.broadcast()
-        return self.copy(loc=tf.zeros_like(loc), scale=tf.ones_like(scale), record=None)
 
     def draw(self, noise: tf.Tensor | None) -> Draw:
         noise = tf.zeros_like(self.loc) if noise is None else tf.cast(noise, self.bounds.dtype)

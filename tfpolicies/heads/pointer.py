@@ -42,7 +42,9 @@ class Pointer(Head):
 
     def set_up(self, spec: Spec, feature_size: int) -> None:
         """The features are those of each choice in turn, side by side."""
-        self._count = choice_count(spec)
+        if spec.is_continuous or spec.size != 1:
+            raise ValueError(f"expected one Discrete choice, got {spec}.")
+        self._count = int(choices.counts(spec).item())
         self._width = feature_size // self._count
         self.hidden = keras.layers.Dense(self.hidden_size, "relu", dtype="float32")
         self.hidden.build((None, self._width))
@@ -55,10 +57,3 @@ class Pointer(Head):
         logits = tf.reshape(scores, [-1, self._count])
         logits = logits if temperature is None else logits / temperature
         return distributions.Categorical(choices.pad(logits, self.spec), mask=mask, spec=self.spec)
-
-
-def choice_count(spec: Spec) -> int:
-    """How many choices a pointer's action has."""
-    if spec.is_continuous or spec.size != 1:
-        raise ValueError(f"expected one Discrete choice, got {spec}.")
-    return int(choices.counts(spec).item())

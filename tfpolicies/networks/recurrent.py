@@ -64,16 +64,6 @@ class Recurrent(attributes.FixedOnceMade, layers.Layer):
         sizes = tree.flatten([each.state_size for each in self.cells])
         return tuple(Spec((size,)) for size in sizes)
 
-    def _advance(
-        self, features: Nest, state: Nest, steps: rows.Timeline | None
-    ) -> tuple[Nest, Nest]:
-        """The outputs for rows `[N, F]` or named inputs, and the state after them."""
-        if self.before is not None:
-            features = tf.cast(calls.call_layer(self.before, features), tf.float32)
-        with training.inference():  # Neither a loss nor a new seed could leave the loop.
-            features, state = rows.scan_sequences(self._step, features, state, steps)
-        return features if self.after is None else calls.call_layer(self.after, features), state
-
     def _step(self, features: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
         before, after = iter(state), []
         for cell in self.cells:
@@ -89,4 +79,8 @@ def advance(
     torso: Recurrent, features: Nest, state: Nest, steps: rows.Timeline | None
 ) -> tuple[Nest, Nest]:
     """How a trunk runs the torso, which has no `call` since Keras could not carry its state."""
-    return torso._advance(features, state, steps)
+    if torso.before is not None:
+        features = tf.cast(calls.call_layer(torso.before, features), tf.float32)
+    with training.inference():  # Neither a loss nor a new seed could leave the loop.
+        features, state = rows.scan_sequences(torso._step, features, state, steps)
+    return features if torso.after is None else calls.call_layer(torso.after, features), state

@@ -1,7 +1,7 @@
 """Policies. Their public names are at the top of the package."""
 
 # A file or a pickle of one policy can name any other, so all are registered with Keras together.
-from tfpolicies.policies import (
+from tfpolicies.policies import (  # noqa: F401
     actor,
     chunked,
     constant,
@@ -13,16 +13,3 @@ from tfpolicies.policies import (
     uniform,
     wrapper,
 )
-
-__all__ = [
-    "actor",
-    "chunked",
-    "constant",
-    "exploring",
-    "history",
-    "latent",
-    "q_policy",
-    "smoothed",
-    "uniform",
-    "wrapper",
-]

@@ -100,8 +100,8 @@ class ActorPolicy(LeafwisePolicy):
         # The masks come later, since their shapes depend on the heads.
         super().__init__(observation_space, action_space, None, depends_on, **kwargs)
         specs, names = self._action.specs, self._action.names
-        chosen = dict(enumerate(_choose_heads(self._action.nest, head, "action")))
-        chosen = {index: each for index, each in chosen.items() if specs[index].size}
+        given = _choose_heads(self._action.nest, head, "action")
+        chosen = {index: each for index, each in enumerate(given) if specs[index].size}
         pointers = {i for i, each in chosen.items() if isinstance(each, heads.Pointer)}
         ranked = {i for i, each in chosen.items() if isinstance(each, heads.Ranking)}
         self.mask_key = mask_key
@@ -124,7 +124,8 @@ class ActorPolicy(LeafwisePolicy):
             shape = self._trunk.embedding_shape(each.embedding, names[index])
             cells[index] = _count_cells(shape, specs[index], names[index], index in ranked)
             path = find_set(each, specs[index], names[index], self._trunk.entity_shapes)
-            sets |= {} if path is None else {index: path}
+            if path is not None:
+                sets[index] = path
         self._embeddings = [(index, each.embedding) for index, each in chosen.items()]
         self._restrictions = Restrictions(self._dependencies, self._masks, bounds, sets, ranked)
         self._is_restricted = bool(self._masks.names or bounds.paths or sets)
@@ -253,10 +254,8 @@ class ActionPart:
         indices = {*seen, *(parent for each in table_parents.values() for parent in each)}
         parents = {parent: action.specs[parent] for parent in sorted(indices)}
         values = {parent: tf.zeros([1, *each.shape]) for parent, each in parents.items()}
-        context, rows = (
-            {key: table.entries for key, table in example.items()},
-            tf.zeros(1, tf.int32),
-        )
+        context = {key: table.entries for key, table in example.items()}
+        rows = tf.zeros(1, tf.int32)
 
         size = part._features(part._look_up(context, rows, values), values).shape[-1]
         subject = f"{name}, whose features include its parents'" if seen else name

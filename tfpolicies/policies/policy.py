@@ -444,9 +444,8 @@ class Policy(models.Model):
 
     def _distribute(self, given: Unpacked) -> tuple[Distribution, Nest]:
         distribution, state = self.pure_distribution(given.rows)
-        return self._batched(distribution, given), self.caller.spaces["state"].map(
-            calls.to_space, state
-        )
+        distribution = self._batched(distribution, given)
+        return distribution, self.caller.spaces["state"].map(calls.to_space, state)
 
     def _batched(self, distribution: Distribution, given: Unpacked) -> Distribution:
         if compat.under_xla():  # It drops assertions.

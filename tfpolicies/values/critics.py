@@ -16,7 +16,7 @@ from tfpolicies._core.layers import has_moved, register, saved_arguments
 from tfpolicies._core.layout import Layout
 from tfpolicies._core.legality.masks import DEFAULT_KEY, Masks
 from tfpolicies._core.rows import Rows, expectation
-from tfpolicies.bijectors import Bounds
+from tfpolicies.bijectors.bounds import bounds_of
 from tfpolicies.distributions import Distribution
 from tfpolicies.networks.encodings import Encodings, record
 from tfpolicies.networks.feedforward import output_layer
@@ -377,7 +377,7 @@ def states_after(
 def _encode(action: tf.Tensor, spec: Spec, name: str, rows: Rows) -> tf.Tensor:
     """One leaf of an action as `[N, F]`. It refuses the rows whose choice is not in the space."""
     if spec.is_continuous:
-        bounds = Bounds(spec.low.reshape(-1), spec.high.reshape(-1))
+        bounds = bounds_of(spec)
         return (tf.reshape(action, [-1, spec.size]) - bounds.middle) / bounds.half_width
     index = tf.reshape(choices.indices(action, spec), [-1, spec.size])
     is_valid = tf.reduce_all((index >= 0) & (index < choices.counts(spec).ravel()), axis=1)
