@@ -34,6 +34,7 @@ class TensorDict(Mapping[Any, Any]):
 
     It passes through dm-tree, `tf.nest`, `tf.function`, `tf.data` and pickle. Those put specs and
     other objects in place of the leaves, so leaves are checked only against a `batch_shape`.
+    They take any change of shape for one of the batch axes; to change the others, use `map`.
 
     Args:
         entries: A mapping, or pairs of key and value. Keys such as `"a/b"` and `("a", "b")` nest.

@@ -313,7 +313,7 @@ def stack_leaves(leaves: Sequence[tf.Tensor], group: Sequence[int]) -> tf.Tensor
 
 
 def stack_specs(specs: Sequence[Spec], group: Sequence[int]) -> Spec:
-    """The spec of a row of `stack`."""
+    """The spec of a row of `stack_leaves`."""
     first = specs[group[0]]
     if len(group) == 1:
         return first
@@ -322,7 +322,7 @@ def stack_specs(specs: Sequence[Spec], group: Sequence[int]) -> Spec:
 
 
 def unstack_leaves(stacked: tf.Tensor, group: Sequence[int]) -> list[tf.Tensor]:
-    """Reverses `stack`."""
+    """Reverses `stack_leaves`."""
     if len(group) == 1:
         return [stacked]
     # LiteRT cannot unstack int64, nor split it unless it is given the sizes.

@@ -98,7 +98,7 @@ class Mixture(Source):
     """`G` independent mixtures of `K` components, each over the next `D / G` dimensions.
 
     One column of noise picks each mixture's component, by its quantile; the greedy action is that
-    of the heaviest.
+    of the heaviest. With several mixtures, estimates can miss a component of under 1% weight.
 
     Attributes:
         logits: `[..., G, K]`, with the whole batch shape.

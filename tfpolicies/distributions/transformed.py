@@ -42,7 +42,9 @@ class Transformed(Bounded):
     KL are estimates from 128 fixed, stratified samples, and mean and variance from 1,024.
 
     It is a snapshot: it reads the bijector's parameters and weights once, when it is made, so
-    make it inside the `GradientTape`.
+    make it inside the `GradientTape`. Outside a graph that traces any network in it, which is slow.
+    A variable's constraint is applied as it is read. Pass a tiny scale as `scale`: inside the
+    bijector it is lost to rounding, as it is in any estimated KL.
 
     Args:
         loc: The normal's mean, `[..., D]`, float32 or float64.
@@ -56,7 +58,7 @@ class Transformed(Bounded):
         spec: In place of `low` and `high`, a spec of `D` numbers, which also gives
             values their shape and dtype.
         context: Tensors `[..., C]`: the function's argument, or else a dict of keyword
-            arguments for the bijector's methods.
+            arguments for the bijector's methods, which a `Chain` routes by its parts' names.
         record: See `with_record`.
         name: The distribution's name.
     """

@@ -30,7 +30,9 @@ from tfpolicies.specs import Key, Nest, Space
 class Prior(FixedOnceMade, Layer):
     """Predicts the latent's mean from part of the observation, for `LatentPolicy`.
 
-    The encoder then predicts only a residual on that mean, and both share its scale.
+    The encoder then predicts only a residual on that mean, and both share its scale. That
+    scale must not depend on the observation, or the other keys would leak through it. The prior
+    learns through the latent, from the task's loss; the KL only shrinks the residual.
 
     Args:
         observation_keys: The only leaves that the prior sees.

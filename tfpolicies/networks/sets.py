@@ -37,6 +37,9 @@ class SetEncoder(FixedOnceMade, Layer):
     al., 2019), and the result is made from their mean, their maximum and their number. It does
     not depend on their order or on what the padding holds, and is finite for an empty set.
 
+    Under `normalize`, all slots share each feature's statistics, which count only valid entities.
+    The same holds for a layer of your own that takes such a branch whole.
+
     Args:
         size: The width of each entity's embedding, and of the result.
         num_heads: The number of attention heads, which must divide `size`.

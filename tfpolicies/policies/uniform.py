@@ -21,7 +21,8 @@ from tfpolicies.specs import Key, Nest, Space, Spec
 class UniformPolicy(LeafwisePolicy):
     """Draws every legal action with the same probability. It has no weights.
 
-    Its greedy action is the midpoint, or the first legal choice.
+    Its greedy action is the midpoint, or the first legal choice. It obeys plain masks, but knows
+    nothing of `bounds_key`, of a set's padding, or that a ranking must not repeat an item.
 
     Args:
         observation_space: As for `ActorPolicy`.

@@ -52,6 +52,9 @@ def write(policy: Policy | Critic, path: pathlib.Path) -> Any:
 def load(path: files.PathLike, custom_objects: Mapping[str, object] | None = None) -> Any:
     """Reads the policy or critic that `save` wrote. Nothing in the file is imported or run.
 
+    Shared layers stay shared, and frozen ones frozen. TensorFlow's usual activations, such as
+    `tf.nn.relu`, load as Keras's. Keras's own layers may not load in an older Keras.
+
     Args:
         path: The file.
         custom_objects: Your own classes and functions in it, by name, unless they are
@@ -114,9 +117,8 @@ def _read_config(path: pathlib.Path, name: str) -> tuple[int, Any]:
         if member := archive.testzip():
             raise zipfile.BadZipFile(f"{member} fails its checksum.")
         stated = json.loads(archive.read(MANIFEST))[formats.VERSION_KEY]
-        return formats.check_version(stated, FORMAT_VERSION, name), json.loads(
-            archive.read(_CONFIG)
-        )
+        version = formats.check_version(stated, FORMAT_VERSION, name)
+        return version, json.loads(archive.read(_CONFIG))
 
 
 def _require_policy_members(members: list[str], name: str) -> None:
