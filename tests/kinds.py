@@ -68,8 +68,8 @@ KINDS: dict[str, Callable[[], tfpolicies.Policy]] = {
         {"limits": spaces.Box(-1, 3, (2, 2)), **_PLAIN}, _FORCE, bounds_key="limits"
     ),
     "`LatentPolicy`": _latent,
-    "`HistoryPolicy`": lambda: tfpolicies.HistoryPolicy(_actor(_WINDOW, _FORCE)),
-    "`ChunkedPolicy`": lambda: tfpolicies.ChunkedPolicy(
+    "Windows: `HistoryPolicy`": lambda: tfpolicies.HistoryPolicy(_actor(_WINDOW, _FORCE)),
+    "Chunks: `ChunkedPolicy`": lambda: tfpolicies.ChunkedPolicy(
         tfpolicies.HistoryPolicy(_actor(_WINDOW, spaces.Box(-1, 3, (3, 2)))), play=2
     ),
     "`SmoothedPolicy`": lambda: tfpolicies.SmoothedPolicy(_actor(_PLAIN, _FORCE)),
