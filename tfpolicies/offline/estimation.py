@@ -67,6 +67,9 @@ def estimate(
 ) -> Estimate:
     """The return that a policy would get by sampling, by per-decision importance sampling.
 
+    An unfinished episode counts for the steps that it has, and one that lacks its start is left
+    out. A latent policy must sample its latents, on the same steps as the logs.
+
     Args:
         policy: Any policy with a density. To judge greedy choices, pass
             `ExploringPolicy(policy, temperature=0)`.
@@ -76,10 +79,11 @@ def estimate(
         gamma: The discount.
         critic: A `values.DiscreteActionValues` or `ActionValue` for the policy's returns, fitted to
             other rows. The estimate is then doubly robust: the better the critic, the narrower
-            the interval.
+            the interval. SAC's critics fit poorly, since they include an entropy bonus.
         self_normalized: Whether to divide the weights by their mean. That keeps the estimate among
             the rewards seen and lowers its variance, for a bias that fades as the logs grow.
-        confidence: That of the interval, from a bootstrap over episodes.
+        confidence: That of the interval, from 1,000 bootstrap resamples of the episodes, or of
+            4,096 random groups of them. It is widened where few episodes carry its variance.
         seed: Seeds the bootstrap, and the actions that an `ActionValue` is asked about.
 
     Raises:

@@ -61,13 +61,12 @@ def _check(policy: LatentPolicy) -> None:
     """Refuses an encoder that would act otherwise under an agent than inside its policy."""
     if not isinstance(policy, LatentPolicy):
         raise TypeError(f"latent_policy: expected a LatentPolicy, got {type(policy).__name__}.")
-    faults = {
-        f"with mode={policy.mode!r} it does not play the encoder's samples": policy.mode
-        != "sample",
-        "an agent would train neither its prior, nor the KL to that": policy.prior is not None,
-        "an agent would not show a recurrent encoder the steps of a hold": (
-            policy.hold > 1 and policy.encoder.has_memory
-        ),
-    }
-    for fault in filter(faults.get, faults):
-        raise ValueError(f"latent_policy: {fault}. Train it with tfpolicies.learners.")
+    if policy.mode != "sample":
+        fault = f"with mode={policy.mode!r} it does not play the encoder's samples"
+    elif policy.prior is not None:
+        fault = "an agent would train neither its prior, nor the KL to that"
+    elif policy.hold > 1 and policy.encoder.has_memory:
+        fault = "an agent would not show a recurrent encoder the steps of a hold"
+    else:
+        return
+    raise ValueError(f"latent_policy: {fault}. Train it with tfpolicies.learners.")

@@ -28,12 +28,14 @@ def as_py_environment(
 
     A terminated episode ends with discount 0. A truncated one ends with discount 1, so that
     agents bootstrap through a time limit. The step after an episode's end resets.
+    Observations, rewards and the arrays in `info` are copies.
 
     Args:
         env: A Gymnasium or `gym` environment, or a `PyEnvironment`.
         seed: Seeds the first reset.
         latent_policy: If given, the action is its latent, so that an agent can train its
             `encoder`. A step plays the decoder for `hold` steps, and adds up their rewards.
+            The agent's discount then applies once for each latent.
     """
     gym_api.require_env(env := as_gymnasium(env))
     if any(base.__name__ == "VectorEnv" for base in type(env).__mro__):

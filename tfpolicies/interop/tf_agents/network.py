@@ -41,6 +41,10 @@ def as_actor_network(
     heads are `Deterministic`. Its `policy` attribute is the policy. Its `copy()` has equal
     but independent weights. Pass the agent to `check_agent` once it is made.
 
+    It runs in inference mode, so dropout and batch statistics must be frozen, and it takes no
+    constraints. Its `losses` are Keras's regularisers and `add_loss`. A fresh sample scores
+    exactly, and a stored action on a bound finitely. A mask may be empty on a LAST step.
+
     Args:
         policy: The policy.
         action_spec: The environment's, if its containers or dtypes are not those of
@@ -56,7 +60,8 @@ def as_critic_network(critic: AnyCritic, *, name: str | None = None) -> Network:
     """A critic as a `Network` that shares its weights, for an agent to train.
 
     Its `critic` attribute is the critic. Its `copy()` has fresh weights, as a twin critic needs;
-    an agent's `initialize()` gives its target networks their values.
+    an agent's `initialize()` gives its target networks their values. To scale the twin's
+    observations too, pass a `critic_network_2` of your own, and call `update_normalizer` on both.
 
     Args:
         critic: An `ActionValue` as a `critic_network`, a `DiscreteActionValues` as a `q_network`,

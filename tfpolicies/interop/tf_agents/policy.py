@@ -34,6 +34,10 @@ def as_tf_policy(
 ) -> TFPolicy:
     """Any policy as a `TFPolicy` that shares its weights. A FIRST step resets the state.
 
+    Its `distribution()` has one for each leaf, with the state and the info of the greedy step.
+    `PolicySaver` saves only its `action`. One seed always gives the same noise, so
+    `PolicySaver(seed=...)` repeats it at every step; calls without follow `tf.random.set_seed`.
+
     Args:
         policy: The policy.
         emit_log_probability: Whether the policy info has `log_probability`: as in

@@ -49,7 +49,23 @@ def cut(policy: Policy, logs: Logs) -> Logs:
         rows["action"] = tree.map_structure(lambda leaf: leaf[indices], rows["action"])
         is_known &= logs.rows["weight"][indices].all(axis=1)
     rows["weight"] = rows["weight"] * is_known
+    if logs.rows["weight"].any() and not rows["weight"].any():
+        raise ValueError(_why_none_counts(policy, logs))
     return cut(policy.policy, dataclasses.replace(logs, rows=rows))
+
+
+def _why_none_counts(policy: HistoryPolicy | ChunkedPolicy, logs: Logs) -> str:
+    longest = f"The longest episode has {logs.lengths.max()} steps"
+    if isinstance(policy, HistoryPolicy):
+        return (
+            f"logs: no row has a whole window of {policy.steps} observations. {longest}, and only "
+            "one whose start is marked can be padded. Log `first`, or use fewer steps."
+        )
+    return (
+        f"logs: no row starts a whole chunk of {policy.horizon} actions that all have a weight. "
+        f"{longest}, and only one whose end is marked can be padded. Mark the ends as "
+        "`terminated` or `truncated`, or use shorter chunks."
+    )
 
 
 def _has_chunks(policy: Policy) -> bool:

@@ -63,6 +63,10 @@ class CuttingTest(parameterized.TestCase):
         logs = {"observation": np.zeros(4), "action": np.zeros(4)}
         with self.assertRaisesRegex(ValueError, "each row is an episode"):
             cutting.cut(policy, _numbered([1, 1, 1]))
+        with self.assertRaisesRegex(ValueError, "chunk of 3 .*longest episode has 2 steps"):
+            learners.Cloning(policy, logs | {"episode": [0, 0, 1, 1], "done": [0] * 4})
+        with self.assertRaisesRegex(ValueError, "window of 3 .*longest episode has 2 steps"):
+            cutting.cut(HistoryPolicy(_inner(3), 3), _numbered([2, 2], has_start=False))
         with self.assertRaisesRegex(ValueError, "cannot cut chunks through a SmoothedPolicy"):
             learners.Cloning(tfpolicies.SmoothedPolicy(policy), logs)
         chooser = ActorPolicy(spaces.Box(*_LINE, ()), spaces.Discrete(2))

@@ -51,6 +51,9 @@ class Cloning(LogLearner):
     It logs `loss` and `held_out_loss`: the weighted mean of `-log_prob`, or for a `Deterministic`
     head of half the squared error. Dropout and batch normalisation run in training mode.
 
+    Observations and actions may be in any units. Each row counts alike for the fit of the action's
+    mean, however small a scale is predicted for it, so an easy state does not crowd out the rest.
+
     Args:
         policy: Any policy with weights. For a `HistoryPolicy` or a `ChunkedPolicy`, windows and
             chunks are cut from the episodes, and the policy inside is fitted to those.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sized
@@ -79,13 +80,11 @@ class Fields:
         """A batch's fields and its marks, as arrays `[N, ...]`. `locate` names one of its rows."""
         layout = self._layout
         leaves = [x for name in layout.nest for x in self._leaves(name, batch, locate)]
+        _require_one_row_axis(layout, leaves)
         shape = layout.batch_shape([leaf if leaf is None else leaf.shape for leaf in leaves])
         if len(shape) != 1 or not shape[0]:
-            raise ValueError(
-                f"logs: expected one or more rows along one axis, got the batch shape {shape}. "
-                "Put a collector's rollouts into a ReplayPool."
-            )
-        marks = {x: _mark(x, columns, batch, shape[0], locate) for x, columns in self.marks.items()}
+            raise ValueError(f"logs: expected one or more rows, got the batch shape {shape}.")
+        marks = {x: read_mark(x, at, batch, shape[0], locate) for x, at in self.marks.items()}
         for index in (index for index, leaf in enumerate(leaves) if leaf is None):
             leaves[index] = np.zeros(shape + layout.specs[index].shape, layout.specs[index].dtype)
         return layout.unflatten(leaves), marks
@@ -94,7 +93,8 @@ class Fields:
         """A field's arrays, with `None` for a leaf that has no numbers, and so no column."""
         layout, place = self._layouts[name], self._places[name]
         if isinstance(place, str):
-            nest = part_of(batch[place], layout.nest) if name == "observation" else batch[place]
+            is_observed = name.endswith("observation")
+            nest = part_of(batch[place], layout.nest) if is_observed else batch[place]
             leaves = zip(layout.paths, layout.flatten(nest))
             parts = [{path_name((place, *path)): leaf} for path, leaf in leaves]
         else:
@@ -108,6 +108,17 @@ class Fields:
             _require(arrays[0] > 0, arrays[0], place[0][0], "a propensity above 0", locate)
             return [np.log(arrays[0])]
         return arrays
+
+
+def _require_one_row_axis(layout: Layout, leaves: list[Any]) -> None:
+    for leaf, spec, name in zip(leaves, layout.specs, layout.names, strict=True):
+        if np.ndim(leaf) >= len(spec.shape) + 2 and math.prod(leaf.shape[2:]) == spec.size:
+            raise ValueError(
+                f"{name}: expected rows of shape {spec.shape} along one axis, got {leaf.shape}. If "
+                "one axis is for environments, as in Stable-Baselines3's buffers, merge the first "
+                "two axes of the filled rows, add each row's `env_id`, and give `columns` "
+                "{'episode': 'env_id'}. Put a collector's rollouts into a ReplayPool."
+            )
 
 
 def _joined(columns: dict[str, Array], spec: Spec, leaf: str) -> Array:
@@ -128,7 +139,7 @@ def _joined(columns: dict[str, Array], spec: Spec, leaf: str) -> Array:
     return array.reshape(-1, *spec.shape) if array.size == len(array) * spec.size else array
 
 
-def _mark(
+def read_mark(
     name: str, columns: list[str], batch: Mapping[str, Nest], count: int, locate: Locate
 ) -> Array:
     """Several columns of flags add up, and several ids make one."""
@@ -182,6 +193,7 @@ def _times(cells: Any, column: str, locate: Locate) -> Array:
             warnings.simplefilter("ignore")  # That the time zones are turned into UTC.
             cells = cells.astype("datetime64[us]")
     if cells.dtype.kind in "Mm":
+        cells = cells.astype(f"{cells.dtype.kind}8[us]")  # One unit, whatever each file's is.
         cells = np.where(np.isnat(cells), np.nan, cells.astype(np.int64))
     return _numbers(cells, column, "a number or an ISO date", locate).astype(np.float64)
 

@@ -20,6 +20,7 @@ Given: TypeAlias = dict[Words, "str | list[str] | None"]
 # Ours come first, then those of D4RL, Minari, RLDS, RLlib, Stable-Baselines3 and others.
 _USUAL = {
     "observation": "observation observations obs",
+    "next_observation": "next_observation next_observations next_obs new_obs",
     "action": "action actions acts",
     "reward": "reward rewards rews",
     "log_prob": "log_prob log_probs action_logp action_log_probs infos/action_log_probs",
@@ -34,7 +35,7 @@ _USUAL = {
     "episode": "episode_id eps_id episode_index trajectory_id traj_id episode",
     "time": "t step step_id timestep time_step frame_index time timestamp",
 }
-_NESTS = ("observation", "action", "info")
+_NESTS = ("observation", "next_observation", "action", "info")
 _LIKE_A_LIMIT = re.compile(r"trunc|time_?(out|limit)")
 _LIKE_A_MARK = re.compile(
     rf"{_LIKE_A_LIMIT.pattern}|done|termina|episode|traj|^eps?_|step_?type|finish|game_?over"
@@ -114,7 +115,8 @@ class Names:
         if field not in _NESTS:
             roots = [root for root in roots if words(root) in self._by_words]
         found = next(filter(None, (self._at(root, *path) for root in roots)), [])
-        if path and not found and not self.find(field):  # The leaf's own name will do.
+        # The leaf's own name will do.
+        if path and not found and field != "next_observation" and not self.find(field):
             is_a_field = any(words(*path) == words(x) for x in " ".join(_USUAL.values()).split())
             return [] if is_a_field or words(*path)[0].isdecimal() else self._at(*path)
         return found
@@ -129,6 +131,10 @@ class Names:
         stem = words(field, key)
         is_named = any(each[: len(stem)] == stem for each in self._given)
         return is_named or self._begins(self._given.get(words(field), field), key)
+
+    def matching(self, pattern: re.Pattern[str]) -> list[str]:
+        """The columns whose words, joined by `_`, have this pattern."""
+        return [name for name in self._all if pattern.search("_".join(words(name)))]
 
     def missing(self, name: str, reason: str) -> ValueError:
         """The error for a column that is not there."""
@@ -146,8 +152,8 @@ class Names:
             return
         # Some mean every end by `done`, and others leave the time limits to another column.
         suspect = _LIKE_A_LIMIT if self.find("done") else _LIKE_A_MARK
-        for name in self._all:
-            if name not in used and suspect.search("_".join(words(name))):
+        for name in self.matching(suspect):
+            if name not in used:
                 flag = "truncated" if _LIKE_A_LIMIT.search(str(name).lower()) else "done"
                 raise ValueError(
                     f"{self._table}: {name!r} may mark episodes, but is not read. Say in `columns` "

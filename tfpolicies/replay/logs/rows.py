@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tree
@@ -95,27 +95,39 @@ def stretch(rows: dict[str, Nest], places: Array, has_end: bool = False) -> Logs
     return Logs(rows, places, np.array([len(places)]), np.array([True]), np.array([has_end]))
 
 
-def in_episodes(logs: Logs, marks: dict[str, Array]) -> Logs:
+def in_episodes(logs: Logs, marks: dict[str, Array]) -> tuple[Logs, dict[str, Array]]:
     """Divides stretches of rows into their episodes. If nothing shows any, each row is one.
 
     Args:
         logs: A table is one stretch, and a pool has one for each episode that it knows of.
         marks: Any of the `FLAGS`, `episode` and `time`; with `last`, a flag for a `reward`.
+
+    Returns:
+        The episodes, and the marks in the order of their rows.
     """
     if "episode" in marks:
         logs, marks = _by_id(logs, marks)
     elif not marks and not logs.has_end.any():
         whole = np.ones(len(logs.places), bool)
-        return dataclasses.replace(logs, lengths=whole * 1, has_start=whole, has_end=whole)
-    logs = _by_flags(logs, {name: marks[name] for name in FLAGS if name in marks})
-    # RLDS adds a row for the final observation, but some data sets mark a real step instead.
-    if "last" in marks and not np.any(marks["last"] * marks.get("reward", 0)):
-        is_step = ~marks["last"] | (logs.times == 0)
-        lengths = np.bincount(logs.episodes[is_step])
-        logs = dataclasses.replace(
-            logs, rows=logs.take(is_step), places=logs.places[is_step], lengths=lengths
-        )
-    return logs
+        return dataclasses.replace(logs, lengths=whole * 1, has_start=whole, has_end=whole), {}
+    return _by_flags(logs, {name: marks[name] for name in FLAGS if name in marks}), marks
+
+
+def without_final_rows(logs: Logs, marks: dict[str, Array]) -> Logs:
+    """RLDS adds a row for the final observation, but some data sets mark a real step instead."""
+    if "last" not in marks or np.any(marks["last"] * marks.get("reward", 0)):
+        return logs
+    is_step = ~marks["last"] | (logs.times == 0)
+    lengths = np.bincount(logs.episodes[is_step])
+    return dataclasses.replace(
+        logs, rows=logs.take(is_step), places=logs.places[is_step], lengths=lengths
+    )
+
+
+def ends_of(marks: Mapping[str, Array], count: int) -> Array:
+    """The rows at which any flag ends an episode."""
+    flags = (marks[name] for name in FLAGS if name in marks and name != "first")
+    return functools.reduce(np.logical_or, flags, np.zeros(count, bool))
 
 
 def _by_id(logs: Logs, marks: dict[str, Array]) -> tuple[Logs, dict[str, Array]]:
@@ -146,8 +158,7 @@ def _by_id(logs: Logs, marks: dict[str, Array]) -> tuple[Logs, dict[str, Array]]
 
 
 def _by_flags(logs: Logs, flags: dict[str, Array]) -> Logs:
-    count, firsts = len(logs.places), logs.starts
-    ends = np.any([np.zeros(count, bool), *(flags[x] for x in flags if x != "first")], axis=0)
+    firsts, ends = logs.starts, ends_of(flags, len(logs.places))
     starts = np.roll(ends, 1)
     starts[firsts] = False if "first" in flags else logs.has_start
     starts |= flags.get("first", False)

@@ -23,8 +23,16 @@ from tfpolicies.replay.episodes import by_episode
 from tfpolicies.replay.logs import tables
 from tfpolicies.replay.logs.fields import Fields
 from tfpolicies.replay.logs.names import Given, Names, read_given
+from tfpolicies.replay.logs.order import Evidence
 from tfpolicies.replay.logs.piles import Piles
-from tfpolicies.replay.logs.rows import FLAGS, Logs, in_episodes, stretch
+from tfpolicies.replay.logs.rows import (
+    FLAGS,
+    Logs,
+    ends_of,
+    in_episodes,
+    stretch,
+    without_final_rows,
+)
 from tfpolicies.replay.pool import ReplayPool, contents_of
 from tfpolicies.specs import Array, Nest, Space
 
@@ -32,6 +40,7 @@ Source: TypeAlias = Any  # What `read_logs` takes, or what it returns.
 Block: TypeAlias = Callable[[], Logs]  # Loads whole episodes, few enough to hold in memory.
 _ROUNDING = 1e-4
 _OPTIONAL = (*FLAGS, "episode", "time", "weight")
+_PARTITION_BY_ID = re.compile(r"(?i)(episode|eps|traj)\w*=")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +55,14 @@ class NamedLogs:
 def read_logs(source: Source, columns: Mapping[str, Nest] | None = None) -> NamedLogs:
     """Logs for `estimate` and the learners, which read the columns that their policy needs.
 
-    Files are read in batches each time they are used, and need not fit in memory.
+    Files are read in batches each time they are used, and need not fit in memory. Unless an
+    `episode` and a `time` sort them, each episode's rows must come oldest first, and without an
+    `episode` they must also lie together. An episode may go on in the next file.
+
+    The usual names of D4RL, Minari, RLDS, RLlib and Stable-Baselines3 are understood, whatever
+    their letter case and punctuation. A row with RLDS's `is_last` holds only the final observation
+    and is dropped, unless such rows have rewards. A CSV file is in UTF-8, and may have any usual
+    separator or decimal mark, a title and empty rows.
 
     Args:
         source: A CSV, Parquet or TFRecord file; a glob, a folder or a list of them; a DataFrame;
@@ -55,8 +71,9 @@ def read_logs(source: Source, columns: Mapping[str, Nest] | None = None) -> Name
         columns: For each field or leaf that lacks a usual name, its column or its columns, as in
             `{"observation": ["x", "y"], "reward": "click"}`. The fields are `observation`,
             `action`, `reward`, `log_prob` or `propensity`, `info`, `weight`, the flags `first`,
-            `terminated`, `truncated`, `done` and `last`, and `episode` and `time`. `None` leaves a
-            field, or a column of that name, unread.
+            `terminated`, `truncated`, `done` and `last`, and `episode` and `time`. A
+            `next_observation` only serves to check the order. `None` leaves a field, or a column
+            of that name, unread.
 
     Raises:
         FileNotFoundError: No file has that name, or matches that glob.
@@ -87,7 +104,14 @@ def _files(pattern: files.PathLike) -> list[pathlib.Path]:
         found = list(map(pathlib.Path, names))
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No such logs", str(path))
-    list(map(tables.opener, found))  # Refuses a stray file now, and not after reading the rest.
+    for each in found:
+        if each.is_dir():
+            raise ValueError(
+                f"{each} is a folder, as in a partitioned data set, and the values in folders' "
+                f"names are not read. If no field is among them, pass '{each.parent}/**/*.parquet'"
+                "; otherwise load the data set as a DataFrame."
+            )
+        tables.opener(each)  # Refuses a stray file now, and not after reading the rest.
     return by_name(found)
 
 
@@ -172,29 +196,38 @@ class Reader:
 
         Args:
             specs: Those of one row, by field.
-            needs_marks: Whether misread episodes would change the result. If not, an object that
-                did not pass through `read_logs` may have unread columns that look like marks.
+            needs_marks: Whether misread episodes would change the result. If not, the order of the
+                rows is not checked, and an object that did not pass through `read_logs` may have
+                unread columns that look like marks.
             worker: Whose share of the files to read.
             workers: How many share them.
         """
         if self.paths:
-            return self._read_files(specs, worker, workers)
+            return self._read_files(specs, needs_marks, worker, workers)
         fields = Fields(self._names, specs, has_ids=self._stretches is None)
         if needs_marks or not self._is_bare:
             self._names.require_known_marks(fields.used)
         pool = self._stretches
-        parts = list(
-            _batches(self._first, fields, lambda x: f"row {pool.places[x] if pool else x}")
-        )
+        evidence = Evidence(self._names, fields, specs["observation"], needs_marks)
+        locate = lambda row: f"row {pool.places[row] if pool else row}"
+        parts = list(_batches(self._first, fields, evidence, locate))
         if not parts:
             raise ValueError("logs: expected one or more rows, got none.")
         rows, marks = parts[0] if len(parts) == 1 else tree.map_structure(_joined, *parts)
         self.count = _length(rows)
         logs = pool or stretch(rows, np.arange(self.count))
-        logs = _checked(in_episodes(dataclasses.replace(logs, rows=rows), marks), specs)
+        logs = _episodes(dataclasses.replace(logs, rows=rows), marks, evidence, specs)
         return [lambda: logs]
 
-    def _read_files(self, specs: Mapping[str, Space], worker: int, workers: int) -> list[Block]:
+    def _read_files(
+        self, specs: Mapping[str, Space], needs_marks: bool, worker: int, workers: int
+    ) -> list[Block]:
+        folders = {x for path in self.paths for x in path.parts[:-1] if _PARTITION_BY_ID.match(x)}
+        if needs_marks and len(folders) > 1 and not (self.has("episode") or self.has("first")):
+            raise ValueError(
+                f"logs: the folder {min(folders)} names an episode, and the values in folders' "
+                "names are not read. Load the data set as a DataFrame."
+            )
         # An id may be in any file, so then all workers read all, and each keeps its own episodes.
         shares_files = not self.has("episode") and len(self.paths) >= workers
         paths = self.paths
@@ -209,14 +242,16 @@ class Reader:
             fields = Fields(names, specs)
             names.require_known_marks(fields.used)
             starts.append(piles.count)
-            for rows, marks in _batches(table, fields, functools.partial(_in_file, [path], [0])):
+            evidence = Evidence(names, fields, specs["observation"], needs_marks)
+            locate = functools.partial(_in_file, [path], [0])
+            for rows, marks in _batches(table, fields, evidence, locate):
                 piles.add((rows, marks), keys(marks, _length(rows)))
 
         def load(block: range) -> Logs:
             (rows, marks), places = piles.read(block)
             logs = stretch(rows, places, has_end=bool(marks) and places[-1] < piles.count - 1)
             logs = dataclasses.replace(logs, locate=functools.partial(_in_file, paths, starts))
-            return _checked(in_episodes(logs, marks), specs)
+            return _episodes(logs, marks, evidence, specs)
 
         if not (blocks := piles.blocks(*((0, 1) if shares_files else (worker, workers)))):
             whose = f" for worker {worker}" if workers > 1 else ""
@@ -242,8 +277,7 @@ class _Keys:
     def __call__(self, marks: dict[str, Array], count: int) -> Array:
         if "episode" in marks:
             return marks["episode"]
-        ends = [marks[name] for name in FLAGS if name in marks and name != "first"]
-        is_end = np.any([np.full(count, not marks), *ends], axis=0)
+        is_end = ends_of(marks, count) | (not marks)
         is_new = np.append(self._has_ended, is_end[:-1]) | marks.get("first", False)
         keys = self._key + np.cumsum(is_new, dtype=np.uint64)
         self._key, self._has_ended = keys[-1], is_end[-1]
@@ -251,13 +285,13 @@ class _Keys:
 
 
 def _batches(
-    table: tables.Table, fields: Fields, locate: Callable[[int], str]
+    table: tables.Table, fields: Fields, evidence: Evidence, locate: Callable[[int], str]
 ) -> Iterator[tuple[dict[str, Nest], dict[str, Array]]]:
-    start = 0
-    for batch in table.batches(fields.used, fields.marks.get("episode", ())):
+    start, used = 0, list(dict.fromkeys(fields.used + evidence.used))
+    for batch in table.batches(used, fields.marks.get("episode", []) + evidence.labels):
         rows, marks = fields(batch, lambda row: locate(start + row))  # noqa: B023 - Used at once.
         start += _length(rows)
-        yield rows, marks
+        yield rows, marks | evidence(batch, rows["observation"])
 
 
 def _in_file(paths: list[pathlib.Path], starts: list[int], place: int) -> str:
@@ -273,8 +307,13 @@ def _joined(*leaves: Array) -> Array:
     return np.concatenate(leaves)
 
 
-def _checked(logs: Logs, specs: Mapping[str, Space]) -> Logs:
-    layout = Layout(dict(specs), "logs")
+def _episodes(
+    logs: Logs, marks: dict[str, Array], evidence: Evidence, specs: Mapping[str, Space]
+) -> Logs:
+    """Divides the rows into episodes, and checks their order and their bounds."""
+    logs, marks = in_episodes(logs, marks)
+    evidence.require_order(logs, marks)
+    logs, layout = without_final_rows(logs, marks), Layout(dict(specs), "logs")
     for leaf, spec, path in zip(layout.flatten(logs.rows), layout.specs, layout.paths, strict=True):
         # An observed Box may leave its bounds, as it may for a policy.
         if path[0] == "action" or (path[0] == "observation" and spec.kind != "box"):

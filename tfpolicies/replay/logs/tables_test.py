@@ -155,6 +155,16 @@ class FormatsTest(_WithFiles):
         with self.assertRaisesRegex(ValueError, name):
             _read(self.write(_CLEAN, name))
 
+    def test_a_partitioned_data_set(self):
+        table = pyarrow.table(_numbered(4, day=[1, 1, 2, 2], episode_id=[0, 0, 1, 1]))
+        for key in ("day", "episode_id"):
+            pyarrow.parquet.write_to_dataset(table, self.folder / key, [key])
+        with self.assertRaisesRegex(ValueError, r"partitioned.*day/\*\*/\*.parquet"):
+            _read(self.folder / "day")
+        assert_equal(_read(self.folder / "day/**/*.parquet").lengths, [2, 2])
+        with self.assertRaisesRegex(ValueError, "episode_id=0 names an episode"):
+            _read(self.folder / "episode_id/**/*.parquet")
+
     def test_files_that_are_absent_or_differ(self):
         with self.assertRaises(FileNotFoundError):
             read_logs(self.folder / "*.csv")
@@ -215,6 +225,16 @@ class NamesTest(parameterized.TestCase):
             _read(rows, fields=fields)
         assert_equal(_read(rows, {"action/speed": "wanted"}, fields).rows["action"], {"speed": [2]})
 
+    @parameterized.parameters(1, 3)
+    def test_a_buffer_with_an_axis_of_environments(self, envs):
+        shapes = {"observations": (2,), "actions": (1,), "rewards": (), "dones": ()}
+        rows = {name: np.zeros((5, envs, *shape), int) for name, shape in shapes.items()}
+        with self.assertRaisesRegex(ValueError, "Stable-Baselines3's buffers"):
+            _read(rows)
+        rows = {name: x.reshape(-1, *x.shape[2:]) for name, x in rows.items()}
+        rows["env_id"] = np.tile(np.arange(envs), 5)
+        assert_equal(_read(rows, {"episode": "env_id"}).lengths, [5] * envs)
+
     def test_a_data_frame(self):
         class Frame:  # Importing pandas would slow every test's import of Keras.
             index = types.SimpleNamespace(names=[None, "action"])
@@ -250,6 +270,13 @@ class OrderTest(_WithFiles):
         self.assertEqual(_episodes(_blocks(rows)), [([1, 3], True, True), ([2, 0], True, True)])
         found = _episodes(_blocks(rows | {"terminated": [1, 0, 0, 0]}))
         self.assertEqual(found, [([1, 3], True, False), ([2, 0], True, True)])
+
+    def test_times_in_two_units_are_compared(self):
+        for name, day, unit in (("a", "01", "ns"), ("b", "02", "ms")):
+            rows = _numbered(1, episode=[0], time=np.array([f"2026-01-{day}"], f"M8[{unit}]"))
+            rows["action"] = [int(day)]
+            pyarrow.parquet.write_table(pyarrow.table(rows), self.folder / f"{name}.parquet")
+        assert_equal(_read(self.folder).rows["action"], [1, 2])
 
     def test_a_large_id_is_the_same_in_any_kind_of_file(self):
         rows = _numbered(4, episode_id=2**62 + np.array([0, 1, 1, 0]), t=[0, 0, 1, 1])

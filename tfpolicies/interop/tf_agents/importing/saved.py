@@ -45,6 +45,7 @@ def load(directory: files.PathLike) -> Policy:
     """The policy in a `PolicySaver` directory. It needs neither TF-Agents nor Keras 2.
 
     The result is compared with the stored graph, of which only operations that compute are run.
+    Its weights may take up to 1 GiB.
 
     Args:
         directory: What `PolicySaver.save` wrote, under TensorFlow 2.6 or later.
