@@ -214,7 +214,7 @@ class _NothingDeferred(dict[str, Any]):
         raise ValueError(
             f"This checkpoint holds another network's weights, under {key!r}, where one of "
             "tfpolicies now stands, which would stay untrained. Use a new checkpoint directory. To "
-            "keep the weights, restore the old agent and copy them, as docs/tf_agents.md shows."
+            "keep the weights, restore the old agent and import it with tf_agents.from_agent."
         )
 
 

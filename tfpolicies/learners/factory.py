@@ -45,6 +45,7 @@ _SAC_NETWORKS: Options = {
     "init_scale": 0.5,
     "magnify_sparse": False,
 }
+_TORSO_OPTIONS = ("hidden_sizes", "activation", "rms_norm")
 _NETWORK_OPTIONS = (*_SHARED, *_SAC_NETWORKS, "shares_torso")
 # A policy that is given has these already. Its critics still take the options of the torso.
 _ONLY_FOR_NEW_POLICIES = (*_SHARED, "init_scale", "magnify_sparse")
@@ -67,7 +68,7 @@ def for_env(
 
     Args:
         env: An environment, a Gymnasium vector environment, or a list of either. Single ones that
-            offer an action mask are put in an `ActionMaskWrapper`.
+            offer an action mask are put in an `ActionMaskWrapper`; a vector must observe its own.
         steps: How long you mean to train. The learning rate falls over these steps. Default: a
             well-known task's own number, or else 100,000.
         algo: `"sac"`, `"ppo"` or `"trpo"`. Default: SAC for continuous actions or goals, without
@@ -104,6 +105,10 @@ def choose(
         options |= _SAC_NETWORKS
         options |= {"init_scale": 0.3} if defaults.has_many_dimensions(actions) else {}
         options |= {"incremental_checkpoints": True} if has_pictures else {}
+        if policy is not None and (named := given.keys() & _TORSO_OPTIONS):
+            if given.get("embedding_width"):
+                raise ValueError(f"{min(named)}: it is for plain critics; drop embedding_width.")
+            options["embedding_width"] = 0  # Only plain critics have a torso.
     else:
         options |= _ON_POLICY_NETWORKS | ({"hidden_sizes": []} if has_pictures else {})
         options["shares_torso"] = has_pictures and algo == "ppo" and policy is None
@@ -220,7 +225,8 @@ def _critic(
         reading["normalize"] = False
     if algo == "sac":
         given = {"hindsight": "hindsight" not in options and goals.suits(env), **options}
-        given["embedding_width"] = defaults.embedding_width(policy, observed, given)
+        width = defaults.embedding_width(policy, observed, given)
+        given["embedding_width"] = checks.integer(width, "embedding_width", least=0)
         return critics.new(soft_values.for_policy(policy, None), observed, torso, given, reading)
     return values.StateValue(observed, torso, **reading)
 

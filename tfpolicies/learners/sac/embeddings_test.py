@@ -136,6 +136,14 @@ class EmbeddingsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "embedding_width: it needs continuous actions"):
             learners.for_env(testing.BitFlipEnv(), algo="sac", hindsight=None, embedding_width=4)
 
+    def test_a_torso_for_a_given_policy_s_critics_makes_them_plain(self):
+        env = gymnasium.make("MountainCarContinuous-v0")
+        policy = tfpolicies.ActorPolicy(env.observation_space, env.action_space, networks.MLP(()))
+        critic = learners.for_env(env, policy=policy, hidden_sizes=[7]).critics[0]
+        self.assertEqual(critic.embedding_size, 7)
+        with self.assertRaisesRegex(ValueError, "hidden_sizes: it is for plain critics"):
+            learners.for_env(env, policy=policy, hidden_sizes=[7], embedding_width=4)
+
     def test_they_are_the_default_from_python_and_from_the_factory(self):
         env = gymnasium.make("MountainCarContinuous-v0")
         made = learners.for_env(env)

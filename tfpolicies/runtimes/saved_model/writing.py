@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfpolicies._core import portable
 from tfpolicies._core.layers import tf_variables
 from tfpolicies._system.compat import Concrete
 from tfpolicies._system.files import PathLike
@@ -75,9 +76,12 @@ def _write_checked(
     step: NamedStep, saver: policy_saver.Signatures | None, path: pathlib.Path
 ) -> None:
     interface = step.interface
-    interface.rules = step.find_rules()
-    interface.add_scoring(choices(step.policy, interface))
+    # These come first, since they name any layer that a CPU cannot run.
     functions = {name: _trace(step, name) for name in interface.signatures}
+    with tf.device("CPU"), portable.operations(step.policy):
+        interface.rules = step.find_rules()
+        interface.add_scoring(choices(step.policy, interface))
+    functions |= {x: _trace(step, x) for x in interface.signatures if x not in functions}
     try:
         interface.add_tempered(has_entropy(step.policy))
         functions[TEMPERED] = _trace(step, TEMPERED)
