@@ -26,7 +26,7 @@ _ROLLOUT, _PICTURE_ROLLOUT, _SHORTEST_ROLLOUT = 2048, 1024, 8
 _BATCH, _MOST_BATCHES = 256, 32
 _SAC_ROUND = 32
 _MOST_FEW_DIMENSIONS = 6
-_FIRST_UPDATE, _LATEST_FIRST_UPDATE = 500, 2000
+_FIRST_UPDATE, _LATEST_FIRST_UPDATE = 500, 5000
 _CRITIC_WARMUP = 3000
 _MOST_CHANGED_CHOICES = 0.01  # The share of a trained Q-policy's greedy ones, in one update.
 
@@ -37,12 +37,13 @@ _PPO_FOR_TRAINED: Defaults = {"learning_rate": 3e-4, "target_kl": 0.005, "entrop
 # Exploration in many dimensions costs much reward, and a sum of several rewards would count it.
 _SAC_FOR_MANY_DIMENSIONS: Defaults = {"n_step": 1, "target_pessimism": 0.8, "actor_pessimism": 0.0}
 _EMBEDDING_WIDTH = 128
-# Normalised values reach about 5, and critics on embeddings count them in hundredths.
-_NORMALIZED_UNIT = 0.01
+# Normalised values reach about 5, and critics on embeddings count them in fiftieths.
+_NORMALIZED_UNIT = 0.02
 _SAC_ON_EMBEDDINGS: Defaults = {
     "n_step": None,
     "temperature": 0.001,
-    "actor_pessimism": 0.0,
+    "actor_pessimism": None,
+    "tau": 0.02,
     "weight_decay": 0.0,
     "dynamics_cost": 0.0,
     "priority_exponent": 0.4,
@@ -154,12 +155,13 @@ def ppo(situation: Situation, given: Mapping[str, Any]) -> Defaults:
 def sac(situation: Situation, given: Mapping[str, Any], has_own_pool: bool) -> Defaults:
     """For SAC, beside the settings that the user has `given`."""
     defaults = _rounds(situation, given) | _start(situation, given)
+    is_many = situation.dimensions > _MOST_FEW_DIMENSIONS
     if given.get("embedding_width"):
         defaults |= {**_SAC_ON_EMBEDDINGS, "huber_threshold": value_unit(given)}
-    if situation.dimensions > _MOST_FEW_DIMENSIONS:
-        defaults |= {**_SAC_FOR_MANY_DIMENSIONS, "target_entropy": -float(situation.dimensions)}
-    elif situation.dimensions:
-        defaults["target_entropy"] = -situation.dimensions / 2
+    elif is_many:
+        defaults |= _SAC_FOR_MANY_DIMENSIONS
+    if situation.dimensions:
+        defaults["target_entropy"] = -situation.dimensions / (1 if is_many else 2)
     defaults |= _SAC_FOR_CHOICES if situation.has_choices else {}
     defaults |= _SAC_FOR_GOALS if given.get("hindsight") else {}
     defaults |= _SAC_FOR_A_GIVEN_POOL if has_own_pool else {}

@@ -1,5 +1,6 @@
 import pathlib
 import tempfile
+from unittest import mock
 
 import gymnasium
 import keras
@@ -113,18 +114,18 @@ class EmbeddingsTest(parameterized.TestCase):
         drawn = pool.random_batch(100, 0, prioritized=True)
         np.testing.assert_allclose(drawn["weight"], 2.5 / np.where(drawn["row_id"], 4, 1))
 
-    @parameterized.parameters(False, True)
-    def test_several_rewards_are_summed_once_an_episode_has_terminated(self, falls):
-        learner = on_pendulum(learning_starts=100, gamma=0.5)
-        rollout = learner.collect(6)
-        rollout["terminated"][-1] = falls
+    @parameterized.parameters((500, 0.125, 1.0), (502, 0.5, 0.0))
+    def test_frequent_terminations_bring_sums_and_pessimism(self, steps, discount, pessimism):
+        learner, resumed = (on_pendulum(learning_starts=1000, gamma=0.5) for _ in range(2))
+        rollout = learner.collect(steps)
+        rollout["terminated"][-1] = True
         learner._store(rollout)
-        state, random = learner.get_state(), np.random.default_rng(0)
-        for _ in range(2):
-            rows, _ = learner._sampler().draw(20, 1, random)
-            self.assertEqual(rows["discount"][rows["discount"] > 0].min(), 0.125 if falls else 0.5)
-            learner._has_terminated = not falls
-            learner.set_state(state, True)
+        learner.save(path := pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "x"))
+        for each in (learner, resumed.restore(path)):
+            each._update = mock.Mock(side_effect=StopIteration)
+            self.assertRaises(StopIteration, each._sample_and_update, False, 0.0)
+            rows, *_, found, _ = each._update.call_args.args
+            self.assertEqual((np.median(rows["discount"]), found), (discount, pessimism))
 
     def test_what_embeddings_cannot_serve_is_refused(self):
         with self.assertRaisesRegex(ValueError, "dynamics_cost: it is for plain critics"):

@@ -53,7 +53,8 @@ _KL_WEIGHT = 0.5
 # floor, in units of the KL's weight.
 _TEMPERATURE_FLOOR = 0.1
 _EMBEDDER_TAU = 0.004  # For each update of the critics.
-_STEPS_TO_A_FALL = 3
+# Episodes terminate often if they do once in so many steps. Targets then sum this many rewards.
+_STEPS_BETWEEN_FALLS, _STEPS_TO_A_FALL = 500, 3
 _BOTH_ENDS = ("observation", "next_observation")
 _CRITIC_TORSO = {"hidden_sizes": [128, 128], "rms_norm": True}
 
@@ -115,7 +116,7 @@ class SAC(Learner):
     pool: ReplayPool
     _metrics: dict[str, float]
     _algorithm = "sac"
-    _has_terminated = False  # Whether any episode has.
+    _stored_steps = _terminations = 0  # Of this worker.
     _new_weights: tf.Tensor | None = None  # The policy's, as the last update returned them.
 
     def __init__(
@@ -210,6 +211,7 @@ class SAC(Learner):
         batch: Transitions,
         critics: Twins,
         temperature: tf.Tensor,
+        pessimism: tf.Tensor,
         kl_weight: tf.Tensor | None,
     ) -> tuple[tf.Tensor, _Tensors, tf.Tensor]:
         """The mean of `-(Q + temperature * entropy)`, and more; its metrics; the entropy's excess.
@@ -221,7 +223,7 @@ class SAC(Learner):
         with training.training_pass(*[] if kl_weight is None else [self.policy]) as layer_losses:
             now = self._actions.value(
                 batch.distribution(self.policy), judges, rows["observation"], rows["noise"],
-                settings.actor_pessimism,
+                pessimism,
             )  # fmt: skip
         soft_value = self._mean(batch, now.total(temperature))
         loss = -soft_value + replicas.part_of(layer_losses)
@@ -242,7 +244,12 @@ class SAC(Learner):
         return loss, {"actor_loss": -soft_value, **entropy}, excess
 
     def _train_step(
-        self, batch: Transitions, is_actors_turn: bool, warming_up: bool, kl_weight: tf.Tensor
+        self,
+        batch: Transitions,
+        is_actors_turn: bool,
+        warming_up: bool,
+        pessimism: tf.Tensor,
+        kl_weight: tf.Tensor,
     ) -> tuple[_Tensors, tf.Tensor]:
         """One update. Returns the metrics, and the critics' error on each row."""
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
@@ -253,7 +260,7 @@ class SAC(Learner):
         if is_actors_turn:
             with tf.GradientTape() as actor_tape:
                 actor_loss, actor_metrics, excess = self._actor_loss(
-                    batch, critics, temperature, None if warming_up else kl_weight
+                    batch, critics, temperature, pessimism, None if warming_up else kl_weight
                 )
         with critic_tape:
             critic_loss, metrics, row_errors = self._critic_loss(batch, critics, target)
@@ -300,7 +307,11 @@ class SAC(Learner):
             self._updates, self._updates + min(settings.actor_delay, self._updates_per_call)
         )
         turns = tuple(number % settings.actor_delay == 0 for number in cycle)
-        metrics, errors, self._new_weights = self._update(rows, turns, warming_up, kl_weight)
+        given = settings.actor_pessimism
+        pessimism = float(self._terminates_often() if given is None else given)
+        metrics, errors, self._new_weights = self._update(
+            rows, turns, warming_up, pessimism, kl_weight
+        )
         self._updates += self._updates_per_call
         for name, value in zip(self._metric_names, metrics.numpy().tolist(), strict=True):
             if any(turns) or name not in _ACTOR_METRICS:
@@ -309,7 +320,12 @@ class SAC(Learner):
             sampler.set_priorities(ids, errors.numpy())
 
     def _train(
-        self, rows: dict[str, Nest], turns: tuple[bool, ...], warming_up: bool, kl_weight: tf.Tensor
+        self,
+        rows: dict[str, Nest],
+        turns: tuple[bool, ...],
+        warming_up: bool,
+        pessimism: tf.Tensor,
+        kl_weight: tf.Tensor,
     ) -> _Updates:
         """Makes one update for each batch in `rows`, as one loop."""
         sampler, names = self._sampler(), self._metric_names
@@ -322,7 +338,7 @@ class SAC(Learner):
             for position, is_actors_turn in enumerate(turns):
                 part = self._replicas.local_part(batches[index][position]).to_dict()
                 batch = sampler.as_batch(part)
-                own, new = self._train_step(batch, is_actors_turn, warming_up, kl_weight)
+                own, new = self._train_step(batch, is_actors_turn, warming_up, pessimism, kl_weight)
                 metrics |= own
                 if errors:  # A queue, which the last update fills.
                     new = self._replicas.join_parts(tf.reshape(new, [-1, length]), size)
@@ -353,7 +369,8 @@ class SAC(Learner):
         if self._hindsight and (problem := goals.disagreement(self._hindsight, rollout)):
             raise ValueError(problem)
         self.pool.add_rollout(rollout)
-        self._has_terminated = self._has_terminated or bool(rollout["terminated"].any())
+        self._stored_steps += rollout["terminated"].size
+        self._terminations += int(np.count_nonzero(rollout["terminated"]))
         self._update_normalizers(rollout["observation"])
         if self.settings.normalize_rewards:
             self._reward_scale.update(rollout, self._replicas.gather)
@@ -378,8 +395,11 @@ class SAC(Learner):
     def _is_warming_up(self) -> bool:
         return self.settings.critic_warmup > 0 and self.steps <= self.settings.critic_warmup
 
+    def _terminates_often(self) -> bool:
+        return self._terminations * _STEPS_BETWEEN_FALLS >= self._stored_steps
+
     def _sampler(self) -> Sampler:
-        n_step = self.settings.n_step or (_STEPS_TO_A_FALL if self._has_terminated else 1)
+        n_step = self.settings.n_step or (_STEPS_TO_A_FALL if self._terminates_often() else 1)
         return Sampler(self.pool, self.settings, self._hindsight, self._has_memory, n_step)
 
     def checkpoint_variables(self) -> Groups:
@@ -393,7 +413,7 @@ class SAC(Learner):
         own = {  # The format calls the reference policy the anchor.
             "updates": self._updates,
             "metrics": self._metrics,
-            "has_terminated": self._has_terminated,
+            "terminations": [self._terminations, self._stored_steps],
             "reward_scale": self._reward_scale.get_state(),
             "anchor": reference.get() if reference is not None and reference.is_set else None,
         }
@@ -403,7 +423,7 @@ class SAC(Learner):
         self._normalizers.begin(is_restored=True)
         own = state.get("sac", {})  # Older checkpoints have none.
         self._updates, self._metrics = own.get("updates", 0), dict(own.get("metrics", {}))
-        self._has_terminated = own.get("has_terminated", False)
+        self._terminations, self._stored_steps = own.get("terminations", (0, 0))
         if own:
             self._reward_scale.set_state(own["reward_scale"], episodes_continue)
         if "temperature" in self._given and not self.settings.learn_temperature:

@@ -20,9 +20,9 @@ class SACSettings(Settings):
             share of 32, or 1 if `updates` is given.
         updates: The updates in a round. Under XLA they run as one loop, so long rounds are faster.
             Default: one for each step.
-        n_step: How many rewards a target sums before it bootstraps. With `None`, 1 until an episode
-            has terminated, and from then on 3: a sum carries the news of a fall back sooner, but
-            also counts the cost of exploring.
+        n_step: How many rewards a target sums before it bootstraps. With `None`, 3 while episodes
+            have terminated at least once in 500 steps, and else 1: a sum carries the news of a
+            fall back sooner, but also counts the cost of exploring.
         tau: How far the target critics move towards the critics in each update.
         temperature: The entropy's weight at the start.
         learn_temperature: Whether that weight is tuned to meet `target_entropy`.
@@ -40,7 +40,8 @@ class SACSettings(Settings):
             to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
         target_pessimism: How the critics' targets combine the two values: from 0, their
             mean, to 1, the smaller.
-        actor_pessimism: The same for the value that the actor maximises.
+        actor_pessimism: The same for the value that the actor maximises. With `None`, 1 while
+            episodes terminate that often, and else 0.
         actor_delay: The actor and the temperature learn in one of this many updates.
         weight_decay: Each update also multiplies the networks' weights by
             `1 - learning rate * weight_decay`, as in AdamW.
@@ -49,7 +50,7 @@ class SACSettings(Settings):
         normalize_rewards: Whether to divide rewards by the running scale of the discounted
             return. Values and the temperature are then in that unit, and the pool's rewards not.
         embedding_width: The width of the embeddings that the critics read, and of their layers.
-            A network learns them by predicting the next observation's embedding. 0 for plain
+            A network learns them by predicting the embedding `n_step` steps later. 0 for plain
             critics. Default: 128, for continuous actions without pictures, memory or goals.
         huber_threshold: Beyond this error the critics' loss grows linearly, and below it all rows
             have the same priority. 0 for the squared error.
@@ -80,7 +81,7 @@ class SACSettings(Settings):
     target_entropy: float | None = None
     critic_warmup: Steps = 0
     target_pessimism: Fraction = 1.0
-    actor_pessimism: Fraction = 1.0
+    actor_pessimism: Fraction | None = 1.0
     actor_delay: Count = 2
     weight_decay: Weight = 0.01
     recency: Weight = 1.0
