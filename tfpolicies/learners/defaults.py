@@ -158,6 +158,7 @@ def sac(situation: Situation, given: Mapping[str, Any], has_own_pool: bool) -> D
     is_many = situation.dimensions > _MOST_FEW_DIMENSIONS
     if given.get("embedding_width"):
         defaults |= {**_SAC_ON_EMBEDDINGS, "huber_threshold": value_unit(given)}
+        defaults |= {"target_pessimism": None} if is_many else {}
     elif is_many:
         defaults |= _SAC_FOR_MANY_DIMENSIONS
     if situation.dimensions:

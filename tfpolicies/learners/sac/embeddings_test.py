@@ -114,9 +114,10 @@ class EmbeddingsTest(parameterized.TestCase):
         drawn = pool.random_batch(100, 0, prioritized=True)
         np.testing.assert_allclose(drawn["weight"], 2.5 / np.where(drawn["row_id"], 4, 1))
 
-    @parameterized.parameters((500, 0.125, 1.0), (502, 0.5, 0.0))
+    @parameterized.parameters((500, 0.125, [1, 1]), (502, 0.5, [0.8, 0]))
     def test_frequent_terminations_bring_sums_and_pessimism(self, steps, discount, pessimism):
-        learner, resumed = (on_pendulum(learning_starts=1000, gamma=0.5) for _ in range(2))
+        settings = dict(learning_starts=1000, gamma=0.5, target_pessimism=None)
+        learner, resumed = on_pendulum(**settings), on_pendulum(**settings)
         rollout = learner.collect(steps)
         rollout["terminated"][-1] = True
         learner._store(rollout)
@@ -125,7 +126,8 @@ class EmbeddingsTest(parameterized.TestCase):
             each._update = mock.Mock(side_effect=StopIteration)
             self.assertRaises(StopIteration, each._sample_and_update, False, 0.0)
             rows, *_, found, _ = each._update.call_args.args
-            self.assertEqual((np.median(rows["discount"]), found), (discount, pessimism))
+            self.assertEqual(np.median(rows["discount"]), discount)
+            np.testing.assert_allclose(found, pessimism)
 
     def test_what_embeddings_cannot_serve_is_refused(self):
         with self.assertRaisesRegex(ValueError, "dynamics_cost: it is for plain critics"):

@@ -55,6 +55,7 @@ _TEMPERATURE_FLOOR = 0.1
 _EMBEDDER_TAU = 0.004  # For each update of the critics.
 # Episodes terminate often if they do once in so many steps. Targets then sum this many rewards.
 _STEPS_BETWEEN_FALLS, _STEPS_TO_A_FALL = 500, 3
+_CALM_PESSIMISM = 0.8, 0.0  # Of the targets and of the actor, where episodes seldom terminate.
 _BOTH_ENDS = ("observation", "next_observation")
 _CRITIC_TORSO = {"hidden_sizes": [128, 128], "rms_norm": True}
 
@@ -175,11 +176,13 @@ class SAC(Learner):
             self._sample_and_update(warming_up, kl_weight)
         return dict(self._metrics)
 
-    def _target(self, batch: Transitions, temperature: tf.Tensor) -> tf.Tensor:
+    def _target(
+        self, batch: Transitions, temperature: tf.Tensor, pessimism: tf.Tensor
+    ) -> tf.Tensor:
         """`reward + discount * (target Q + temperature * entropy)`, at the next observation."""
         following = self._actions.value(
             batch.next_distribution(self.policy), batch.after(self.target_critics),
-            batch.successor, batch.rows["next_noise"], self.settings.target_pessimism,
+            batch.successor, batch.rows["next_noise"], pessimism,
         )  # fmt: skip
         return batch.returns(following.total(temperature))
 
@@ -251,16 +254,19 @@ class SAC(Learner):
         pessimism: tf.Tensor,
         kl_weight: tf.Tensor,
     ) -> tuple[_Tensors, tf.Tensor]:
-        """One update. Returns the metrics, and the critics' error on each row."""
+        """One update. Returns the metrics, and the critics' error on each row.
+
+        `pessimism` holds the targets' and the actor's.
+        """
         critic_optimizer, actor_optimizer, *temperature_optimizers = self._optimizers
         temperature, actor_metrics = tf.exp(self._log_temperature), _Tensors()
-        target = self._target(batch, temperature)
+        target = self._target(batch, temperature, pessimism[0])
         with tf.GradientTape() as critic_tape:
             critics = batch.before(self.critics)
         if is_actors_turn:
             with tf.GradientTape() as actor_tape:
                 actor_loss, actor_metrics, excess = self._actor_loss(
-                    batch, critics, temperature, pessimism, None if warming_up else kl_weight
+                    batch, critics, temperature, pessimism[1], None if warming_up else kl_weight
                 )
         with critic_tape:
             critic_loss, metrics, row_errors = self._critic_loss(batch, critics, target)
@@ -307,10 +313,8 @@ class SAC(Learner):
             self._updates, self._updates + min(settings.actor_delay, self._updates_per_call)
         )
         turns = tuple(number % settings.actor_delay == 0 for number in cycle)
-        given = settings.actor_pessimism
-        pessimism = float(self._terminates_often() if given is None else given)
         metrics, errors, self._new_weights = self._update(
-            rows, turns, warming_up, pessimism, kl_weight
+            rows, turns, warming_up, self._pessimism(), kl_weight
         )
         self._updates += self._updates_per_call
         for name, value in zip(self._metric_names, metrics.numpy().tolist(), strict=True):
@@ -397,6 +401,11 @@ class SAC(Learner):
 
     def _terminates_often(self) -> bool:
         return self._terminations * _STEPS_BETWEEN_FALLS >= self._stored_steps
+
+    def _pessimism(self) -> np.ndarray:
+        given = self.settings.target_pessimism, self.settings.actor_pessimism
+        fitted = (1.0, 1.0) if self._terminates_often() else _CALM_PESSIMISM
+        return np.array([y if x is None else x for x, y in zip(given, fitted)], np.float32)
 
     def _sampler(self) -> Sampler:
         n_step = self.settings.n_step or (_STEPS_TO_A_FALL if self._terminates_often() else 1)

@@ -39,7 +39,7 @@ class SACSettings(Settings):
             its statistics and the temperature hold still. Then the actor also pays for its KL
             to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
         target_pessimism: How the critics' targets combine the two values: from 0, their
-            mean, to 1, the smaller.
+            mean, to 1, the smaller. With `None`, 1 while episodes terminate that often, else 0.8.
         actor_pessimism: The same for the value that the actor maximises. With `None`, 1 while
             episodes terminate that often, and else 0.
         actor_delay: The actor and the temperature learn in one of this many updates.
@@ -80,7 +80,7 @@ class SACSettings(Settings):
     learn_temperature: bool = True
     target_entropy: float | None = None
     critic_warmup: Steps = 0
-    target_pessimism: Fraction = 1.0
+    target_pessimism: Fraction | None = 1.0
     actor_pessimism: Fraction | None = 1.0
     actor_delay: Count = 2
     weight_decay: Weight = 0.01
