@@ -126,6 +126,10 @@ def method_entries(cls: type, objects: dict[str, Any], homes: dict[Any, str]) ->
     return [f"For {', '.join(names)}, see `{home}`." for home, names in shared.items()] + parts
 
 
+def entry(name: str, value: Any) -> list[str]:
+    return [f"### {name}", f"`{name}{call_signature(value)}`", markdown(value.__doc__)]
+
+
 def reference() -> str:
     """The manual's page, from the docstrings."""
     objects = dict(public_objects())
@@ -136,12 +140,15 @@ def reference() -> str:
         module, _, short = name.rpartition(".")
         if module != heading:
             parts.append(f"## {(heading := module)}")
-        parts += [f"### {short}", f"`{short}{call_signature(value)}`", markdown(value.__doc__)]
+        parts += entry(short, value)
         if not inspect.isclass(value):
             continue
         if bases := public_bases(value, objects):
             parts.append(f"It has the methods of `{bases[0].__name__}`.")
         parts += method_entries(value, objects, homes)
+        settings = getattr(value, "settings_type", None)
+        if settings and settings not in objects.values():
+            parts += entry(settings.__name__, settings)
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

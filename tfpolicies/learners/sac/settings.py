@@ -38,6 +38,7 @@ class SACSettings(Settings):
             these first steps only the critics learn, with a `tau` of at least 0.1; the policy,
             its statistics and the temperature hold still. Then the actor also pays for its KL
             to that policy, with the fading weight `mean |Q| * (critic_warmup / steps)**2 / 2`.
+            A learned temperature does not sink below a tenth of that weight.
         target_pessimism: How the critics' targets combine the two values: from 0, their
             mean, to 1, the smaller. With `None`, 1 while episodes terminate that often, else 0.8.
         actor_pessimism: The same for the value that the actor maximises. With `None`, 1 while
@@ -47,8 +48,9 @@ class SACSettings(Settings):
             `1 - learning rate * weight_decay`, as in AdamW.
         recency: Rows are replayed with a density that rises as this power of their position,
             from 0 at the oldest to 1 at the newest. 0 is uniform.
-        normalize_rewards: Whether to divide rewards by the running scale of the discounted
-            return. Values and the temperature are then in that unit, and the pool's rewards not.
+        normalize_rewards: Whether to divide rewards by the discounted return's deviation, or by a
+            fifth of the largest return if that is more. Values and the temperature are then in
+            that unit, and the pool's rewards not.
         embedding_width: The width of the embeddings that the critics read, and of their layers.
             A network learns them by predicting the embedding `n_step` steps later. 0 for plain
             critics. Default: 128, for continuous actions without pictures, memory or goals.
@@ -56,6 +58,7 @@ class SACSettings(Settings):
             have the same priority. 0 for the squared error.
         dynamics_cost: The weight of a second loss, for plain critics of continuous actions: each
             also predicts how the observation's floats change, in units of their usual change.
+            Pictures and features that are often constant are left out.
             It suits values of about 1, as `normalize_rewards` gives. The critics then learn
             through `values_and_embeddings`.
         sequence_length: For a policy or a critic with memory, how far gradients flow back.
