@@ -99,8 +99,8 @@ class RemotePolicy(client.Client):
         self._transport: transport.Transport = connect(endpoint)
         try:
             signature_defs = self._with_retries(self._transport.signature_defs)
-            interface = metadata.read(signature_defs, self._source)
-            super().__init__(interface, metadata.signatures(signature_defs))
+            self._served = metadata.read(signature_defs, self._source)
+            super().__init__(self._served, metadata.signatures(signature_defs))
         except BaseException:
             self.close()
             raise
@@ -131,7 +131,7 @@ class RemotePolicy(client.Client):
             self._transport.after_fork()
             self._process, self._throttle = os.getpid(), Throttle()
         try:  # Before it is sent, because a bad row would fail other clients' rows too.
-            self._interface.rules.require(inputs, self._interface.observation)
+            self._served.rules.require(inputs, self._served.observation)
         except ValueError as error:
             raise ValueError(f"{self._source}: {error}") from None
         size = len(next(iter(inputs.values())))
@@ -161,7 +161,7 @@ class RemotePolicy(client.Client):
             return outputs
 
         def joined() -> Arrays:
-            results = [client.in_turn(pinned, self._interface, signatures, part) for part in parts]
+            results = [client.in_turn(pinned, self._served, signatures, part) for part in parts]
             return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
 
         if version is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ from gymnasium import spaces
 
 import tfpolicies
 from tfpolicies import ActorPolicy, LatentPolicy, distributions, heads, networks, testing, values
+from tfpolicies._core import rows
 from tfpolicies.heads import log_scale
 from tfpolicies.runtimes.step import NamedStep
 from tfpolicies.testing import contract
@@ -317,12 +319,6 @@ class _IgnoresMask(heads.Categorical):
         return super().distribution(features, temperature, mask if features.shape[0] == 1 else None)
 
 
-class _Forgetful(networks.Recurrent):
-    def _advance(self, features, state, steps):
-        steps = steps and steps._replace(first=tf.zeros_like(steps.first))
-        return super()._advance(features, state, steps)
-
-
 class ContractTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -396,7 +392,12 @@ class ContractTest(parameterized.TestCase):
             testing.check_head(_IgnoresMask(), spaces.Discrete(4), only=["space"])
 
     def test_an_unroll_that_ignores_restarts_fails(self):
-        policy = _disturbed(ActorPolicy(_VECTOR, _ACTION, _Forgetful(4)))
+        def without_restarts(step, features, state, steps, scan=rows.scan_sequences):
+            steps = steps and steps._replace(first=tf.zeros_like(steps.first))
+            return scan(step, features, state, steps)
+
+        self.enter_context(mock.patch.object(rows, "scan_sequences", without_restarts))
+        policy = _disturbed(ActorPolicy(_VECTOR, _ACTION, networks.Recurrent(4)))
         with self.assertRaisesRegex(testing.ContractError, "'state' check: unroll differs"):
             testing.check_policy(policy, only=["state"])
 
