@@ -22,15 +22,13 @@ from tfpolicies.runs.directory import Run
 from tools import suite
 
 TESTDATA = pathlib.Path(__file__).absolute().parent / "testdata"
-RELEASES = FIRST, SECOND = "release-0.1", "release-0.2"
-UNRELEASED = "policy-2"  # The classes that no release has had yet.
-LARGE_POOLS = "pool-2", SECOND
+RELEASES = FIRST, SECOND, THIRD = "release-0.1", "release-0.2", "release-0.3"
+LARGE_POOLS = "pool-2", SECOND, THIRD
 
 
-def each_release(*names, since_second):
-    """Pairs of a release and the name of one of its samples."""
-    pairs = [(release, name) for release in RELEASES for name in names]
-    return parameterized.parameters(*pairs, *((SECOND, name) for name in since_second))
+def since(release, *names):
+    """Pairs of that release or a later one, and the name of one of its samples."""
+    return [(each, name) for each in RELEASES[RELEASES.index(release) :] for name in names]
 
 
 class FormatsTest(parameterized.TestCase):
@@ -38,19 +36,18 @@ class FormatsTest(parameterized.TestCase):
         recorded = json.loads((TESTDATA / release / "recorded.json").read_text())
         np.testing.assert_allclose(values, recorded[name], rtol=1e-5, atol=1e-5)
 
-    @each_release("mixed", "latent", "uniform", "constant", since_second=("dependent", "exploring"))
+    @parameterized.parameters(
+        *since(FIRST, "mixed", "latent", "uniform", "constant"),
+        *since(SECOND, "dependent", "exploring"),
+        *since(THIRD, "chunked", "ranking", "imported"),
+    )
     def test_policy(self, release, name):
         policy = tfpolicies.load(TESTDATA / release / f"{name}.keras")
         self.assert_recorded(samples.outputs(policy), release, name)
 
-    @parameterized.parameters("chunked", "ranking", "imported")
-    def test_unreleased_policy(self, name):
-        policy = tfpolicies.load(TESTDATA / UNRELEASED / f"{name}.keras")
-        self.assert_recorded(samples.outputs(policy), UNRELEASED, name)
-
     @parameterized.parameters(
-        *((SECOND, name) for name in ("state_value", "action_value")),
-        *((UNRELEASED, name) for name in ("shared_value", "embedded_value")),
+        *since(SECOND, "state_value", "action_value"),
+        *since(THIRD, "shared_value", "embedded_value"),
     )
     def test_critic(self, folder, name):
         critic = tfpolicies.load(TESTDATA / folder / f"{name}.keras")
@@ -59,24 +56,29 @@ class FormatsTest(parameterized.TestCase):
     def test_the_newest_samples_hold_every_class(self):
         configs = [
             zipfile.ZipFile(path).read("config.json").decode()
-            for folder in (RELEASES[-1], UNRELEASED)
-            for path in (TESTDATA / folder).glob("*.keras")
+            for path in (TESTDATA / RELEASES[-1]).glob("*.keras")
         ]
         for name, kind in keras.saving.get_custom_objects().items():
             if name.startswith("tfpolicies>") and not kind.__module__.endswith("_test"):
                 self.assertIn(f'"{name}"', "".join(configs), "Add it to tests/samples.py.")
 
-    @each_release("SAC", "PPO", "TRPO", since_second=("Cloning",))
+    @parameterized.parameters(
+        *since(FIRST, "SAC", "PPO", "TRPO"), *since(SECOND, "Cloning"), *since(THIRD, "embeddings")
+    )
     def test_checkpoint(self, release, name):
         learner = samples.learner(name).restore(TESTDATA / release / f"{name}.zip")
         self.assert_recorded(samples.outputs(learner.policy), release, name)
-        if release == FIRST or name == "Cloning" or suite.IS_LONG:  # The oldest of each.
-            self.assertEqual(learner.learn(4).steps, 12)
+        is_oldest = release == {"Cloning": SECOND, "embeddings": THIRD}.get(name, FIRST)
+        if is_oldest or suite.IS_LONG:
+            has_long_rounds = (release, name) == (THIRD, "SAC")
+            self.assertEqual(learner.learn(4).steps, 64 if has_long_rounds else 12)
         policy = load_policy(TESTDATA / release / f"{name}.zip", learner.policy)
         self.assert_recorded(samples.outputs(policy), release, name)
 
-    @parameterized.parameters((FIRST, "it is too old", 0.98), (SECOND, "", 0.99))
-    def test_pool_export_and_run(self, release, cause, gamma):
+    @parameterized.parameters(
+        (FIRST, "it is too old", 0.98, 0), (SECOND, "", 0.99, 0), (THIRD, "", 0.98, 0.01)
+    )
+    def test_pool_export_and_run(self, release, cause, gamma, decay):
         pool = tfpolicies.ReplayPool.load(TESTDATA / release / "pool")
         self.assert_recorded(pool.last_n_batch(8)["reward"], release, "pool")
         with serving.load_export(TESTDATA / release / "export") as exported:
@@ -85,7 +87,9 @@ class FormatsTest(parameterized.TestCase):
                 exported.probabilities(np.zeros(1))
         closing = self.enter_context(contextlib.ExitStack())
         settings = planning.build({"options": {}}, Run(TESTDATA / release), closing)[1].settings
-        self.assertEqual((settings.gamma, settings.n_step, settings.weight_decay), (gamma, 1, 0))
+        self.assertEqual(
+            (settings.gamma, settings.n_step, settings.weight_decay), (gamma, 1, decay)
+        )
 
     @parameterized.parameters(("PPO", 2048), ("SAC", 3))
     def test_a_checkpoint_of_earlier_defaults_goes_on_as_it_did(self, name, steps):
@@ -95,8 +99,9 @@ class FormatsTest(parameterized.TestCase):
         learner = samples.default_learner(name).restore(path)  # Also once it is saved anew.
         self.assert_recorded(samples.outputs(learner.learn(steps).policy), folder, name)
 
-    def test_score(self):
-        score = score_json.read(Run(TESTDATA / SECOND))
+    @parameterized.parameters(SECOND, THIRD)
+    def test_score(self, release):
+        score = score_json.read(Run(TESTDATA / release))
         self.assertEqual([*dict(score).values()], [1, 8, 2, 1.5, 0.5, 3.5, 0.5])
 
     @parameterized.parameters("one_preprocessor.keras", "preprocessors.keras", "critic.pickle")

@@ -140,11 +140,12 @@ def learner(name: str, **sac_settings: Any) -> learners.Learner:
     if name == "Cloning":
         logs = {"observation": observations(policy), "action": [[-1.0], [0.5]]}
         return learners.Cloning(policy, logs, held_out=0, xla=False)
+    small = {"learning_starts": 0, "batch_size": 4, "capacity": 32, **sac_settings}
+    if name == "embeddings":
+        return learners.SAC(policy, env, embedding_width=2, rollout_steps=4, xla=False, **small)
     if name == "SAC":
         critic = values.ActionValue(observed, action, networks.MLP((2,)))
-        return learners.SAC(
-            policy, env, critic=critic, learning_starts=0, batch_size=4, capacity=32, **sac_settings
-        )
+        return learners.SAC(policy, env, critic=critic, **small)
     critic = values.StateValue(observed, networks.MLP((2,)))
     return getattr(learners, name)(policy, env, critic=critic, rollout_steps=4, epochs=1, xla=False)
 
@@ -201,7 +202,7 @@ def write(folder: pathlib.Path) -> None:
                 variable.assign(np.random.normal(0, 0.5, variable.shape))
             tfpolicies.save(model, folder / f"{name}.keras")
             recorded[name] = record(model)
-    for name in ("SAC", "PPO", "TRPO", "Cloning"):
+    for name in ("SAC", "PPO", "TRPO", "Cloning", "embeddings"):
         trained = learner(name).learn(8)
         trained.save(folder / f"{name}.zip")
         recorded[name] = outputs(trained.policy)

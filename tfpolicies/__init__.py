@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from tfpolicies.step import Actor, Step
     from tfpolicies.tensordict import TensorDict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Actor",
