@@ -36,6 +36,7 @@ _PPO_FOR_PICTURES: Defaults = {"gamma": 0.99, "epochs": 3, "learning_rate": 3e-4
 _PPO_FOR_TRAINED: Defaults = {"learning_rate": 3e-4, "target_kl": 0.005, "entropy_cost": 0.0}
 # Exploration in many dimensions costs much reward, and a sum of several rewards would count it.
 _SAC_FOR_MANY_DIMENSIONS: Defaults = {"n_step": 1, "target_pessimism": 0.8, "actor_pessimism": 0.0}
+_SHORTEST_SUM, _LONGEST_SUM = 3, 8
 _EMBEDDING_WIDTH = 128
 # Normalised values reach about 5, and critics on embeddings count them in fiftieths.
 _NORMALIZED_UNIT = 0.02
@@ -181,6 +182,14 @@ def embedding_width(policy: Policy, observed: Nest, given: Mapping[str, Any]) ->
     wants_plain = given.get("hindsight") or given.get("dynamics_cost")
     suits = given.get("normalize_rewards", True) and not (is_odd or is_warm or wants_plain)
     return given.get("embedding_width", _EMBEDDING_WIDTH if suits else 0)
+
+
+def steps_to_a_fall(actions: Nest) -> int:
+    """The rewards in SAC's targets where episodes terminate often.
+
+    With more dimensions, each has less effect on the next state, so the critics look further.
+    """
+    return min(max(_dimensions(actions) // 2, _SHORTEST_SUM), _LONGEST_SUM)
 
 
 def value_unit(given: Mapping[str, Any]) -> float:

@@ -129,6 +129,18 @@ class EmbeddingsTest(parameterized.TestCase):
             self.assertEqual(np.median(rows["discount"]), discount)
             np.testing.assert_allclose(found, pessimism)
 
+    @parameterized.parameters((6, 3), (10, 5), (40, 8))
+    def test_more_dimensions_bring_longer_sums(self, dimensions, rewards):
+        env = gymnasium.wrappers.TransformAction(
+            gymnasium.make("Pendulum-v1"), lambda each: each[:1], spaces.Box(-1, 1, (dimensions,))
+        )
+        learner = learners.for_env(env, embedding_width=2, n_step=None, gamma=0.5)
+        rollout = learner.collect(100)
+        rollout["terminated"][-1] = True
+        learner._store(rollout)
+        rows, _ = learner._sampler().draw(1, dimensions, np.random.default_rng(0))
+        self.assertEqual(np.median(rows["discount"]), 0.5**rewards)
+
     def test_what_embeddings_cannot_serve_is_refused(self):
         with self.assertRaisesRegex(ValueError, "dynamics_cost: it is for plain critics"):
             on_pendulum(dynamics_cost=0.1)

@@ -53,8 +53,7 @@ _KL_WEIGHT = 0.5
 # floor, in units of the KL's weight.
 _TEMPERATURE_FLOOR = 0.1
 _EMBEDDER_TAU = 0.004  # For each update of the critics.
-# Episodes terminate often if they do once in so many steps. Targets then sum this many rewards.
-_STEPS_BETWEEN_FALLS, _STEPS_TO_A_FALL = 500, 3
+_STEPS_BETWEEN_FALLS = 500  # Episodes terminate often if they do once in so many steps.
 _CALM_PESSIMISM = 0.8, 0.0  # Of the targets and of the actor, where episodes seldom terminate.
 _BOTH_ENDS = ("observation", "next_observation")
 _CRITIC_TORSO = {"hidden_sizes": [128, 128], "rms_norm": True}
@@ -408,7 +407,7 @@ class SAC(Learner):
         return np.array([y if x is None else x for x, y in zip(given, fitted)], np.float32)
 
     def _sampler(self) -> Sampler:
-        n_step = self.settings.n_step or (_STEPS_TO_A_FALL if self._terminates_often() else 1)
+        n_step = self.settings.n_step or (self._steps_to_a_fall if self._terminates_often() else 1)
         return Sampler(self.pool, self.settings, self._hindsight, self._has_memory, n_step)
 
     def checkpoint_variables(self) -> Groups:
@@ -463,6 +462,7 @@ class SAC(Learner):
             self._embedder: Any = clone(first.embedder) if settings.embedding_width else None
             self._dynamics = DynamicsHeads(self.critics) if settings.dynamics_cost else None
         self._has_memory = policy.has_memory or first.state_spec != ()
+        self._steps_to_a_fall = defaults.steps_to_a_fall(policy.action_spec)
         if settings.n_step is None and (self._has_memory or collector is None):
             raise ValueError("n_step: with memory or without an environment, expected a number.")
         # The target critics take their statistics from the critics, in each update.

@@ -20,9 +20,9 @@ class SACSettings(Settings):
             share of 32, or 1 if `updates` is given.
         updates: The updates in a round. Under XLA they run as one loop, so long rounds are faster.
             Default: one for each step.
-        n_step: How many rewards a target sums before it bootstraps. With `None`, 3 while episodes
-            have terminated at least once in 500 steps, and else 1: a sum carries the news of a
-            fall back sooner, but also counts the cost of exploring.
+        n_step: How many rewards a target sums before it bootstraps. With `None`, half the action's
+            dimensions, from 3 to 8, while episodes have terminated at least once in 500 steps, and
+            else 1: a sum carries the news of a fall back sooner, but counts the cost of exploring.
         tau: How far the target critics move towards the critics in each update.
         temperature: The entropy's weight at the start.
         learn_temperature: Whether that weight is tuned to meet `target_entropy`.
