@@ -26,7 +26,7 @@ _ROLLOUT, _PICTURE_ROLLOUT, _SHORTEST_ROLLOUT = 2048, 1024, 8
 _BATCH, _MOST_BATCHES = 256, 32
 _SAC_ROUND = 32
 _MOST_FEW_DIMENSIONS = 6
-_FIRST_UPDATE, _LATEST_FIRST_UPDATE = 500, 5000
+_FIRST_UPDATE, _LATEST_FIRST_UPDATE, _LATEST_ON_EMBEDDINGS = 500, 5000, 1000
 _CRITIC_WARMUP = 3000
 _MOST_CHANGED_CHOICES = 0.01  # The share of a trained Q-policy's greedy ones, in one update.
 
@@ -42,7 +42,6 @@ _EMBEDDING_WIDTH = 128
 _NORMALIZED_UNIT = 0.02
 _SAC_ON_EMBEDDINGS: Defaults = {
     "n_step": None,
-    "temperature": 0.001,
     "actor_pessimism": None,
     "tau": 0.02,
     "weight_decay": 0.0,
@@ -216,7 +215,8 @@ def _start(situation: Situation, given: Mapping[str, Any]) -> Defaults:
     if given.get("critic_warmup"):
         return {"learning_starts": 0}
     length = given.get("decay_steps")
-    return {"learning_starts": min(length // 10, _LATEST_FIRST_UPDATE) if length else _FIRST_UPDATE}
+    latest = _LATEST_ON_EMBEDDINGS if given.get("embedding_width") else _LATEST_FIRST_UPDATE
+    return {"learning_starts": min(length // 10, latest) if length else _FIRST_UPDATE}
 
 
 def _dimensions(actions: Nest) -> int:
