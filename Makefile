@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 FLOOR ?= .venv-floor
-# For SAC's long runs in `make scores`.
-SEEDS ?= 1,2,3
+# Fewer seeds for SAC's long runs in `make scores`, such as 1,2.
+SEEDS ?=
 BIN := $(abspath $(VENV))/bin
 # pip compiles byte-code as it installs, which more than halves TensorFlow's import time.
 INSTALL := "$(BIN)/python" -m pip install --constraint constraints.txt --editable
@@ -53,8 +53,8 @@ scores: dev $(PEERS)/.installed
 	"$(BIN)/python" benchmarks/scores.py
 	"$(BIN)/python" benchmarks/offline.py --peers_python $(PEERS)/bin/python
 	TF_USE_LEGACY_KERAS=1 "$(BIN)/python" benchmarks/logs.py
-	"$(BIN)/python" benchmarks/off_policy.py --seeds $(SEEDS)
-	"$(BIN)/python" benchmarks/returns.py --seeds $(SEEDS)
+	"$(BIN)/python" benchmarks/off_policy.py $(if $(SEEDS),--seeds $(SEEDS))
+	"$(BIN)/python" benchmarks/returns.py $(if $(SEEDS),--seeds $(SEEDS))
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(VENV)/.installed
 	$(INSTALL) ".[mujoco]" gymnasium-robotics --quiet
