@@ -21,7 +21,7 @@ from tfpolicies.distributions import Distribution
 from tfpolicies.learners import critic_inputs
 from tfpolicies.learners.sac.batches import Twins
 from tfpolicies.policies.policy import Policy
-from tfpolicies.specs import Array, Nest, Spec, TensorLike
+from tfpolicies.specs import Array, Nest, Spec
 from tfpolicies.values.critics import Critic
 
 _MOST_ACTIONS = 4096
@@ -94,7 +94,7 @@ class Continuous(_Actions):
         critics: Twins,
         observation: Nest,
         noise: tf.Tensor,
-        pessimism: TensorLike,
+        pessimism: tf.Tensor,
     ) -> SoftValue:
         action, log_prob, _ = distribution.draw(noise)
         entropy = -log_prob - self._log_volume
@@ -170,7 +170,7 @@ class Discrete(_Actions):
         critics: Twins,
         observation: Nest,
         noise: tf.Tensor,
-        pessimism: TensorLike,
+        pessimism: tf.Tensor,
     ) -> SoftValue:
         log_probs = tf.transpose(distribution.log_prob(self._layout.unflatten(self._all.values)))
         q_values = _combine(critics(observation), pessimism)
@@ -210,7 +210,7 @@ class Mixed(Continuous):
         critics: Twins,
         observation: Nest,
         noise: tf.Tensor,
-        pessimism: TensorLike,
+        pessimism: tf.Tensor,
     ) -> SoftValue:
         action, log_mass, log_density = self._draw_for_each_combination(distribution, noise)
         repeated = critics._replace(states=self._repeat(critics.states))
@@ -261,7 +261,7 @@ def _barrier(log_probs: tf.Tensor, axis: int) -> tf.Tensor:
     return -total / tf.reduce_sum(tf.cast(legal, tf.float32), axis)
 
 
-def _combine(estimates: list[tf.Tensor], pessimism: TensorLike) -> tf.Tensor:
+def _combine(estimates: list[tf.Tensor], pessimism: tf.Tensor) -> tf.Tensor:
     """From the critics' mean, at a `pessimism` of 0, to their minimum, at 1."""
     lowest = functools.reduce(tf.minimum, estimates)
     return pessimism * lowest + (1 - pessimism) / len(estimates) * tf.add_n(estimates)
